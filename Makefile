@@ -1,0 +1,38 @@
+# make demo [ARGS="--input my-shards"]    run the example on this machine
+# make test [ARGS="-k slurm"]             run the tests
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-gpu lint docs
+
+demo: .venv/has-examples
+	"$(BIN)/curator-cluster" run -- "$(BIN)/python" examples/curate.py --output demo-output $(ARGS)
+
+test: .venv/has-dev
+	"$(BIN)/pytest" -n 3 --dist worksteal $(ARGS)
+
+# In an environment that has pytest, its two plugins, and the cuda12 or cuda13 extra.
+test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
+test-gpu:
+	$(PYTHON) -m pytest -m hardware tests/test_gpu_hardware.py
+
+lint: .venv/has-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	"$(BIN)/shellcheck" scripts/*.sh container/*.sh tests/testbed/testbed .ci/run
+
+docs: .venv/has-dev
+	"$(BIN)/python" docs/make_settings.py > docs/settings.md
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet uv
+
+# uv is many times quicker; pip is for machines whose index only pip's configuration knows.
+.venv/has-%: pyproject.toml | .venv/bin/uv
+	"$(BIN)/uv" pip install --quiet --compile-bytecode --python .venv --editable ".[$*]" || \
+		"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,109 @@
+"""The variables that a job's processes get."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from curator_cluster import values
+from curator_cluster.job import INSIDE, Layout
+from curator_cluster.placement import Placement
+from curator_cluster.plan import Plan
+from curator_cluster.settings import SETTINGS, Settings
+
+ADDED = "CURATOR_CLUSTER_ADDED"  # names that the job set, so that `submit` from inside it can drop them
+OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
+OUTER_JOB_NAMES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC")
+
+# Read while a process starts, so Dask's own pre-spawn-environ comes too late for forked workers.
+WORKER_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "NUMEXPR_NUM_THREADS": "1",
+    "MALLOC_TRIM_THRESHOLD_": "65536",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # a thread would not survive the fork
+}
+HASH_SEED = "6640"  # Dask's own: hash() must agree between workers for a shuffle to be right
+
+# cuDF 25.04 left GPUDirect Storage to KvikIO, whose setting has the opposite sense.
+KVIKIO_MODES = {"OFF": "ON", "GDS": "AUTO", "KVIKIO": "AUTO", "ALWAYS": "OFF"}
+
+
+def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """For a job that starts from inside another: `environ` less all that describes the outer one."""
+    if INSIDE not in environ and "SLURM_JOB_ID" not in environ:
+        return dict(environ)
+    ours = {variable for setting in SETTINGS.values() for variable in setting.variables} - {"BASE_JOB_DIR"}
+    dropped = {*ours, *environ.get(ADDED, "").split(), ADDED, INSIDE, *OUTER_JOB_NAMES}
+    dropped -= {"PATH", "HOME"}
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in dropped and (name == "SLURM_CONF" or not name.startswith(OUTER_JOB_PREFIXES))
+    }
+
+
+def for_job(settings: Settings, place: Placement, layout: Layout) -> dict[str, str]:
+    added = {SETTINGS[name].alias: str(path) for name, path in layout.paths().items()}
+    added["WORKER_LOG"] = str(layout.worker_log(place.rank))
+    if deadline := settings.deadline or place.deadline:
+        added[SETTINGS["deadline"].variables[0]] = str(deadline)
+    return {**(settings.env or {}), **added, INSIDE: str(layout.attempt.directory)}
+
+
+def for_security(protocol: str, key_file: Path) -> dict[str, str]:
+    if protocol != "tls":
+        return {}
+    roles = ("CA_FILE", "SCHEDULER__CERT", "WORKER__CERT", "CLIENT__CERT")
+    return {f"DASK_DISTRIBUTED__COMM__TLS__{role}": str(key_file) for role in roles}
+
+
+def for_client(address: str, scheduler_file: Path, key_file: Path) -> dict[str, str]:
+    """With these, Client(), Client(scheduler_file=...) and Client(address) all join."""
+    return {
+        "SCHEDULER_FILE": str(scheduler_file),
+        "SCHEDULER_ADDRESS": address,
+        "DASK_SCHEDULER_ADDRESS": address,
+        **for_security(address.partition(":")[0], key_file),
+    }
+
+
+def with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> dict[str, str]:
+    """What the command, the scheduler and the workers must agree on."""
+    result = {**environ, "DEVICE": plan.device}
+    if plan.device != "gpu":
+        return result
+    result["CUDA_VISIBLE_DEVICES"] = ",".join(plan.gpu_ids)
+    result["CUDF_SPILL"] = "on" if settings.cudf_spill else "off"
+    result.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # CUDA then counts GPUs as NVML and Slurm do
+    if values.clean(result.pop("RAPIDS_NO_INITIALIZE", "")).lower() not in ("0", "false", "off", "no"):
+        result["RAPIDS_NO_INITIALIZE"] = "1"  # RAPIDS takes any value, even 0, for yes
+    if policy := values.clean(result.pop("LIBCUDF_CUFILE_POLICY", "")).upper():
+        result["LIBCUDF_CUFILE_POLICY"] = policy
+        if policy in KVIKIO_MODES:
+            result.setdefault("KVIKIO_COMPAT_MODE", KVIKIO_MODES[policy])
+    return result
+
+
+def for_servers(environ: Mapping[str, str], temporary: Path) -> dict[str, str]:
+    """The scheduler's and the workers' variables. The user's own values stay."""
+    result = {**environ, "TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1"}
+    for name, default in WORKER_DEFAULTS.items():
+        result[name] = values.clean(result.get(name, "")) or default
+    if result.get("PYTHONHASHSEED", "") in ("", "0", "random"):
+        result["PYTHONHASHSEED"] = HASH_SEED
+    return result
+
+
+def for_scheduler(settings: Settings, plan: Plan) -> dict[str, str]:
+    if not plan.pools:
+        return {}
+    result = {}
+    if settings.rmm_scheduler_pool_size:  # distributed-ucxx reads the old names too
+        result["DASK_DISTRIBUTED__RMM__POOL_SIZE"] = str(
+            settings.rmm_scheduler_pool_size.of(plan.pools[0].gpu.total)
+        )
+    if settings.protocol == "ucx":
+        result["DASK_DISTRIBUTED__COMM__UCX__CREATE_CUDA_CONTEXT"] = "True"
+    return result

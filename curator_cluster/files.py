@@ -1,0 +1,80 @@
+"""Reading and writing small files that other machines watch."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def publish(path: Path, data: bytes, *, mode: int = 0o666, reserved: Path | None = None) -> None:
+    """Write a file whole, by rename, so that no reader sees half of it.
+
+    `reserved` is a file whose blocks were claimed earlier: writing over it works on a full disk.
+    """
+    temporary = reserved or path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    flags = os.O_WRONLY | os.O_CREAT | (0 if reserved else os.O_EXCL)
+    try:
+        with open(os.open(temporary, flags, mode), "wb") as file:
+            if mode != 0o666:
+                with contextlib.suppress(OSError):  # buckets have no modes
+                    os.fchmod(file.fileno(), mode)
+            file.write(data)
+            file.truncate()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        remove(temporary)
+
+
+def publish_json(path: Path, content: Json, *, reserved: Path | None = None) -> None:
+    publish(path, json.dumps(content, indent=2).encode() + b"\n", reserved=reserved)
+
+
+def read_json(path: Path) -> Json:
+    """The file's object. One that is missing, half written or not ours reads as empty."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def is_listed(path: Path) -> bool:
+    """Whether a file exists, asked so that NFS cannot remember a "no".
+
+    A failed lookup is cached for up to a minute, and listing the parent drops that cache. So no name
+    is looked up before its parent has listed it.
+    """
+    try:
+        return path.name in os.listdir(path.parent)
+    except PermissionError:
+        return os.path.lexists(path)
+    except OSError:
+        if path.parent == path or not is_listed(path.parent):
+            return False
+        with contextlib.suppress(OSError):
+            return path.name in os.listdir(path.parent)
+        return False
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def tail(path: Path, start: int = 0, lines: int = 8) -> list[str]:
+    """A log's last lines after offset `start`, less Dask's routine chatter."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(start, os.fstat(file.fileno()).st_size - 32768))
+            content = file.read(32768).decode(errors="replace")
+    except OSError:
+        return []
+    telling = [line[:300] for line in content.splitlines() if line.strip() and " - INFO - " not in line]
+    return telling[-lines:]

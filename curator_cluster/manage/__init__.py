@@ -1,0 +1,1 @@
+"""Working with a job from outside it."""

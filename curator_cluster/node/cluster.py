@@ -1,0 +1,173 @@
+"""A node's Dask processes, seen from outside: the scheduler on rank 0, and the pool of workers."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import socket
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import curator_cluster
+from curator_cluster import environment, plan, text
+from curator_cluster.channel import Link
+from curator_cluster.errors import Problem, how_ended
+from curator_cluster.files import Json
+from curator_cluster.node.context import Log, Node
+from curator_cluster.node.processes import Child
+
+# The working directory leaves the path, so that a user's own queue.py cannot shadow Python's.
+BOOT = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[2]]; "
+    "from curator_cluster.workers import main; main(sys.argv[1])"
+)
+ORDERLY_CLOSE = 10  # seconds; after a failure the cluster gets much less
+
+
+class Helper:
+    """A process from `curator_cluster.workers`. It never exits before it is told to."""
+
+    def __init__(self, node: Node, title: str, log: Log, child: Child, link: Link) -> None:
+        self.node, self.title, self.log, self.child, self.link = node, title, log, child, link
+        self.handlers: dict[str, Callable[[Json], None]] = {}
+        self._first: dict[str, asyncio.Future[Json]] = defaultdict(asyncio.get_running_loop().create_future)
+        self._listening = node.start(self._listen())
+        node.start(self._watch())
+
+    @classmethod
+    async def launch(
+        cls, node: Node, role: str, log_path: Path, environ: Mapping[str, str], orders: Json
+    ) -> Helper:
+        log = await Log.open(log_path, node.place.attempt)
+        ours, theirs = socket.socketpair()
+        root = str(Path(curator_cluster.__file__).parents[1])
+        with theirs, open(os.devnull) as nothing:
+            files = {0: nothing.fileno(), 1: log.descriptor, 2: log.descriptor, 3: theirs.fileno()}
+            child = node.processes.spawn(
+                [sys.executable, "-c", BOOT, role, root], environ, files, shielded=True
+            )
+        link = await Link.over(ours)
+        link.send("orders", **orders)
+        return cls(node, f"the {'worker pool' if role == 'pool' else role} on {node.label}", log, child, link)
+
+    async def hear(self, op: str) -> Json:
+        return await asyncio.shield(self._first[op])
+
+    async def stop(self, ready: str, seconds: float) -> None:
+        """One that never got as far as `ready` has nothing to close, and is left to the sweep."""
+        if self._first[ready].done():
+            self.link.send("stop")
+            await self.node.within(seconds, asyncio.wait([self.child.exited, self._listening]))
+
+    async def _listen(self) -> None:
+        while message := await self.link.receive():
+            if message["op"] == "failed":
+                detail = await self.log.quote() if message.get("quote") else ""
+                raise Problem(
+                    f"{message['reason']} Its log is {self.log.path}." if not detail else message["reason"],
+                    detail,
+                )
+            if not self._first[message["op"]].done():
+                self._first[message["op"]].set_result(message)
+            if handler := self.handlers.get(message["op"]):
+                handler(message)
+
+    async def _watch(self) -> None:
+        status = await self.child.wait()
+        if self.node.ended.done():
+            return
+        hint = ": if memory ran out, ask for more or lower --memory-limit" if status == -9 else ""
+        raise Problem(f"{self.title} {how_ended(status)}{hint}.", await self.log.quote())
+
+
+class Cluster:
+    def __init__(self, node: Node, note: Callable[[str], None]) -> None:
+        self.node, self.note = node, note
+        self.scheduler: Helper | None = None
+        self.pool: Helper | None = None
+
+    async def launch(self, chosen: plan.Plan, on_sample: Callable[[Json], None]) -> None:
+        """Start the imports now. They run while the nodes find each other."""
+        node, settings = self.node, self.node.settings
+        environ = environment.for_servers(node.environ, node.scratch.short)
+        environ.update(environment.for_security(settings.protocol, node.scratch.key))
+        words = plan.command_line(settings, node.layout.scheduler_file, chosen.device)
+        orders = {
+            "node": node.label,
+            "protocol": settings.protocol,
+            "paths": plan.import_paths(words),
+            "scratch": str(node.scratch.spill),
+            "gpu": bool(chosen.pools),
+        }
+        pool_orders = {
+            "name": f"{node.place.name}-{node.place.rank}",
+            "tag": node.scratch.tag,
+            "workers": chosen.workers,
+            "threads": settings.threads,
+            "memory_limit": chosen.memory_limit,
+            "fork": chosen.fork,
+            "preload": settings.preload,
+            "warm_imports": settings.warm_imports,
+            "pools": [dataclasses.asdict(pool) for pool in chosen.pools],
+            "rmm_async": chosen.rmm_async,
+            "rmm_managed_memory": settings.rmm_managed_memory,
+            "cudf_spill": settings.cudf_spill,
+        }
+        self.pool = await Helper.launch(
+            node, "pool", node.layout.worker_log(node.place.rank), environ, {**orders, **pool_orders}
+        )
+        self.pool.handlers["note"] = lambda message: self.note(message["text"])
+        if node.leads:
+            dashboard = settings.serves_notebook if settings.dashboard is None else settings.dashboard
+            environ.update(environment.for_scheduler(settings, chosen))
+            orders["dashboard"] = dashboard
+            self.scheduler = await Helper.launch(
+                node, "scheduler", node.layout.scheduler_log, environ, orders
+            )
+            self.scheduler.handlers["sample"] = on_sample
+
+    async def start_scheduler(self, address: str) -> Json:
+        assert self.scheduler
+        self.scheduler.link.send("start", host=address)
+        identity: Json = (await self.scheduler.hear("up"))["identity"]
+        return identity
+
+    async def versions(self) -> Json:
+        assert self.pool
+        versions: Json = (await self.pool.hear("loaded"))["versions"]
+        return versions
+
+    async def start_workers(self, scheduler: str, address: str) -> None:
+        """Returns once the scheduler has accepted every one of them."""
+        assert self.pool
+        self.pool.link.send("start", scheduler=scheduler, host=address)
+        await self.pool.hear("ready")
+
+    def forget(self, rank: int) -> None:
+        """Dask would wait minutes for a lost node's workers before it gave their tasks to others."""
+        if self.scheduler:
+            self.scheduler.link.send("forget", rank=rank)
+
+    async def stop_workers(self, seconds: float) -> None:
+        if self.pool:
+            await self.pool.stop("ready", seconds)
+
+    async def stop_scheduler(self, seconds: float) -> None:
+        if self.scheduler:
+            await self.scheduler.stop("up", seconds)
+
+
+def same_versions(nodes: Mapping[int, Json]) -> None:
+    """Pickles do not travel between versions, and the errors that follow name neither."""
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for facts in nodes.values():
+        groups[tuple(facts["versions"].values())].append(facts["name"])
+    if len(groups) > 1:
+        rows = [(text.some(names), *versions) for versions, names in groups.items()]
+        raise Problem(
+            "the nodes differ in their Python or Dask version: run the same image or environment on all.",
+            text.table([("nodes", *nodes[0]["versions"]), *rows]),
+        )

@@ -1,0 +1,145 @@
+"""A job with no command: hold the cluster, and serve JupyterLab on rank 0 if it is installed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import datetime
+import getpass
+import http.client
+import importlib.util
+import json
+import os
+import secrets
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from curator_cluster import files, network, summary, text
+from curator_cluster.errors import Outcome, Problem, how_ended
+from curator_cluster.node.commands import Commands
+from curator_cluster.node.context import Log, Node, off_loop
+from curator_cluster.node.roles import Head
+
+
+class Jupyter:
+    def __init__(self, host: str, port: int) -> None:
+        self.host, self.port, self.token = host, port, secrets.token_hex(24)
+
+    def get(self, path: str) -> Any:
+        """None if it does not answer. Not urllib, which would send the token through the site's proxy."""
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=5)
+        with (
+            contextlib.closing(connection),
+            contextlib.suppress(OSError, ValueError, http.client.HTTPException),
+        ):
+            connection.request(
+                "GET", f"{path}?no_track_activity=1", headers={"Authorization": f"token {self.token}"}
+            )
+            response = connection.getresponse()
+            return json.load(response) if response.status == 200 else None
+        return None
+
+    def idle_for(self) -> float:
+        status, kernels = self.get("/api/status"), self.get("/api/kernels")
+        if not status or any(kernel["execution_state"] == "busy" for kernel in kernels or ()):
+            return 0
+        last = datetime.datetime.fromisoformat(status["last_activity"].replace("Z", "+00:00"))
+        return time.time() - last.timestamp()
+
+
+async def serve(node: Node, head: Head, commands: Commands, added: Mapping[str, str], address: str) -> None:
+    settings, jupyter = node.settings, None
+    if importlib.util.find_spec("jupyterlab"):
+        host = address if settings.notebook_listen == "interface" else network.LOOPBACK
+        jupyter = Jupyter(host, settings.notebook_port or network.free_port(host))
+        await _start(node, head, commands, added, jupyter)
+    else:
+        node.say(
+            "JupyterLab is not installed (pip install 'curator-cluster[notebook]'), so there is no notebook"
+        )
+    node.say(f"SCHEDULER_ADDRESS={added['SCHEDULER_ADDRESS']}")
+    job = str(node.layout.job_dir)
+    token = jupyter.token if jupyter and os.isatty(2) else None  # a terminal is not a log
+    node.say(summary.how_to_connect(head.state, job, token))
+    await head.save()
+
+    while True:
+        await asyncio.sleep(1)
+        if not jupyter and head.health.sample.get("closed"):
+            head.stop_on_request("a client's shutdown()")
+        limit = settings.idle_timeout
+        if limit and head.health.idle >= limit and (not jupyter or await off_loop(jupyter.idle_for) >= limit):
+            head.stop_on_request(f"{text.duration(limit)} of idleness ({settings.named('idle_timeout')})")
+
+
+async def _start(
+    node: Node, head: Head, commands: Commands, added: Mapping[str, str], jupyter: Jupyter
+) -> None:
+    runtime = node.scratch.short / "jupyter"  # its files hold the token, and SQLite hangs on NFS
+    runtime.mkdir(mode=0o700)
+    files.publish(runtime / "token", jupyter.token.encode(), mode=0o600)
+    if await off_loop(node.layout.attempt.key.exists):  # else the directory cannot keep a secret
+        await off_loop(lambda: files.publish(node.layout.attempt.token, jupyter.token.encode(), mode=0o600))
+    proxied = bool(importlib.util.find_spec("jupyter_server_proxy"))
+    environ = {**added, "JUPYTER_RUNTIME_DIR": str(runtime), "JUPYTER_TOKEN_FILE": str(runtime / "token")}
+    node.environ.pop("JUPYTER_TOKEN", None)
+    if proxied:
+        environ["DASK_DISTRIBUTED__DASHBOARD__LINK"] = "/proxy/{port}/status"
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        environ["HOME"] = str(runtime)
+    # An image's own Jupyter configuration may turn the token off. Ours is read in its place, and no
+    # argument list shows it.
+    identity = {"token": jupyter.token, "hashed_password": ""}
+    config = {"IdentityProvider": identity, "PasswordIdentityProvider": identity}
+    config["IdentityProvider"] = {"token": jupyter.token}
+    files.publish(runtime / "config.json", json.dumps(config).encode(), mode=0o600)
+    options = {
+        "config": runtime / "config.json",
+        "ServerApp.ip": jupyter.host,
+        "ServerApp.port": jupyter.port,
+        "ServerApp.port_retries": 0,
+        "ServerApp.root_dir": os.path.expanduser(node.settings.base_dir or "")
+        if node.settings.workdir and node.settings.base_dir
+        else os.getcwd(),
+        "ServerApp.allow_root": True,  # pyxis shows the user as root
+        "ServerApp.open_browser": False,
+        "NotebookNotary.db_file": ":memory:",
+    }
+    words = [sys.executable, "-m", "jupyterlab", *(f"--{name}={value}" for name, value in options.items())]
+    log = await Log.open(node.layout.log_dir / "jupyter.log", node.place.attempt)
+    with open(os.devnull) as nothing:
+        child = commands.spawn(
+            "JupyterLab", words, environ, {0: nothing.fileno(), 1: log.descriptor, 2: log.descriptor}
+        )
+    if isinstance(child, Outcome):
+        raise Problem(child.reason)
+
+    async def watch() -> None:
+        if status := await child.wait():
+            raise Problem(f"JupyterLab on {node.label} {how_ended(status)}.", await log.quote())
+        head.command_ended(Outcome("succeeded", 0, "the job was ended by quitting JupyterLab."))
+
+    node.start(watch())
+    deadline = time.monotonic() + node.settings.start_timeout
+    # The file appears once the port is Jupyter's own. Before that, the token could go to a stranger.
+    while not (any(runtime.glob("jpserver-*.json")) and await off_loop(jupyter.get, "/api/status")):
+        if time.monotonic() > deadline:
+            raise Problem(f"JupyterLab on {node.label} did not answer in time.", await log.quote())
+        await asyncio.sleep(0.1)
+    head.state["notebook"] = {
+        "host": jupyter.host,
+        "port": jupyter.port,
+        "node": node.place.name,
+        "login": node.place.login,
+        "user": _user(),
+        "proxied": proxied,
+    }
+
+
+def _user() -> str:
+    """The name outside the container, where there is one."""
+    with contextlib.suppress(KeyError, OSError):
+        return os.environ.get("SLURM_JOB_USER") or getpass.getuser()
+    return ""

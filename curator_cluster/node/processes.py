@@ -1,0 +1,147 @@
+"""Starting, signalling and reaping children. One `waitpid` serves all: a second waiter would lose statuses."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+WARNING = (signal.SIGUSR1, signal.SIGUSR2)
+PR_SET_CHILD_SUBREAPER = 36
+POLL = 0.01  # a process that is not our own child sends no SIGCHLD, so its end has to be looked for
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int  # also the id of its process group
+    exited: asyncio.Future[int]  # its exit code, or minus its signal
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self.exited)
+
+    def signal(self, number: int) -> bool:
+        """Signal its whole group. False once the group is empty."""
+        try:
+            os.killpg(self.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+
+class Processes:
+    def __init__(self) -> None:
+        self.children: dict[int, Child] = {}
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._collect)
+
+    def spawn(
+        self,
+        words: Sequence[str],
+        environ: Mapping[str, str],
+        files: Mapping[int, int],
+        *,
+        shielded: bool = False,
+    ) -> Child:
+        """Start a child in a group of its own. `files` maps its descriptors to ours.
+
+        A shielded child starts with the job's signals blocked: some Slurm sites signal every descendant.
+        """
+        program = _on_path(words[0], environ)
+        pid = os.posix_spawn(
+            program,
+            list(words),
+            environ,
+            file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in files.items()],
+            setpgroup=0,
+            setsigmask=(*ENDING, *WARNING) if shielded else (),
+            setsigdef=(signal.SIGINT, signal.SIGQUIT, signal.SIGPIPE, signal.SIGXFSZ),
+        )
+        self.children[pid] = Child(pid, asyncio.get_running_loop().create_future())
+        return self.children[pid]
+
+    def kill_groups(self) -> None:
+        """Where there is no subreaper (macOS), orphans can be found only through their group."""
+        for child in self.children.values():
+            child.signal(signal.SIGKILL)
+
+    def _collect(self) -> None:
+        for pid, status in reap():
+            if child := self.children.get(pid):
+                child.exited.set_result(status)
+                if not child.signal(0):
+                    del self.children[pid]  # the id is free now, and may become a stranger's
+
+
+def _on_path(program: str, environ: Mapping[str, str]) -> str:
+    """The job's PATH counts, not ours."""
+    folders = [] if os.sep in program else os.get_exec_path(environ)
+    paths = (os.path.join(folder, program) for folder in folders)
+    found = next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+    if folders and not found:
+        raise FileNotFoundError(2, "no such program on PATH", program)
+    return found or program
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def adopt_orphans() -> None:
+    """Make descendants that lose their parent, detached ones too, our children rather than init's."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants() -> list[psutil.Process]:
+    """Parents before their children, so that killing in this order lets nobody restart a child."""
+    return psutil.Process().children(recursive=True)
+
+
+def sweep(spare: Collection[psutil.Process] = (), patience: float = 10) -> list[int]:
+    """Kill and reap all descendants. Returns those that would not die, as in a hung file system."""
+    deadline = time.monotonic() + patience
+    trackers_until = None
+    while True:
+        list(reap())
+        kept = {*spare, *(child for process in spare for child in _family(process))}
+        alive = [process for process in descendants() if process not in kept and _is_alive(process)]
+        if not alive or time.monotonic() > deadline:
+            list(reap())
+            return [process.pid for process in alive]
+        # Once the rest are dead, multiprocessing's tracker removes their semaphores and exits.
+        doomed = [process for process in alive if not _is_tracker(process)]
+        if not doomed:
+            trackers_until = trackers_until or time.monotonic() + 3
+            doomed = alive if time.monotonic() > trackers_until else []
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(POLL)
+
+
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return process.children(recursive=True)
+    return []
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):  # a zombie's other threads may still be running
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any("resource_tracker import main" in word for word in process.cmdline())
+    return False

@@ -1,0 +1,49 @@
+"""What a platform tells a node: who am I, how many are we, who leads."""
+
+from __future__ import annotations
+
+import secrets
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+def hostname() -> str:
+    return socket.gethostname().split(".")[0]
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    platform: str
+    job_id: str
+    attempt: str  # one cluster: a requeue or another step of the same job is another attempt
+    rank: int = 0
+    size: int = 1
+    name: str = field(default_factory=hostname)
+    names: tuple[str, ...] = ()  # of all nodes by rank, where known
+    directory: str = ""  # the default job directory's name, if that is not the job id
+    aliases: tuple[str, ...] = ()  # other ids that people know the job by
+
+    leader: tuple[str, int] | None = None  # rank 0's host and port; None: see the shared job directory
+    address: str | None = None  # how the other nodes know this one
+    neighbour: str | None = None  # an address on the cluster's network, to choose an interface by
+    login: str | None = None  # the host that users log in to
+
+    cpus: int | None = None
+    cpu_set: frozenset[int] = frozenset()  # CPUs of all this node's tasks, where there are several
+    memory: int | None = None
+    deadline: int | None = None
+
+    spare: bool = False  # a further task on a node that already has one: it only waits for the end
+    restarts_failures: bool = False  # the platform starts a failed node again under the same attempt
+    prints_marker: bool = False  # the submitter sees our output, but none of our files
+    exit_codes: Mapping[int, int] = field(default_factory=dict)  # codes that the platform would misread
+    warnings: tuple[str, ...] = ()
+
+    def name_of(self, rank: int) -> str:
+        return f"{self.names[rank]} (rank {rank})" if rank < len(self.names) else f"rank {rank}"

@@ -1,0 +1,242 @@
+"""What a node will do. `survey` looks at the machine; `make` decides, and touches nothing."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from curator_cluster import gpus, network, pools, resources, text
+from curator_cluster.errors import BadInput
+from curator_cluster.job import Layout
+from curator_cluster.placement import Placement
+from curator_cluster.settings import SETTINGS, Settings
+
+LEAST_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
+
+
+@dataclass(frozen=True)
+class Machine:
+    address: str
+    grant: resources.Grant
+    gpu_ids: tuple[str, ...]
+    gpus: tuple[gpus.Gpu, ...]  # empty unless GPU workers could run
+    driver: bool
+    installed: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    address: str
+    grant: resources.Grant
+    device: str
+    device_why: str
+    gpu_ids: tuple[str, ...]
+    workers: int = 0
+    memory_limit: int = 0
+    pools: tuple[pools.Pool, ...] = ()
+    rmm_async: bool = False
+    fork: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def survey(settings: Settings, place: Placement, environ: Mapping[str, str]) -> Machine:
+    importlib.invalidate_caches()  # `setup` may have installed something
+    optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp")
+    installed = frozenset(name for name in optional if importlib.util.find_spec(name))
+    wanted = settings.device != "cpu" or settings.mode != "dask"
+    ids = gpus.granted(environ)[: settings.gpus] if wanted else ()
+    driver = wanted and gpus.has_driver()
+    if settings.gpus and settings.mode != "dask" and not driver and "CUDA_VISIBLE_DEVICES" not in environ:
+        ids = tuple(map(str, range(settings.gpus)))  # nothing contradicts the count, and we use no GPU
+    usable = driver and settings.mode == "dask" and "dask_cuda" in installed
+    devices = tuple(map(gpus.inspect, ids)) if usable else ()
+    address = network.own_address(settings, place)
+    return Machine(address, resources.granted(place), ids, devices, driver, installed)
+
+
+def check(settings: Settings, place: Placement) -> None:
+    """Refuse settings that are wrong on any machine."""
+    if settings.mistakes:
+        raise BadInput(" ".join(settings.mistakes))
+    if settings.mode != "dask" and settings.serves_notebook:
+        raise BadInput(f"{settings.mode} mode needs a command: put one after --, or set SCRIPT_COMMAND.")
+    if settings.mode != "per-gpu" and settings.rank_map is not None:
+        raise BadInput(f"{settings.named('rank_map')} numbers GPUs, so it needs --mode per-gpu.")
+    if settings.min_nodes and settings.mode != "dask":
+        raise BadInput(f"{settings.named('min_nodes')} needs --mode dask: other modes need every rank.")
+    if settings.min_nodes and settings.min_nodes > place.size:
+        raise BadInput(
+            f"{settings.named('min_nodes')}={settings.min_nodes} is more than the job's "
+            f"{text.count(place.size, 'node')}: lower it."
+        )
+    pools.is_async(settings)
+
+
+def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
+    check(settings, place)
+    grant, ids = machine.grant, machine.gpu_ids
+    if settings.gpus and len(ids) < settings.gpus and (settings.device != "cpu" or settings.mode != "dask"):
+        raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {place.name} was granted {len(ids)}.")
+    if settings.mode != "dask":
+        if settings.mode == "per-gpu" and not ids:
+            raise BadInput(
+                f"per-gpu mode found no GPU on {place.name}: ask the platform for GPUs, or give --gpus."
+            )
+        return Plan(machine.address, grant, "gpu" if ids else "cpu", f"{settings.mode} mode", ids)
+
+    device, why = _device(settings, place, machine)
+    on_gpu = device == "gpu"
+    if settings.protocol == "ucx" and not {"distributed_ucxx", "ucp"} & machine.installed:
+        raise BadInput(
+            f"{settings.named('protocol')}=ucx needs the package distributed-ucxx, which {place.name} lacks: "
+            "pip install distributed-ucxx-cu12 (or -cu13), or use tls."
+        )
+    # Rank 0 also holds the scheduler and the command.
+    reserve = min(grant.memory // 4, max(2**31, grant.memory // 10)) if place.rank == 0 else 0
+    shared = grant.memory - reserve
+    workers = len(ids) if on_gpu else settings.workers or max(1, grant.cpus // settings.threads)
+    asked = settings.memory_limit
+    if on_gpu and settings.named("memory_limit") == "CPU_WORKER_MEMORY_LIMIT":
+        asked = None  # NeMo Curator's scripts set it for CPU workers only
+    limit = asked.of(grant.memory) if asked else shared // workers
+
+    warnings = []
+    if settings.protocol != "tls":
+        warnings.append(
+            f"{settings.named('protocol')}={settings.protocol} leaves the cluster open: anyone who can reach "
+            "it can run code as you. Unset it to use TLS."
+        )
+    if not on_gpu and workers * settings.threads > max(2 * grant.cpus, 4):
+        warnings.append(
+            f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {place.name}: "
+            f"unset {settings.named('workers')} for one per CPU."
+        )
+    if limit * workers > grant.memory:
+        warnings.append(
+            f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "
+            f"{place.name}, so the kernel may kill them before they spill: lower {settings.named('memory_limit')}."
+        )
+    if not asked and not on_gpu and limit < LEAST_WORKER_MEMORY:
+        # Dask counts the pages that forked workers share, so so small a limit would kill idle workers.
+        limit = LEAST_WORKER_MEMORY
+        warnings.append(
+            f"{workers} workers leave under {text.size(limit)} each of the {text.size(grant.memory)} granted on "
+            f"{place.name}: ask for more memory or fewer workers."
+        )
+    return Plan(
+        machine.address,
+        grant,
+        device,
+        why,
+        ids if on_gpu else (),
+        workers,
+        limit,
+        pools.size_pools(settings, machine.gpus, place.name, place.rank == 0) if on_gpu else (),
+        on_gpu and pools.is_async(settings),
+        not on_gpu and (sys.platform == "linux" if settings.fork is None else settings.fork),
+        tuple(warnings),
+    )
+
+
+def _device(settings: Settings, place: Placement, machine: Machine) -> tuple[str, str]:
+    if settings.device == "cpu":
+        return "cpu", settings.named("device")
+    install = "pip install 'curator-cluster[cuda12]' (or cuda13)"
+    lacks = [
+        (not machine.gpu_ids and machine.driver, "no GPU is granted", "ask for one, as with --gres=gpu:1"),
+        (
+            not machine.gpu_ids and not machine.driver,
+            "no GPU is granted and no NVIDIA driver is visible",
+            "ask for a GPU, and give a container the driver (NVIDIA_VISIBLE_DEVICES=all, or --nv)",
+        ),
+        ("dask_cuda" not in machine.installed, "dask-cuda is not installed", install),
+        ("rmm" not in machine.installed, "rmm is not installed", install),
+        (
+            not machine.driver,
+            "the NVIDIA driver (libnvidia-ml.so.1) does not load",
+            "give a container the driver (NVIDIA_VISIBLE_DEVICES=all, or --nv), or repair the node",
+        ),
+    ]
+    for lacking, what, fix in lacks:
+        if lacking and settings.device == "gpu":
+            also = "" if "dask_cuda" in machine.installed or fix == install else " (dask-cuda is missing too)"
+            raise BadInput(
+                f"{settings.named('device')}=gpu, but on {place.name} {what}{also}: {fix}, or use cpu."
+            )
+        if lacking:
+            return "cpu", f"auto: {what}"
+    granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} granted and dask-cuda is installed"
+    return "gpu", settings.origins.get("device", granted) if settings.device == "gpu" else granted
+
+
+def shell(script: str) -> list[str]:
+    """A warning signal goes to the whole group. The trap keeps it from killing the shell around a script."""
+    return [shutil.which("bash") or "sh", "-c", "trap : USR1 USR2; " + script]
+
+
+def command_line(settings: Settings, scheduler_file: Path, device: str) -> list[str]:
+    if settings.words:
+        return list(settings.words)
+    if settings.command:
+        return shell(settings.command)
+    script = settings.script_path or ""
+    return [sys.executable, script, "--scheduler-file", str(scheduler_file), "--device", device]
+
+
+def import_paths(words: list[str]) -> list[str]:
+    """Where the command finds its own modules: beside each script that it names, then where it runs."""
+    try:
+        words = words + [part for word in words for part in shlex.split(word, comments=True)]
+    except ValueError:  # not shell text, or more of it than shlex knows
+        words = words + [part for word in words for part in word.split()]
+    paths = [os.path.expandvars(word.rstrip(";")) for word in words]
+    scripts = [p for p in paths if os.path.isfile(p) and (p.endswith(".py") or p == paths[0])]
+    folders = [os.path.dirname(os.path.realpath(p)) for p in scripts if _is_python(p)]
+    return list(dict.fromkeys([*folders, os.getcwd()]))
+
+
+def _is_python(path: str) -> bool:
+    if path.endswith(".py") or not os.access(path, os.R_OK):
+        return path.endswith(".py")
+    with open(path, "rb") as file:
+        first = file.readline(200)
+    return first.startswith(b"#!") and b"python" in first
+
+
+def rows(settings: Settings, place: Placement, layout: Layout, plan: Plan) -> list[tuple[str, str, str]]:
+    """Each setting's name, its value on this node, and where that came from."""
+    grant = plan.grant
+    decided: dict[str, tuple[object, str]] = {
+        **{name: (path, "default") for name, path in layout.paths().items()},
+        "device": (plan.device, plan.device_why),
+        "interface": (f"{network.interface_of(plan.address)} ({plan.address})", "default"),
+    }
+    if settings.words:
+        decided["command"] = (shlex.join(settings.words), "the command line")
+    if settings.env:
+        decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
+    if settings.mode == "dask":
+        each = "GPU" if plan.pools else f"CPU; {grant.cpus} by {grant.cpus_from}"
+        memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
+        decided["workers"] = (plan.workers, f"default: one per {each}")
+        decided["memory_limit"] = (text.size(plan.memory_limit) if plan.memory_limit else "none", memory)
+        decided["fork"] = (plan.fork, "default")
+    if plan.pools:
+        sizes = ", ".join(f"GPU {pool.gpu.id}: {text.size(pool.size)}" for pool in plan.pools)
+        decided["rmm_pool_size"] = (sizes, f"default: {SETTINGS['rmm_pool_size'].shown_default}")
+        decided["rmm_async"] = (plan.rmm_async, f"default: {SETTINGS['rmm_async'].shown_default}")
+    listed = [("node", f"{place.name}, rank {place.rank} of {place.size}", place.platform)]
+    for name, declared in SETTINGS.items():
+        given = getattr(settings, name) if name in settings.origins else declared.shown_default
+        value, why = decided.get(name, (given, "default"))
+        if name != "device" and not (name == "command" and settings.words):
+            why = settings.origins.get(name, why)
+        shown = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        listed.append((declared.flag[2:], shown.lower() if isinstance(value, bool) else shown, why))
+    return listed

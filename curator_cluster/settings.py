@@ -1,0 +1,217 @@
+"""Every setting, declared once.
+
+A field of `Settings` is a flag of `run`, a variable, a key under `cluster:` in a job file and a row in
+docs/settings.md. A flag beats our variable, which beats NeMo Curator's name for it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from curator_cluster import values
+from curator_cluster.values import Size, boolean, choice, clean, names, or_auto, seconds, size, whole
+
+PREFIX = "CURATOR_CLUSTER_"
+LONGEST_VALUE = 100_000
+MOST_WORKERS = 4096
+
+
+@dataclass(frozen=True)
+class Setting:
+    parse: Callable[[str], object]
+    help: str
+    shown_default: str
+    alias: str  # the variable that NeMo Curator's scripts, or another tool, use for it
+    name: str = ""
+    kind: str = ""  # its annotation
+
+    @property
+    def is_switch(self) -> bool:
+        return self.kind.startswith("bool")
+
+    @property
+    def is_list(self) -> bool:
+        return self.parse is names
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return (PREFIX + self.name.upper(), *filter(None, [self.alias]))
+
+
+def setting(
+    parse: Callable[[str], object], help: str, default: object = None, shown: str = "", alias: str = ""
+) -> Any:
+    shown = shown or (str(default).lower() if default not in (None, ()) else "none")
+    return field(default=default, metadata={"setting": Setting(parse, help, shown, alias)})
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings:
+    # What runs
+    command: str | None = setting(
+        values.script, "The command as shell text, run by bash -c. Words after -- beat it.",
+        shown="serve a notebook", alias="SCRIPT_COMMAND")
+    script_path: str | None = setting(
+        clean, "With no command, run this Python script with --scheduler-file and --device.",
+        alias="SCRIPT_PATH")
+    setup: str | None = setting(values.script, "Shell text that runs once on each node before all else.")
+    mode: str = setting(
+        choice("dask", "per-node", "per-gpu"),
+        "dask, or per-node or per-gpu to run the command everywhere with no Dask.", "dask")
+    workdir: str | None = setting(
+        clean, "Working directory of the command and the workers.", shown="the current one")
+    env: dict[str, str] | None = setting(
+        values.variables, "Variables for the job, as a JSON object. They beat a container image's.")
+
+    # Files
+    job_dir: str | None = setting(
+        clean, "The job's directory.", shown="BASE_JOB_DIR/<job id>", alias="JOB_DIR")
+    base_job_dir: str = setting(clean, "Where job directories go.", "curator-jobs", alias="BASE_JOB_DIR")
+    log_dir: str | None = setting(
+        clean, "Logs. On Slurm every node must see it.", shown="JOB_DIR/logs", alias="LOGDIR")
+    profiles_dir: str | None = setting(
+        clean, "Where the report goes.", shown="JOB_DIR/profiles", alias="PROFILESDIR")
+    scheduler_file: str | None = setting(
+        clean, "The file that names the scheduler.", shown="LOGDIR/scheduler.json", alias="SCHEDULER_FILE")
+    scheduler_log: str | None = setting(
+        clean, "The scheduler's log.", shown="LOGDIR/scheduler.log", alias="SCHEDULER_LOG")
+    done_marker: str | None = setting(
+        clean, "The file that records how the job ended.", shown="LOGDIR/done.txt", alias="DONE_MARKER")
+    scratch_dir: str | None = setting(
+        clean, "Node-local place for spilled data. The job's folder in it is removed at the end.",
+        shown="SLURM_TMPDIR, TMPDIR or /tmp")
+
+    # Workers
+    device: str = setting(
+        choice("auto", "cpu", "gpu"),
+        "cpu, gpu, or auto: gpu if a GPU is granted and dask-cuda is installed.", "auto", alias="DEVICE")
+    workers: int | None = setting(
+        or_auto(whole(1, MOST_WORKERS), "-1"), f"CPU workers on each node, {MOST_WORKERS} at most.",
+        shown="one per CPU granted", alias="CPU_WORKER_PER_NODE")
+    threads: int = setting(whole(1, 1024), "Threads in each worker.", 1)
+    memory_limit: Size | None = setting(
+        or_auto(size), "Host memory of each worker: a size, a share of the node's grant, or 0 for no limit.",
+        shown="the grant, shared out", alias="CPU_WORKER_MEMORY_LIMIT")
+    preload: tuple[str, ...] = setting(
+        names, "Dask worker preloads, modules or files, for CPU and GPU workers alike.", ())
+    warm_imports: tuple[str, ...] = setting(
+        names, "Your own heavy modules, imported once per node before CPU workers are forked.", ())
+    fork: bool | None = setting(
+        or_auto(boolean), "Fork CPU workers from one warm process. Off, each is a new interpreter.",
+        shown="on for Linux")
+
+    # GPUs
+    gpus: int | None = setting(
+        or_auto(whole(0, 1024)), "Use only this many of the node's GPUs.", shown="all that are granted")
+    rmm_pool_size: Size | None = setting(
+        or_auto(size), "RMM pool of each GPU worker: a size, a share of the GPU, or 0 for no pool.",
+        shown="85% of free memory; 70% on rank 0's first GPU", alias="RMM_WORKER_POOL_SIZE")
+    rmm_maximum_pool_size: Size | None = setting(size, "How far the pool may grow.", shown="the whole GPU")
+    rmm_async: bool | None = setting(
+        or_auto(boolean), "Use CUDA's asynchronous pool.", shown="on if RMM_WORKER_POOL_SIZE sets the pool")
+    rmm_managed_memory: bool = setting(boolean, "Use CUDA managed memory.", False)
+    device_memory_limit: Size | None = setting(
+        or_auto(size), "GPU memory at which Dask moves results to the host; 0 for never.",
+        shown="80% of the maximum pool")
+    cudf_spill: bool = setting(boolean, "Let cuDF spill to host memory.", True, alias="CUDF_SPILL")
+    rmm_scheduler_pool_size: Size | None = setting(
+        size, "The scheduler's RMM pool. Only UCX makes one.", alias="RMM_SCHEDULER_POOL_SIZE")
+
+    # Network
+    interface: str | None = setting(
+        or_auto(clean), "Network interface for the cluster's traffic.",
+        shown="one that reaches the other nodes", alias="INTERFACE")
+    protocol: str = setting(
+        choice("tls", "tcp", "ucx"), "tls, or tcp or ucx, which leave the cluster open.", "tls",
+        alias="PROTOCOL")
+    secret_file: str | None = setting(
+        clean, "A file with the job's secret, for nodes that share no private directory.")
+
+    # Time and failure
+    start_timeout: float = setting(seconds(1), "Seconds for every node to arrive and be ready.", 1200)
+    grace_period: float = setting(seconds(0), "Seconds that an interrupted command keeps its cluster.", 7)
+    silence_timeout: float = setting(seconds(2), "Seconds of silence after which a node is lost.", 25)
+    stall_timeout: float = setting(seconds(1), "Seconds that all workers may be gone or paused.", 120)
+    min_nodes: int | None = setting(
+        whole(1, values.MOST_RANKS), "Survive the loss of worker nodes down to this many.", shown="all")
+    deadline: int | None = setting(
+        whole(1, 2**40), "When the time limit falls, in seconds since 1970.", shown="Slurm's, if known")
+    warn_before: float | None = setting(
+        seconds(1), "Send the command SIGUSR1 this many seconds before the deadline.")
+
+    # per-node and per-gpu
+    rank_map: tuple[int, ...] | int | None = setting(
+        values.rank_map, "The rank of each GPU in host order, or a seed for a shuffle that keeps rank 0.",
+        shown="in order")
+    master_port: int | None = setting(
+        whole(1, 65535), "MASTER_PORT for the ranks.", shown="a free port", alias="MASTER_PORT")
+
+    # Notebook
+    base_dir: str | None = setting(
+        clean, "The folder that JupyterLab shows.", shown="the working directory", alias="BASE_DIR")
+    notebook_port: int | None = setting(whole(1, 65535), "JupyterLab's port.", shown="a free port")
+    notebook_listen: str = setting(
+        choice("loopback", "interface"),
+        "loopback, or interface for sites that allow no ssh to compute nodes.", "loopback")
+    dashboard: bool | None = setting(
+        or_auto(boolean), "Serve Dask's dashboard on rank 0's loopback.", shown="on for a notebook")
+    idle_timeout: float | None = setting(seconds(1), "End a job with no command after this many idle seconds.")
+
+    words: tuple[str, ...] = ()  # the command, where it came after `--`
+    origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
+    mistakes: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
+
+    @property
+    def serves_notebook(self) -> bool:
+        return not (self.words or self.command or self.script_path)
+
+    def named(self, name: str) -> str:
+        """What the user called a setting, for messages."""
+        return self.origins.get(name, SETTINGS[name].flag)
+# fmt: on
+
+
+SETTINGS = {
+    f.name: dataclasses.replace(f.metadata["setting"], name=f.name, kind=str(f.type))
+    for f in dataclasses.fields(Settings)
+    if f.metadata
+}
+
+
+def parse(name: str, raw: str) -> object:
+    if len(raw) > LONGEST_VALUE:
+        raise ValueError(f"a value holds at most {LONGEST_VALUE} characters")
+    return SETTINGS[name].parse(raw)
+
+
+def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[str, ...] = ()) -> Settings:
+    given: dict[str, Any] = {}
+    origins, mistakes = {}, []
+    for name in ("env", *(name for name in SETTINGS if name != "env")):  # `env` may hold the others
+        declared = SETTINGS[name]
+        sources = [
+            (declared.flag, flags.get(name, "")),
+            *((v, environ.get(v, "")) for v in declared.variables),
+        ]
+        origin, raw = next(((origin, raw) for origin, raw in sources if clean(raw)), ("", ""))
+        if not origin:
+            continue
+        try:
+            value = parse(name, raw)
+        except ValueError as allowed:
+            shown = "" if name == "env" else f"={raw.strip()[:80]!r}"  # `env` may hold tokens
+            mistakes.append(f"{origin}{shown} is not valid: {allowed}.")
+            continue
+        if value is not None:
+            given[name], origins[name] = value, origin
+        if name == "env":
+            environ = {**environ, **given["env"]}
+    return Settings(**given, words=words, origins=origins, mistakes=tuple(mistakes))

@@ -1,0 +1,165 @@
+"""Parsers for values as people type them. Each raises ValueError with what is allowed."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+
+from curator_cluster import text
+
+NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:e\+?\d{1,2})?|\.\d{1,20})"
+QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
+LARGEST_SIZE = 2**50
+LONGEST_TIME = 366 * 86400
+MOST_RANKS = 100_000
+SECONDS = {
+    name: seconds
+    for names, seconds in (
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+    )
+    for name in names.split()
+}
+
+
+@dataclass(frozen=True)
+class Size:
+    """Bytes, or a share of a whole that only the node knows."""
+
+    bytes: int = 0
+    share: float = 0
+
+    def of(self, whole: int) -> int:
+        return self.bytes or int(self.share * whole)
+
+    def __str__(self) -> str:
+        return f"{self.share * 100:g}%" if self.share else text.size(self.bytes)
+
+
+def clean(value: str) -> str:
+    """Drop what editors and shells leave around a value: space, CR, BOM and pairs of quotes."""
+    value = value.replace("\ufeff", "").strip()
+    while len(value) > 1 and value[0] + value[-1] in QUOTES and value[0] not in value[1:-1]:
+        value = value[1:-1].strip()
+    return value
+
+
+def script(value: str) -> str:
+    """Shell text. Quotes around the whole of it go, unless they guard a program's name."""
+    value = value.lstrip("\ufeff").replace("\r\n", "\n").rstrip("\r")
+    inner = clean(value)
+    return inner if inner != value.strip() and "$" not in inner[:1] and not shutil.which(inner) else value
+
+
+def boolean(value: str) -> bool:
+    word = clean(value).lower()
+    if word in ("1", "true", "on", "yes", "y"):
+        return True
+    if word in ("0", "false", "off", "no", "n"):
+        return False
+    raise ValueError("use true or false (or on, off, yes, no, 1, 0)")
+
+
+def choice(*allowed: str) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        word = clean(value).lower().replace("_", "-").removesuffix("://")
+        if word not in allowed:
+            raise ValueError(f"use one of {', '.join(allowed)}")
+        return word
+
+    return parse
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(value: str) -> int:
+        found = re.fullmatch(r"\+?(\d{1,20})(?:\.0)?", clean(value), re.ASCII)
+        if not found or not least <= int(found[1]) <= most:
+            raise ValueError(f"use a whole number from {least} to {most}")
+        return int(found[1])
+
+    return parse
+
+
+def or_auto(parse: Callable[[str], object], *others: str) -> Callable[[str], object]:
+    """Read `auto`, and its other spellings, as "not set"."""
+    return lambda value: None if clean(value).lower() in ("auto", *others) else parse(value)
+
+
+def size(value: str) -> Size:
+    """Units are Dask's: GB and G are 10^9 bytes, GiB and Gi are 2^30."""
+    word = clean(value).lower()
+    found = re.fullmatch(NUMBER + r"\s*(%|b|[kmgtp]i?b?)?", word, re.ASCII | re.DOTALL)
+    if not found:
+        comma = "a comma is ambiguous, so " if "," in word else ""
+        raise ValueError(f"{comma}use a size such as 72GiB, a fraction such as 0.9 or a percentage")
+    number, unit = Decimal(found[1]), found[2] or ""
+    if unit == "%" or (not unit and number <= 1 and "." in found[1]):
+        share = float(number / 100 if unit else number)
+        if share > 1:
+            raise ValueError("a percentage is at most 100%")
+        return Size(share=share)
+    count = int(number * (1024 if "i" in unit else 1000) ** "bkmgtp".index(unit[:1]))
+    if not unit and 0 < number < 2**20:
+        percent = f" or {found[1]}%" if number <= 100 else ""
+        raise ValueError(f"a number with no unit is ambiguous, so write {found[1]}GiB{percent}")
+    if number and not 2**20 <= count <= LARGEST_SIZE:
+        raise ValueError(f"use 0, or a size from 1 MiB to {text.size(LARGEST_SIZE)}")
+    return Size(bytes=count)
+
+
+def seconds(least: float) -> Callable[[str], float]:
+    def parse(value: str) -> float:
+        word = clean(value).lower()
+        if found := re.fullmatch(r"(\d{1,5}):([0-5]\d):([0-5]\d)", word, re.ASCII):
+            total = float(int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3]))
+        elif (found := re.fullmatch(NUMBER + r"\s*([a-z]*)", word, re.ASCII)) and (
+            unit := SECONDS.get(found[2] or "s")
+        ):
+            total = float(found[1]) * unit
+        else:
+            raise ValueError("use seconds, or a time such as 90s, 15m, 2h or 1:30:00")
+        if not least <= total <= LONGEST_TIME:
+            raise ValueError(f"use a time from {least:g} s to 366 days")
+        return total
+
+    return parse
+
+
+def names(value: str) -> tuple[str, ...]:
+    """A list: one item a line if there are several lines, else separated by commas."""
+    items = value.splitlines() if "\n" in value else clean(value).split(",")
+    return tuple(item for item in map(clean, items) if item)
+
+
+def variables(value: str) -> dict[str, str]:
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict) or not all(isinstance(v, str) for v in parsed.values()):
+        raise ValueError('use a JSON object of strings, such as {"LANGUAGE_ID": "en"}')
+    for name, content in parsed.items():
+        if not is_variable_name(name) or "\0" in content:
+            raise ValueError(f"{name!r} cannot be an environment variable")
+    return parsed
+
+
+def is_variable_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII))
+
+
+def rank_map(value: str) -> tuple[int, ...] | int:
+    """A list of ranks, or one number: the seed of a shuffle."""
+    word = clean(value).lower()
+    if found := re.fullmatch(r"(?:seed\s*[:= ]\s*)?(\d{1,18})", word, re.ASCII):
+        return int(found[1])
+    items = word.strip("[]()").replace(",", " ").split()
+    if not 0 < len(items) <= MOST_RANKS or not all(re.fullmatch(r"\d{1,9}", i, re.ASCII) for i in items):
+        raise ValueError(f"use a list of at most {MOST_RANKS} ranks, such as 0,2,1,3, or a seed such as 7")
+    return tuple(map(int, items))

@@ -1,0 +1,108 @@
+"""Dask's scheduler, and the sample of it that goes to rank 0 each second."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import importlib.util
+import os
+import socket
+from collections import Counter, defaultdict
+from typing import Any
+
+import dask
+from distributed import Scheduler, SchedulerPlugin, Status
+
+from curator_cluster.channel import Link
+from curator_cluster.files import Json
+from curator_cluster.workers import tuning
+
+
+class Progress(SchedulerPlugin):
+    name = "curator-cluster-progress"
+
+    def __init__(self) -> None:
+        self.finished: Counter[str] = Counter()
+
+    def transition(self, key: object, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if start == "processing":
+            self.finished[finish] += 1
+
+
+def main(node: socket.socket, orders: Json) -> None:
+    tuning.apply(orders, polls_gpus=False)
+    asyncio.run(_serve(node, orders))
+
+
+async def _serve(node: socket.socket, orders: Json) -> None:
+    link = await Link.over(node)
+    start = await link.receive() or os._exit(1)
+    dashboard = bool(orders["dashboard"] and importlib.util.find_spec("bokeh"))
+    if not dashboard:
+        dask.config.set({"distributed.scheduler.http.routes": []})
+    progress = Progress()
+    scheduler = await Scheduler(
+        host=start["host"],
+        port=0,
+        protocol=orders["protocol"],
+        dashboard=dashboard,
+        dashboard_address="127.0.0.1:0",  # HTTP knows nothing of the job's certificate
+        local_directory=orders["scratch"],
+        plugins=[progress],
+    )
+    if not dashboard:
+        scheduler.http_server.stop()
+    tuning.find_user_modules(orders)
+    gc.freeze()
+    gc.enable()
+    services = {"dashboard": scheduler.http_server.port} if dashboard else {}
+    identity = {"type": "Scheduler", "id": scheduler.id, "address": scheduler.address}
+    link.send("up", identity={**identity, "services": services, "workers": {}})
+
+    async def report() -> None:
+        while True:
+            link.send("sample", **_sample(scheduler, progress))
+            await asyncio.sleep(1)
+
+    reporting = asyncio.ensure_future(report())
+    while (message := await link.receive()) and message["op"] == "forget":
+        for address, worker in list(scheduler.workers.items()):
+            if _rank(worker) == str(message["rank"]):
+                await scheduler.remove_worker(address, stimulus_id="curator-cluster-node-lost")
+    reporting.cancel()
+    link.send("sample", **_sample(scheduler, progress))
+    await link.writer.drain()
+    await scheduler.close()
+    os._exit(0)  # tearing the interpreter down would only keep the job waiting
+
+
+def _rank(worker: Any) -> str:
+    """Our workers are named NODE-RANK-INDEX. One that a user added may have any name."""
+    return "".join(str(worker.name).split("-")[-2:-1])
+
+
+def _sample(scheduler: Scheduler, progress: Progress) -> Json:
+    states: Counter[str] = Counter()
+    for group in scheduler.task_groups.values():
+        states.update(group.states)
+    nodes: dict[str, Counter[str]] = defaultdict(Counter)
+    workers = list(scheduler.workers.values())
+    for worker in workers:
+        node, memory = nodes[_rank(worker)], worker.memory
+        node.update(workers=1, memory=memory.process, spilled=memory.spilled)
+        if worker.memory_limit:
+            node["fullest"] = max(node["fullest"], round(100 * memory.process / worker.memory_limit))
+    return {
+        "closed": scheduler.status in (Status.closing, Status.closed),
+        "workers": len(workers),
+        "paused": sum(worker.status == Status.paused for worker in workers),
+        "clients": len(scheduler.client_comms),
+        "memory_limit": max((worker.memory_limit or 0 for worker in workers), default=0),
+        "spilled": sum(node["spilled"] for node in nodes.values()),
+        "seen": progress.finished.total() + states["processing"],
+        "done": progress.finished["memory"],
+        "erred": progress.finished["erred"],
+        "running": states["processing"],
+        "waiting": states["waiting"] + states["queued"] + states["no-worker"],
+        "nodes": nodes,
+    }

@@ -1,0 +1,46 @@
+import os
+import shutil
+
+import environments
+import pytest
+from harness import Sandbox, Testbed, require
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def box():
+    sandbox = Sandbox()
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture(scope="session")
+def hosts():
+    require(os.getuid() == 0, "root, to make the testbed's hosts")
+    require(shutil.which("slurmctld", path="/usr/sbin"), "Slurm: run `tests/testbed/testbed install`")
+    bed = Testbed(f"t{os.getpid()}")
+    bed("up", 3)
+    yield bed
+    bed("down")
+
+
+@pytest.fixture
+def testbed(hosts):
+    """Three idle nodes, whatever the last test did to them."""
+    yield hosts
+    idle = hosts("run", "sinfo", "--noheader", "--format=%t").split() == ["idle"]
+    if hosts.damaged or not idle or hosts("run", "squeue", "--noheader"):
+        hosts("up", 3)
+
+
+@pytest.fixture
+def slurm(testbed):
+    """A sandbox whose commands run as an ordinary user on the login host."""
+    sandbox = testbed.sandbox(environments.build("site"))
+    yield sandbox
+    sandbox.close()

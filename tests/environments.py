@@ -1,0 +1,100 @@
+"""Further Python environments for the tests, built on first use and kept for the next run.
+
+They lie outside the checkout, on the system's Python, so that the testbed's ordinary user can read them.
+Each holds this checkout as a user would install it: from a wheel.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import ROOT
+
+CACHE = Path(os.environ.get("CURATOR_CLUSTER_TEST_CACHE", f"/var/tmp/curator-cluster-tests-{os.getuid()}"))
+SYSTEM_PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
+NEMO_NEEDS = (
+    "dask[complete]==2025.2.0 numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
+    "beautifulsoup4 comment_parser platformdirs transformers openai"
+)
+# name: (extras of ours, or None for none of our package; other packages; packages without their dependencies)
+RECIPES = {
+    "site": ("examples,notebook", "dask-jobqueue", ""),
+    "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
+    "rapids": ("", "dask-cuda rmm-cu13", ""),
+    "rapids-25.4": ("", "dask-cuda==25.4.* rmm-cu12==25.4.* pandas<2.3 pyarrow<20", ""),
+    "skypilot": ("", "skypilot", ""),
+    "torch": ("", "", ""),
+    "dependencies": (None, "click cryptography dask[distributed] psutil", ""),
+    "empty": (None, "", ""),
+}
+
+
+def uv(*words):
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", *map(str, words)], check=True, umask=0o022)
+
+
+@contextlib.contextmanager
+def locked(name):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    CACHE.chmod(0o755)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def digest(*patterns):
+    files = sorted(path for pattern in patterns for path in ROOT.glob(pattern) if path.is_file())
+    return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files)).hexdigest()[:16]
+
+
+def source_digest():
+    return digest("pyproject.toml", "curator_cluster/**/*.py", "scripts/*", "container/*")
+
+
+@contextlib.contextmanager
+def stale(stamp, content):
+    """Yields whether the thing behind `stamp` has to be built, and records it if that succeeds."""
+    needed = not stamp.exists() or stamp.read_text() != content
+    yield needed
+    stamp.write_text(content)
+
+
+def wheel():
+    folder = CACHE / "wheel"
+    with locked("wheel"), stale(CACHE / "wheel.stamp", source_digest()) as needed:
+        if needed:
+            shutil.rmtree(folder, ignore_errors=True)
+            uv("build", "--wheel", "--out-dir", folder, ROOT)
+        return next(folder.glob("*.whl"))
+
+
+def build(name):
+    """Returns the environment's bin directory."""
+    extras, packages, bare = RECIPES[name]
+    home, package = CACHE / name, wheel()
+    install = ("pip", "install", "--compile-bytecode", "--python", home)
+    with locked(name):
+        with stale(CACHE / f"{name}.stamp", repr((RECIPES[name], digest("pyproject.toml")))) as needed:
+            if needed:
+                uv("venv", "--clear", "--seed", "--python", SYSTEM_PYTHON, home)
+                ours = [] if extras is None else [f"{package}[{extras}]" if extras else package]
+                if ours or packages:
+                    uv(*install, *ours, *packages.split())
+                if bare:
+                    uv(*install, "--no-deps", *bare.split())
+                if name == "torch":  # pip, as it may be set up with a CPU build, which is far smaller
+                    pip = [home / "bin/pip", "install", "--quiet", "--no-compile", "torch==2.13.0"]
+                    subprocess.run(pip, check=True, umask=0o022)
+        with stale(home / "source.stamp", source_digest()) as needed:
+            if needed and extras is not None:
+                uv("pip", "install", "--python", home, "--no-deps", "--reinstall", package)
+                (installed,) = home.glob("lib/*/site-packages/curator_cluster")
+                subprocess.run(
+                    [home / "bin/python", "-m", "compileall", "-q", installed], check=True, umask=0o022
+                )
+    return home / "bin"

@@ -1,0 +1,243 @@
+"""Starts the product as users do, and checks that it leaves nothing behind."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PATIENCE = 180  # seconds: generous, as no test measures speed
+KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
+
+HOLD = """
+    import pathlib, time
+    def hold(name="release"):
+        while not pathlib.Path(name).exists():
+            time.sleep(0.05)
+"""
+# Runs a task, says so, and keeps its cluster until the test makes the file `release`.
+HOLDING = """
+    client = Client()
+    assert client.submit(sum, [1, 2]).result() == 3
+    print("holding", flush=True)
+    hold()
+"""
+
+
+def until(condition, what="the condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.05)
+    return result
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+class Process:
+    def __init__(self, words, folder, environ, stdin=None, **options):
+        self.files = [tempfile.TemporaryFile(), tempfile.TemporaryFile()]  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            [str(word) for word in words],
+            cwd=folder,
+            env=environ,
+            stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
+            stdout=self.files[0],
+            stderr=self.files[1],
+            start_new_session=True,
+            **options,
+        )
+        if stdin is not None:
+            with self.popen.stdin as pipe:
+                pipe.write(stdin.encode())
+
+    def _read(self, index):
+        return os.pread(self.files[index].fileno(), 2**24, 0).decode(errors="replace")
+
+    stdout = property(lambda self: self._read(0))
+    stderr = property(lambda self: self._read(1))
+    output = property(lambda self: self.stdout + self.stderr)
+
+    @property
+    def code(self):
+        until(lambda: self.popen.poll() is not None, lambda: f"the end of:\n{self.output}", 2 * PATIENCE)
+        return self.popen.returncode
+
+    def exits(self, code):
+        assert self.code == code, self.output
+        return self
+
+    def says(self, words):
+        until(
+            lambda: words in self.output or self.popen.poll() is not None,
+            lambda: f"{words!r} in:\n{self.output}",
+        )
+        assert words in self.output, self.output
+        return self
+
+    def json(self):
+        return json.loads(self.exits(0).stdout)
+
+
+class Sandbox:
+    """A folder that any user can write, with an environment that marks every process started in it."""
+
+    def __init__(self, bin_dir=Path(sys.executable).parent, prefix=()):
+        self.dir = Path(tempfile.mkdtemp(prefix="cc-", dir="/var/tmp")).resolve()
+        self.tmp = self.dir / "tmp"
+        self.tmp.mkdir()
+        for folder in (self.dir, self.tmp):
+            folder.chmod(0o777)
+        self.prefix, self.started = list(prefix), []
+        self.environ = {name: os.environ[name] for name in KEPT if name in os.environ}
+        self.environ.update(TMPDIR=str(self.tmp), TEST_TAG=uuid.uuid4().hex)
+        self.use(bin_dir)
+
+    def use(self, bin_dir):
+        self.environ["PATH"] = f"{bin_dir}:{self.environ['PATH']}"
+
+    def start(self, *words, env=None, **options):
+        environ = {name: str(v) for name, v in {**self.environ, **(env or {})}.items() if v is not None}
+        self.started.append(Process([*self.prefix, *words], self.dir, environ, **options))
+        return self.started[-1]
+
+    def cli(self, *words, **options):
+        return self.start("curator-cluster", *words, **options)
+
+    def run(self, script, *flags, launcher=(), **options):
+        """Start `run` on a Python script, which is given the usual imports."""
+        words = ["curator-cluster", "run", *flags, "--", "python", self.script(script)]
+        return self.start(*launcher, *words, **options)
+
+    def script(self, body, name=None):
+        head = "import json, os, signal, subprocess, sys\nfrom distributed import Client\n" + textwrap.dedent(
+            HOLD
+        )
+        return self.write(name or f"script_{uuid.uuid4().hex[:6]}.py", head + textwrap.dedent(body))
+
+    def write(self, name, content):
+        path = self.dir / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        return path
+
+    def copy(self, *folders):
+        for folder in folders:
+            shutil.copytree(ROOT / folder, self.dir / folder)
+
+    def release(self):
+        (self.dir / "release").touch()
+
+    @property
+    def job(self):
+        (only,) = (self.dir / "curator-jobs").iterdir()
+        return only
+
+    def marker(self, job=None):
+        return json.loads(((job or self.job) / "logs/done.txt").read_text())
+
+    def ended(self, state, code, *words, job=None):
+        marker = self.marker(job)
+        assert (marker["format"], marker["state"], marker["exit_code"]) == (1, state, code), marker
+        for word in words:
+            assert word in marker["reason"], marker
+        self.assert_clean()
+
+    def logs(self):
+        return "".join(path.read_text() for path in self.dir.rglob("*.log"))
+
+    def processes(self, word="", **variables):
+        """Live processes of this sandbox, parents first, on whichever testbed host."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                wanted = {"TEST_TAG": self.environ["TEST_TAG"], **variables}
+                if wanted.items() <= process.environ().items() and word in " ".join(process.cmdline()):
+                    found.append((len(process.parents()), process))
+        return [process for _, process in sorted(found, key=lambda pair: pair[0])]
+
+    def guard_and_node(self, **variables):
+        ours = self.processes("curator-cluster run", **variables) + self.processes(
+            "curator_cluster run", **variables
+        )
+        return [process for process in ours if "python" in Path(process.cmdline()[0]).name]
+
+    def scheduler(self):
+        (only,) = self.processes("main(sys.argv[1]) scheduler")
+        return only
+
+    def assert_clean(self):
+        def names():
+            return [" ".join(process.cmdline())[:150] for process in self.processes()]
+
+        until(lambda: not self.processes(), lambda: f"the end of {names()}", 20)
+        assert [
+            path for path in self.tmp.rglob("*") if path.name.startswith(("curator-", "pymp", "dask"))
+        ] == []
+        said = "".join(process.output for process in self.started)
+        for tag in re.findall(r"/curator-(\w{8})\b", said):
+            assert list(Path("/dev/shm").glob(f"sem.mp-{tag}-*")) == []
+
+    def close(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        for process in self.started:
+            process.popen.kill()
+            process.popen.wait()
+            print(process.popen.args, process.output[-6000:], sep="\n")  # pytest shows it after a failure
+            for file in process.files:
+                file.close()
+        shutil.rmtree(self.dir, ignore_errors=True)
+
+
+class Testbed:
+    """Real Slurm and sshd on hosts login, n1, n2, ...: see testbed/README.md."""
+
+    __test__ = False
+    damaged = False
+    program = ROOT / "tests/testbed/testbed"
+
+    def __init__(self, name):
+        self.environ = {"TESTBED_NAME": name, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+        self.state = Path(f"/var/tmp/testbed-{name}")
+
+    def __call__(self, *words, check=True):
+        self.damaged = words[0] != "up" and (self.damaged or words[0] in ("cut", "kill"))
+        words = [self.program, *map(str, words)]
+        done = subprocess.run(
+            words, env=self.environ, cwd="/", capture_output=True, text=True, timeout=PATIENCE
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def sandbox(self, bin_dir, who="user"):
+        box = Sandbox(bin_dir, [self.program, who])
+        box.environ["TESTBED_NAME"] = self.environ["TESTBED_NAME"]
+        box.environ["PATH"] = f"{bin_dir}:/usr/bin:/bin:/usr/sbin:/sbin:/opt/apptainer/bin"
+        return box
+
+    def ended_job(self, job_id):
+        """Slurm's own verdict on a job: its state and exit code."""
+
+        def last():
+            log = self.state / "jobs.log"
+            lines = [line for line in log.read_text().splitlines() if line.startswith(f"JobId={job_id} ")]
+            return lines and re.search(r"JobState=(\w+).*ExitCode=(\d+)", lines[-1])
+
+        found = until(lambda: (self.state / "jobs.log").exists() and last(), f"the end of job {job_id}")
+        return found[1], int(found[2])

@@ -1,0 +1,292 @@
+"""Faults on one node. Each must end by itself, truthfully, and leave nothing."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from harness import HOLDING, ROOT, require, until
+
+GRACEFUL = """
+    client = Client()
+    def save(number, _):
+        print("saved", number, client.submit(sum, [20, 22]).result(), flush=True)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGINT, save)
+    print("holding", flush=True)
+    hold()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "words"), [("sys.exit(7)", 7, "code 7"), ("os.kill(os.getpid(), 9)", 137, "SIGKILL")]
+)
+def test_the_scripts_end_is_the_jobs(box, ending, code, words):
+    job = box.run(f"Client().submit(abs, 1).result(); {ending}").exits(code)
+    assert words in job.stderr.splitlines()[-1]
+    box.ended("failed", code, words)
+
+
+@pytest.mark.parametrize(
+    ("victim", "words"),
+    [("scheduler", "the scheduler on"), ("pool", "the worker pool on"), ("supervisor", "the supervisor of")],
+)
+def test_a_killed_part_fails_the_job_and_is_named(box, victim, words):
+    job = box.run(HOLDING).says("holding")
+    parts = {
+        "scheduler": box.scheduler(),
+        "pool": box.processes("]) pool")[0],
+        "supervisor": box.guard_and_node()[1],
+    }
+    parts[victim].kill()
+    assert words in job.exits(125).stderr.splitlines()[-1]
+    box.ended("failed", 125, words, "SIGKILL")
+
+
+def test_killing_the_entrypoints_whole_group_leaves_nothing(box):
+    job = box.run(HOLDING).says("holding")
+    os.killpg(job.popen.pid, signal.SIGKILL)
+    box.assert_clean()
+    box.ended("failed", 125, "entrypoint", "killed")
+
+
+def test_detached_children_are_swept_but_a_strangers_are_not(box):
+    script = box.script("""
+        def detach():
+            subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 999 &"], start_new_session=True).wait()
+        detach()
+        Client().submit(detach).result()
+    """)
+    box.start("bash", "-c", f"sleep 888 & exec curator-cluster run -- python {script}").exits(0)
+    assert [process.cmdline() for process in box.processes()] == [["sleep", "888"]]
+
+
+def test_workers_that_are_killed_once_restart(box):
+    script = """
+        client = Client()
+        before = set(client.run(os.getpid).values())
+        for pid in before:
+            os.kill(pid, 9)
+        def pids(dask_scheduler):
+            return {worker.pid for worker in dask_scheduler.workers.values()}
+        while len(set(client.run_on_scheduler(pids)) - before) < 2:
+            time.sleep(0.05)
+        print("sum", sum(client.gather(client.map(abs, range(10)))))
+    """
+    job = box.run(script, "--workers", 2).exits(0).says("sum 45")
+    assert job.stderr.count("was killed by SIGKILL") == job.stderr.count("is restarting") == 2
+    box.ended("succeeded", 0)
+
+
+def test_a_worker_killed_for_memory_is_reported_with_its_limit(box):
+    script = """
+        def greedy():
+            hog = bytearray(os.urandom(1024)) * 500_000
+            time.sleep(600)
+        future = Client().submit(greedy)
+        hold()
+    """
+    job = box.run(script, "--workers", 1, "--memory-limit", "400MiB").says(
+        "passed its memory limit of 400 MiB"
+    )
+    box.release()
+    job.exits(0)
+    box.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [("os._exit(3)", "exited with code 3"), ("raise OSError('no licence')", "no licence")],
+    ids=["exits", "raises"],
+)
+@pytest.mark.parametrize("when", ["at first", "later"])
+def test_a_worker_that_crashes_at_every_start_fails_the_job(box, when, body, words):
+    box.write("crash.py", f"import os\ndef dask_setup(worker):\n    if os.path.exists('broken'): {body}")
+    if when == "at first":
+        box.write("broken", "")
+    script = """
+        pids = Client().run(os.getpid).values()
+        open("broken", "w")
+        os.kill(*pids, 9)
+        hold()
+    """
+    job = box.run(script, "--workers", 1, "--preload", "crash.py").exits(125)
+    assert words in job.stderr
+    box.ended("failed", 125, "worker")
+
+
+def test_a_preload_that_does_not_exist_is_named(box):
+    box.run("", "--preload", "no_such_module").exits(125)
+    box.ended("failed", 125, "no_such_module")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("client.retire_workers(list(client.nthreads()))", "gone"),
+        ("client.run(lambda: setattr(sys, 'hog', bytearray(os.urandom(1024)) * 700_000))", "paused"),
+    ],
+    ids=["gone", "paused"],
+)
+def test_workers_gone_or_paused_for_good_fail_the_job(box, fault, words):
+    script = f"""
+        client = Client()
+        {fault}
+        while True:
+            client.submit(abs, 1, pure=False).result()
+    """
+    environ = {"DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": 0.4}
+    box.run(script, "--workers", 1, "--memory-limit", "1500MB", "--stall-timeout", 2, env=environ).exits(125)
+    box.ended("failed", 125, words, "--stall-timeout")
+
+
+def test_a_frozen_scheduler_fails_the_job_in_the_end(box):
+    job = box.run(HOLDING, "--stall-timeout", 1).says("holding")
+    box.scheduler().suspend()
+    job.exits(125)
+    box.ended("failed", 125, "scheduler has not answered")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_command_keeps_its_cluster_to_save_its_work(box, number):
+    script = box.script(GRACEFUL)
+    job = box.cli("run", "--grace-period", 100, "--command", f"python {script}; echo next").says("holding")
+    os.killpg(job.popen.pid, number)
+    job.exits(128 + number).says(f"saved {number:d} 42")
+    box.ended("interrupted", 128 + number, number.name)
+
+
+@pytest.mark.parametrize(("grace", "again"), [("1h", signal.SIGINT), ("1", signal.SIGTERM)])
+def test_a_stubborn_command_ends_at_a_second_ctrl_c_or_after_the_grace(box, grace, again):
+    stubborn = "trap 'echo not leaving' INT TERM; echo holding; while :; do sleep 0.1; done"
+    job = box.cli("run", "--grace-period", grace, "--", "bash", "-c", stubborn).says("holding")
+    job.popen.send_signal(signal.SIGINT)
+    job.says("not leaving").popen.send_signal(again)
+    job.exits(130)
+    box.ended("interrupted", 130)
+
+
+def test_a_marker_made_by_hand_interrupts_the_command(box):
+    job = box.run(HOLDING).says("holding")
+    (box.job / "logs/done.txt").touch()
+    job.exits(143)
+    box.ended("interrupted", 143, "by hand")
+
+
+@pytest.mark.parametrize(
+    "content", ["", '{"address": "tcp://127.0.0.1:1", "att', '{"format": 1, "attempt": "old"}']
+)
+def test_stale_and_half_written_files_mislead_nobody(box, content):
+    for name in ("scheduler.json", "done.txt"):
+        box.write(f"job/logs/{name}", content)
+    box.write("job/logs/scheduler.log", "an earlier attempt\n")
+    script = """
+        assert not os.path.exists(os.environ["DONE_MARKER"])
+        assert json.load(open(os.environ["SCHEDULER_FILE"]))["address"] == os.environ["SCHEDULER_ADDRESS"]
+    """
+    box.run(script, "--job-dir", "job").exits(0)
+    assert (box.dir / "job/logs/scheduler.log").read_text().startswith("an earlier attempt\n")
+    box.ended("succeeded", 0, job=box.dir / "job")
+
+
+def test_an_unusable_job_directory_is_a_clear_error(box):
+    box.write("file", "")
+    job = box.run("", "--job-dir", "file/job").exits(2)
+    assert f"cannot write to {box.dir}/file/job/logs" in job.stderr
+    assert "Traceback" not in job.stderr
+    box.assert_clean()
+
+
+@pytest.mark.parametrize("code", [0, 7])
+def test_a_full_disk_hides_nothing(box, code):
+    require(os.getuid() == 0, "root, to mount a small file system")
+    (box.dir / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", box.dir / "small"], check=True)
+    try:
+        script = f"subprocess.run('cat /dev/zero > small/filler', shell=True); hold(); sys.exit({code})"
+        job = box.run(script, "--job-dir", "small").says("No space left on device): logs may be cut short")
+        box.release()
+        job.exits(code)
+        box.ended("failed" if code else "succeeded", code, job=box.dir / "small")
+        box.run("", "--job-dir", "small/second").exits(2).says("No space left on device")
+    finally:
+        subprocess.run(["umount", "--lazy", box.dir / "small"], check=True)
+
+
+@pytest.mark.parametrize(("code", "reported"), [(0, 125), (7, 7)])
+def test_a_marker_that_cannot_be_written_spoils_a_success_only(box, code, reported):
+    command = f"rm -r m; touch m; exit {code}"
+    job = box.cli("run", "--", "sh", "-c", command, env={"DONE_MARKER": "m/done"}).exits(reported)
+    assert "cannot write the done marker" in job.stderr
+    assert box.cli("status", "--json").json()["exit_code"] == reported
+
+
+def test_two_jobs_on_one_node_do_not_meet(box):
+    first, second = box.run(HOLDING), box.run(HOLDING + "    print('still', client.submit(abs, -5).result())")
+    first.says("holding"), second.says("holding")
+    first.popen.terminate()
+    first.exits(143)
+    box.release()
+    second.exits(0).says("still 5")
+    assert sorted(box.marker(job)["state"] for job in (box.dir / "curator-jobs").iterdir()) == [
+        "interrupted",
+        "succeeded",
+    ]
+    box.assert_clean()
+
+
+def test_few_open_files_a_long_tmpdir_and_closed_input_work(box):
+    long = box.tmp / ("t" * (120 - len(str(box.tmp)) - 1))
+    long.mkdir()
+    script = box.script("client = Client(); print(len(client.nthreads()), client.submit(abs, -1).result())")
+    line = f"ulimit -Sn 64; exec curator-cluster run --workers 12 -- python {script} <&-"
+    assert box.start("bash", "-c", line, env={"TMPDIR": long}).exits(0).stdout == "12 1\n"
+    box.ended("succeeded", 0)
+
+
+def test_a_script_that_made_its_own_cluster_gets_a_warning(box):
+    script = """
+        from distributed import LocalCluster
+        with LocalCluster(processes=False, dashboard_address=None) as own, Client(own) as client:
+            client.submit(abs, 1).result()
+    """
+    box.run(script).exits(0).says(
+        "the scheduler never ran a task, so the script probably made its own cluster"
+    )
+
+
+def test_a_reader_that_goes_away_does_not_change_the_verdict(box):
+    box.start("bash", "-c", "curator-cluster run -- true 2>&1 | true; exit ${PIPESTATUS[0]}").exits(0)
+    box.ended("succeeded", 0)
+
+
+def test_a_hidden_no_such_file_cache_does_not_hold_up_a_node(box):
+    """As on NFS: a name that was once missing stays missing until its directory is listed."""
+    library = box.dir / "cache.so"
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-o", library, ROOT / "tests/fakes/negative_cache.c", "-ldl"], check=True
+    )
+    probe = """
+        path = os.environ["CACHED_UNDER"] + "/probe"
+        assert not os.path.exists(path)
+        subprocess.run(["touch", path], env={})
+        assert not os.path.exists(path)
+        os.listdir(os.environ["CACHED_UNDER"])
+        assert os.path.exists(path)
+    """
+    cached = {"LD_PRELOAD": library, "CACHED_UNDER": box.dir}
+    box.start("python", box.script(probe), env=cached).exits(0)
+
+    def node(rank):
+        return {
+            "CURATOR_CLUSTER_PLACEMENT": json.dumps(
+                {"platform": "local", "job_id": "j", "attempt": "a", "rank": rank, "size": 2}
+            )
+        }
+
+    early = box.run("", "--workers", 1, env={**cached, **node(1)})
+    until(lambda: box.processes("]) pool"), "the early node, which has looked for rank 0 by now")
+    assert box.run("print(len(Client().nthreads()))", "--workers", 1, env=node(0)).exits(0).stdout == "2\n"
+    early.exits(0)

@@ -1,0 +1,129 @@
+"""Who can reach a job, and where its secrets go."""
+
+import contextlib
+import json
+import os
+import socket
+import stat
+
+import psutil
+import pytest
+from harness import HOLDING
+
+from curator_cluster import channel, credentials
+
+STILL_WORKS = HOLDING + "    print('still', client.submit(abs, -5).result())"
+PROBE = """
+    # Says how each of the job's ports treats a stranger.
+    import socket, ssl
+    for host, port in json.loads(sys.argv[1]):
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if sys.argv[2:]:
+            tls.load_cert_chain(sys.argv[2])
+        with tls.wrap_socket(socket.create_connection((host, port), 60)) as stream:
+            try:
+                stream.sendall(b'{"op": "status"}\\n')
+                print("answered" if stream.recv(1) else "refused")
+            except (ssl.SSLError, ConnectionError):
+                print("refused")
+"""
+
+
+def listening(box):
+    ports = set()
+    for process in box.processes():
+        with contextlib.suppress(psutil.Error):
+            ports |= {c.laddr for c in process.net_connections("inet") if c.status == psutil.CONN_LISTEN}
+    return sorted(ports)
+
+
+def listening_on(testbed, host):
+    lines = testbed("on", host, "ss", "-Hltnp").splitlines()
+    ours = [line.split()[3].rsplit(":", 1) for line in lines if "sshd" not in line and "slurm" not in line]
+    return [(address, int(port)) for address, port in ours]
+
+
+def test_every_port_of_a_two_node_job_demands_its_key(slurm, testbed):
+    job = slurm.run(STILL_WORKS, launcher=["srun", "-N2"]).says("holding")
+    ports = listening_on(testbed, "n1") + listening_on(testbed, "n2")
+    # The control channel and the scheduler, and on each node a Nanny and its worker. No HTTP.
+    assert sorted(host for host, _ in ports) == ["10.77.0.1"] * 4 + ["10.77.0.2"] * 2
+    (key,) = slurm.job.rglob("key.pem")
+    other = slurm.write("other.pem", credentials.derive(credentials.new_secret(), key.parent.name))
+    probe = ["python", slurm.script(PROBE), json.dumps(ports)]
+    assert slurm.start(*probe).exits(0).stdout.split() == ["refused"] * 6
+    assert slurm.start(*probe, other).exits(0).stdout.split() == ["refused"] * 6
+    assert slurm.start(*probe, key).exits(0).stdout.split() == ["answered"] * 6
+
+    nobody = ["run", "setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"]
+    stranger = [*nobody, "env", f"PATH={slurm.environ['PATH']}", "sh", "-c"]
+    assert "belongs to another user" in testbed(*stranger, f"! curator-cluster exec {slurm.job} -- true 2>&1")
+    assert "belongs to another user" in testbed(*stranger, f"! curator-cluster stop {slurm.job} 2>&1")
+    assert "running" in testbed(*stranger, f"curator-cluster status {slurm.job}")
+    slurm.release()
+    job.exits(0).says("still 5")
+
+
+def test_keys_are_private_under_any_umask_and_shown_nowhere(box):
+    secret = credentials.new_secret()
+    job = box.run(HOLDING, umask=0, env={"CURATOR_CLUSTER_SECRET": secret}).says("holding")
+    keys = list(box.dir.rglob("key.pem"))
+    assert [stat.S_IMODE(key.stat().st_mode) for key in keys] == [0o600, 0o600]
+    private = keys[0].read_text().splitlines()[1]
+    children = [p for p in box.processes() if p not in box.guard_and_node()]
+    shown = [json.dumps([p.cmdline(), p.environ()]) for p in children]
+    assert {host for host, _ in listening(box)} == {"127.0.0.1"}
+    box.release()
+    shown += [job.exits(0).output, *(path.read_text() for path in box.job.rglob("*") if path.is_file())]
+    assert not [text for text in shown if secret in text or private in text]
+    assert not list(box.dir.rglob("key.pem"))
+
+
+def test_noise_on_the_control_port_does_not_disturb_the_job(box):
+    job = box.run(STILL_WORKS).says("holding")
+    (attempt,) = (box.job / "logs/attempts").iterdir()
+    state = json.loads((attempt / "state.json").read_text())
+    tls = credentials.context(attempt / "key.pem", server=False)
+    noises = [
+        os.urandom(999),
+        b"GET / HTTP/1.0\r\n\r\n",
+        b"x" * (channel.LONGEST_LINE + 9),
+        b"[" * 10**5 + b"\n",
+    ]
+    noises += [
+        b'{"op": "hello", "rank": 0}\n',
+        b'{"op": "hello", "rank": [1]}\n',
+        b'{"op": "failed"}\n',
+        b"7\n",
+    ]
+    with contextlib.ExitStack() as silent:
+        for _ in range(20):
+            silent.enter_context(socket.create_connection(tuple(state["control"])))
+        for noise in noises:
+            for wrap in (tls.wrap_socket, lambda plain: plain):
+                with (
+                    contextlib.suppress(OSError),
+                    wrap(socket.create_connection(tuple(state["control"]))) as stream,
+                ):
+                    stream.sendall(noise)
+        assert channel.ask(state, attempt / "key.pem", "status", timeout=60)["phase"] == "running"
+        box.release()
+        job.exits(0).says("still 5")
+    assert "Traceback" not in job.output
+
+
+def test_one_secret_gives_one_identity_per_attempt():
+    secret = credentials.new_secret()
+    assert credentials.derive(secret, "7.0.0") == credentials.derive(secret, "7.0.0")
+    assert credentials.derive(secret, "7.0.0") != credentials.derive(secret, "7.1.0")
+
+
+@pytest.mark.parametrize(("secret", "words"), [("hunter2", "under 32 characters"), (None, "need a secret")])
+def test_nodes_with_no_shared_files_refuse_a_weak_or_missing_secret(box, secret, words):
+    environ = {
+        "SKYPILOT_NODE_RANK": 0,
+        "SKYPILOT_NODE_IPS": "127.0.0.1\n127.0.0.2",
+        "CURATOR_CLUSTER_SECRET": secret,
+    }
+    assert "hunter2" not in box.run("", env=environ).exits(2).says(words).output
