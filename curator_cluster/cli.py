@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
 from curator_cluster import __version__, environment, plan, settings, text
 from curator_cluster.errors import Problem
-from curator_cluster.job import INSIDE, Layout
+from curator_cluster.job import Job, Layout, find
 from curator_cluster.platforms import detect
 
 
@@ -71,8 +72,9 @@ def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
       curator-cluster run --workers 4 -- python pipeline.py
       srun --ntasks-per-node=1 curator-cluster run --device gpu -- python pipeline.py
     """
-    place = detect.locate(os.environ)
-    environ = environment.outside_any_job(os.environ) if INSIDE in os.environ else dict(os.environ)
+    nested = environment.is_nested(os.environ)  # then it is on its own, whatever the platform's variables say
+    environ = (environment.for_nested_run if nested else environment.without_inherited)(os.environ)
+    place = detect.locate({} if nested else environ)
     environ.pop(detect.PLACEMENT, None)
     chosen = settings.resolve(read_flags(flags), environ, words)
     if not dry_run:
@@ -84,9 +86,198 @@ def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
 
     plan.check(chosen, place)
     made = plan.make(chosen, place, plan.survey(chosen, place, {**environ, **(chosen.env or {})}))
-    click.echo(
-        text.table([("setting", "value", "from"), *plan.rows(chosen, place, Layout.of(chosen, place), made)])
-    )
-    for warning in (*place.warnings, *made.warnings):
+    click.echo(text.table([("setting", "value", "from"), *plan.rows(chosen, place, Layout.of(chosen, place), made)]))
+    for warning in (*place.warnings, *chosen.doubts, *made.warnings):
         text.say(f"warning: {warning}")
     return 0
+
+
+job_argument = click.argument("job", required=False)
+
+
+def found(job: str | None) -> Job:
+    return find(job, os.environ)
+
+
+@main.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--on", metavar="PLATFORM", help="slurm, ssh, vertex, skypilot or local; or several, to try in order.")
+@click.option("--dry-run", is_flag=True, help="Print what would be sent; send nothing.")
+@click.option("--wait", is_flag=True, help="Stream the output and exit with the job's code. Ctrl-C detaches.")
+@click.option("--env", "envs", multiple=True, metavar="NAME=VALUE", help="Set one of the job's variables.")
+@click.option("--project", help="In place of vertex.project.")
+@click.option("--region", "regions", metavar="REGIONS", help="In place of vertex.regions, separated by commas.")
+def submit(file: Path, on: str | None, dry_run: bool, wait: bool, envs: tuple[str, ...], **vertex: str | None) -> int:
+    """Send a job file to a platform, and print the job's directory.
+
+    --on may be left out if the file has one platform's section. With none, the job runs on this machine.
+
+    \b
+    Examples:
+      curator-cluster submit job.yaml --wait
+      curator-cluster submit job.yaml --on skypilot,vertex
+    """
+    from curator_cluster.manage import submit as submitting
+
+    spec = submitting.read(file, envs, vertex)
+    return submitting.submit(spec, on, dry_run=dry_run, wait=wait)
+
+
+@main.command()
+@job_argument
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--watch", is_flag=True, help="Print it again every two seconds, until the job ends.")
+def status(job: str | None, as_json: bool, watch: bool) -> None:
+    """Show a job's state, nodes, workers and tasks.
+
+    JOB is a job directory, a scheduler file or a job id. Left out, it is the job that we run in, else
+    the newest one here. The same holds for the other commands.
+
+    \b
+    Example:
+      curator-cluster status 4711 --watch
+    """
+    from curator_cluster.manage import status as showing
+
+    showing.show(showing.locate(job, os.environ), as_json=as_json, watch=watch)
+
+
+@main.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def list_jobs(as_json: bool) -> None:
+    """List the jobs here, newest first.
+
+    \b
+    Example:
+      BASE_JOB_DIR=/scratch/jobs curator-cluster list
+    """
+    from curator_cluster.manage import status as showing
+
+    showing.show_all(os.environ, as_json=as_json)
+
+
+@main.command()
+@job_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@click.option("--node", help="Only this node's, by name or number.")
+@click.option("--role", help="Only these: output, scheduler, worker, rank, setup or jupyter.")
+@click.option("-n", "--lines", type=click.IntRange(0), help="Only the last lines of each log.")
+def logs(job: str | None, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
+    """Print a job's logs.
+
+    \b
+    Example:
+      curator-cluster logs --node n2 --role worker -f
+    """
+    from curator_cluster.manage import logs as reading
+
+    reading.show(found(job), follow=follow, node=node, role=role, lines=lines)
+
+
+@main.command()
+@job_argument
+def stop(job: str | None) -> None:
+    """End a job, and wait until it has ended.
+
+    \b
+    Example:
+      curator-cluster stop 4711
+    """
+    from curator_cluster.manage import status as showing
+    from curator_cluster.manage import stop as stopping
+
+    stopping.stop(showing.locate(job, os.environ))
+
+
+@main.command()
+@job_argument
+def report(job: str | None) -> None:
+    """Write a job's report, one HTML page, and print its path.
+
+    \b
+    Example:
+      curator-cluster report 4711
+    """
+    from curator_cluster.manage import report as reporting
+
+    click.echo(reporting.write(found(job)))
+
+
+@main.command()
+@job_argument
+def env(job: str | None) -> None:
+    """Print the variables with which a plain Client() joins a live job.
+
+    \b
+    Example:
+      eval "$(curator-cluster env 4711)"
+    """
+    from curator_cluster.manage import client
+
+    click.echo(client.exports(job))
+
+
+class SplitAtDashes(click.Command):
+    """click drops `--`, without which an optional JOB cannot be told from the command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        ctx.meta["words"] = args[cut + 1 :]
+        return super().parse_args(ctx, args[:cut])
+
+
+@main.command("exec", cls=SplitAtDashes, context_settings={"allow_extra_args": True})
+@click.argument("job", required=False, metavar="[JOB] -- COMMAND...")
+@click.option(
+    "--restart",
+    is_flag=True,
+    help="Restart the workers first, so that edited modules load. Their data is lost.",
+)
+@click.pass_context
+def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
+    """Run a command here against a live job's cluster, and exit with its status.
+
+    \b
+    Example:
+      curator-cluster exec 4711 --restart -- python pipeline.py
+    """
+    from curator_cluster.manage import client
+
+    if ctx.args or not ctx.meta["words"]:
+        raise click.UsageError("put -- before the command: curator-cluster exec [JOB] -- COMMAND...")
+    return client.execute(job, ctx.meta["words"], restart=restart)
+
+
+@main.command()
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.option(
+    "--on",
+    metavar="PLATFORM",
+    help="Check FILE for these platforms; by default, all that it has a section for.",
+)
+def doctor(file: Path | None, on: str | None) -> int:
+    """Check the settings, this machine and a job file before queueing.
+
+    \b
+    Examples:
+      curator-cluster doctor job.yaml
+      srun --gres=gpu:1 curator-cluster doctor
+    """
+    from curator_cluster.manage import doctor as examining
+
+    return examining.examine(file, on)
+
+
+@main.command()
+@click.argument("folder", default="scripts", type=click.Path(path_type=Path))
+def scripts(folder: Path) -> None:
+    """Write the Slurm job scripts and the container entrypoint into FOLDER.
+
+    \b
+    Example:
+      curator-cluster scripts && sbatch scripts/start-slurm.sh python pipeline.py
+    """
+    from curator_cluster.manage import scripts as copying
+
+    for path in copying.copy_to(folder):
+        click.echo(path)

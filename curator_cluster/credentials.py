@@ -21,9 +21,7 @@ def new_secret() -> str:
 
 def checked(secret: str) -> str:
     if len(secret) < SHORTEST_SECRET:  # whoever connects sees the public key, and could guess a password
-        raise BadInput(
-            f"the job's secret has under {SHORTEST_SECRET} characters: make one with {HOW_TO_MAKE}."
-        )
+        raise BadInput(f"the job's secret has under {SHORTEST_SECRET} characters: make one with {HOW_TO_MAKE}.")
     return secret
 
 

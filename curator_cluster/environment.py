@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from curator_cluster import values
 from curator_cluster.job import INSIDE, Layout
 from curator_cluster.placement import Placement
 from curator_cluster.plan import Plan
-from curator_cluster.settings import SETTINGS, Settings
+from curator_cluster.settings import PREFIX, SETTINGS, Settings
 
-ADDED = "CURATOR_CLUSTER_ADDED"  # names that the job set, so that `submit` from inside it can drop them
+ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
+STEP = "CURATOR_CLUSTER_STEP"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
 OUTER_JOB_NAMES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC")
 
@@ -30,26 +33,61 @@ HASH_SEED = "6640"  # Dask's own: hash() must agree between workers for a shuffl
 KVIKIO_MODES = {"OFF": "ON", "GDS": "AUTO", "KVIKIO": "AUTO", "ALWAYS": "OFF"}
 
 
+def is_nested(environ: Mapping[str, str]) -> bool:
+    """Whether we run under a job's command, rather than in a Slurm step that such a command started."""
+    return environ.get(STEP) == _step(environ)
+
+
+def _step(environ: Mapping[str, str]) -> str:
+    return f"{environ.get('SLURM_JOB_ID', '')}.{environ.get('SLURM_STEP_ID', '')}"
+
+
+def noting(environ: Mapping[str, str], added: Iterable[str]) -> dict[str, str]:
+    """`environ`, with a note of which variables are a job's own."""
+    return {**environ, ADDED: " ".join(_fingerprint(name, environ[name]) for name in added if name != ADDED)}
+
+
+def _fingerprint(name: str, value: str) -> str:
+    return f"{name}:{zlib.crc32(os.fsencode(value)) & 0xFFFF:x}"  # too short to help guess a secret
+
+
+def without_inherited(environ: Mapping[str, str]) -> dict[str, str]:
+    """Drop what an earlier job set, unless the user has given it a new value since."""
+    noted = set(environ.get(ADDED, "").split())
+    kept = {n: v for n, v in environ.items() if n in ("PATH", "HOME") or _fingerprint(n, v) not in noted}
+    return {name: value for name, value in kept.items() if name not in (ADDED, INSIDE, STEP)}
+
+
 def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
-    """For a job that starts from inside another: `environ` less all that describes the outer one."""
+    """For a job that is submitted from inside another: `environ` less all that describes the outer one."""
+    kept = without_inherited(environ)
     if INSIDE not in environ and "SLURM_JOB_ID" not in environ:
-        return dict(environ)
-    ours = {variable for setting in SETTINGS.values() for variable in setting.variables} - {"BASE_JOB_DIR"}
-    dropped = {*ours, *environ.get(ADDED, "").split(), ADDED, INSIDE, *OUTER_JOB_NAMES}
-    dropped -= {"PATH", "HOME"}
+        return kept
+    dropped = {*OUTER_JOB_NAMES, *_setting_variables()}
     return {
         name: value
-        for name, value in environ.items()
+        for name, value in kept.items()
         if name not in dropped and (name == "SLURM_CONF" or not name.startswith(OUTER_JOB_PREFIXES))
     }
 
 
-def for_job(settings: Settings, place: Placement, layout: Layout) -> dict[str, str]:
+def _setting_variables() -> set[str]:
+    return {variable for setting in SETTINGS.values() for variable in setting.variables} - {"BASE_JOB_DIR"}
+
+
+def for_nested_run(environ: Mapping[str, str]) -> dict[str, str]:
+    """The outer job's command must not be ours too, or it would start itself for ever."""
+    dropped = {v for name in ("command", "script_path", "setup", "mode") for v in SETTINGS[name].variables}
+    dropped |= {name for name in _setting_variables() if name.startswith(PREFIX)}
+    return {name: value for name, value in without_inherited(environ).items() if name not in dropped}
+
+
+def for_job(settings: Settings, place: Placement, layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
     added = {SETTINGS[name].alias: str(path) for name, path in layout.paths().items()}
     added["WORKER_LOG"] = str(layout.worker_log(place.rank))
     if deadline := settings.deadline or place.deadline:
         added[SETTINGS["deadline"].variables[0]] = str(deadline)
-    return {**(settings.env or {}), **added, INSIDE: str(layout.attempt.directory)}
+    return {**(settings.env or {}), **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
 
 
 def for_security(protocol: str, key_file: Path) -> dict[str, str]:
@@ -101,9 +139,7 @@ def for_scheduler(settings: Settings, plan: Plan) -> dict[str, str]:
         return {}
     result = {}
     if settings.rmm_scheduler_pool_size:  # distributed-ucxx reads the old names too
-        result["DASK_DISTRIBUTED__RMM__POOL_SIZE"] = str(
-            settings.rmm_scheduler_pool_size.of(plan.pools[0].gpu.total)
-        )
+        result["DASK_DISTRIBUTED__RMM__POOL_SIZE"] = str(settings.rmm_scheduler_pool_size.of(plan.pools[0].gpu.total))
     if settings.protocol == "ucx":
         result["DASK_DISTRIBUTED__COMM__UCX__CREATE_CUDA_CONTEXT"] = "True"
     return result

@@ -148,7 +148,8 @@ class Job:
 
     def marker(self) -> Json:
         attempt = self.attempt()
-        return files.read_json(attempt.marker) if attempt and files.is_listed(attempt.marker) else {}
+        own = files.read_json(attempt.marker) if attempt and files.is_listed(attempt.marker) else {}
+        return own or self.record.get("marker") or {}  # the latter from a platform that shares no files
 
     def ids(self) -> set[str]:
         state, record = self.state(), self.record
@@ -172,9 +173,7 @@ class Job:
 
 def jobs_here(environ: Mapping[str, str]) -> list[Job]:
     """Newest first."""
-    bases = dict.fromkeys(
-        map(absolute, (resolve({}, environ).base_job_dir, "curator-jobs", "nemo-curator-jobs"))
-    )
+    bases = dict.fromkeys(map(absolute, (resolve({}, environ).base_job_dir, "curator-jobs", "nemo-curator-jobs")))
     found = [Job(path) for base in bases if base.is_dir() for path in base.iterdir()]
     return sorted(filter(Job.exists, found), key=Job.created, reverse=True)
 
@@ -197,9 +196,7 @@ def find(name: str | None, environ: Mapping[str, str]) -> Job:
     if matches:
         raise BadInput(f"{name!r} fits several jobs: name one of {listed}.")
     if jobs:
-        raise BadInput(
-            f"there is no job {name!r}: give a job directory, a scheduler file or one of {listed}."
-        )
+        raise BadInput(f"there is no job {name!r}: give a job directory, a scheduler file or one of {listed}.")
     raise BadInput(
         f"there is no job {f'{name!r} ' if name else ''}here: give a job directory or a scheduler file, "
         "or set BASE_JOB_DIR to where the jobs are."

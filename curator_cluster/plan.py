@@ -85,9 +85,7 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {place.name} was granted {len(ids)}.")
     if settings.mode != "dask":
         if settings.mode == "per-gpu" and not ids:
-            raise BadInput(
-                f"per-gpu mode found no GPU on {place.name}: ask the platform for GPUs, or give --gpus."
-            )
+            raise BadInput(f"per-gpu mode found no GPU on {place.name}: ask the platform for GPUs, or give --gpus.")
         return Plan(machine.address, grant, "gpu" if ids else "cpu", f"{settings.mode} mode", ids)
 
     device, why = _device(settings, place, machine)
@@ -166,9 +164,7 @@ def _device(settings: Settings, place: Placement, machine: Machine) -> tuple[str
     for lacking, what, fix in lacks:
         if lacking and settings.device == "gpu":
             also = "" if "dask_cuda" in machine.installed or fix == install else " (dask-cuda is missing too)"
-            raise BadInput(
-                f"{settings.named('device')}=gpu, but on {place.name} {what}{also}: {fix}, or use cpu."
-            )
+            raise BadInput(f"{settings.named('device')}=gpu, but on {place.name} {what}{also}: {fix}, or use cpu.")
         if lacking:
             return "cpu", f"auto: {what}"
     granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} granted and dask-cuda is installed"

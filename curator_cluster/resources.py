@@ -31,10 +31,10 @@ def granted(place: Placement, root: Path = Path("/")) -> Grant:
         cpus.append((place.cpus, place.platform))
     if place.memory:
         memory.append((place.memory, place.platform))
+    if (limit := resource.getrlimit(resource.RLIMIT_RSS)[1]) > 0:  # Slurm sets it even with no variable
+        memory.append((limit, "RLIMIT_RSS"))
     for group in _cgroups(root):
-        quota = _numbers(group / "cpu.max") or _numbers(
-            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
-        )
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2:
             cpus.append((math.ceil(quota[0] / quota[1]), "cgroup"))
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):

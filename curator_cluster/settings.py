@@ -7,6 +7,7 @@ docs/settings.md. A flag beats our variable, which beats NeMo Curator's name for
 from __future__ import annotations
 
 import dataclasses
+import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from curator_cluster import values
 from curator_cluster.values import Size, boolean, choice, clean, names, or_auto, seconds, size, whole
 
 PREFIX = "CURATOR_CLUSTER_"
+OTHER_VARIABLES = ("ADDED", "JOB", "PLACEMENT", "PYTHON", "SECRET", "STEP", "VERTEX_ENDPOINT")
 LONGEST_VALUE = 100_000
 MOST_WORKERS = 4096
 
@@ -45,9 +47,7 @@ class Setting:
         return (PREFIX + self.name.upper(), *filter(None, [self.alias]))
 
 
-def setting(
-    parse: Callable[[str], object], help: str, default: object = None, shown: str = "", alias: str = ""
-) -> Any:
+def setting(parse: Callable[[str], object], help: str, default: object = None, shown: str = "", alias: str = "") -> Any:
     shown = shown or (str(default).lower() if default not in (None, ()) else "none")
     return field(default=default, metadata={"setting": Setting(parse, help, shown, alias)})
 
@@ -168,6 +168,7 @@ class Settings:
     words: tuple[str, ...] = ()  # the command, where it came after `--`
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
     mistakes: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
+    doubts: tuple[str, ...] = ()  # variables that look like ours and are not
 
     @property
     def serves_notebook(self) -> bool:
@@ -214,4 +215,12 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
             given[name], origins[name] = value, origin
         if name == "env":
             environ = {**environ, **given["env"]}
-    return Settings(**given, words=words, origins=origins, mistakes=tuple(mistakes))
+    known = [declared.variables[0] for declared in SETTINGS.values()]
+    strays = [name for name in environ if name.startswith(PREFIX) and name not in known]
+    doubts = [
+        f"{name} is not a setting: did you mean {PREFIX}{near[0]}?"
+        for name in strays
+        if name.removeprefix(PREFIX) not in OTHER_VARIABLES
+        and (near := difflib.get_close_matches(name.removeprefix(PREFIX), list(map(str.upper, SETTINGS)), n=1))
+    ]
+    return Settings(**given, words=words, origins=origins, mistakes=tuple(mistakes), doubts=tuple(doubts))

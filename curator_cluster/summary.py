@@ -13,11 +13,15 @@ MOST_ROWS = 16
 
 
 def nodes(described: Sequence[Json]) -> str:
-    rows = [_row(node) for node in described[:MOST_ROWS]]
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    listed = text.table([columns, *([row.get(name, "") for name in columns] for row in rows)])
     rest = described[MOST_ROWS:]
-    return listed + (f"\nand {text.count(len(rest), 'more node')}" if rest else "")
+    return text.table(rows(described[:MOST_ROWS])) + (f"\nand {text.count(len(rest), 'more node')}" if rest else "")
+
+
+def rows(described: Sequence[Json]) -> list[list[object]]:
+    """A header, and a row for each node."""
+    cells = list(map(_row, described))
+    columns = list(dict.fromkeys(name for row in cells for name in row))
+    return [[*columns], *([row.get(name, "") for name in columns] for row in cells)]
 
 
 def _row(node: Json) -> Json:
@@ -43,9 +47,7 @@ def warnings(described: Sequence[Json]) -> list[str]:
     found = list(distinct.values())
     if len({node["device"] for node in described}) > 1 and "ranks" not in described[0]:
         on_cpu = text.some(node["name"] for node in described if node["device"] == "cpu")
-        found.append(
-            f"{on_cpu} started CPU workers beside other nodes' GPU workers: set DEVICE to have one kind."
-        )
+        found.append(f"{on_cpu} started CPU workers beside other nodes' GPU workers: set DEVICE to have one kind.")
     return found
 
 

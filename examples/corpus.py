@@ -44,17 +44,18 @@ def digest(text):
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def generate(index, folder):
+def texts(index):
     """A shard of 500 documents: 350 of its own, 50 that every shard has, and 100 of poor quality."""
 
     def prose(seed):
         return f"Note {seed}: " + " ".join(random.Random(seed).choices(WORDS.split(), k=60))
 
-    texts = [prose(f"{index}-{n}") for n in range(350)] + [prose(f"common-{n}") for n in range(50)]
-    texts += ["too short"] * 40 + ["$$ 404 ## " * 30] * 30 + ["buy now " * 40] * 30
+    good = [prose(f"{index}-{n}") for n in range(350)] + [prose(f"common-{n}") for n in range(50)]
+    return good + ["too short"] * 40 + ["$$ 404 ## " * 30] * 30 + ["buy now " * 40] * 30
+
+
+def generate(index, folder):
     folder.mkdir(parents=True, exist_ok=True)
     shard = folder / f"shard-{index:04}.jsonl"
-    shard.write_text(
-        "".join(json.dumps({"id": f"{index}-{n}", "text": t}) + "\n" for n, t in enumerate(texts))
-    )
+    shard.write_text("".join(json.dumps({"id": f"{index}-{n}", "text": t}) + "\n" for n, t in enumerate(texts(index))))
     return shard

@@ -64,9 +64,7 @@ def main():
 
 def arguments():
     job_dir = Path(os.environ.get("JOB_DIR", "."))
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--input", type=Path, help="a .jsonl or .jsonl.gz file, or a folder of them")
     parser.add_argument("--output", type=Path, default=job_dir / "curated")
     parser.add_argument("--text-field", default="text")
@@ -83,14 +81,10 @@ def find_shards(args, client):
     if args.output.exists() and any(args.output.iterdir()) and not (args.output / "_summary.json").exists():
         sys.exit(f"{args.output} holds other files: choose an empty --output")
     if args.input is None:
-        shards = client.gather(
-            client.map(corpus.generate, range(args.shards), folder=args.generated, pure=False)
-        )
+        shards = client.gather(client.map(corpus.generate, range(args.shards), folder=args.generated, pure=False))
     else:
         files = sorted(args.input.rglob("*")) if args.input.is_dir() else [args.input]
-        shards = [
-            f for f in files if f.is_file() and (f == args.input or f.name.lower().endswith(corpus.ENDINGS))
-        ]
+        shards = [f for f in files if f.is_file() and (f == args.input or f.name.lower().endswith(corpus.ENDINGS))]
     if not shards:
         sys.exit(f"{args.input} has no .jsonl or .jsonl.gz files")
     args.output.mkdir(parents=True, exist_ok=True)

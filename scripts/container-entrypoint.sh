@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Runs once on each node, inside the container if there is one. It needs no neighbouring file.
 #
-#   container-entrypoint.sh [FLAGS] [-- COMMAND...]    start the cluster: curator-cluster run ...
-#   container-entrypoint.sh PROGRAM [ARGUMENTS...]     run PROGRAM with no cluster
+#   container-entrypoint.sh [FLAGS] [-- COMMAND...]    the same as: curator-cluster run ...
 set -eu
 
-# pyxis runs an image's ENTRYPOINT as a wrapper around `sh -c ...`, and expects it to exec that.
-if [[ $# -gt 0 && $1 != -* ]]; then
-  exec "$@"
-fi
+# pyxis runs an image's ENTRYPOINT as a wrapper around `sh -c ...`, and expects it to exec that. So a
+# shell, or our own program, runs as it is and starts no cluster, unless it comes after `--`.
+case ${1:-} in
+  sh | bash | */sh | */bash | curator-cluster | *container-entrypoint.sh) exec "$@" ;;
+esac
 
 if [[ -n ${CURATOR_CLUSTER_PYTHON:-} ]]; then
   exec "$CURATOR_CLUSTER_PYTHON" -m curator_cluster run "$@"

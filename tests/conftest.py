@@ -3,12 +3,10 @@ import shutil
 
 import environments
 import pytest
-from harness import Sandbox, Testbed, require
+from harness import LoginSandbox, Sandbox, Testbed, require
 from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
-)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
 
@@ -20,7 +18,7 @@ def box():
 
 
 @pytest.fixture(scope="session")
-def hosts():
+def machines():
     require(os.getuid() == 0, "root, to make the testbed's hosts")
     require(shutil.which("slurmctld", path="/usr/sbin"), "Slurm: run `tests/testbed/testbed install`")
     bed = Testbed(f"t{os.getpid()}")
@@ -30,17 +28,17 @@ def hosts():
 
 
 @pytest.fixture
-def testbed(hosts):
+def testbed(machines):
     """Three idle nodes, whatever the last test did to them."""
-    yield hosts
-    idle = hosts("run", "sinfo", "--noheader", "--format=%t").split() == ["idle"]
-    if hosts.damaged or not idle or hosts("run", "squeue", "--noheader"):
-        hosts("up", 3)
+    yield machines
+    idle = machines("run", "sinfo", "--noheader", "--format=%t").split() == ["idle"]
+    if machines.damaged or not idle or machines("run", "squeue", "--noheader"):
+        machines("up", 3)
 
 
 @pytest.fixture
 def slurm(testbed):
     """A sandbox whose commands run as an ordinary user on the login host."""
-    sandbox = testbed.sandbox(environments.build("site"))
+    sandbox = LoginSandbox(testbed, environments.build("site"))
     yield sandbox
     sandbox.close()

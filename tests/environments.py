@@ -94,7 +94,5 @@ def build(name):
             if needed and extras is not None:
                 uv("pip", "install", "--python", home, "--no-deps", "--reinstall", package)
                 (installed,) = home.glob("lib/*/site-packages/curator_cluster")
-                subprocess.run(
-                    [home / "bin/python", "-m", "compileall", "-q", installed], check=True, umask=0o022
-                )
+                subprocess.run([home / "bin/python", "-m", "compileall", "-q", installed], check=True, umask=0o022)
     return home / "bin"

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PATIENCE = 180  # seconds: generous, as no test measures speed
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
 
 HOLD = """
@@ -74,7 +74,7 @@ class Process:
 
     @property
     def code(self):
-        until(lambda: self.popen.poll() is not None, lambda: f"the end of:\n{self.output}", 2 * PATIENCE)
+        until(lambda: self.popen.poll() is not None, lambda: f"the end of:\n{self.output}", PATIENCE)
         return self.popen.returncode
 
     def exits(self, code):
@@ -124,9 +124,7 @@ class Sandbox:
         return self.start(*launcher, *words, **options)
 
     def script(self, body, name=None):
-        head = "import json, os, signal, subprocess, sys\nfrom distributed import Client\n" + textwrap.dedent(
-            HOLD
-        )
+        head = "import json, os, signal, subprocess, sys\nfrom distributed import Client\n" + textwrap.dedent(HOLD)
         return self.write(name or f"script_{uuid.uuid4().hex[:6]}.py", head + textwrap.dedent(body))
 
     def write(self, name, content):
@@ -171,9 +169,7 @@ class Sandbox:
         return [process for _, process in sorted(found, key=lambda pair: pair[0])]
 
     def guard_and_node(self, **variables):
-        ours = self.processes("curator-cluster run", **variables) + self.processes(
-            "curator_cluster run", **variables
-        )
+        ours = self.processes("curator-cluster run", **variables) + self.processes("curator_cluster run", **variables)
         return [process for process in ours if "python" in Path(process.cmdline()[0]).name]
 
     def scheduler(self):
@@ -185,9 +181,7 @@ class Sandbox:
             return [" ".join(process.cmdline())[:150] for process in self.processes()]
 
         until(lambda: not self.processes(), lambda: f"the end of {names()}", 20)
-        assert [
-            path for path in self.tmp.rglob("*") if path.name.startswith(("curator-", "pymp", "dask"))
-        ] == []
+        assert [path for path in self.tmp.rglob("*") if path.name.startswith(("curator-", "pymp", "dask"))] == []
         said = "".join(process.output for process in self.started)
         for tag in re.findall(r"/curator-(\w{8})\b", said):
             assert list(Path("/dev/shm").glob(f"sem.mp-{tag}-*")) == []
@@ -219,17 +213,9 @@ class Testbed:
     def __call__(self, *words, check=True):
         self.damaged = words[0] != "up" and (self.damaged or words[0] in ("cut", "kill"))
         words = [self.program, *map(str, words)]
-        done = subprocess.run(
-            words, env=self.environ, cwd="/", capture_output=True, text=True, timeout=PATIENCE
-        )
+        done = subprocess.run(words, env=self.environ, cwd="/", capture_output=True, text=True, timeout=PATIENCE)
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done.stdout
-
-    def sandbox(self, bin_dir, who="user"):
-        box = Sandbox(bin_dir, [self.program, who])
-        box.environ["TESTBED_NAME"] = self.environ["TESTBED_NAME"]
-        box.environ["PATH"] = f"{bin_dir}:/usr/bin:/bin:/usr/sbin:/sbin:/opt/apptainer/bin"
-        return box
 
     def ended_job(self, job_id):
         """Slurm's own verdict on a job: its state and exit code."""
@@ -241,3 +227,28 @@ class Testbed:
 
         found = until(lambda: (self.state / "jobs.log").exists() and last(), f"the end of job {job_id}")
         return found[1], int(found[2])
+
+
+class LoginSandbox(Sandbox):
+    """Its commands run on the testbed's login host, as the ordinary user unless `who` is "run"."""
+
+    def __init__(self, testbed, bin_dir, who="user"):
+        super().__init__(bin_dir, [testbed.program, who])
+        self.testbed = testbed
+        self.environ["TESTBED_NAME"] = testbed.environ["TESTBED_NAME"]
+        self.environ["PATH"] = f"{bin_dir}:/usr/bin:/bin:/usr/sbin:/sbin:/opt/apptainer/bin"
+
+    def queue(self, *words, **options):
+        return self.start("sbatch", "--parsable", "--output=out.txt", *words, **options).exits(0).stdout.strip()
+
+    @property
+    def batch_output(self):
+        return (self.dir / "out.txt").read_text() if (self.dir / "out.txt").exists() else ""
+
+    def batch_says(self, words):
+        until(lambda: words in self.batch_output, lambda: f"{words!r} in:\n{self.batch_output}")
+
+    def sbatch(self, *words, **options):
+        """Not `sbatch --wait`, which polls up to half a minute apart."""
+        job_id = self.queue(*words, **options)
+        return self.testbed.ended_job(job_id)[1], job_id, self.batch_output

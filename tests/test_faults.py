@@ -88,9 +88,7 @@ def test_a_worker_killed_for_memory_is_reported_with_its_limit(box):
         future = Client().submit(greedy)
         hold()
     """
-    job = box.run(script, "--workers", 1, "--memory-limit", "400MiB").says(
-        "passed its memory limit of 400 MiB"
-    )
+    job = box.run(script, "--workers", 1, "--memory-limit", "400MiB").says("passed its memory limit of 400 MiB")
     box.release()
     job.exits(0)
     box.assert_clean()
@@ -175,9 +173,7 @@ def test_a_marker_made_by_hand_interrupts_the_command(box):
     box.ended("interrupted", 143, "by hand")
 
 
-@pytest.mark.parametrize(
-    "content", ["", '{"address": "tcp://127.0.0.1:1", "att', '{"format": 1, "attempt": "old"}']
-)
+@pytest.mark.parametrize("content", ["", '{"address": "tcp://127.0.0.1:1", "att', '{"format": 1, "attempt": "old"}'])
 def test_stale_and_half_written_files_mislead_nobody(box, content):
     for name in ("scheduler.json", "done.txt"):
         box.write(f"job/logs/{name}", content)
@@ -252,9 +248,7 @@ def test_a_script_that_made_its_own_cluster_gets_a_warning(box):
         with LocalCluster(processes=False, dashboard_address=None) as own, Client(own) as client:
             client.submit(abs, 1).result()
     """
-    box.run(script).exits(0).says(
-        "the scheduler never ran a task, so the script probably made its own cluster"
-    )
+    box.run(script).exits(0).says("the scheduler never ran a task, so the script probably made its own cluster")
 
 
 def test_a_reader_that_goes_away_does_not_change_the_verdict(box):

@@ -65,26 +65,17 @@ def test_a_job_may_choose_to_outlive_worker_nodes(slurm, testbed):
         print("sum", client.submit(sum, kept).result(), "on", len(client.nthreads()))
     """
     environ = {"CURATOR_CLUSTER_MIN_NODES": 2, "CURATOR_CLUSTER_SILENCE_TIMEOUT": 10, "INTERFACE": "ib0"}
-    words = [
-        "sbatch",
-        "--wait",
-        "-N3",
-        "-o",
-        "out.txt",
-        "scripts/start-slurm.sh",
-        "python",
-        slurm.script(script),
-    ]
-    job = slurm.start(*words, env={**environ, "CPU_WORKER_PER_NODE": 1})
+    words = ["-N3", "scripts/start-slurm.sh", "python", slurm.script(script)]
+    number = slurm.queue(*words, env={**environ, "CPU_WORKER_PER_NODE": 1})
     until((slurm.dir / "up").exists, "the command")
     testbed.damaged = True
     testbed("run", "ip", "link", "set", "n2-ib0", "down")
-    until(lambda: "The job goes on with 2 nodes" in (slurm.dir / "out.txt").read_text(), "the loss")
+    slurm.batch_says("The job goes on with 2 nodes")
     until(lambda: not slurm.guard_and_node(SLURM_NODEID="1"), "the lost node to end")
     assert not (slurm.job / "logs/done.txt").exists()
     slurm.release()
-    job.exits(0)
-    assert "sum 780 on 2" in (slurm.dir / "out.txt").read_text()
+    assert testbed.ended_job(number) == ("COMPLETED", 0)
+    assert "sum 780 on 2" in slurm.batch_output
     slurm.ended("succeeded", 0)
 
 
@@ -106,23 +97,12 @@ def test_scancel_lets_the_command_use_its_cluster_one_last_time(slurm):
 
 def test_the_time_limit_interrupts_the_job_script(slurm, testbed):
     slurm.copy("scripts")
-    words = [
-        "sbatch",
-        "--wait",
-        "--time=5",
-        "-o",
-        "out.txt",
-        "scripts/start-slurm.sh",
-        "python",
-        slurm.script(GRACEFUL),
-    ]
-    job, output = slurm.start(*words), slurm.dir / "out.txt"
-    until(lambda: output.exists() and "holding" in output.read_text(), "the command")
-    testbed("run", "scontrol", "update", f"JobId={job_id(slurm)}", "EndTime=now+1")
-    assert job.code != 0
-    assert testbed.ended_job(job_id(slurm))[0] == "TIMEOUT"
+    number = slurm.queue("--time=5", "scripts/start-slurm.sh", "python", slurm.script(GRACEFUL))
+    slurm.batch_says("holding")
+    testbed("run", "scontrol", "update", f"JobId={number}", "EndTime=now+1")
+    assert testbed.ended_job(number)[0] == "TIMEOUT"
     slurm.assert_clean()
-    assert "saved 15 42" in output.read_text()
+    assert "saved 15 42" in slurm.batch_output
     slurm.ended("interrupted", 143)
 
 
@@ -137,9 +117,7 @@ def test_a_warning_signal_reaches_the_command_and_spares_the_workers(slurm, name
         signal.signal(signal.SIG{name}, signal.SIG_IGN)
         print("same workers", client.submit(abs, -1).result() and client.run(os.getpid) == before)
     """
-    job = slurm.start(
-        *TWO, "curator-cluster", "run", "--command", f"python {slurm.script(script)}; echo shell too"
-    )
+    job = slurm.start(*TWO, "curator-cluster", "run", "--command", f"python {slurm.script(script)}; echo shell too")
     job.says("holding")
     slurm.start("scancel", f"--signal={name}", job_id(slurm)).exits(0)
     job.exits(0).says("same workers True\nshell too")
@@ -171,18 +149,14 @@ def on_rank(rank, shell):
     return [*TWO, "bash", "-c", f'if [ $SLURM_NODEID = {rank} ]; then {shell}; fi; exec "$@"', "-"]
 
 
-@pytest.mark.parametrize(
-    ("rank", "words"), [(1, "n2 (rank 1) never arrived"), (0, "n1 (rank 0) did not appear")]
-)
+@pytest.mark.parametrize(("rank", "words"), [(1, "n2 (rank 1) never arrived"), (0, "n1 (rank 0) did not appear")])
 def test_a_node_that_never_starts_is_named_at_the_deadline(slurm, rank, words):
     slurm.run("", "--start-timeout", 3, launcher=on_rank(rank, "exit 0")).exits(125)
     slurm.ended("failed", 125, words, "--start-timeout")
 
 
 def test_a_late_node_is_waited_for_by_name_and_joins(slurm):
-    job = slurm.run(
-        "print(len(Client().nthreads()))", launcher=on_rank(1, "until [ -e release ]; do sleep 0.1; done")
-    )
+    job = slurm.run("print(len(Client().nthreads()))", launcher=on_rank(1, "until [ -e release ]; do sleep 0.1; done"))
     job.says("waiting for n2 (rank 1) to arrive")
     slurm.release()
     assert job.exits(0).stdout == "2\n"

@@ -49,9 +49,7 @@ def test_every_way_to_make_a_client_joins_over_tls(box):
 
 
 def test_input_output_and_status_pass_through(box):
-    job = box.cli("run", "--", "sh", "-c", 'cat; echo "$0" >&2; exit 3', "$(a b);'", stdin="fed in\n").exits(
-        3
-    )
+    job = box.cli("run", "--", "sh", "-c", 'cat; echo "$0" >&2; exit 3', "$(a b);'", stdin="fed in\n").exits(3)
     assert job.stdout == "fed in\n"
     assert "\n$(a b);'\n" in job.stderr
     box.ended("failed", 3, "exited with code 3")
@@ -66,7 +64,6 @@ def test_a_command_that_cannot_start_gets_the_shells_code(box, program, code):
 
 @pytest.mark.parametrize("fork", ["on", "off"])
 def test_workers_share_the_scripts_directory_modules_and_may_use_multiprocessing(box, fork):
-    box.write("queue.py", "raise SystemExit('shadowed the standard library')")
     helper = """
         import multiprocessing, os
         def double(x):
@@ -85,9 +82,7 @@ def test_workers_share_the_scripts_directory_modules_and_may_use_multiprocessing
     """
     box.script(script, "code dir/main.py")
     environ = {"SCRIPT_COMMAND": "python 'code dir/main.py'"}
-    (first, second), on_scheduler, own_threads = box.cli(
-        "run", "--workers", 2, "--fork", fork, env=environ
-    ).json()
+    (first, second), on_scheduler, own_threads = box.cli("run", "--workers", 2, "--fork", fork, env=environ).json()
     assert first == second
     assert first[:3] == [str(box.dir), [2, 4], "1"]
     assert (on_scheduler, own_threads) == (8, None)
@@ -119,9 +114,7 @@ def test_data_spills_to_private_scratch_which_is_removed(box):
         (folder,) = glob.glob("local disk/*")
         print(json.dumps([os.stat(folder).st_mode & 0o777, len(glob.glob(folder + "/**/storage/*", recursive=True))]))
     """
-    mode, spilled = box.run(
-        script, "--workers", 1, "--memory-limit", "600MB", "--scratch-dir", "local disk"
-    ).json()
+    mode, spilled = box.run(script, "--workers", 1, "--memory-limit", "600MB", "--scratch-dir", "local disk").json()
     assert mode == 0o700
     assert spilled > 0
     assert list((box.dir / "local disk").iterdir()) == []
@@ -167,9 +160,7 @@ def test_nemo_curators_variables_keep_their_meaning(box):
 
 def test_dry_run_names_each_origin_and_starts_nothing(box):
     environ = {"CPU_WORKER_PER_NODE": 5, "CURATOR_CLUSTER_THREADS": 2, "DEVICE": "gpu", "PROTOCOL": "tls"}
-    plan = (
-        box.cli("run", "--dry-run", "--device", "cpu", "--", "python", "a b.py", env=environ).exits(0).stdout
-    )
+    plan = box.cli("run", "--dry-run", "--device", "cpu", "--", "python", "a b.py", env=environ).exits(0).stdout
     for row in (
         "workers +5 +CPU_WORKER_PER_NODE",
         "threads +2 +CURATOR_CLUSTER_THREADS",
@@ -199,18 +190,20 @@ def test_a_bad_value_exits_2_with_what_is_allowed(box):
 def test_the_supervisor_holds_no_dask(box):
     job = box.run(HOLDING).says("holding")
     for process in box.guard_and_node():
-        assert not [
-            m.path for m in process.memory_maps() if re.search("msgpack|tornado|numpy|libcuda", m.path)
-        ]
+        assert not [m.path for m in process.memory_maps() if re.search("msgpack|tornado|numpy|libcuda", m.path)]
     box.release()
     job.exits(0)
 
 
 def test_a_job_inside_a_job_is_its_own(box):
     inner = box.script("print(Client().scheduler.address, os.environ['JOB_DIR'])")
-    job = box.cli(
-        "run", "--", "sh", "-c", f'echo "$SCHEDULER_ADDRESS $JOB_DIR"; curator-cluster run python {inner}'
-    )
+    job = box.cli("run", "--", "sh", "-c", f'echo "$SCHEDULER_ADDRESS $JOB_DIR"; curator-cluster run python {inner}')
     outer, nested = (line.split() for line in job.exits(0).stdout.splitlines())
     assert outer[0] != nested[0]
     assert outer[1] != nested[1]
+
+
+def test_a_users_file_named_like_a_library_does_not_break_the_cluster(box):
+    box.write("tornado.py", "raise SystemExit('shadowed')")
+    script = box.script("print(Client().submit(abs, -3).result())", "code/main.py")
+    assert box.cli("run", "--", "python", script).exits(0).stdout == "3\n"

@@ -88,9 +88,7 @@ def test_a_flag_beats_our_variable_which_beats_nemo_curators():
     assert resolve({"env": '{"DEVICE": "cpu"}'}, {"DEVICE": "gpu"}).device == "cpu"
 
 
-NEARLY_VALID = st.text("0123456789.,:%-+e GiBkmshd'\"\r\n[](){}\u0663\u00b2", max_size=14) | st.text(
-    max_size=30
-)
+NEARLY_VALID = st.text("0123456789.,:%-+e GiBkmshd'\"\r\n[](){}\u0663\u00b2", max_size=14) | st.text(max_size=30)
 
 
 @given(st.sampled_from(list(SETTINGS)), NEARLY_VALID)
@@ -121,9 +119,7 @@ def test_a_list_of_ranks_round_trips(ranks, separator):
 
 
 @given(
-    st.dictionaries(
-        st.from_regex(r"[A-Z_][A-Z0-9_]{0,5}", fullmatch=True), st.text().filter(lambda t: "\0" not in t)
-    )
+    st.dictionaries(st.from_regex(r"[A-Z_][A-Z0-9_]{0,5}", fullmatch=True), st.text().filter(lambda t: "\0" not in t))
 )
 def test_variables_round_trip(variables):
     assert values.variables(json.dumps(variables)) == variables
@@ -221,9 +217,7 @@ def test_slurms_memory_is_read_in_each_of_its_forms(variables, memory):
     )
 
 
-@given(
-    st.sampled_from(["CLUSTER_SPEC", "SKYPILOT_NODE_RANK", "SLURM_NODEID", detect.PLACEMENT]), NEARLY_VALID
-)
+@given(st.sampled_from(["CLUSTER_SPEC", "SKYPILOT_NODE_RANK", "SLURM_NODEID", detect.PLACEMENT]), NEARLY_VALID)
 def test_damaged_platform_variables_are_refused_or_make_sense(name, typed):
     try:
         place = detect.locate({"SLURM_JOB_ID": "1", "SLURM_STEP_NUM_NODES": "2", name: typed})
@@ -234,9 +228,7 @@ def test_damaged_platform_variables_are_refused_or_make_sense(name, typed):
 
 
 def test_by_default_each_cpu_gets_a_worker_and_rank_0_keeps_room():
-    first, second = (
-        plan.make(resolve({}, {}), dataclasses.replace(HERE, rank=r, size=2), MACHINE) for r in (0, 1)
-    )
+    first, second = (plan.make(resolve({}, {}), dataclasses.replace(HERE, rank=r, size=2), MACHINE) for r in (0, 1))
     assert (second.workers, second.memory_limit, second.warnings) == (8, 8 * GIB, ())
     assert first.memory_limit == pytest.approx(0.9 * 8 * GIB)
 

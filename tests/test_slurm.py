@@ -6,6 +6,7 @@ import re
 import environments
 import pandas as pd
 import pytest
+from harness import until
 
 # Prints one line: the hosts that have workers, once per worker.
 HOSTS = """
@@ -20,14 +21,9 @@ def hosts_seen(output):
     return [json.loads(line) for line in re.findall(r"^hosts (.*)", output, re.MULTILINE)]
 
 
-def sbatch(slurm, *words, **options):
-    job = slurm.start("sbatch", "--wait", "--parsable", "--output=out.txt", *words, **options)
-    return job.code, job.stdout.strip(), (slurm.dir / "out.txt").read_text()
-
-
 def test_the_job_script_runs_the_example_on_three_nodes(slurm, testbed):
     slurm.copy("scripts", "examples")
-    code, job_id, output = sbatch(slurm, "--nodes=3", "scripts/start-slurm.sh")
+    code, job_id, output = slurm.sbatch("--nodes=3", "scripts/start-slurm.sh")
     assert (code, testbed.ended_job(job_id)) == (0, ("COMPLETED", 0)), output
     curated = pd.read_parquet(slurm.dir / f"curator-jobs/{job_id}/curated")
     assert len(curated) == curated["text"].nunique() == 24 * 350 + 50
@@ -44,7 +40,7 @@ def test_the_job_script_fails_with_the_scripts_code(slurm, testbed):
     slurm.copy("scripts")
     script = slurm.script("Client(scheduler_file=sys.argv[2]); sys.exit(7)", "a b/my script.py")
     environ = {"SCRIPT_PATH": script, "BASE_JOB_DIR": slurm.dir / "my jobs"}
-    code, job_id, output = sbatch(slurm, "--nodes=3", "scripts/start-slurm.sh", env=environ)
+    code, job_id, output = slurm.sbatch("--nodes=3", "scripts/start-slurm.sh", env=environ)
     assert (code, testbed.ended_job(job_id)) == (7, ("FAILED", 7)), output
     slurm.ended("failed", 7, job=slurm.dir / "my jobs" / job_id)
 
@@ -66,7 +62,8 @@ def test_any_shape_of_step_gives_one_cluster_sized_from_the_grant(slurm, shape, 
 
 def test_each_element_of_an_array_is_its_own_cluster(slurm):
     line = f"srun curator-cluster run -- python {slurm.script(HOSTS)}"
-    submitted = slurm.start("sbatch", "--wait", "--parsable", "-N2", "--array=0-1", "--wrap", line).exits(0)
+    submitted = slurm.start("sbatch", "--parsable", "-N2", "--array=0-1", "--wrap", line).exits(0)
+    until(lambda: not slurm.testbed("run", "squeue", "--noheader"), "the array")
     assert [len(hosts) for out in slurm.dir.glob("slurm-*.out") for hosts in hosts_seen(out.read_text())] == [
         2,
         2,
@@ -84,16 +81,16 @@ def test_two_steps_of_one_job_run_side_by_side(slurm, job_dir):
         hold("up0"), hold("up1")
         print("hosts", json.dumps([client.submit(abs, -1).result(), len(client.nthreads()), client.scheduler.address]))
     """
-    step = f"srun --overlap -N2 -c1 --mem=2G curator-cluster run -- python {slurm.script(script)}"
+    step = f"srun --overlap -N2 --mem=2G curator-cluster run --workers 1 -- python {slurm.script(script)}"
     line = f"{step} 0 & until [ -e up0 ]; do sleep 0.1; done; {step} 1 && wait $!"
-    code, _, output = sbatch(slurm, "-N2", "--exclusive", "--mem=0", "--wrap", line, env={"JOB_DIR": job_dir})
+    code, _, output = slurm.sbatch("-N2", "--exclusive", "--mem=0", "--wrap", line, env={"JOB_DIR": job_dir})
     first, second = hosts_seen(output)
     assert (code, first[:2], second[:2]) == (0, [1, 2], [1, 2]), output
     assert first[2] != second[2]
 
 
 def test_a_batch_script_without_srun_is_told_what_to_type(slurm):
-    code, _, output = sbatch(slurm, "-N3", "--wrap", f"curator-cluster run -- python {slurm.script(HOSTS)}")
+    code, _, output = slurm.sbatch("-N3", "--wrap", f"curator-cluster run -- python {slurm.script(HOSTS)}")
     assert (code, hosts_seen(output)) == (0, [["n1"]])
     assert "other 2 nodes are unused. Use: srun --ntasks-per-node=1 curator-cluster run" in output
 
@@ -111,12 +108,8 @@ def test_real_nemo_curator_runs_from_its_own_kind_of_job_script(slurm):
     slurm.use(environments.build("nemo"))
     slurm.copy("scripts")
     for shard in range(4):  # 20 long documents of its own, 5 that all shards have, and 3 short ones
-        texts = [f"{shard} {n} " + "word " * 30 for n in range(20)] + [
-            f"{n} " + "same " * 30 for n in range(5)
-        ]
-        lines = [
-            json.dumps({"id": f"{shard}-{n}", "text": text}) for n, text in enumerate([*texts, *["hi"] * 3])
-        ]
+        texts = [f"{shard} {n} " + "word " * 30 for n in range(20)] + [f"{n} " + "same " * 30 for n in range(5)]
+        lines = [json.dumps({"id": f"{shard}-{n}", "text": text}) for n, text in enumerate([*texts, *["hi"] * 3])]
         slurm.write(f"data/{shard}.jsonl", "\n".join(lines))
     script = """
         import argparse, dask, glob, socket
@@ -142,7 +135,7 @@ def test_real_nemo_curator_runs_from_its_own_kind_of_job_script(slurm):
         export SCRIPT_COMMAND="python {slurm.script(script)} --scheduler-file $SCHEDULER_FILE --device $DEVICE"
         srun scripts/container-entrypoint.sh
     """
-    code, job_id, output = sbatch(slurm, "-N2", slurm.write("nemo.sh", batch), env={"HF_HUB_OFFLINE": 1})
+    code, job_id, output = slurm.sbatch("-N2", slurm.write("nemo.sh", batch), env={"HF_HUB_OFFLINE": 1})
     assert (code, hosts_seen(output)) == (0, [[["n1", "n2"], "2025.2.0", 112, 100, 20]]), output
     assert "Traceback" not in slurm.logs()
     slurm.ended("succeeded", 0, job=slurm.dir / "nemo-curator-jobs" / job_id)

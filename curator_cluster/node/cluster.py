@@ -38,17 +38,13 @@ class Helper:
         node.start(self._watch())
 
     @classmethod
-    async def launch(
-        cls, node: Node, role: str, log_path: Path, environ: Mapping[str, str], orders: Json
-    ) -> Helper:
+    async def launch(cls, node: Node, role: str, log_path: Path, environ: Mapping[str, str], orders: Json) -> Helper:
         log = await Log.open(log_path, node.place.attempt)
         ours, theirs = socket.socketpair()
         root = str(Path(curator_cluster.__file__).parents[1])
         with theirs, open(os.devnull) as nothing:
             files = {0: nothing.fileno(), 1: log.descriptor, 2: log.descriptor, 3: theirs.fileno()}
-            child = node.processes.spawn(
-                [sys.executable, "-c", BOOT, role, root], environ, files, shielded=True
-            )
+            child = node.processes.spawn([sys.executable, "-c", BOOT, role, root], environ, files, shielded=True)
         link = await Link.over(ours)
         link.send("orders", **orders)
         return cls(node, f"the {'worker pool' if role == 'pool' else role} on {node.label}", log, child, link)
@@ -60,7 +56,7 @@ class Helper:
         """One that never got as far as `ready` has nothing to close, and is left to the sweep."""
         if self._first[ready].done():
             self.link.send("stop")
-            await self.node.within(seconds, asyncio.wait([self.child.exited, self._listening]))
+            await self.node.within(seconds, asyncio.gather(self.child.wait(), asyncio.shield(self._listening)))
 
     async def _listen(self) -> None:
         while message := await self.link.receive():
@@ -124,9 +120,7 @@ class Cluster:
             dashboard = settings.serves_notebook if settings.dashboard is None else settings.dashboard
             environ.update(environment.for_scheduler(settings, chosen))
             orders["dashboard"] = dashboard
-            self.scheduler = await Helper.launch(
-                node, "scheduler", node.layout.scheduler_log, environ, orders
-            )
+            self.scheduler = await Helper.launch(node, "scheduler", node.layout.scheduler_log, environ, orders)
             self.scheduler.handlers["sample"] = on_sample
 
     async def start_scheduler(self, address: str) -> Json:

@@ -43,9 +43,7 @@ class Commands:
         await self.node.flush()
         pipes = {stream: os.pipe() for stream in (1, 2)}
         with open(os.devnull) as nothing:
-            files = {stream: pipe[1] for stream, pipe in pipes.items()} | (
-                {} if stdin else {0: nothing.fileno()}
-            )
+            files = {stream: pipe[1] for stream, pipe in pipes.items()} | ({} if stdin else {0: nothing.fileno()})
             child = self.spawn(who, words, {"PYTHONUNBUFFERED": "1", **added}, files)
         copying = []
         for stream, (source, sink) in pipes.items():
@@ -79,7 +77,9 @@ class Commands:
         self, who: str, words: Sequence[str], added: Mapping[str, str], files: Mapping[int, int]
     ) -> Child | Outcome:
         environ = {**self.node.environ, **added}
-        environ[environment.ADDED] = " ".join(n for n, v in environ.items() if os.environ.get(n) != v)
+        node = self.node
+        own = environment.for_job(node.settings, node.place, node.layout, environ).keys()
+        environ = environment.noting(environ, (n for n, v in environ.items() if n in own or os.environ.get(n) != v))
         try:
             child = self.node.processes.spawn(words, environ, files)
         except OSError as error:  # 127 and 126, as in a shell
@@ -99,9 +99,7 @@ class Commands:
             return
         grace = self.node.settings.grace_period
         self.signal(signal.SIGINT if outcome.exit_code == 128 + signal.SIGINT else signal.SIGTERM)
-        await self.node.within(
-            min(grace, GRACE_AFTER_FAILURE) if outcome.state == "failed" else grace, self._gone()
-        )
+        await self.node.within(min(grace, GRACE_AFTER_FAILURE) if outcome.state == "failed" else grace, self._gone())
         self.signal(signal.SIGKILL)
 
     async def drain(self) -> None:

@@ -102,18 +102,14 @@ class Log:
         try:
             return await off_loop(append)
         except OSError as error:
-            raise Problem(
-                f"cannot write {path} ({error.strerror}): free space there, or move LOGDIR."
-            ) from None
+            raise Problem(f"cannot write {path} ({error.strerror}): free space there, or move LOGDIR.") from None
 
     async def quote(self, *, tracebacks: bool = True) -> str:
         with contextlib.suppress(asyncio.TimeoutError):
             lines = await asyncio.wait_for(off_loop(files.tail, self.path, self.start), 2)
             if not tracebacks:
                 lines = [line for line in lines if not line.startswith((" ", "Traceback"))]
-            return (
-                "\n".join([f"the end of {self.path}:", *(f"  | {line}" for line in lines)]) if lines else ""
-            )
+            return "\n".join([f"the end of {self.path}:", *(f"  | {line}" for line in lines)]) if lines else ""
         return ""
 
 
@@ -124,7 +120,7 @@ async def off_loop(function: Callable[..., T], *arguments: object) -> T:
 
     def settle(setter: Callable[[Any], None], value: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lambda: result.done() or setter(value))
+            loop.call_soon_threadsafe(lambda: None if result.done() else setter(value))
 
     def call() -> None:
         try:

@@ -93,6 +93,9 @@ class Leader:
         for link in (*self.links.values(), *self.spares):
             link.send("stop", outcome=dataclasses.asdict(outcome))
 
+    async def all_arrived(self) -> None:
+        await self._until(lambda: self.members <= self.labels.keys())
+
     async def all_gone(self) -> None:
         await self._until(lambda: not self.links)
 
@@ -120,6 +123,7 @@ class Leader:
             else:
                 self.links[rank], self.labels[rank] = link, str(first.get("label"))
                 link.send("ping", heir=self._heir())
+                self._changed.set()
                 await self._follow(rank, link)
         except (asyncio.TimeoutError, asyncio.CancelledError):
             pass  # before Python 3.13, asyncio logs a traceback for a cancelled handler
@@ -144,9 +148,7 @@ class Leader:
                     self.lose([rank], outcome)
         self.links.pop(rank, None)
         self._changed.set()
-        self.lose(
-            [rank], cluster_failed(f"{self.label(rank)} died: its process was killed, or its node failed.")
-        )
+        self.lose([rank], cluster_failed(f"{self.label(rank)} died: its process was killed, or its node failed."))
 
     def _heir(self) -> int:
         """The rank that writes the marker if we die."""
@@ -177,9 +179,7 @@ class Follower:
         self.is_heir = node.place.rank == 1
         self.lost = ""  # "closed" or "silent", once rank 0 is gone
         self.verdict: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._decisions: dict[str, asyncio.Future[Json]] = defaultdict(
-            asyncio.get_running_loop().create_future
-        )
+        self._decisions: dict[str, asyncio.Future[Json]] = defaultdict(asyncio.get_running_loop().create_future)
 
     async def connect(self, host: str, port: int, tls: ssl.SSLContext) -> str:
         """Join rank 0, and return the address that reaches it. Raises OSError if it is not there."""

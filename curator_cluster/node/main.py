@@ -30,7 +30,7 @@ def run(settings: Settings, place: Placement, environ: Mapping[str, str]) -> int
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, place.cpu_set)
     layout = Layout.of(settings, place)
-    job_environ = {**environ, **environment.for_job(settings, place, layout)}
+    job_environ = {**environ, **environment.for_job(settings, place, layout, environ)}
     try:
         scratch = Scratch.create(settings, layout, job_environ)
     except Problem as problem:

@@ -72,9 +72,7 @@ async def with_ranks(node: Node, role: Role, commands: Commands, chosen: plan.Pl
         )
         who, prefix = f"rank {rank} on {place.name}", f"[rank {rank}] " if rank else ""
         first = place.rank == local == 0
-        outcome = await commands.run_logged(
-            who, words, {**defaults, **own}, f"rank_{rank}.log", prefix, first
-        )
+        outcome = await commands.run_logged(who, words, {**defaults, **own}, f"rank_{rank}.log", prefix, first)
         if outcome.exit_code:
             role.command_ended(outcome)
         await commands.demand(outcome)
@@ -83,9 +81,7 @@ async def with_ranks(node: Node, role: Role, commands: Commands, chosen: plan.Pl
     await role.meet("done", {}, lambda nodes: {})
     if node.leads:
         world = sum(map(len, agreed["ranks"]))
-        role.command_ended(
-            Outcome("succeeded", 0, f"the command exited with code 0 on {text.count(world, 'rank')}.")
-        )
+        role.command_ended(Outcome("succeeded", 0, f"the command exited with code 0 on {text.count(world, 'rank')}."))
 
 
 def _number_ranks(node: Node, nodes: dict[int, Json]) -> Json:

@@ -34,9 +34,7 @@ class Jupyter:
             contextlib.closing(connection),
             contextlib.suppress(OSError, ValueError, http.client.HTTPException),
         ):
-            connection.request(
-                "GET", f"{path}?no_track_activity=1", headers={"Authorization": f"token {self.token}"}
-            )
+            connection.request("GET", f"{path}?no_track_activity=1", headers={"Authorization": f"token {self.token}"})
             response = connection.getresponse()
             return json.load(response) if response.status == 200 else None
         return None
@@ -56,9 +54,7 @@ async def serve(node: Node, head: Head, commands: Commands, added: Mapping[str, 
         jupyter = Jupyter(host, settings.notebook_port or network.free_port(host))
         await _start(node, head, commands, added, jupyter)
     else:
-        node.say(
-            "JupyterLab is not installed (pip install 'curator-cluster[notebook]'), so there is no notebook"
-        )
+        node.say("JupyterLab is not installed (pip install 'curator-cluster[notebook]'), so there is no notebook")
     node.say(f"SCHEDULER_ADDRESS={added['SCHEDULER_ADDRESS']}")
     job = str(node.layout.job_dir)
     token = jupyter.token if jupyter and os.isatty(2) else None  # a terminal is not a log
@@ -74,9 +70,7 @@ async def serve(node: Node, head: Head, commands: Commands, added: Mapping[str, 
             head.stop_on_request(f"{text.duration(limit)} of idleness ({settings.named('idle_timeout')})")
 
 
-async def _start(
-    node: Node, head: Head, commands: Commands, added: Mapping[str, str], jupyter: Jupyter
-) -> None:
+async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str, str], jupyter: Jupyter) -> None:
     runtime = node.scratch.short / "jupyter"  # its files hold the token, and SQLite hangs on NFS
     runtime.mkdir(mode=0o700)
     files.publish(runtime / "token", jupyter.token.encode(), mode=0o600)

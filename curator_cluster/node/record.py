@@ -57,9 +57,7 @@ class Record:
             for marker in self._markers:
                 self._reserved(marker).write_bytes(b" " * MARKER_ROOM)
         except OSError as error:
-            raise BadInput(
-                f"cannot write to {marker.parent} ({error.strerror}): free space, or move it."
-            ) from None
+            raise BadInput(f"cannot write to {marker.parent} ({error.strerror}): free space, or move it.") from None
         with contextlib.suppress(OSError):  # the job needs neither, and a container may lack them
             layout.profiles_dir.mkdir(parents=True, exist_ok=True)
             if layout.log_dir not in (layout.job_dir / "logs", layout.job_dir):
@@ -76,9 +74,7 @@ class Record:
                 return layout.attempt.scheduler_file
             files.publish_json(layout.scheduler_file, content)
         except OSError as error:
-            raise BadInput(
-                f"cannot write {layout.scheduler_file} ({error.strerror}): free space there."
-            ) from None
+            raise BadInput(f"cannot write {layout.scheduler_file} ({error.strerror}): free space there.") from None
         return layout.scheduler_file
 
     def update(self, state: Json, sample: Json | None = None) -> None:
@@ -87,9 +83,7 @@ class Record:
             if self._closed:
                 return
             try:
-                files.publish_json(
-                    self.layout.attempt.state, {"format": FORMAT, **state, "updated": time.time()}
-                )
+                files.publish_json(self.layout.attempt.state, {"format": FORMAT, **state, "updated": time.time()})
                 if sample:
                     with self.layout.attempt.samples.open("a") as file:
                         file.write(json.dumps(sample) + "\n")

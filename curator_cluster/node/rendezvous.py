@@ -15,6 +15,7 @@ from curator_cluster.errors import BadInput, Outcome, Problem
 from curator_cluster.job import absolute, outcome_of
 from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.control import Follower, Leader
+from curator_cluster.settings import Settings
 
 OLD_MARKER_GRACE = 5  # seconds for rank 0 to clear a marker that was there before we first looked
 
@@ -43,9 +44,7 @@ def _keep_key(node: Node, key: bytes) -> None:
     try:
         files.publish(node.scratch.key, key, mode=0o600)
     except OSError as error:
-        raise Problem(
-            f"cannot write to {node.scratch.short} ({error.strerror}): set --scratch-dir."
-        ) from None
+        raise Problem(f"cannot write to {node.scratch.short} ({error.strerror}): set --scratch-dir.") from None
 
 
 def _share_key(node: Node, key: bytes, needed: bool) -> None:
@@ -57,9 +56,7 @@ def _share_key(node: Node, key: bytes, needed: bool) -> None:
             files.publish(shared, key, mode=0o600)
             return
     except OSError as error:
-        raise BadInput(
-            f"cannot write {shared} ({error.strerror}): free space there, or move LOGDIR."
-        ) from None
+        raise BadInput(f"cannot write {shared} ({error.strerror}): free space there, or move LOGDIR.") from None
     files.remove(shared)
     if needed:
         raise BadInput(
@@ -70,7 +67,10 @@ def _share_key(node: Node, key: bytes, needed: bool) -> None:
 
 async def open_for_others(node: Node, leader: Leader, secret: str) -> tuple[str, int]:
     place = node.place
-    address = await off_loop(network.own_address, node.settings, place)
+    try:
+        address = await off_loop(network.own_address, node.settings, place)
+    except BadInput:  # the plan reports it, and the others must still be able to hear of that
+        address = await off_loop(network.own_address, Settings(), place)
     key = credentials.derive(secret or credentials.new_secret(), place.attempt)
     _keep_key(node, key)
     await off_loop(_share_key, node, key, place.size > 1 and not secret)
@@ -94,9 +94,7 @@ async def join(node: Node, follower: Follower, secret: str) -> str:
     pause, old_marker, next_report = 0.02, None, 60
     obstacle = f"{attempt.state} never appeared: is LOGDIR shared by all nodes, and mounted in the container?"
     while (waited := time.monotonic() - began) < node.settings.start_timeout:
-        target, ended = (
-            (node.place.leader, None) if node.place.leader else await off_loop(_look, node, secret)
-        )
+        target, ended = (node.place.leader, None) if node.place.leader else await off_loop(_look, node, secret)
         old_marker = bool(ended) if old_marker is None else old_marker and bool(ended)
         if ended and (not old_marker or waited > OLD_MARKER_GRACE or node.ended.done()):
             follower.accept(ended)

@@ -22,8 +22,10 @@ from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.control import Decide, Follower, Leader
 from curator_cluster.node.health import Health
 from curator_cluster.node.record import Record
+from curator_cluster.placement import hostname
 
 FILE_PATIENCE = 30  # seconds that a hung file system may hold up the end
+LINGER = 10  # seconds that a failed rank 0 waits for nodes that have yet to hear of it
 MOST_NOTES = 200
 
 
@@ -41,7 +43,9 @@ class Head:
         self.state: Json = {
             **{name: getattr(place, name) for name in ("job_id", "attempt", "aliases", "platform", "size")},
             "version": __version__,
+            "host": hostname(),
             "mode": node.settings.mode,
+            "serves": node.settings.serves_notebook,
             "profiles_dir": os.path.relpath(node.layout.profiles_dir, node.layout.log_dir),
             "scheduler_log": os.path.relpath(node.layout.scheduler_log, node.layout.log_dir),
             "done_marker": os.path.relpath(node.layout.done_marker, node.layout.log_dir),
@@ -59,7 +63,7 @@ class Head:
             self.node.end(earlier)  # the platform is about to end the job: the command must not run twice
             await asyncio.Future()
         await off_loop(self.record.begin)
-        for warning in self.node.place.warnings:
+        for warning in (*self.node.place.warnings, *self.node.settings.doubts):
             self.warn(warning)
 
     def join(self, secret: str) -> None:
@@ -103,9 +107,7 @@ class Head:
         self.state["phase"] = "running"
         took = text.duration(time.time() - self.state["started"])
         self.node.say(summary.nodes(self.state["nodes"]))
-        self.node.say(
-            f"job {self.node.place.job_id} is ready after {took}; logs in {self.node.layout.log_dir}"
-        )
+        self.node.say(f"job {self.node.place.job_id} is ready after {took}; logs in {self.node.layout.log_dir}")
         await self.save()
 
     def command_ended(self, outcome: Outcome) -> None:
@@ -123,9 +125,7 @@ class Head:
         notes = self.state["notes"]
         if len(notes) < MOST_NOTES:
             notes.append([time.time(), message])
-            self.node.say(
-                message if len(notes) < MOST_NOTES else "further events are only in the worker logs"
-            )
+            self.node.say(message if len(notes) < MOST_NOTES else "further events are only in the worker logs")
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
@@ -141,7 +141,11 @@ class Head:
         self.state["phase"] = "stopping"
         self._mark("the job is ending")
         if self._joining:
+            if self.node.place.leader and outcome.state == "failed":  # the others cannot see our marker
+                await self.node.within(LINGER, self._all_told(self._joining))
             self._joining.cancel()
+        if "control" in self.state:  # before the port closes, which would otherwise look like a death
+            await self.node.within(1, self.save())
         if outcome.state == "interrupted":  # a SIGKILL may follow at any moment
             await self.node.within(2, off_loop(self.record.mark, outcome))
         return outcome
@@ -179,11 +183,13 @@ class Head:
             self.node.say(f"warning: {trouble}")
         place = self.node.place
         if place.prints_marker:
-            self.node.say(
-                summary.MARKER_LINE + json.dumps(marker_of(outcome, place.job_id, place.attempt, place.name))
-            )
+            self.node.say(summary.MARKER_LINE + json.dumps(marker_of(outcome, place.job_id, place.attempt, place.name)))
         self.node.say(str(outcome))
         return outcome.exit_code
+
+    async def _all_told(self, listening: asyncio.Task[None]) -> None:
+        await listening
+        await self.leader.all_arrived()
 
     def _mark(self, event: str) -> None:
         self.state["timeline"].append([time.time(), event])
@@ -211,9 +217,7 @@ class Head:
         if self.node.settings.serves_notebook:
             self.node.end(Outcome("succeeded", 0, f"the job was ended by {cause}."))
         else:
-            self.node.end(
-                Outcome("interrupted", 128 + signal.SIGTERM, f"the command was stopped by {cause}.")
-            )
+            self.node.end(Outcome("interrupted", 128 + signal.SIGTERM, f"the command was stopped by {cause}."))
 
     async def _keep_time(self) -> None:
         """Progress and the deadline while the nodes gather; after that, the cluster's health."""
@@ -267,7 +271,8 @@ class Member:
         self._joining: asyncio.Task[str] | None = None
 
     async def prepare(self) -> None:
-        pass
+        if not self.node.place.leader:  # rank 0 is found through the directory, so failing here is final
+            await off_loop(self.record.make_directories)
 
     def join(self, secret: str) -> None:
         self._joining = self.node.start(rendezvous.join(self.node, self.follower, secret))
@@ -275,11 +280,7 @@ class Member:
     async def address(self, chosen: plan.Plan) -> str:
         assert self._joining
         routed = await asyncio.shield(self._joining)
-        return (
-            chosen.address
-            if self.node.settings.interface or self.node.place.address == chosen.address
-            else routed
-        )
+        return chosen.address if self.node.settings.interface or self.node.place.address == chosen.address else routed
 
     async def meet(self, stage: str, facts: Json, decide: Decide) -> Json:
         return await self.follower.meet(stage, facts, decide)
@@ -329,8 +330,6 @@ class Member:
 
     def _inherit(self, outcome: Outcome) -> None:
         """Write the marker in rank 0's place, unless it did so or is alive beyond a broken cable."""
-        if not self.record.verdict() and not (
-            self.follower.lost == "silent" and self.record.leader_is_writing()
-        ):
+        if not self.record.verdict() and not (self.follower.lost == "silent" and self.record.leader_is_writing()):
             self.record.retire()
             self.record.mark(outcome)

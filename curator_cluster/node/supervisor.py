@@ -132,9 +132,7 @@ class Supervisor:
         deadline = settings.deadline or node.place.deadline
         if not settings.warn_before or not deadline:
             if settings.warn_before and isinstance(self.role, Head):
-                self.role.warn(
-                    "--warn-before has no effect: the job's time limit is unknown. Give --deadline."
-                )
+                self.role.warn("--warn-before has no effect: the job's time limit is unknown. Give --deadline.")
             return
 
         def warn() -> None:
@@ -147,9 +145,7 @@ class Supervisor:
         loop, left = asyncio.get_running_loop(), deadline - time.time()
         loop.call_later(left - settings.warn_before, warn)
         if node.leads:  # end in good order, while there is still time to requeue
-            late = Outcome(
-                "interrupted", 128 + signal.SIGTERM, "the job reached its time limit.", out_of_time=True
-            )
+            late = Outcome("interrupted", 128 + signal.SIGTERM, "the job reached its time limit.", out_of_time=True)
             margin = min(settings.grace_period + TIME_TO_STOP, settings.warn_before / 2)
             loop.call_later(left - margin, node.end, late)
 

@@ -12,7 +12,6 @@ import re
 from collections.abc import Mapping
 
 from curator_cluster.errors import BadInput
-from curator_cluster.job import INSIDE
 from curator_cluster.placement import Placement, hostname, new_id
 from curator_cluster.platforms import hostlist
 
@@ -25,8 +24,7 @@ VERTEX_RETRIES = (6, 11, 134, 139)  # Vertex AI answers these exit codes by runn
 
 
 def locate(environ: Environ) -> Placement:
-    # A job inside a job is on its own. SkyPilot comes before Slurm, which it may be running on.
-    for platform in (submitted, vertex, skypilot, slurm) if INSIDE not in environ else ():
+    for platform in (submitted, vertex, skypilot, slurm):  # SkyPilot may itself be running on Slurm
         try:
             place = platform(environ)
             if place and not 0 <= place.rank < place.size:
@@ -45,7 +43,8 @@ def submitted(environ: Environ) -> Placement | None:
     if PLACEMENT not in environ:
         return None
     fields = json.loads(environ[PLACEMENT])
-    return Placement(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()})
+    fields.update({name: tuple(value) for name, value in fields.items() if isinstance(value, list)})
+    return Placement(**fields)
 
 
 def slurm(environ: Environ) -> Placement | None:
@@ -67,11 +66,7 @@ def slurm(environ: Environ) -> Placement | None:
     megabytes = next(filter(None, (int(get(name) or 0) * count for name, count in shares)), 0)
     if get("HET_SIZE"):  # these variables are the first component's on every node
         megabytes = 0
-    masks = (
-        re.findall(r"0x[0-9A-Fa-f]+", get("CPU_BIND_LIST", ""))
-        if "mask_cpu" in get("CPU_BIND_TYPE", "")
-        else []
-    )
+    masks = re.findall(r"0x[0-9A-Fa-f]+", get("CPU_BIND_LIST", "")) if "mask_cpu" in get("CPU_BIND_TYPE", "") else []
     shared = len(masks) > 1 and get("STEP_NUM_TASKS") != get("STEP_NUM_NODES")
 
     warnings = []
@@ -82,9 +77,7 @@ def slurm(environ: Environ) -> Placement | None:
         )
     seen = [gpu for gpu in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
     if 0 < len(seen) < gpus and get("STEP_NUM_TASKS") != get("STEP_NUM_NODES"):
-        warnings.append(
-            "GPUs that are bound to a node's other tasks are unused: pass --ntasks-per-node=1 to srun."
-        )
+        warnings.append("GPUs that are bound to a node's other tasks are unused: pass --ntasks-per-node=1 to srun.")
     array = f"{get('ARRAY_JOB_ID')}_{get('ARRAY_TASK_ID')}"
     return Placement(
         "slurm",
@@ -112,9 +105,7 @@ def vertex(environ: Environ) -> Placement | None:
         return None
     spec = json.loads(environ["CLUSTER_SPEC"])
     # With one replica the only pool is "chief", which sorts before "workerpool0" as it should.
-    members = [
-        (pool, i, host) for pool, hosts in sorted(spec["cluster"].items()) for i, host in enumerate(hosts)
-    ]
+    members = [(pool, i, host) for pool, hosts in sorted(spec["cluster"].items()) for i, host in enumerate(hosts)]
     own = (spec["task"]["type"], int(spec["task"].get("index", 0)))
     host, _, port = members[0][2].rpartition(":") if ":" in members[0][2] else (members[0][2], "", "2222")
     job_id = _file_name(environ.get("CLOUD_ML_JOB_ID") or host)

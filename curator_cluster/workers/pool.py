@@ -17,7 +17,7 @@ from distributed import Nanny, Status
 from curator_cluster import __version__, channel, text
 from curator_cluster.errors import Problem, how_ended
 from curator_cluster.files import Json
-from curator_cluster.workers import tuning, warm
+from curator_cluster.workers import inside, tuning, warm
 
 CRASHES_IN_A_ROW = 3
 CLOSE_TIMEOUT = 3  # seconds for a worker to finish its task and tear its plugins down
@@ -79,6 +79,7 @@ def _nannies(orders: Json, start: Json) -> list[Nanny]:
         nannies = [Nanny(start["scheduler"], **options) for _ in range(orders["workers"])]
     for index, nanny in enumerate(nannies):
         nanny.name = f"{orders['name']}-{index}"
+        nanny.worker_kwargs["plugins"] = [inside.PreloadsSucceeded(), *nanny.worker_kwargs.get("plugins", ())]
     return nannies
 
 
@@ -166,9 +167,7 @@ class Watch:
         elif out_of_memory:
             limit = text.size(self.nanny.memory_manager.memory_limit)
             advice = "use smaller partitions, fewer workers or a higher --memory-limit"
-            self.link.send(
-                "note", text=f"{self.title} passed its memory limit of {limit} and is restarting: {advice}"
-            )
+            self.link.send("note", text=f"{self.title} passed its memory limit of {limit} and is restarting: {advice}")
         else:
             hint = " (as when the kernel runs out of memory)" if status == -9 else ""
             self.link.send("note", text=f"{self.title} {how_ended(status)}{hint} and is restarting")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import sys
+from typing import Any
 
 import dask
-import distributed  # noqa: F401 (registers the defaults that we change)
+from distributed.comm import CommClosedError
 
 from curator_cluster.files import Json
 
@@ -22,6 +25,7 @@ DEFAULTS: Json = {
 
 
 def apply(orders: Json, *, polls_gpus: bool) -> None:
+    shorten_closed_connections()
     dask.config.update_defaults({"distributed": DEFAULTS})
     if not polls_gpus:
         dask.config.update_defaults({"distributed": {"diagnostics": {"nvml": False}}})
@@ -32,3 +36,17 @@ def apply(orders: Json, *, polls_gpus: bool) -> None:
 def find_user_modules(orders: Json) -> None:
     """Called after our own imports, which a user's file of the same name must not replace."""
     sys.path[:0] = orders["paths"]
+
+
+@functools.cache
+def shorten_closed_connections() -> None:
+    """Dask logs a traceback whenever a peer closes first, as in any orderly stop. One line says as much."""
+    make = logging.getLogRecordFactory()
+
+    def record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        made = make(*args, **kwargs)
+        if made.exc_info and isinstance(made.exc_info[1], CommClosedError):
+            made.msg, made.args, made.exc_info = f"{made.getMessage()} (the connection is closed)", (), None
+        return made
+
+    logging.setLogRecordFactory(record)

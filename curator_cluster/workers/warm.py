@@ -32,7 +32,6 @@ from curator_cluster.workers import shield, tuning
 
 # What a worker would otherwise import on its own. Each may be missing.
 USUAL = (
-    "curator_cluster.workers.inside",
     "dask.dataframe",
     "dask.multiprocessing",
     "multiprocessing.popen_forkserver",
@@ -119,7 +118,7 @@ def _fork_the_fork_server(private: socket.socket) -> None:
 
     For this one call, the function that starts it runs PROGRAM in a fork of this process instead.
     """
-    server = multiprocessing.forkserver._forkserver  # type: ignore[attr-defined]
+    server = multiprocessing.forkserver._forkserver
     spawn, inherited = multiprocessing.util.spawnv_passfds, _open_descriptors() - {private.fileno()}
 
     def fork(path: Any, args: Any, passfds: Sequence[int]) -> int:
@@ -129,7 +128,7 @@ def _fork_the_fork_server(private: socket.socket) -> None:
         try:
             for descriptor in _open_descriptors() - inherited - set(passfds):
                 os.close(descriptor)
-            server.__init__()  # we hold its lock, which a task that uses multiprocessing will need
+            type(server).__init__(server)  # we hold its lock, which a task that uses multiprocessing will need
             shield()
             gc.enable()
             exec(args[-1], {})

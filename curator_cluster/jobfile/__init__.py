@@ -1,0 +1,28 @@
+"""The job file: SkyPilot's task YAML with our sections, or a Vertex AI `workerPoolSpecs` file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from curator_cluster.jobfile import document, sections, task, worker_pools
+from curator_cluster.jobfile.model import JobFile
+
+__all__ = ["JobFile", "parse", "read"]
+
+
+def read(path: Path, environ: Mapping[str, str], overrides: Mapping[str, str] | None = None) -> JobFile:
+    """`environ` fills variables that the file leaves empty; `overrides` beat the file's."""
+    return parse(document.read_text(path), path, environ, overrides or {})
+
+
+def parse(content: str, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
+    root = document.load(content, str(path))
+    form = worker_pools if worker_pools.fits(root) else task
+    keys = root.section((*form.KEYS, "cluster", *sections.PLATFORM_KEYS))
+    job = form.read(path, {key: item for key, item in keys.items() if key in form.KEYS}, environ, overrides)
+    # `cluster:` with nothing under it still counts, so the sections are taken from the root.
+    present = {key.strip().lower(): item for key, item in root.mapping().items()}
+    own = {name: present[name].section(known) for name, known in sections.PLATFORM_KEYS.items() if name in present}
+    return sections.with_cluster(dataclasses.replace(job, sections=own), present.get("cluster"))

@@ -1,0 +1,193 @@
+"""Reads YAML or JSON as people save it, into a tree that remembers lines and keeps scalars as typed.
+
+Scalars stay text: YAML would make `4:00:00` a number and `no` a boolean.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from curator_cluster import text
+from curator_cluster.errors import BadInput, suggestion
+
+T = TypeVar("T")
+LARGEST_FILE = 2**18
+DEEPEST = 20
+MOST_VALUES = 50_000  # with aliases expanded
+YAML_TAG = "tag:yaml.org,2002:"
+
+
+@dataclass(frozen=True)
+class Item:
+    file: str
+    line: int
+    path: str  # such as resources.cpus
+    value: str | list[Item] | dict[str, Item] | None
+    tag: str = "str"
+
+    def error(self, message: str) -> BadInput:
+        return BadInput(f"{self.where}{message}")
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, line {self.line}: "
+
+    def text(self) -> str:
+        if isinstance(self.value, dict | list):
+            raise self.error(f"{self.path} takes one value, not a list or a mapping. Put text in quotes.")
+        return self.value or ""
+
+    def parse(self, parser: Callable[[str], T], raw: str | None = None) -> T:
+        raw = self.text() if raw is None else raw
+        try:
+            return parser(raw)
+        except ValueError as allowed:
+            raise self.error(f"{self.path}: {raw.strip()[:80]!r} is not valid: {allowed}.") from None
+
+    def items(self) -> list[Item]:
+        """A single value counts as a list of one."""
+        return self.value if isinstance(self.value, list) else [] if self.value is None else [self]
+
+    def mapping(self) -> dict[str, Item]:
+        if self.value is not None and not isinstance(self.value, dict):
+            raise self.error(f"{self.path or 'the file'} must hold `key: value` lines, with a space after each colon.")
+        return self.value or {}
+
+    def section(self, known: Collection[str]) -> dict[str, Item]:
+        """A mapping with fixed keys, in any letter case and with - or _. Empty values are left out."""
+        spellings = {_bare(key): key for key in known}
+        found: dict[str, Item] = {}
+        for key, item in self.mapping().items():
+            if _bare(key) not in spellings:
+                raise item.error(f"unknown key {item.path}: {suggestion(key, known)}")
+            if (name := spellings[_bare(key)]) in found:
+                raise item.error(f"{item.path} is given twice, first on line {found[name].line}: keep one.")
+            found[name] = item
+        return {name: item for name, item in found.items() if item.value not in (None, "")}
+
+    def plain(self) -> Any:
+        """As YAML means it, for the parts that another program reads."""
+        if isinstance(self.value, dict):
+            return {key: item.plain() for key, item in self.value.items()}
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        if self.value and self.tag in ("int", "float", "bool") and ":" not in self.value:
+            with contextlib.suppress(ValueError, yaml.YAMLError):
+                return yaml.safe_load(self.value)
+        return self.value
+
+
+def _bare(key: str) -> str:
+    return key.strip().lower().replace("-", "").replace("_", "")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}.") from None
+    if len(data) > LARGEST_FILE:
+        raise BadInput(f"{path} is over the limit of {text.size(LARGEST_FILE)}: move long scripts into files.")
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise BadInput(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def load(content: str, file: str) -> Item:
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(content)
+        content = content.replace("\t", " ")  # in JSON, a raw tab can only be indentation
+    try:
+        documents = [node for node in yaml.compose_all(content, yaml.SafeLoader) if node.tag != YAML_TAG + "null"]
+    except RecursionError:
+        raise BadInput(f"{file} is nested deeper than the limit of {DEEPEST} levels.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise _syntax_error(error, content, file) from None
+    if not documents:
+        raise BadInput(f"{file} is empty: a job file needs at least `run: COMMAND`.")
+    if len(documents) > 1:
+        raise BadInput(f"{file}, line {documents[1].start_mark.line + 1}: a second document. A file holds one job.")
+    return _Walk(file).item(documents[0], "", documents[0].start_mark.line + 1, 0)
+
+
+def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
+    mark = getattr(error, "problem_mark", None)
+    index = mark.index if mark else getattr(error, "position", 0)
+    line = content[:index].count("\n") + 1
+    problem = getattr(error, "problem", None) or getattr(error, "reason", error)
+    typed = content.split("\n")[line - 1]
+    if "\t" in content[index : index + 1] or typed.lstrip(" ").startswith("\t"):
+        problem = "a tab. YAML takes only spaces outside text: replace it"
+    elif "mapping values" in str(problem):
+        problem = f"{problem}. Check the indentation, and put text that holds `: ` in quotes"
+    elif (opened := getattr(error, "context_mark", None)) and opened.line + 1 != line:
+        problem = f"{problem}, {getattr(error, 'context', '')} that starts on line {opened.line + 1}"
+    return BadInput(f"{file}, line {line}: {problem}.")
+
+
+class _Walk:
+    def __init__(self, file: str) -> None:
+        self.file, self.values, self.characters = file, 0, 0
+
+    def item(self, node: yaml.Node, path: str, line: int, depth: int) -> Item:
+        here = Item(self.file, line, path, None)
+        self.values += 1
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if depth > DEEPEST:
+            raise here.error(f"this is nested deeper than the limit of {DEEPEST} levels.")
+        if self.values > MOST_VALUES or self.characters > 4 * LARGEST_FILE:
+            limit = f"{MOST_VALUES} values or {text.size(4 * LARGEST_FILE)}"
+            raise here.error(f"with its aliases expanded, the file is over the limit of {limit}.")
+        if not node.tag.startswith(YAML_TAG) or "python/" in node.tag:
+            raise here.error(f"{path} starts with `!`, which YAML takes for a tag: put the text in quotes.")
+        if isinstance(node, yaml.MappingNode):
+            return Item(self.file, line, path, self._mapping(node, here, depth))
+        if isinstance(node, yaml.SequenceNode):
+            return Item(
+                self.file,
+                line,
+                path,
+                [self.item(n, path, n.start_mark.line + 1, depth + 1) for n in node.value],
+            )
+        try:  # JSON writes an emoji as two halves, which YAML leaves apart
+            value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            value = "\0"
+        if "\0" in value:
+            raise here.error(f"{path} holds a character that cannot be passed to a program.")
+        tag = node.tag.removeprefix(YAML_TAG)
+        return Item(self.file, line, path, None if tag == "null" else value, tag)
+
+    def _mapping(self, node: yaml.MappingNode, here: Item, depth: int) -> dict[str, Item]:
+        merged: dict[str, Item] = {}
+        own: dict[str, Item] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            name = self.item(key, here.path, line, depth + 1).text()
+            if key.tag == YAML_TAG + "merge":
+                for source in self.item(value, here.path, line, depth + 1).items():
+                    merged = {**source.mapping(), **merged}
+                continue
+            item = self.item(value, f"{here.path}.{name}".lstrip("."), line, depth + 1)
+            if name.startswith("\u00a0"):
+                raise item.error("indented with non-breaking spaces, as pasted from a page: retype them.")
+            if name in own:
+                raise item.error(f"{item.path} is given twice, first on line {own[name].line}: keep one.")
+            own[name] = item
+        return {**merged, **own}

@@ -1,0 +1,94 @@
+"""A job as its file describes it, whatever the file's form and whichever platform will run it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from curator_cluster import settings
+from curator_cluster.errors import BadInput
+from curator_cluster.files import Json
+from curator_cluster.jobfile.document import Item
+
+T = TypeVar("T")
+Section = dict[str, Item]
+EVERYWHERE = ("name", "num_nodes", "workdir", "envs", "secrets", "setup", "run")
+
+
+@dataclass(frozen=True)
+class Amount:
+    """SkyPilot's `16`, or `16+`."""
+
+    number: float
+    or_more: bool
+
+    def allows(self, have: float) -> bool:
+        return have >= self.number if self.or_more else have == self.number
+
+
+@dataclass(frozen=True)
+class Mount:
+    target: str
+    source: str  # a local path, or a URL such as gs://bucket/folder
+    copy: bool
+    item: Item
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.source) and "://" not in self.source
+
+
+@dataclass(frozen=True)
+class JobFile:
+    path: Path
+    name: str
+    num_nodes: int | None = None
+    accelerator: str | None = None  # as typed
+    gpus: int = 0
+    cpus: Amount | None = None
+    memory: Amount | None = None  # GiB
+    image: str | None = None
+    workdir: Path | None = None
+    envs: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict)
+    mounts: tuple[Mount, ...] = ()
+    setup: str = ""
+    run: str = ""
+    mode: str = "dask"
+    mode_why: str = ""
+    cluster: dict[str, str] = field(default_factory=dict)  # settings of `run`, as text
+    resources: Section = field(default_factory=dict)
+    sections: dict[str, Section] = field(default_factory=dict)  # each platform's own
+    given: Section = field(default_factory=dict)  # every key that a platform has to honour, or report
+    task: Json = field(default_factory=dict)  # the file less our sections, for SkyPilot
+    vertex_spec: Json | None = None  # the same, where the file is Vertex AI's
+
+    @property
+    def slug(self) -> str:
+        """The name, in a form that every platform and file system takes."""
+        return re.sub(r"[^a-z0-9]+", "-", self.name.lower())[:30].strip("-") or "job"
+
+    def option(self, platform: str, key: str, parser: Callable[[str], T]) -> T | None:
+        item = self.sections.get(platform, {}).get(key)
+        return item.parse(parser) if item else None
+
+    def variables(self, without: Collection[str] = ()) -> dict[str, str]:
+        """What tells `curator-cluster run` on each node what to do. It holds none of `secrets`."""
+        chosen = {**self.cluster, "mode": self.mode, "setup": self.setup, "command": self.run}
+        chosen["env"] = json.dumps(self.envs, indent=2, ensure_ascii=False) if self.envs else ""
+        for name, value in chosen.items():
+            if len(value.encode()) > settings.LONGEST_VALUE:
+                key = {"command": "run", "env": "envs"}.get(name, name)
+                raise BadInput(f"{self.path}: {key} is over the limit of {settings.LONGEST_VALUE} bytes: use a file.")
+        return {settings.PREFIX + name.upper(): v for name, v in chosen.items() if v and name not in without}
+
+    def unhonoured(self, platform: str, honoured: Collection[str]) -> list[str]:
+        return [
+            f"{item.where}{platform} cannot honour {key}, so it is ignored."
+            for key, item in self.given.items()
+            if key not in (*EVERYWHERE, *honoured)
+        ]

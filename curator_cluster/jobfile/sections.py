@@ -1,0 +1,79 @@
+"""Our own sections of a job file: `cluster`, and one for each platform."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from curator_cluster import settings, values
+from curator_cluster.errors import BadInput
+from curator_cluster.jobfile import task
+from curator_cluster.jobfile.document import Item
+from curator_cluster.jobfile.model import JobFile
+
+SBATCH_KEYS = ("partition", "account", "qos", "constraint", "reservation", "nodelist", "exclude", "gres")
+PLATFORM_KEYS = {
+    "slurm": (
+        *SBATCH_KEYS,
+        *("time", "gpus", "gpu_type", "cpus", "memory", "options"),
+        *("container", "image", "mounts", "python", "warn_before", "requeue"),
+    ),
+    "ssh": (
+        *("hosts", "hosts_file", "user", "key", "port", "jump", "config", "options"),
+        *("python", "directory", "control_port", "network"),
+    ),
+    "vertex": (
+        *("project", "regions", "image", "machine_type", "staging", "service_account", "network"),
+        *("spot", "flex_start", "timeout", "queue_timeout", "python", "endpoint"),
+    ),
+    "skypilot": ("python",),
+}
+ELSEWHERE = {"command": "run", "setup": "setup", "env": "envs", "workdir": "workdir"}
+
+
+def with_cluster(job: JobFile, section: Item | None) -> JobFile:
+    cluster = {}
+    items = section.section(settings.SETTINGS) if section else {}
+    for name, item in items.items():
+        if name in ELSEWHERE:
+            job = _moved_up(job, name, item)
+        else:
+            cluster[name] = _as_text(name, item)
+            item.parse(functools.partial(settings.parse, name), cluster[name])
+    if "mode" in cluster:
+        mode, why = str(settings.parse("mode", cluster.pop("mode"))), "cluster.mode"
+    elif "rank_map" in cluster:
+        mode, why = "per-gpu", "the file has cluster.rank_map"
+    elif section:
+        mode, why = "dask", "the file has a cluster section"
+    else:
+        mode, why = "per-node", "the file has no cluster section, so `run` runs on every node with no Dask"
+    if mode != "dask" and not job.run and "script_path" not in cluster and not job.vertex_spec:
+        raise BadInput(f"{job.path} has no `run`: add a command, or add `cluster:` to hold a Dask cluster.")
+    for name, needs in (("rank_map", "per-gpu"), ("min_nodes", "dask")):
+        if name in cluster and mode != needs:
+            raise items[name].error(f"cluster.{name} needs `mode: {needs}`.")
+    return dataclasses.replace(job, cluster=cluster, mode=mode, mode_why=why)
+
+
+def _moved_up(job: JobFile, name: str, item: Item) -> JobFile:
+    """Four settings have a top-level key of their own, which means the same."""
+    key = ELSEWHERE[name]
+    if getattr(job, key):
+        raise item.error(f"cluster.{name} and the top-level `{key}` say the same thing: keep one.")
+    if name == "env":
+        return dataclasses.replace(job, envs=task.variables(item, {}, {}))
+    if name == "workdir":
+        return dataclasses.replace(job, workdir=task.local_path(job.path, item, item.text()))
+    return dataclasses.replace(job, **{key: item.text()})  # type: ignore[arg-type]
+
+
+def _as_text(name: str, item: Item) -> str:
+    """A list, in the spelling that the setting's flag takes."""
+    if name == "rank_map" and isinstance(item.value, dict):
+        return "".join(seed.text() for seed in item.section(["seed"]).values())
+    if name == "rank_map" and isinstance(item.value, list):
+        return f"[{','.join(entry.text() for entry in item.value)}]"
+    if settings.SETTINGS[name].is_list and isinstance(item.value, list):
+        return "".join(f"{values.clean(entry.text())}\n" for entry in item.value)
+    return item.text()

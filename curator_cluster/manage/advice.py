@@ -1,0 +1,47 @@
+"""What a job's samples say that its owner should change."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+
+from curator_cluster import text
+from curator_cluster.files import Json
+
+LONG_ENOUGH = 20  # seconds; a shorter job is mostly start-up, and its averages mean nothing
+
+
+def advise(facts: Json, samples: Sequence[Json]) -> list[str]:
+    nodes = {str(node["rank"]): node for node in facts.get("nodes", ())}
+    dask = [(rank, s) for sample in samples for rank, s in sample["dask"].get("nodes", {}).items() if rank in nodes]
+    usage = [(rank, used) for sample in samples for rank, used in sample["usage"].items() if rank in nodes]
+    notes = [note for _, note in facts.get("notes", ())]
+    advice = []
+
+    killed = sum("passed its memory limit" in note for note in notes)
+    fullest, rank = max(((seen.get("fullest", 0), rank) for rank, seen in dask), default=(0, ""))
+    cure = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
+    if killed:
+        advice.append(f"Workers were restarted {text.count(killed, 'time')} for passing their memory limit. {cure}")
+    elif fullest >= 80:
+        limit = text.size(nodes[rank]["memory_limit"])
+        advice.append(f"A worker on {nodes[rank]['name']} reached {fullest}% of its memory limit of {limit}. {cure}")
+    if (spilled := max((sample["dask"].get("spilled", 0) for sample in samples), default=0)) > 2**28:
+        advice.append(
+            f"Up to {text.size(spilled)} was spilled to disk. More memory, or a faster --scratch-dir, would help."
+        )
+    if samples and samples[-1]["dask"] and not samples[-1]["dask"]["seen"] and facts.get("scheduler"):
+        advice.append("The scheduler never ran a task. If the script made its own cluster, use Client() instead.")
+    elif samples and samples[-1]["time"] - samples[0]["time"] >= LONG_ENOUGH and usage:
+        gpus = [used["gpu_busy"] for _, used in usage if "gpu_busy" in used]
+        cpus = statistics.mean(used["cpus"] / nodes[rank]["cpus"] for rank, used in usage)
+        if gpus and statistics.mean(gpus) < 20:
+            advice.append(
+                f"The GPUs were mostly idle ({statistics.mean(gpus):.0f}% busy on average). Check that the script "
+                "uses cuDF, give it larger partitions, or ask for fewer GPUs."
+            )
+        elif not gpus and cpus < 0.25:
+            advice.append(
+                f"The CPUs were mostly idle ({cpus:.0%} busy on average). Use more partitions, or fewer nodes."
+            )
+    return advice

@@ -1,0 +1,113 @@
+"""Reading a job's logs, and following them."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from curator_cluster import text
+from curator_cluster.errors import BadInput, Problem, suggestion
+from curator_cluster.job import Job
+from curator_cluster.manage import status
+
+ROLES = ("output", "scheduler", "worker", "rank", "setup", "jupyter")
+UNKNOWN_PATIENCE = 300  # seconds that a platform may be out of reach
+SLOWEST_POLL = 10  # seconds between questions to a platform, whose controller the whole site shares
+
+
+@dataclass(frozen=True)
+class Log:
+    path: Path
+    role: str
+    node: int
+
+
+def of(job: Job) -> list[Log]:
+    state = job.state()
+    node_of = {rank: node["rank"] for node in state.get("nodes", ()) for rank in node.get("ranks", ())}
+    found = [
+        Log(job.output, "output", 0),
+        Log(job.log_dir / state.get("scheduler_log", "scheduler.log"), "scheduler", 0),
+    ]
+    found.append(Log(job.log_dir / "jupyter.log", "jupyter", 0))
+    numbered = []
+    for path in job.log_dir.glob("*_*.log"):
+        role, _, number = path.stem.removesuffix("-0").partition("_")
+        if role in ROLES and number.isdecimal():
+            node = node_of.get(int(number), 0) if role == "rank" else int(number)
+            numbered.append((ROLES.index(role), int(number), Log(path, role, node)))
+    return [log for log in found if log.path.is_file()] + [log for *_, log in sorted(numbered, key=lambda n: n[:2])]
+
+
+class Printer:
+    """Prints what is new in some files, under a heading whenever the file changes."""
+
+    def __init__(self, headings: bool, lines: int | None = None) -> None:
+        self.headings, self.lines = headings, lines
+        self._offsets: dict[Path, int] = {}
+        self._last: Path | None = None
+
+    def catch_up(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                for line in file if self.lines is None else deque(file, self.lines):
+                    if self.headings and path != self._last:
+                        sys.stdout.buffer.write(b"\n" * bool(self._last) + f"==> {path.name} <==\n".encode())
+                    self._last = path
+                    sys.stdout.buffer.write(line)
+                self._offsets[path] = file.tell()
+        self.lines = None
+        sys.stdout.flush()
+
+
+def follow_until_end(job: Job, printer: Printer, wanted: Callable[[Log], bool]) -> status.View:
+    """Files are read often. The platform is asked ever more rarely, but at once when the marker appears."""
+    heard = time.monotonic()
+    ask_at, pause, shown, marked = 0.0, 0.3, "", False
+    while True:
+        if marked != (marked := bool(job.marker())):
+            ask_at, pause = 0, 0.3
+        if time.monotonic() >= ask_at:
+            view = status.look(job)
+            pause = min(pause * 1.2, 2 if job.record.get("platform") == "ssh" else SLOWEST_POLL)
+            ask_at = time.monotonic() + pause
+        printer.catch_up(log.path for log in of(job) if wanted(log))
+        if view.settled:
+            return view
+        now = f"{view.state}: {view.reason}" if view.state in ("queued", "unknown") else ""
+        if now and now != shown:
+            text.say(f"job {job.record.get('id', job.directory.name)} is {now}")
+        shown = now
+        if view.state != "unknown":
+            heard = time.monotonic()
+        elif time.monotonic() - heard > UNKNOWN_PATIENCE:
+            raise Problem(f"cannot tell how job {job.directory.name} stands: {view.reason}")
+        time.sleep(0.2)
+
+
+def show(job: Job, *, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
+    status.standing(job)  # fetches what lies on other machines
+    role = role and role.strip().lower().removesuffix("s")
+    if role and role not in ROLES:
+        raise BadInput(f"there is no role {role!r}: {suggestion(role, ROLES)}")
+    names = {described["name"].lower(): described["rank"] for described in job.state().get("nodes", ())}
+    if node and not node.isdecimal() and node.lower() not in names:
+        raise BadInput(f"the job has no node {node!r}: use a number{' or one of ' * bool(names)}{text.some(names)}.")
+    rank = None if node is None else names[node.lower()] if node.lower() in names else int(node)
+
+    def wanted(log: Log) -> bool:
+        return role in (None, log.role) and rank in (None, log.node)
+
+    printer = Printer(headings=True, lines=lines)
+    if follow:
+        follow_until_end(job, printer, wanted)
+    elif paths := [log.path for log in of(job) if wanted(log)]:
+        printer.catch_up(paths)
+    else:
+        text.say(f"there are no such logs in {job.log_dir}")

@@ -1,0 +1,52 @@
+"""This machine: `run`, in the background."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from collections.abc import Mapping
+
+from curator_cluster.errors import BadInput
+from curator_cluster.job import Job
+from curator_cluster.jobfile import JobFile
+from curator_cluster.placement import hostname
+from curator_cluster.platforms import base, detect
+from curator_cluster.platforms.base import Request, Sending, Standing
+
+
+def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+    base.needs_run(spec)
+    if (spec.num_nodes or 1) > 1:
+        raise BadInput(
+            f"{spec.path} asks for {spec.num_nodes} nodes, and this machine is one: "
+            "choose a platform with --on slurm, ssh, vertex or skypilot."
+        )
+    name = job.directory.name
+    variables = {
+        **spec.variables(),
+        **base.places(job, spec.workdir),
+        detect.PLACEMENT: json.dumps({"platform": "local", "job_id": name, "attempt": name}),
+    }
+    counts = spec.gpus and spec.mode != "dask"
+    if counts:
+        variables.setdefault("CURATOR_CLUSTER_GPUS", str(spec.gpus))
+    words = [sys.executable, "-m", "curator_cluster", "run"]
+
+    def send(_: Sending) -> None:
+        job.save({"id": name})
+        base.detach(words, job, {**environ, **spec.secrets, **variables})
+
+    script = "\n".join([*base.exports(variables), f"exec {shlex.join(words)}", ""])
+    return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []))
+
+
+def poll(job: Job) -> Standing:
+    if job.record.get("host") != hostname():
+        return Standing("unknown")
+    return Standing("running") if base.detached(job) else Standing("ended", "its process is gone")
+
+
+def cancel(job: Job) -> None:
+    if process := base.detached(job):
+        process.terminate()

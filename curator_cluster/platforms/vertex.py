@@ -1,0 +1,232 @@
+"""Vertex AI custom jobs: each region in turn, until one has room."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import fcntl
+import functools
+import re
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from curator_cluster import text, values
+from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
+from curator_cluster.files import Json
+from curator_cluster.job import Job
+from curator_cluster.jobfile import JobFile
+from curator_cluster.platforms import base, vertex_spec
+from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
+from curator_cluster.platforms.vertex_api import Api, Refused, Unanswered
+
+DEFAULT_REGION = "us-central1"
+LABEL = "curator-cluster-id"
+QUEUE_TIMEOUT = 900  # seconds, where there is another place to try
+PATIENCE = 300  # seconds for a cancellation to take effect, or for Google to answer again
+CREATE_SETTLES = 30  # seconds for a job whose creation went unanswered to be listed
+LOG_DELAY = 30  # seconds by which Cloud Logging may lag
+WAITING = ("UNSPECIFIED", "QUEUED", "PENDING")
+FINAL = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED", "PARTIALLY_SUCCEEDED")
+NO_ROOM = re.compile(
+    r"Resources are insufficient|exceed quota limits|not supported (in|for) (this|the) (region|location)|[Mm]achine type .* not supported"
+)
+
+_api = functools.cache(Api)
+
+
+def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+    section, name = spec.sections.get("vertex", {}), job.directory.name
+    native = vertex_spec.is_native(spec)
+    staging = None if native else spec.option("vertex", "staging", _bucket)
+    archive = f"{staging}/{name}.tar.gz" if staging else None
+    job_spec = vertex_spec.build(spec, name, archive)
+    regions = [r for item in (section["regions"].items() if "regions" in section else ()) for r in item.parse(_regions)]
+    queue_timeout = spec.option("vertex", "queue_timeout", values.seconds(1))
+    endpoint = spec.option("vertex", "endpoint", values.clean) or environ.get("CURATOR_CLUSTER_VERTEX_ENDPOINT")
+    labels = {
+        key: item.text()
+        for key, item in (spec.resources["labels"].mapping() if "labels" in spec.resources else {}).items()
+    }
+
+    warnings = [] if spec.vertex_spec else spec.unhonoured("Vertex AI", vertex_spec.HONOURED)
+    if not regions:
+        regions = [environ.get("CLOUDSDK_AI_REGION") or DEFAULT_REGION]
+        warnings.append(f"no vertex.regions or --region is given, so the job goes to {regions[0]}.")
+    if not native and not archive:
+        warnings.append("with no vertex.staging, the image itself has to hold curator-cluster.")
+    if spec.secrets:
+        warnings.append("Vertex AI has no secret fields: whoever can view the project's jobs can read `secrets`.")
+
+    def send(sending: Sending) -> None:
+        api = _api(spec.option("vertex", "project", values.clean), endpoint)
+        checked = api.job_spec(job_spec)
+        job.save({"project": api.project, "endpoint": endpoint, "native": native})
+        if archive:
+            _stage(api, spec, job, archive)
+        for region in regions:
+            last = region == regions[-1] and not sending.has_fallback
+            try:
+                created = _create(api, region, spec.name, checked, {**labels, LABEL: name[-63:].lower()})
+                job.save({"id": created.split("/")[-1], "resource": created, "log_since": None})
+                text.say(f"Vertex AI accepted the job in {region}")
+                if sending.wait or not last or queue_timeout:
+                    _await_start(api, created, queue_timeout or (None if last else QUEUE_TIMEOUT))
+                return
+            except NoCapacity as refusal:
+                sending.refusals.append(f"vertex {region}: {refusal}")
+                text.say(sending.refusals[-1])
+        raise NoCapacity("no region of Vertex AI has room")
+
+    return Request(base.as_yaml(job_spec), send, warnings)
+
+
+def _bucket(typed: str) -> str:
+    if not re.fullmatch(r"gs://[a-z0-9][\w.-]+(/.*)?", values.clean(typed)):
+        raise ValueError("use gs://BUCKET or gs://BUCKET/FOLDER")
+    return values.clean(typed).rstrip("/")
+
+
+def _regions(typed: str) -> tuple[str, ...]:
+    regions = values.names(typed.lower())
+    if not all(re.fullmatch(r"[a-z]+(-[a-z]+)+\d+", region) for region in regions):
+        raise ValueError("use a region such as us-central1, not a zone")
+    return regions
+
+
+def _stage(api: Api, spec: JobFile, job: Job, address: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        (package := Path(folder, base.PACKAGE)).write_bytes(base.package())
+        local = [mount for mount in spec.mounts if mount.is_local]
+        sources = {base.PACKAGE: package, **{str(i): Path(mount.source) for i, mount in enumerate(local)}}
+        base.pack(
+            archive := Path(folder, "files.tgz"),
+            sources | ({"work": spec.workdir} if spec.workdir else {}),
+            job,
+        )
+        api.upload(archive, address)
+
+
+def _create(api: Api, region: str, name: str, spec: Any, labels: Json) -> str:
+    """Create takes no request id, so an unanswered one is looked up by its label, and never sent again."""
+    try:
+        return api.create(region, name, spec, labels)
+    except Refused as refusal:
+        if refusal.status == 429 or NO_ROOM.search(str(refusal)):
+            raise NoCapacity(str(refusal)) from None
+        raise BadInput(f"Vertex AI refused the job in {region}: {refusal}") from None
+    except Unanswered as silence:
+        deadline = time.monotonic() + CREATE_SETTLES
+        for _ in base.ticks(lambda: time.monotonic() < deadline):
+            with contextlib.suppress(Problem):
+                if found := api.labelled(region, LABEL, labels[LABEL]):
+                    return found[0]
+        raise Problem(
+            f"{silence}, and does not list the job in {region}. It may still appear, so it was not sent again: "
+            f"look for the label {LABEL}={labels[LABEL]} before you resubmit."
+        ) from None
+
+
+def _await_start(api: Api, name: str, timeout: float | None) -> None:
+    """Return once the job has run, or has ended for a reason of its own. Raise NoCapacity if it never will."""
+    began = heard = time.monotonic()
+    cancelled, shown = None, ""
+    for _ in base.ticks(lambda: time.monotonic() - (cancelled or heard) < PATIENCE):
+        try:
+            state, error, has_run = api.get(name)
+        except Problem:
+            continue
+        heard = time.monotonic()
+        if (state == "EXPIRED" and not has_run) or (state == "FAILED" and NO_ROOM.search(error) and not has_run):
+            raise NoCapacity(error or "its wait for machines expired")
+        if cancelled and state == "CANCELLED" and not has_run:
+            raise NoCapacity(f"still queued after {text.duration(timeout or 0)} (vertex.queue_timeout)")
+        if state in FINAL or (state not in WAITING and not cancelled):
+            return
+        if state != shown:
+            text.say(f"the job is {(shown := state)} on Vertex AI")
+        if timeout and not cancelled and heard - began > timeout:
+            cancelled = heard
+            with contextlib.suppress(Problem):  # it may have just ended, which the next look shows
+                api.cancel(name)
+    raise Problem(f"cannot tell whether {name} will run, so no other place was tried: check it with `status`.")
+
+
+def poll(job: Job) -> Standing:
+    record = job.record
+    api = _api(record["project"], record["endpoint"])
+    try:
+        state, error, _ = api.get(record["resource"])
+    except Problem as trouble:
+        return Standing("unknown", str(trouble))
+    if state in WAITING:
+        return Standing("queued", state)
+    readable = _fetch_logs(api, job)
+    if state not in FINAL:
+        return Standing("running", state)
+
+    def printed() -> Outcome | None:
+        return base.marker_in(job.output.read_text(errors="replace"))
+
+    if readable and not record["native"] and job.output.stat().st_size and state != "CANCELLED":
+        deadline = time.monotonic() + LOG_DELAY
+        for _ in base.ticks(lambda: not printed() and time.monotonic() < deadline):
+            _fetch_logs(api, job)
+    outcome = printed()
+    if not outcome or (outcome.exit_code == 0) != (state == "SUCCEEDED"):
+        outcome = _outcome(state, error)
+    return base.keep_outcome(job, outcome)
+
+
+def _outcome(state: str, error: str) -> Outcome:
+    said = f"Vertex AI ended the job as {state}" + (f": {' '.join(error.split()).rstrip('.')}." if error else ".")
+    if state == "SUCCEEDED":
+        return Outcome("succeeded", 0, said)
+    if state == "CANCELLED":
+        return Outcome("interrupted", 143, said)
+    code = re.search(r"non-zero status of (\d+)", error)
+    return dataclasses.replace(cluster_failed(said), exit_code=int(code[1])) if code else cluster_failed(said)
+
+
+def _fetch_logs(api: Api, job: Job) -> bool:
+    """Append new entries to the job's output. Entries arrive late and out of order, so windows overlap."""
+    with job.output.open("a") as output:
+        fcntl.flock(output, fcntl.LOCK_EX)  # `logs -f` and `submit --wait` may both be here
+        record = job.record
+        seen: dict[str, str] = record.get("log_seen", {})
+        try:
+            entries = api.log_entries(record["resource"], record.get("log_since") or _stamp(record["submitted"] - 600))
+        except Problem as trouble:
+            if record.get("log_trouble") != str(trouble):
+                job.save({"log_trouble": str(trouble)})
+                text.say(f"warning: {trouble}")
+            return False
+        for entry in entries:
+            if entry["insertId"] not in seen:
+                seen[entry["insertId"]] = entry["timestamp"]
+                line = entry.get("textPayload", entry.get("jsonPayload", {}).get("message", ""))
+                task = entry.get("resource", {}).get("labels", {}).get("task_name", "")
+                print(*([] if task in ("", "workerpool0-0") else [f"[{task}]"]), line.rstrip("\n"), file=output)
+        if entries:
+            newest = datetime.datetime.fromisoformat(entries[-1]["timestamp"][:19] + "+00:00").timestamp()
+            # After a full batch there is more to come, and an overlap might never get past it.
+            since = _stamp(newest - (LOG_DELAY if len(entries) < 10_000 else 0))
+            job.save(
+                {
+                    "log_since": since,
+                    "log_seen": {key: at for key, at in seen.items() if at[:19] >= since[:19]},
+                }
+            )
+    return True
+
+
+def _stamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def cancel(job: Job) -> None:
+    record = job.record
+    _api(record["project"], record["endpoint"]).cancel(record["resource"])

@@ -1,0 +1,132 @@
+"""The few calls that we make to Google, through Google's own clients. Each has a timeout: they have none."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from curator_cluster.errors import BadInput, Problem
+from curator_cluster.files import Json
+
+TIMEOUT = 60
+SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+
+
+class Refused(Problem):
+    """Google answered no, so nothing was made."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unanswered(Problem):
+    """The call may have taken effect, or not."""
+
+
+class Api:
+    def __init__(self, project: str | None, endpoint: str | None) -> None:
+        try:
+            import google.auth
+            from google.cloud import aiplatform_v1
+        except ImportError:
+            raise BadInput("Vertex AI needs Google's client: pip install 'curator-cluster[vertex]'.") from None
+        self.types, self.endpoint = aiplatform_v1, endpoint
+        default_project = os.environ.get("GOOGLE_CLOUD_PROJECT")
+        if endpoint and urlsplit(endpoint).scheme == "http":  # an emulator: no token may travel in the clear
+            self.credentials = google.auth.credentials.AnonymousCredentials()
+        else:
+            try:
+                self.credentials, default_project = google.auth.default(scopes=[SCOPE])
+            except google.auth.exceptions.GoogleAuthError:
+                raise BadInput("found no Google credentials: run `gcloud auth application-default login`.") from None
+        self.project = project or default_project
+        if not self.project:
+            raise BadInput("Vertex AI needs a project: set vertex.project, or pass --project.")
+        self._clients: dict[str, Any] = {}
+
+    def job_spec(self, spec: Json) -> Any:
+        try:
+            return self.types.CustomJobSpec.from_json(json.dumps(spec))
+        except Exception as error:
+            raise BadInput(f"Google's client does not accept this job: {str(error).splitlines()[0]}") from None
+
+    def create(self, region: str, name: str, spec: Any, labels: Json) -> str:
+        job = self.types.CustomJob(display_name=name[:128], job_spec=spec, labels=labels)
+        return str(self._call(region, "create_custom_job", parent=self._parent(region), custom_job=job).name)
+
+    def labelled(self, region: str, label: str, value: str) -> list[str]:
+        request = {"parent": self._parent(region), "filter": f'labels.{label}="{value}"'}
+        found = self._call(region, "list_custom_jobs", request=request).custom_jobs
+        return [job.name for job in found if job.labels.get(label) == value]
+
+    def get(self, name: str) -> tuple[str, str, bool]:
+        """The state less JOB_STATE_, the error, and whether the job has ever run."""
+        job = self._call(name.split("/")[3], "get_custom_job", name=name)
+        state = getattr(job.state, "name", "UNSPECIFIED").removeprefix("JOB_STATE_")
+        return state, job.error.message, "start_time" in job
+
+    def cancel(self, name: str) -> None:
+        self._call(name.split("/")[3], "cancel_custom_job", name=name)
+
+    def upload(self, path: Path, address: str) -> None:
+        from google.cloud import storage
+
+        options = {"api_endpoint": self.endpoint} if self.endpoint else None
+        bucket, _, name = address.removeprefix("gs://").partition("/")
+        try:
+            client = storage.Client(self.project, credentials=self.credentials, client_options=options)
+            client.bucket(bucket).blob(name).upload_from_filename(str(path), timeout=10 * TIMEOUT)
+        except Exception as error:
+            raise Problem(f"cannot upload to {address} ({error}): check vertex.staging.") from None
+
+    def log_entries(self, name: str, since: str) -> list[Json]:
+        """Logs are in Cloud Logging, whose client the extra does not bring. One REST call will do."""
+        from google.auth.transport.requests import AuthorizedSession
+
+        wanted = f'resource.type="ml_job" AND resource.labels.job_id="{name.split("/")[-1]}" AND timestamp>="{since}"'
+        body = {
+            "resourceNames": [f"projects/{self.project}"],
+            "filter": wanted,
+            "orderBy": "timestamp asc",
+            "pageSize": 1000,
+        }
+        url, entries = f"{self.endpoint or 'https://logging.googleapis.com'}/v2/entries:list", []
+        try:
+            with AuthorizedSession(self.credentials) as session:
+                for _ in range(20):
+                    response = session.post(url, json=body, timeout=TIMEOUT)
+                    response.raise_for_status()
+                    entries += response.json().get("entries", [])
+                    if not (token := response.json().get("nextPageToken")):
+                        break
+                    body["pageToken"] = token
+        except Exception as error:
+            raise Unanswered(f"cannot read the job's logs ({error})") from None
+        return entries
+
+    def _parent(self, region: str) -> str:
+        return f"projects/{self.project}/locations/{region}"
+
+    def _call(self, region: str, method: str, **arguments: object) -> Any:
+        from google.api_core.exceptions import ClientError
+        from google.auth.exceptions import RefreshError
+
+        if region not in self._clients:
+            options = {"api_endpoint": self.endpoint or f"{region}-aiplatform.googleapis.com"}
+            self._clients[region] = self.types.JobServiceClient(
+                credentials=self.credentials, transport="rest", client_options=options
+            )
+        try:
+            return getattr(self._clients[region], method)(**arguments, timeout=TIMEOUT)
+        except ClientError as error:
+            kind = Unanswered if error.code in (408, 499) else None
+            message = str(error.message).split(": ", 1)[-1] if "http" in str(error.message)[:12] else str(error.message)
+            raise (kind(message) if kind else Refused(int(error.code or 400), message)) from None
+        except RefreshError as error:
+            raise Refused(401, f"{error}: run `gcloud auth application-default login`") from None
+        except Exception as error:
+            raise Unanswered(f"Vertex AI gave no answer ({error})") from None

@@ -1,0 +1,312 @@
+"""Vertex AI and SkyPilot: Google's real client and SkyPilot's real parser, against the fakes in fakes/."""
+
+import json
+import os
+
+import environments
+import pytest
+import yaml
+from fakes.vertex import Vertex
+from harness import ROOT, require, until
+from test_jobfile import request
+
+from curator_cluster import credentials
+from curator_cluster.errors import BadInput
+from curator_cluster.platforms import accelerators, detect
+
+ODD = 'it\'s $(HOME) $$ $$(HOME) `id` "q"\nnext'
+SKY_TASK = """\
+name: train
+num_nodes: 2
+resources:
+  accelerators: v100:2
+  use_spot: true
+workdir: .
+file_mounts:
+  /data:
+    source: gs://my-bucket/sets
+    mode: MOUNT
+setup: |
+  pip install torch
+  pip install -r requirements.txt
+run: |
+  python -m torch.distributed.launch --nnodes=$SKYPILOT_NUM_NODES --node_rank=$SKYPILOT_NODE_RANK train.py
+"""
+POOL = """\
+machineSpec: {machineType: n1-standard-16, acceleratorType: NVIDIA_TESLA_V100, acceleratorCount: 2}
+replicaCount: 1
+containerSpec:
+  imageUri: example.com/train:1
+  command: [sh, -c]
+  args: ['echo "$GREETING from /gcs/my-bucket/in"; exit $0', 5]
+  env: [{name: GREETING, value: hello}]
+"""
+AS_MAPPING = "workerPoolSpecs:\n" + "".join(f"  {line}\n" for line in POOL.splitlines())
+AS_LIST = AS_MAPPING.replace("\n  ", "\n    ").replace("    machineSpec", "  - machineSpec")
+
+
+@pytest.fixture
+def cloud(box):
+    """The submitter has our package. The nodes have the libraries only."""
+    require(os.getuid() == 0, "root, to give the fake nodes a /gcs")
+    on_nodes = f"{environments.build('dependencies')}:/usr/bin:/bin"
+    box.vertex = Vertex(box.dir / "vertex", {"PATH": on_nodes, "TEST_TAG": box.environ["TEST_TAG"]})
+    program = (ROOT / "tests/fakes/sky.py").read_text()
+    box.write("bin/sky", f"#!{environments.build('skypilot')}/python\n{program}").chmod(0o755)
+    box.use(box.dir / "bin")
+    box.environ.update(
+        FAKE_SKY=box.dir / "sky", FAKE_SKY_PATH=on_nodes, HOME=box.dir, SKYPILOT_DISABLE_USAGE_COLLECTION=1
+    )
+    box.environ["CURATOR_CLUSTER_VERTEX_ENDPOINT"] = box.vertex.url
+    box.copy("examples")
+    yield box
+    box.vertex.shutdown()
+    box.vertex.server_close()
+
+
+def job_file(cloud, vertex=(), **content):
+    section = {"project": "p", "regions": ["us-a1", "us-b1"], "image": "i", "staging": "gs://bucket/s", **dict(vertex)}
+    return cloud.write("job.yaml", json.dumps({**content, "vertex": section}))
+
+
+def no_cluster_is_billing(cloud):
+    assert list((cloud.dir / "sky").glob("*")) == []
+
+
+@pytest.mark.parametrize("platform", ["vertex", "skypilot"])
+def test_the_example_runs_a_two_node_dask_job(cloud, platform):
+    job = cloud.cli("submit", "examples/jobs/anywhere.yaml", "--on", platform, "--wait").exits(0)
+    assert "8450 unique documents, from 2 nodes" in job.stdout
+    cloud.ended("succeeded", 0)
+    no_cluster_is_billing(cloud)
+    assert not (cloud.job / "task.yaml").exists()
+
+
+def test_a_job_refused_by_skypilot_and_two_regions_runs_once_in_the_third(cloud):
+    cloud.vertex.regions = {"us-central1": "quota", "europe-west4": "quota"}
+    words = ["submit", "examples/jobs/anywhere.yaml", "--on", "skypilot,vertex", "--wait"]
+    job = cloud.cli(*words, env={"FAKE_SKY_FAULT": "full"}).exits(0)
+    assert job.stdout.count("8450 unique documents") == 1
+    assert cloud.vertex.ran == ["asia-east1"]
+    refusals = job.stderr.partition("places that refused the job:\n")[2].splitlines()
+    assert "skypilot: sky.exceptions.ResourcesUnavailableError" in refusals[0]
+    assert "vertex us-central1: The following quota metrics" in refusals[1]
+    assert "vertex europe-west4: The following quota metrics" in refusals[2]
+
+
+def test_a_stock_out_and_a_long_queue_move_on_and_the_end_lists_all(cloud):
+    cloud.vertex.regions = {"us-a1": "stock-out", "us-b1": "queue"}
+    job = cloud.cli("submit", job_file(cloud, {"queue_timeout": 1}, run="true")).exits(125)
+    assert "vertex us-a1: Resources are insufficient" in job.stderr.splitlines()[-3]
+    assert "vertex us-b1: still queued after 1 s" in job.stderr.splitlines()[-2]
+    assert [job["state"] for job in cloud.vertex.jobs.values()] == ["JOB_STATE_FAILED", "JOB_STATE_CANCELLED"]
+    cloud.ended("failed", 125, "no place had room")
+
+
+@pytest.mark.parametrize(
+    ("how", "code", "ran"), [("late-start", 0, ["us-a1"]), ("lost-reply", 0, ["us-a1"]), ("lost-request", 125, [])]
+)
+def test_doubt_never_makes_two_jobs(cloud, how, code, ran):
+    cloud.vertex.regions = {"us-a1": how}
+    cloud.cli("submit", job_file(cloud, {"queue_timeout": 1}, run="true"), "--wait").exits(code)
+    assert (cloud.vertex.creates, cloud.vertex.ran) == (["us-a1"], ran)
+
+
+@pytest.mark.parametrize("order", ["vertex,skypilot", "skypilot,vertex"])
+def test_the_commands_failure_keeps_its_code_and_never_fails_over(cloud, order):
+    """Vertex AI would run the job again for 134. The output also imitates a lack of capacity."""
+    run = f'printf %s "$ODD$EMPTY$TOKEN" >> {cloud.dir}/seen; echo ResourcesUnavailableError Resources are insufficient; exit 134'
+    file = job_file(cloud, run=run, envs={"ODD": ODD, "EMPTY": ""}, secrets={"TOKEN": "!"})
+    cloud.cli("submit", file, "--on", order, "--wait").exits(134)
+    assert (cloud.dir / "seen").read_text() == ODD + "!"
+    assert [job["error"]["message"][-12:] for job in cloud.vertex.jobs.values()] == ["status of 1."] * order.startswith(
+        "v"
+    )
+    cloud.ended("failed", 134)
+    no_cluster_is_billing(cloud)
+
+
+@pytest.mark.parametrize("platform", ["vertex", "skypilot"])
+def test_a_failed_setup_gives_its_code_and_leaves_nothing_billing(cloud, platform):
+    file = job_file(cloud, num_nodes=2, setup="echo preparing\nexit 3", run="true")
+    cloud.cli("submit", file, "--on", platform, "--wait").exits(3)
+    cloud.ended("failed", 3, "setup")
+    no_cluster_is_billing(cloud)
+
+
+@pytest.mark.parametrize("platform", ["vertex", "skypilot"])
+def test_status_logs_and_stop_work_without_wait(cloud, platform):
+    cloud.cli("submit", job_file(cloud, run="echo going; sleep 999"), "--on", platform).exits(0)
+    until(lambda: "going" in cloud.cli("logs").exits(0).stdout, "the command")
+    assert cloud.cli("status", "--json").json()["state"] == "running"
+    cloud.cli("stop").exits(0)
+    cloud.ended("interrupted", 143)
+    assert cloud.cli("logs").exits(0).stdout.count("going\n") == 1
+    no_cluster_is_billing(cloud)
+
+
+def test_a_cluster_that_will_not_go_down_is_not_a_success(cloud):
+    job = cloud.cli(
+        "submit", job_file(cloud, run="true"), "--on", "skypilot", "--wait", env={"FAKE_SKY_FAULT": "stuck"}
+    )
+    job.exits(125).says("may be billing: run `sky down cc-")
+
+
+def test_buckets_appear_where_asked_and_can_hold_the_marker_and_the_secret(cloud):
+    cloud.write("vertex/gcs/bucket/sets/a.txt", "from the bucket")
+    cloud.write("vertex/gcs/bucket/secret", credentials.new_secret() + "\r\n")
+    mounts = {
+        "~/data": {"source": "gs://bucket/sets"},
+        "~/copy": "gs://bucket/sets",
+        "~/local.py": "examples/corpus.py",
+    }
+    cluster = {"mode": "per-node", "done_marker": "gs://bucket/done.json", "secret_file": "gs://bucket/secret"}
+    file = job_file(
+        cloud, num_nodes=2, file_mounts=mounts, cluster=cluster, run="cat ~/data/a.txt && rm ~/copy/a.txt ~/local.py"
+    )
+    assert cloud.cli("submit", file, "--wait").exits(0).stdout.count("from the bucket") == 2
+    assert json.loads((cloud.dir / "vertex/gcs/bucket/done.json").read_text())["state"] == "succeeded"
+    (sent,) = cloud.vertex.jobs.values()
+    names = [entry["name"] for entry in sent["jobSpec"]["workerPoolSpecs"][0]["containerSpec"]["env"]]
+    assert credentials.SECRET_VARIABLE not in names
+
+
+@pytest.mark.parametrize(
+    ("content", "platform"), [(AS_MAPPING, "vertex"), (AS_LIST, "skypilot")], ids=["mapping", "list"]
+)
+def test_a_vertex_file_runs_unchanged_on_either_platform(cloud, content, platform):
+    file = cloud.write("config.yaml", content)
+    job = cloud.cli("submit", file, "--on", platform, "--project", "p", "--wait").exits(5)
+    assert "hello from /gcs/my-bucket/in" in job.stdout
+
+
+def parsed_by_skypilot(cloud, content):
+    shown = cloud.cli("submit", cloud.write("in.yaml", content), "--on", "skypilot", "--dry-run").exits(0).stdout
+    cloud.start("sky", "parse", cloud.write("out.yaml", shown.encode())).exits(0)
+    return yaml.safe_load(shown)
+
+
+def test_a_vertex_file_converts_to_a_task_that_skypilot_accepts(cloud):
+    task = parsed_by_skypilot(cloud, AS_MAPPING)
+    machine = {"infra": "gcp", "instance_type": "n1-standard-16", "accelerators": "V100:2"}
+    assert task["resources"] == {**machine, "image_id": "docker:example.com/train:1"}
+    assert task["file_mounts"]["/gcs/my-bucket"] == {"source": "gs://my-bucket", "mode": "MOUNT"}
+    assert task["envs"] == {"GREETING": "hello"}
+    with pytest.raises(BadInput, match="has no containerSpec.command"):
+        request("skypilot", AS_MAPPING.replace("command: [sh, -c]", ""))
+
+
+def test_a_skypilot_task_keeps_its_keys_and_converts_to_vertex_once_it_has_what_that_needs(cloud):
+    from google.cloud import aiplatform_v1
+
+    task = parsed_by_skypilot(cloud, SKY_TASK)
+    assert task["resources"] == {"accelerators": "V100:2", "use_spot": True}
+    assert task["file_mounts"]["/data"] == {"source": "gs://my-bucket/sets", "mode": "MOUNT"}
+    with pytest.raises(BadInput, match=r"needs an image .* and a bucket to carry its workdir"):
+        request("vertex", SKY_TASK)
+    spec = yaml.safe_load(request("vertex", SKY_TASK + "vertex: {image: i, staging: 'gs://bucket'}").text)
+    assert aiplatform_v1.CustomJobSpec.from_json(json.dumps(spec)).scheduling.strategy.name == "SPOT"
+    machine = {"machineType": "n1-standard-8", "acceleratorType": "NVIDIA_TESLA_V100", "acceleratorCount": 2}
+    assert [(pool["machineSpec"], pool["replicaCount"]) for pool in spec["workerPoolSpecs"]] == [(machine, 1)] * 2
+
+
+def test_skypilots_python_runs_a_task_that_launches_torch(cloud):
+    launch = "python -m torch.distributed.launch --use-env --nproc_per_node=1 --nnodes=$SKYPILOT_NUM_NODES"
+    launch += ' --node_rank=$SKYPILOT_NODE_RANK --master_addr=$(echo "$SKYPILOT_NODE_IPS" | head -n1) --master_port=$MASTER_PORT'
+    task = f"num_nodes: 2\nworkdir: examples\nsetup: |\n  cd ~\n  touch ready\nrun: |\n  ls ~/ready && {launch} all_reduce.py\n"
+    environ = {"FAKE_SKY_PATH": f"{environments.build('torch')}:/usr/bin:/bin"}
+    job = cloud.cli("submit", cloud.write("task.yaml", task), "--on", "skypilot", "--wait", env=environ)
+    assert job.exits(0).stdout.count("of 2: the sum is 1") == 2
+
+
+def test_our_package_installs_and_runs_beside_skypilot(box):
+    box.use(environments.build("skypilot"))
+    box.start("python", "-m", "pip", "check").exits(0)
+    box.cli("run", "--fork", "--workers", 1, "--", "true").exits(0)
+
+
+def test_the_table_agrees_with_the_real_clients_enum():
+    from google.cloud import aiplatform_v1
+
+    theirs = {kind.name for kind in aiplatform_v1.AcceleratorType if kind.name.startswith("NVIDIA")}
+    assert {entry.vertex for entry in accelerators.TABLE} == theirs - {"NVIDIA_TESLA_K80"}  # retired
+
+
+def machine_for(resources, extra=""):
+    spec = yaml.safe_load(request("vertex", f"run: x\nresources: {{{resources}}}\nvertex: {{image: i{extra}}}").text)
+    return spec["workerPoolSpecs"][0]["machineSpec"], spec.get("scheduling")
+
+
+@pytest.mark.parametrize(
+    "name", ["A100-80GB", "A100_80GIB", "NVIDIA_A100_80GB", "a100-80gb", "NVIDIA_TESLA_A100_80GIB", "A100 80G"]
+)
+def test_every_spelling_of_the_80_gb_a100_gets_its_own_enum_and_machine(name):
+    expected = {"machineType": "a2-ultragpu-2g", "acceleratorType": "NVIDIA_A100_80GB", "acceleratorCount": 2}
+    assert machine_for(f"accelerators: '{name}:2'", ", flex_start: true") == (expected, {"strategy": "FLEX_START"})
+
+
+@pytest.mark.parametrize(
+    ("resources", "machine"),
+    [
+        ("accelerators: 'A100:16'", "a2-megagpu-16g"),
+        ("accelerators: L4, cpus: 10+", "g2-standard-12"),
+        ("accelerators: L4, memory: 100+", "g2-standard-32"),
+        ("accelerators: 'V100:2', cpus: 16", "n1-standard-16"),
+        ("accelerators: 'V100:2', memory: 100", "n1-highmem-16"),
+        ("cpus: 8", "n1-standard-8"),
+    ],
+)
+def test_cpus_and_memory_choose_among_the_valid_machines(resources, machine):
+    assert machine_for(resources)[0]["machineType"] == machine
+
+
+@pytest.mark.parametrize(
+    ("resources", "words"),
+    [
+        ("accelerators: 'L4:3'", "counts of 1, 2, 4, 8, not 3"),
+        ("accelerators: Z9000", "A100, A100-80GB, L4"),
+        ("accelerators: V100, cpus: 16+", r"The valid ones are n1-standard-4 \(4 CPUs"),
+        ("accelerators: A100-80GB, instance_type: a2-highgpu-1g", "valid ones are a2-ultragpu-1g"),
+    ],
+)
+def test_an_impossible_machine_is_refused_with_the_valid_ones(resources, words):
+    with pytest.raises(BadInput, match=words):
+        machine_for(resources)
+
+
+def test_skypilot_is_detected_before_slurm():
+    environ = {"SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2", "SLURM_JOB_ID": "4"}
+    place = detect.locate(environ)
+    assert (place.platform, place.rank, place.size, place.leader[0]) == ("skypilot", 1, 2, "10.0.0.1")
+
+
+def test_a_restarted_replica_does_not_run_a_failed_command_again(box):
+    spec = {"cluster": {"chief": ["localhost:2222"]}, "task": {"type": "chief", "index": 0}}
+    environ = {"CLUSTER_SPEC": json.dumps(spec), "CLOUD_ML_JOB_ID": "7"}
+    for _ in range(2):
+        box.cli("run", "--mode", "per-node", "sh", "-c", "echo ran >> runs; exit 3", env=environ).exits(3)
+    assert (box.dir / "runs").read_text() == "ran\n"
+
+
+def test_vertex_nodes_may_arrive_apart_under_a_name_that_resolves_late(slurm, testbed):
+    cluster = {"workerpool0": ["primary-0:2222"], "workerpool1": ["worker-0:2222"]}
+    environ = {
+        "CURATOR_CLUSTER_SECRET": credentials.new_secret(),
+        "CLOUD_ML_JOB_ID": "7",
+        "BASE_JOB_DIR": "/scratch/late",
+    }
+    script = "print(*sorted(address.split(':')[1] for address in Client().nthreads()))"
+
+    def node(host, pool):
+        spec = {"cluster": cluster, "task": {"type": pool, "index": 0}, "open_ports": [3333]}
+        slurm.prefix = [testbed.program, "on", host]
+        return slurm.run(script, "--workers", 1, env={**environ, "CLUSTER_SPEC": json.dumps(spec)})
+
+    worker = node("n2", "workerpool1")
+    until(lambda: slurm.processes("]) pool"), "the early node")
+    primary = node("n1", "workerpool0").says("waiting for workerpool1-0 (rank 1) to arrive")
+    testbed.damaged = True
+    with (testbed.state / "hosts").open("a") as names:
+        names.write("10.77.0.1 primary-0\n")
+    assert primary.exits(0).stdout == "//10.77.0.1 //10.77.0.2\n"
+    worker.exits(0)

@@ -1,0 +1,124 @@
+"""A job with no command."""
+
+import re
+import shlex
+import stat
+
+import environments
+import pytest
+from harness import until
+
+# Talks to JupyterLab as a browser would: argv is the port, the token and what to do.
+BROWSER = """
+    import asyncio, http.client, uuid
+    from tornado.httpclient import HTTPRequest
+    from tornado.websocket import websocket_connect
+    port, token, action = sys.argv[1:4]
+    auth = {"Authorization": f"token {token}"}
+
+    def call(method, path, headers):
+        connection = http.client.HTTPConnection("localhost", int(port))
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+    async def run_notebook(path):
+        cells = json.loads(call("GET", f"/api/contents/{path}", auth)[1])["content"]["cells"]
+        kernel = json.loads(call("POST", "/api/kernels", auth)[1])["id"]
+        socket = await websocket_connect(HTTPRequest(f"ws://localhost:{port}/api/kernels/{kernel}/channels", headers=auth))
+        for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+            header = {"msg_id": uuid.uuid4().hex, "msg_type": "execute_request", "session": "s", "version": "5.3"}
+            content = {"code": cell["source"], "silent": False}
+            socket.write_message(json.dumps({"header": header, "parent_header": {}, "metadata": {}, "content": content, "channel": "shell"}))
+            while True:
+                message = json.loads(await socket.read_message())
+                assert message["msg_type"] != "error", message
+                print(message["content"].get("text", ""), end="")
+                if message["parent_header"].get("msg_id") == header["msg_id"] and message["content"].get("execution_state") == "idle":
+                    break
+
+    if action == "quit":
+        call("POST", "/api/shutdown", auth)
+    elif action.endswith(".ipynb"):
+        asyncio.run(run_notebook(action))
+    else:
+        print(call("GET", action, auth)[0], call("GET", action, {})[0], call("GET", action, {"Authorization": "token x"})[0])
+"""
+
+
+def test_the_notebook_script_serves_jupyter_and_the_dashboard_through_one_tunnel(slurm, testbed):
+    slurm.copy("scripts", "examples")
+    number = slurm.queue("scripts/start-distributed-notebook.sh", env={"SCRIPT_COMMAND": "exit 9"})
+    slurm.batch_says("to end the job")
+    output = slurm.batch_output
+    tunnel = re.search(r"on your laptop: (ssh .*)", output)[1]
+    port = re.search(r"http://localhost:(\d+)/lab\n", output)[1]
+    dashboard = re.search(rf"http://localhost:{port}(/proxy/\d+/status)", output)[1]
+    shown = slurm.cli("status", number).exits(0).stdout
+    token = re.search(rf"http://localhost:{port}/lab\?token=(\w+)", shown)[1]
+    assert tunnel in shown
+    assert "SCHEDULER_ADDRESS=tls://10.77.0.1:" in output
+    assert stat.S_IMODE(next(slurm.job.rglob("token")).stat().st_mode) == 0o600
+    assert not [process for process in slurm.processes() if token in " ".join(process.cmdline())]
+    as_nobody = ["setpriv", "--reuid", "nobody", "env", f"PATH={slurm.environ['PATH']}"]
+    to_others = testbed("run", *as_nobody, "curator-cluster", "status", slurm.job)
+    assert "/lab\n" in to_others
+    assert token not in to_others
+
+    ssh = slurm.start(*shlex.split(tunnel))
+    until(lambda: f":{port} " in testbed("run", "ss", "-Hltn"), "the tunnel")
+    browser = ["python", slurm.script(BROWSER), port, token]
+    assert slurm.start(*browser, "/api/contents").exits(0).stdout == "200 403 403\n"
+    assert slurm.start(*browser, dashboard).exits(0).stdout == "200 302 302\n"  # to the login page
+    slurm.start(*browser, "examples/notebook.ipynb").exits(0).says("tasks ran on n1 n2")
+    for process in slurm.processes("ssh "):
+        process.kill()
+    assert ssh.code != 0
+
+    slurm.cli("stop", number).exits(0)
+    assert testbed.ended_job(number) == ("COMPLETED", 0)
+    assert token not in slurm.batch_output + slurm.logs()
+    assert "Traceback" not in slurm.logs()
+    slurm.ended("succeeded", 0, "stop")
+
+
+def test_quitting_jupyter_ends_the_job_and_no_configuration_turns_its_token_off(box):
+    box.write("config/jupyter_server_config.py", "c.ServerApp.token = c.IdentityProvider.token = ''")
+    box.write("config/jupyter_lab_config.py", "c.NotebookApp.token = ''")
+    box.write("my notebooks/seen.txt", "")
+    job = box.cli("run", env={"JUPYTER_CONFIG_DIR": box.dir / "config", "BASE_DIR": "my notebooks"}).says(
+        "to end the job"
+    )
+    notebook = box.cli("status", "--json").json()["notebook"]
+    browser = ["python", box.script(BROWSER), notebook["port"], notebook["token"]]
+    assert box.start(*browser, "/api/contents/seen.txt").exits(0).stdout == "200 403 403\n"
+    box.start(*browser, "quit").exits(0)
+    assert "ssh " not in job.exits(0).stderr
+    box.ended("succeeded", 0, "quitting JupyterLab")
+
+
+def test_a_taken_notebook_port_fails_the_job(box):
+    import socket
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        box.cli("run", "--notebook-port", taken.getsockname()[1]).exits(125).says("already in use")
+    box.ended("failed", 125, "JupyterLab")
+
+
+@pytest.mark.parametrize("jupyter", [True, False])
+def test_an_idle_job_gives_its_nodes_back(box, jupyter):
+    if not jupyter:
+        box.use(environments.build("skypilot"))
+    box.cli("run", "--idle-timeout", 2).exits(0)
+    box.ended("succeeded", 0, "idleness")
+
+
+def test_without_jupyter_the_cluster_serves_clients_until_the_marker_is_touched(box):
+    box.use(environments.build("skypilot"))  # any environment without the notebook extra
+    job = box.cli("run").says("curator_cluster.connect(")
+    assert "pip install 'curator-cluster[notebook]'" in job.stderr
+    script = "import curator_cluster; print(curator_cluster.connect().submit(abs, -2).result())"
+    assert box.start("python", "-c", script).exits(0).stdout == "2\n"
+    (box.job / "logs/done.txt").touch()
+    job.exits(0)
+    box.ended("succeeded", 0, "by hand")

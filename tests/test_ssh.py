@@ -1,0 +1,263 @@
+"""SSH fleets, over the testbed's real sshd. Each host's /scratch is its own."""
+
+import json
+import re
+import signal
+from collections import Counter
+
+import environments
+import pytest
+from harness import HOLDING, ROOT, LoginSandbox, until
+
+from curator_cluster.platforms import shaping
+
+# Sends to the other rank for three seconds, over the job's network and over the other one.
+RATE = """
+    import socket
+    peer = os.environ["SKYPILOT_NODE_IPS"].split()[1]
+    if os.environ["RANK"] == "1":
+        server = socket.create_server(("", 5001))
+        open(sys.argv[1], "w")
+        for _ in range(2):
+            connection, total, began = server.accept()[0], 0, time.monotonic()
+            while data := connection.recv(2**20):
+                total += len(data)
+            print("measured", total * 8 / (time.monotonic() - began))
+    else:
+        hold(sys.argv[1])
+        for address in (peer, peer.replace("10.78", "10.77")):
+            with socket.create_connection((address, 5001)) as connection:
+                connection.sendall(bytes(6_000_000))
+"""
+
+
+@pytest.fixture
+def fleet(testbed):
+    """As root, who may shape. The hosts' Python has the libraries but not our package."""
+    sandbox = LoginSandbox(testbed, environments.build("site"), "run")
+    yield sandbox
+    sandbox.close()
+
+
+def job_file(sandbox, hosts=("n1", "n2"), ssh=(), python="dependencies", envs=(), **content):
+    section = {"python": str(environments.build(python) / "python"), "directory": "/scratch/jobs", **dict(ssh)}
+    section |= {} if "hosts_file" in section else {"hosts": list(hosts)}
+    tagged = {name: sandbox.environ[name] for name in ("TEST_TAG", "TMPDIR")}
+    return sandbox.write("job.yaml", json.dumps({**content, "envs": {**tagged, **dict(envs)}, "ssh": section}))
+
+
+def nothing_is_left(testbed):
+    until(lambda: not testbed("leftovers"), lambda: testbed("leftovers"))
+    for host in ("n1", "n2", "n3"):
+        assert "htb" not in testbed("on", host, "tc", "qdisc", "show")
+
+
+def test_a_dask_job_runs_on_three_hosts_that_share_nothing_and_lack_our_package(slurm, testbed):
+    slurm.copy("examples")
+    slurm.write("examples/.git/large", "")
+    slurm.write("stop words.txt", "copied")
+    run = 'python count_unique.py && cat "/scratch/data/a b.txt" && ls -a'
+    mounts = {"/scratch/data/a b.txt": "stop words.txt"}
+    file = job_file(
+        slurm,
+        ["n1", "hpcuser@n2:22", "n3"],
+        {"jump": "login", "directory": "/scratch/own"},
+        workdir="examples",
+        run=run,
+        cluster={},
+        file_mounts=mounts,
+    )
+    job = slurm.cli("submit", file, "--wait").exits(0)
+    assert "8450 unique documents, from 3 nodes\ncopied" in job.stdout
+    assert ".git" not in job.stdout
+    assert all("Registered to" in (slurm.job / f"logs/worker_{rank}-0.log").read_text() for rank in range(3))
+    assert not list(slurm.job.rglob("key.pem"))
+    slurm.ended("succeeded", 0)
+    slurm.cli("report").exits(0)
+    nothing_is_left(testbed)
+
+
+def test_a_shuffled_per_gpu_job_on_uneven_hosts_completes_an_all_reduce(fleet):
+    fleet.copy("examples")
+    fleet.write("examples/train.sh", 'echo "args $* on $(hostname)"; exec python all_reduce.py')
+    hosts = [{"host": "n1", "gpus": 1, "address": "10.78.0.1"}, {"host": "n2", "gpus": 3, "address": "10.78.0.2"}]
+    run = "bash train.sh $MASTER_ADDR $WORLD_SIZE $RANK $LOCAL_RANK"
+    file = job_file(
+        fleet, hosts, python="torch", workdir="examples", run=run, cluster={"mode": "per-gpu", "rank_map": 7}
+    )
+    table = re.findall(r"^(\d) +(n\d) +(\d)", fleet.cli("submit", file, "--dry-run").exits(0).stdout, re.MULTILINE)
+    assert table == [("0", "n1", "0"), ("1", "n2", "1"), ("2", "n2", "0"), ("3", "n2", "2")]
+    fleet.cli("submit", file, "--wait").exits(0)
+    for rank, host, gpu in table:
+        log = (fleet.job / f"logs/rank_{rank}.log").read_text()
+        assert f"args 10.78.0.1 4 {rank} {gpu} on {host}" in log
+        assert "the sum is 6" in log
+
+
+def test_all_bad_hosts_are_named_together_and_nothing_starts(slurm, testbed):
+    hosts = ["n1", {"host": "n2", "port": 2200}, "nobody@n3", {"host": "login", "gpus": 1}]
+    job = slurm.cli("submit", job_file(slurm, hosts, run="touch /scratch/ran", cluster={"mode": "per-gpu"})).exits(2)
+    assert "3 of 4 hosts cannot run the job: n1, n2, n3" in job.stderr
+    for words in ("n1: it has no GPU", "n2: ssh: connect to host n2 port 2200: Connection refused", "n3: "):
+        assert words in job.stderr
+    slurm.cli("submit", job_file(slurm, python="empty", run="true", cluster={})).exits(2).says(
+        "-m pip install 'click' 'cryptography' 'psutil' 'dask[distributed]'"
+    )
+    slurm.cli("submit", job_file(slurm, ssh={"python": "python9"}, run="true")).exits(2).says("Set ssh.python")
+    assert not list(testbed.state.glob("*/scratch/ran"))
+    nothing_is_left(testbed)
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "calls"), [("kex_exchange_identification: closed", 0, 3), ("Permission denied", 2, 1)]
+)
+def test_only_dropped_handshakes_are_retried_and_secrets_stay_off_the_command_line(fleet, error, code, calls):
+    wrapper = f"""\
+        #!/bin/sh
+        echo "$*" >> calls
+        if [ $(wc -l < calls) -le 2 ]; then echo '{error}' >&2; exit 255; fi
+        exec /usr/bin/ssh "$@"
+    """
+    fleet.write("bin/ssh", wrapper).chmod(0o755)
+    fleet.use(fleet.dir / "bin")
+    fleet.write("config", f"Host alias\n  HostName n3\nInclude {fleet.testbed.state}/ssh_config\n")
+    section = {
+        "config": "config",
+        "key": str(fleet.testbed.state / "user_key"),
+        "user": "hpcuser",
+        "directory": "/scratch/own",
+    }
+    file = job_file(
+        fleet,
+        ["alias"],
+        section,
+        run='test "$TOKEN $(hostname) $USER" = "s3cret n3 hpcuser"',
+        secrets={"TOKEN": "s3cret"},
+    )
+    fleet.cli("submit", file, "--wait").exits(code)
+    made = (fleet.dir / "calls").read_text()
+    assert (made.count("\n"), "s3cret" in made) == (calls, False)
+
+
+def test_without_wait_the_job_outlives_the_launcher_and_is_found_again(fleet, testbed):
+    file = job_file(fleet, run=f"python {fleet.script(HOLDING)}", cluster={"workers": 1})
+    fleet.cli("submit", file).exits(0)
+    assert "ssh " not in testbed("run", "ps", "-eo", "args")
+    until(lambda: "holding" in fleet.cli("logs", "--role", "output").exits(0).stdout, "the command")
+    seen = fleet.cli("status", "--json").json()
+    assert (seen["state"], [node["name"] for node in seen["nodes"]]) == ("running", ["n1", "n2"])
+    fleet.cli("exec", "--", "python", fleet.script("sys.exit(Client().submit(abs, -5).result())")).exits(5)
+    fleet.cli("stop").exits(0)
+    fleet.ended("interrupted", 143, "stop")
+    nothing_is_left(testbed)
+
+
+def test_ctrl_c_detaches(fleet, testbed):
+    run = f"echo going; until [ -e {fleet.dir}/release ]; do sleep 0.1; done"
+    job = fleet.cli("submit", job_file(fleet, run=run), "--wait").says("going")
+    fleet.processes("curator-cluster submit")[-1].send_signal(signal.SIGINT)
+    job.exits(130).says("To end it")
+    fleet.release()
+    fleet.cli("logs", "-f").exits(0)
+    fleet.ended("succeeded", 0)
+
+
+@pytest.mark.parametrize("victim", ["launcher", "agents"])
+def test_a_kill_leaves_no_process_and_no_shaping(fleet, testbed, victim):
+    file = job_file(fleet, ssh={"network": {"rate_gbit": 1}}, run="echo going; sleep 999")
+    fleet.cli("submit", file, "--wait").says("[rank 1] going")
+    assert "htb cc1:" in testbed("on", "n2", "tc", "qdisc", "show")
+    agents = [process.parent() for process in fleet.processes("curator_cluster.zip run")]
+    agents = [process for process in agents if "ssh_agent" in " ".join(process.cmdline())]
+    assert len(agents) == 2
+    for process in fleet.processes("curator-cluster submit") if victim == "launcher" else agents:
+        process.kill()
+    nothing_is_left(testbed)
+    assert fleet.cli("status", "--json").json()["state"] == "interrupted"
+
+
+def test_a_lost_host_ends_the_job_everywhere(fleet, testbed):
+    file = job_file(fleet, run="echo going; sleep 999", cluster={"mode": "per-node", "silence_timeout": 8})
+    job = fleet.cli("submit", file, "--wait").says("[rank 1] going")
+    testbed("cut", "n2")
+    job.exits(125)
+    fleet.ended("failed", 125, "n2 (rank 1) fell silent")
+
+
+def test_a_fault_on_rank_0_reaches_hosts_that_are_on_their_own(fleet, testbed):
+    fleet.cli("submit", job_file(fleet, run="true", cluster={"interface": "ib9"})).exits(0)
+    nothing_is_left(testbed)
+    assert fleet.cli("status", "--json").json()["exit_code"] == 2
+
+
+def test_only_the_link_between_two_sites_is_shaped(fleet, testbed):
+    """The rate itself is measured in benchmarks/fleet.py. Here the kernel's own counters bear witness."""
+    hosts = [{"host": f"n{n}", "address": f"10.78.0.{n}", "site": site} for n, site in ((1, "Tokyo"), (2, "ohio"))]
+    network = {"links": [{"sites": ["tokyo", "Ohio"], "rate_gbit": 0.05}]}
+    run = f"python {fleet.script(RATE)} {fleet.dir}/up && /usr/sbin/tc -s class show dev ib0 && /usr/sbin/tc qdisc show dev eth0"
+    fleet.cli("submit", job_file(fleet, hosts, {"network": network}, run=run), "--wait").exits(0)
+    shown = (fleet.job / "logs/rank_0.log").read_text()
+    assert "rate 50Mbit ceil 50Mbit" in shown
+    assert 6_000_000 < int(re.search(r"Sent (\d+) bytes", shown)[1]) < 7_000_000
+    assert "htb" not in shown.splitlines()[-1]
+    slow = float(re.search(r"measured (\S+)", (fleet.job / "logs/rank_1.log").read_text())[1])
+    assert slow < 0.05e9 * 2  # a busy machine can only make it slower
+    nothing_is_left(testbed)
+
+
+def test_shaping_is_refused_before_the_job_where_it_cannot_be_done(fleet, testbed):
+    def submit(network, **ssh):
+        return fleet.cli("submit", job_file(fleet, ssh={"network": network, **ssh}, run="touch /scratch/ran"), "--wait")
+
+    submit({"rate_gbit": 1}, user="hpcuser", directory="/scratch/own").exits(2).says("shaping needs root, or sudo")
+    if "netem" not in testbed("run", "sh", "-c", "unshare -n sh -c 'tc qdisc add dev lo root netem; tc qdisc' 2>&1"):
+        submit({"delay_ms": 10}).exits(2).says("its kernel has no netem")
+    testbed.damaged = True
+    testbed(
+        "on",
+        "n2",
+        *[
+            "tc",
+            "qdisc",
+            "add",
+            "dev",
+            "eth0",
+            "root",
+            "handle",
+            "1:",
+            "tbf",
+            "rate",
+            "1gbit",
+            "burst",
+            "1mb",
+            "latency",
+            "1s",
+        ],
+    )
+    submit({"rate_gbit": 1}).exits(2).says("n2: eth0 already has a tbf qdisc that is not ours")
+    assert "tbf" in testbed("on", "n2", "tc", "qdisc", "show")
+    assert not list(testbed.state.glob("*/scratch/ran"))
+
+
+def test_the_delay_commands_read_as_they_should():
+    assert shaping.commands("ens3", {"10.0.0.2": (96, 0.523), "10.0.0.3": (0, 2)}) == [
+        "qdisc add dev ens3 root handle cc1: htb",
+        "filter add dev ens3 parent cc1: protocol ip prio 1 u32 match ip sport 22 0xffff flowid cc1:0",
+        "class add dev ens3 parent cc1: classid cc1:1 htb rate 523000000bit burst 131072 cburst 131072 quantum 60000",
+        "qdisc add dev ens3 parent cc1:1 netem delay 96000us limit 8368",
+        "filter add dev ens3 parent cc1: protocol ip prio 2 u32 match ip dst 10.0.0.2/32 flowid cc1:1",
+        "class add dev ens3 parent cc1: classid cc1:2 htb rate 2000000000bit burst 250000 cburst 250000 quantum 60000",
+        "filter add dev ens3 parent cc1: protocol ip prio 2 u32 match ip dst 10.0.0.3/32 flowid cc1:2",
+    ]
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("8x8", {8: 8}), ("40-hosts", {1: 32, 4: 8}), ("8-regions", {8: 8})])
+def test_the_example_fleets_give_64_ranks(box, name, sizes):
+    box.copy("examples")
+    shown = box.cli("submit", ROOT / f"examples/jobs/ssh-{name}.yaml", "--dry-run").exits(0).stdout
+    rows = re.findall(r"^(\d+) +(\S+) +\d", shown, re.MULTILINE)
+    assert [int(rank) for rank, _ in rows] == list(range(64))
+    assert Counter(Counter(host for _, host in rows).values()) == sizes
+    if name == "8-regions":
+        assert len(re.findall(r"^[a-z]+ +[a-z]+ +\d+ +[\d.]+$", shown, re.MULTILINE)) == 28
+        assert re.search(r"^oregon +tokyo +96 +0.523$", shown, re.MULTILINE)
