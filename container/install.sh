@@ -17,3 +17,9 @@ pins=$(mktemp)
 "$python" -m pip list --format=freeze | grep -iE '^(dask|distributed|rapids.dask.dependency|numpy|pandas|pyarrow)==' >"$pins" || true
 "$python" -m pip install --no-cache-dir --constraint "$pins" "$1${2:+[$2]}"
 rm "$pins"
+
+# NumPy's wheels need it, and a minimal Debian has none.
+if ! "$python" -c 'import ctypes; ctypes.CDLL("libstdc++.so.6")' 2>/dev/null; then
+  { apt-get update && apt-get install -y --no-install-recommends libstdc++6; } ||
+    echo "warning: this image lacks libstdc++, so NumPy and pandas will not load: add it to the base" >&2
+fi

@@ -11,7 +11,7 @@ from curator_cluster import values
 from curator_cluster.job import INSIDE, Layout
 from curator_cluster.placement import Placement
 from curator_cluster.plan import Plan
-from curator_cluster.settings import PREFIX, SETTINGS, Settings
+from curator_cluster.settings import PREFIX, SECRET_ENV, SETTINGS, Settings
 
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
 STEP = "CURATOR_CLUSTER_STEP"
@@ -87,7 +87,8 @@ def for_job(settings: Settings, place: Placement, layout: Layout, environ: Mappi
     added["WORKER_LOG"] = str(layout.worker_log(place.rank))
     if deadline := settings.deadline or place.deadline:
         added[SETTINGS["deadline"].variables[0]] = str(deadline)
-    return {**(settings.env or {}), **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
+    secrets = values.variables(environ.get(SECRET_ENV, "{}"))
+    return {**(settings.env or {}), **secrets, **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
 
 
 def for_security(protocol: str, key_file: Path) -> dict[str, str]:

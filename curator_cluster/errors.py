@@ -76,3 +76,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     spellings = {name.lower(): name for name in known}
     near = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f"did you mean {spellings[near[0]]}?" if near else f"use one of {', '.join(spellings.values())}."
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """An error and all that lie behind it. Dask wraps the real one twice on its way from a worker."""
+    chain = [error]
+    while cause := chain[-1].__cause__:
+        chain.append(cause)
+    return chain
+
+
+def in_brief(error: BaseException) -> str:
+    root = causes(error)[-1]
+    return " ".join(f"{type(root).__name__}: {root}".split())[:300].rstrip(".")

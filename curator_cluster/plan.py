@@ -173,7 +173,8 @@ def _device(settings: Settings, place: Placement, machine: Machine) -> tuple[str
 
 def shell(script: str) -> list[str]:
     """A warning signal goes to the whole group. The trap keeps it from killing the shell around a script."""
-    return [shutil.which("bash") or "sh", "-c", "trap : USR1 USR2; " + script]
+    bash = shutil.which("bash")  # under ssh, it would read ~/.bashrc again and undo the job's PATH
+    return [*([bash, "--norc"] if bash else ["sh"]), "-c", "trap : USR1 USR2; " + script]
 
 
 def command_line(settings: Settings, scheduler_file: Path, device: str) -> list[str]:

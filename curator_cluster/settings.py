@@ -16,7 +16,8 @@ from curator_cluster import values
 from curator_cluster.values import Size, boolean, choice, clean, names, or_auto, seconds, size, whole
 
 PREFIX = "CURATOR_CLUSTER_"
-OTHER_VARIABLES = ("ADDED", "JOB", "PLACEMENT", "PYTHON", "SECRET", "STEP", "VERTEX_ENDPOINT")
+SECRET_ENV = PREFIX + "SECRET_ENV"  # like `env`, for a job file's `secrets`
+OTHER_VARIABLES = ("ADDED", "JOB", "PLACEMENT", "PYTHON", "SECRET", "SECRET_ENV", "STEP", "VERTEX_ENDPOINT")
 LONGEST_VALUE = 100_000
 MOST_WORKERS = 4096
 

@@ -188,7 +188,7 @@ def parsed_by_skypilot(cloud, content):
 
 def test_a_vertex_file_converts_to_a_task_that_skypilot_accepts(cloud):
     task = parsed_by_skypilot(cloud, AS_MAPPING)
-    machine = {"infra": "gcp", "instance_type": "n1-standard-16", "accelerators": "V100:2"}
+    machine = {"infra": "gcp", "cpus": "16+", "memory": "60+", "accelerators": "V100:2"}
     assert task["resources"] == {**machine, "image_id": "docker:example.com/train:1"}
     assert task["file_mounts"]["/gcs/my-bucket"] == {"source": "gs://my-bucket", "mode": "MOUNT"}
     assert task["envs"] == {"GREETING": "hello"}

@@ -25,10 +25,10 @@ def shell(*words):
 
 def build(image, work):
     buildah = ["buildah", "--root", work / "store", "--runroot", work / "run"]
-    with environments.stale(CACHE / "debian.stamp", "bookworm") as needed:
+    with environments.stale(CACHE / "debian.stamp", "bookworm with libstdc++") as needed:
         if needed:
             sources = [p for p in ("/etc/apt/sources.list.d/debian.sources",) if os.path.exists(p)]
-            packages = "--include=python3,python3-venv,ca-certificates"
+            packages = "--include=python3,python3-venv,ca-certificates,libstdc++6"
             shell("mmdebstrap", "--variant=essential", packages, "bookworm", CACHE / "debian.tar", *sources)
     base = shell(*buildah, "from", "scratch")
     shell(*buildah, "add", base, CACHE / "debian.tar", "/")

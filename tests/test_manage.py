@@ -40,7 +40,7 @@ def test_a_live_job_can_be_seen_joined_and_stopped(box):
 
 
 def test_exec_reruns_an_edited_script_on_the_live_cluster(box):
-    box.run(HOLDING).says("holding")
+    box.run(HOLDING, "--workers", 1).says("holding")
     script = box.script("import rule; sys.exit(Client().submit(rule.code).result())", "later/main.py")
     box.write("later/rule.py", "def code(): return 3")
     box.cli("exec", "--", "python", script).exits(3)
@@ -74,7 +74,7 @@ def test_connect_waits_for_a_job_that_is_queued(slurm, testbed):
         process.suspend()
     for process in slurm.processes():
         process.kill()
-    testbed.ended_job(number)
+    until(lambda: not testbed("run", "squeue", "--noheader"), "Slurm to finish with the job")
     assert slurm.cli("status", number, "--json").json()["state"] == "killed"
 
 

@@ -40,7 +40,11 @@ def fleet(testbed):
 
 
 def job_file(sandbox, hosts=("n1", "n2"), ssh=(), python="dependencies", envs=(), **content):
-    section = {"python": str(environments.build(python) / "python"), "directory": "/scratch/jobs", **dict(ssh)}
+    section = {
+        "python": str(environments.build(python) / "python"),
+        "directory": f"/scratch/{sandbox.dir.name}",
+        **dict(ssh),
+    }
     section |= {} if "hosts_file" in section else {"hosts": list(hosts)}
     tagged = {name: sandbox.environ[name] for name in ("TEST_TAG", "TMPDIR")}
     return sandbox.write("job.yaml", json.dumps({**content, "envs": {**tagged, **dict(envs)}, "ssh": section}))
@@ -61,7 +65,7 @@ def test_a_dask_job_runs_on_three_hosts_that_share_nothing_and_lack_our_package(
     file = job_file(
         slurm,
         ["n1", "hpcuser@n2:22", "n3"],
-        {"jump": "login", "directory": "/scratch/own"},
+        {"jump": "login"},
         workdir="examples",
         run=run,
         cluster={},
@@ -114,7 +118,7 @@ def test_all_bad_hosts_are_named_together_and_nothing_starts(slurm, testbed):
 def test_only_dropped_handshakes_are_retried_and_secrets_stay_off_the_command_line(fleet, error, code, calls):
     wrapper = f"""\
         #!/bin/sh
-        echo "$*" >> calls
+        printf '%s\\n' "$*" >> calls
         if [ $(wc -l < calls) -le 2 ]; then echo '{error}' >&2; exit 255; fi
         exec /usr/bin/ssh "$@"
     """
@@ -125,7 +129,6 @@ def test_only_dropped_handshakes_are_retried_and_secrets_stay_off_the_command_li
         "config": "config",
         "key": str(fleet.testbed.state / "user_key"),
         "user": "hpcuser",
-        "directory": "/scratch/own",
     }
     file = job_file(
         fleet,
@@ -167,8 +170,8 @@ def test_a_kill_leaves_no_process_and_no_shaping(fleet, testbed, victim):
     file = job_file(fleet, ssh={"network": {"rate_gbit": 1}}, run="echo going; sleep 999")
     fleet.cli("submit", file, "--wait").says("[rank 1] going")
     assert "htb cc1:" in testbed("on", "n2", "tc", "qdisc", "show")
-    agents = [process.parent() for process in fleet.processes("curator_cluster.zip run")]
-    agents = [process for process in agents if "ssh_agent" in " ".join(process.cmdline())]
+    ancestors = {parent for process in fleet.processes("sleep 999") for parent in process.parents()}
+    agents = [process for process in ancestors if "ssh_agent" in " ".join(process.cmdline())]
     assert len(agents) == 2
     for process in fleet.processes("curator-cluster submit") if victim == "launcher" else agents:
         process.kill()
@@ -209,7 +212,7 @@ def test_shaping_is_refused_before_the_job_where_it_cannot_be_done(fleet, testbe
     def submit(network, **ssh):
         return fleet.cli("submit", job_file(fleet, ssh={"network": network, **ssh}, run="touch /scratch/ran"), "--wait")
 
-    submit({"rate_gbit": 1}, user="hpcuser", directory="/scratch/own").exits(2).says("shaping needs root, or sudo")
+    submit({"rate_gbit": 1}, user="hpcuser").exits(2).says("shaping needs root, or sudo")
     if "netem" not in testbed("run", "sh", "-c", "unshare -n sh -c 'tc qdisc add dev lo root netem; tc qdisc' 2>&1"):
         submit({"delay_ms": 10}).exits(2).says("its kernel has no netem")
     testbed.damaged = True

@@ -151,9 +151,9 @@ def test_submitting_from_inside_a_job_leaks_nothing_of_it(slurm):
 def test_a_job_that_outlasts_its_limit_is_warned_and_requeued_a_bounded_number_of_times(slurm, testbed, second, code):
     slurm.copy("examples")
     run = f'python examples/resumable.py "$([ -n "$SLURM_RESTART_COUNT" ] && echo {second} || echo 999)"'
-    job = slurm.cli("submit", job_file(slurm, run=run, slurm={"time": 2, "warn_before": 100, "requeue": 1}), "--wait")
+    job = slurm.cli("submit", job_file(slurm, run=run, slurm={"time": 2, "warn_before": 110, "requeue": 1}), "--wait")
     saved = re.search(r"warned; saved at step (\d+)", job.exits(code).stdout)[1]
-    assert re.findall(r"starting at step (\d+), with \d+ s left", job.stdout) == ["0", saved]
+    assert re.findall(r"^starting at step (\d+), with \d+ s left", job.stdout, re.MULTILINE) == ["0", saved]
     assert ("finished all" in job.stdout) == (code == 0)
     assert ("not requeued: slurm.requeue allows 1" in job.stdout) == (code != 0)
     slurm.ended("interrupted" if code else "succeeded", code)

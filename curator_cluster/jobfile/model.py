@@ -86,6 +86,10 @@ class JobFile:
                 raise BadInput(f"{self.path}: {key} is over the limit of {settings.LONGEST_VALUE} bytes: use a file.")
         return {settings.PREFIX + name.upper(): v for name, v in chosen.items() if v and name not in without}
 
+    def secret_variables(self) -> dict[str, str]:
+        """`secrets`, apart from the rest so that they stay out of scripts and dry runs."""
+        return {settings.SECRET_ENV: json.dumps(self.secrets)} if self.secrets else {}
+
     def unhonoured(self, platform: str, honoured: Collection[str]) -> list[str]:
         return [
             f"{item.where}{platform} cannot honour {key}, so it is ignored."

@@ -30,18 +30,17 @@ class Log:
 def of(job: Job) -> list[Log]:
     state = job.state()
     node_of = {rank: node["rank"] for node in state.get("nodes", ()) for rank in node.get("ranks", ())}
-    found = [
-        Log(job.output, "output", 0),
-        Log(job.log_dir / state.get("scheduler_log", "scheduler.log"), "scheduler", 0),
-    ]
-    found.append(Log(job.log_dir / "jupyter.log", "jupyter", 0))
+    scheduler = Log(job.log_dir / state.get("scheduler_log", "scheduler.log"), "scheduler", 0)
     numbered = []
     for path in job.log_dir.glob("*_*.log"):
         role, _, number = path.stem.removesuffix("-0").partition("_")
         if role in ROLES and number.isdecimal():
             node = node_of.get(int(number), 0) if role == "rank" else int(number)
             numbered.append((ROLES.index(role), int(number), Log(path, role, node)))
-    return [log for log in found if log.path.is_file()] + [log for *_, log in sorted(numbered, key=lambda n: n[:2])]
+    numbered.sort(key=lambda entry: entry[:2])
+    # Rank 0's output comes last, because it ends with the verdict.
+    found = [scheduler, Log(job.log_dir / "jupyter.log", "jupyter", 0), *(log for *_, log in numbered)]
+    return [log for log in (*found, Log(job.output, "output", 0)) if log.path.is_file()]
 
 
 class Printer:

@@ -76,6 +76,9 @@ def look(job: Job, known: Standing | None = None) -> View:
             facts = job.state()
     if outcome := outcome_of(job.marker()):
         return View(outcome.state, outcome.reason, outcome, facts, settled=known.state != "running")
+    if known.state == "unknown" and facts.get("platform") == "slurm" and shutil.which("squeue"):
+        asked = slurm.standing(facts["job_id"])  # it came by plain sbatch, so there is no record to go by
+        known = Standing("ended", asked.reason) if asked.state == "ended" else known
     if known.outcome:
         return View(known.outcome.state, known.outcome.reason, known.outcome, facts, settled=True)
     age = time.time() - facts.get("updated", time.time())
@@ -83,7 +86,8 @@ def look(job: Job, known: Standing | None = None) -> View:
     vanished = not remote and (age > STALE_AFTER or (refused and facts["phase"] in ("starting", "running")))
     if known.state == "ended" or (vanished and known.state != "running"):
         last = f", last seen {text.duration(age)} ago" if facts else f": see {job.output}"
-        outcome = cluster_failed(f"the job was killed before it could write its marker{last}.")
+        why = f" ({known.reason})" if known.state == "ended" and known.reason else ""
+        outcome = cluster_failed(f"the job was killed before it could write its marker{why}{last}.")
         return View("killed", outcome.reason, outcome, facts, settled=True)
     if known.state == "unknown" and known.reason and (remote or not facts):
         return View("unknown", known.reason, facts=facts)

@@ -61,11 +61,7 @@ class Helper:
     async def _listen(self) -> None:
         while message := await self.link.receive():
             if message["op"] == "failed":
-                detail = await self.log.quote() if message.get("quote") else ""
-                raise Problem(
-                    f"{message['reason']} Its log is {self.log.path}." if not detail else message["reason"],
-                    detail,
-                )
+                raise Problem(message["reason"], await self.log.quote() if message.get("quote") else "")
             if not self._first[message["op"]].done():
                 self._first[message["op"]].set_result(message)
             if handler := self.handlers.get(message["op"]):

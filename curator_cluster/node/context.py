@@ -104,12 +104,10 @@ class Log:
         except OSError as error:
             raise Problem(f"cannot write {path} ({error.strerror}): free space there, or move LOGDIR.") from None
 
-    async def quote(self, *, tracebacks: bool = True) -> str:
+    async def quote(self) -> str:
         with contextlib.suppress(asyncio.TimeoutError):
-            lines = await asyncio.wait_for(off_loop(files.tail, self.path, self.start), 2)
-            if not tracebacks:
-                lines = [line for line in lines if not line.startswith((" ", "Traceback"))]
-            return "\n".join([f"the end of {self.path}:", *(f"  | {line}" for line in lines)]) if lines else ""
+            if lines := await asyncio.wait_for(off_loop(files.tail, self.path, self.start), 2):
+                return "\n".join([f"the end of {self.path}:", *(f"  | {line}" for line in lines)])
         return ""
 
 

@@ -17,7 +17,7 @@ from curator_cluster.node.record import Record
 from curator_cluster.node.scratch import Scratch
 from curator_cluster.node.supervisor import Supervisor
 from curator_cluster.placement import Placement
-from curator_cluster.settings import Settings
+from curator_cluster.settings import SECRET_ENV, Settings
 
 LAST_RESORT = 90  # seconds after the grace period at which the guard kills a node that will not end
 
@@ -31,6 +31,7 @@ def run(settings: Settings, place: Placement, environ: Mapping[str, str]) -> int
             os.sched_setaffinity(0, place.cpu_set)
     layout = Layout.of(settings, place)
     job_environ = {**environ, **environment.for_job(settings, place, layout, environ)}
+    job_environ.pop(SECRET_ENV, None)
     try:
         scratch = Scratch.create(settings, layout, job_environ)
     except Problem as problem:

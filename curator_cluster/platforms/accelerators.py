@@ -85,6 +85,7 @@ def _bare(name: str) -> str:
     return re.sub(r"(?<=\d)GI?B?$", "GB", re.sub(r"NVIDIA|TESLA|[^A-Z0-9]", "", name.upper()))
 
 
+MACHINES = {m.name: m for ms in (WITHOUT_GPUS, *(ms for e in TABLE for ms in e.machines.values())) for m in ms}
 _BY_SPELLING = {_bare(s): entry for entry in TABLE for s in (entry.name, entry.vertex, *entry.spellings)}
 
 

@@ -35,7 +35,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
 
     def send(_: Sending) -> None:
         job.save({"id": name})
-        base.detach(words, job, {**environ, **spec.secrets, **variables})
+        base.detach(words, job, {**environ, **spec.secret_variables(), **variables})
 
     script = "\n".join([*base.exports(variables), f"exec {shlex.join(words)}", ""])
     return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []))

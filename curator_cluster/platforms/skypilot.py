@@ -119,6 +119,9 @@ def _from_vertex(spec: JobFile) -> Json:
     resources: Json = {key: item.plain() for key, item in spec.resources.items() if key != "accelerators"}
     if spec.accelerator:
         spec.resources["accelerators"].parse(lambda typed: accelerators.named(typed, spec.gpus))
+    if machine := accelerators.MACHINES.get(resources.get("instance_type", "")):
+        del resources["instance_type"]  # by its size, so that SkyPilot may take an equal one that has room
+        resources |= {"cpus": f"{machine.cpus}+", "memory": f"{int(machine.memory)}+"}
     if not spec.image:
         raise BadInput(f"to run on SkyPilot, {spec.path} needs an image: give containerSpec.imageUri.")
     resources |= {"infra": "gcp", "image_id": f"docker:{spec.image}"}

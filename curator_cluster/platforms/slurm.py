@@ -114,7 +114,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
         if runtime != "none":
             files.publish(job.directory / base.PACKAGE, base.package())
-        done = base.call(["sbatch", "--parsable", *flags, str(path)], 120, env={**environ, **spec.secrets})
+        done = base.call(["sbatch", "--parsable", *flags, str(path)], 120, env={**environ, **spec.secret_variables()})
         found = re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
         if done.returncode or not found:
             raise BadInput(f"Slurm refused the job, whose script is {path}.", done.stderr or done.stdout)

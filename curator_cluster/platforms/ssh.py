@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import base64
 import contextlib
 import functools
@@ -49,6 +50,7 @@ class Fleet:
             ssh = self.record["hosts"][rank]["ssh"]
             self.connections[rank] = ssh_link.Connection(self.names[rank], ssh, self.record["python"], package)
 
+        atexit.register(self.close)
         self.each(connect)
 
     def each(self, work: Callable[[int], object]) -> None:
@@ -261,7 +263,7 @@ def _launch(
         }
         own = {detect.PLACEMENT: json.dumps(place), credentials.SECRET_VARIABLE: secret}
         own |= {} if counts[rank] is None else {"CURATOR_CLUSTER_GPUS": str(counts[rank])}
-        fleet.ask(rank, "start", variables={**spec.secrets, **own, **variables})
+        fleet.ask(rank, "start", variables={**spec.secret_variables(), **own, **variables})
 
     fleet.each(start)
     fleet.demand()

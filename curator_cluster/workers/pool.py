@@ -15,7 +15,7 @@ import distributed
 from distributed import Nanny, Status
 
 from curator_cluster import __version__, channel, text
-from curator_cluster.errors import Problem, how_ended
+from curator_cluster.errors import Problem, causes, how_ended, in_brief
 from curator_cluster.files import Json
 from curator_cluster.workers import inside, tuning, warm
 
@@ -84,17 +84,9 @@ def _nannies(orders: Json, start: Json) -> list[Nanny]:
 
 
 def _explain(error: BaseException, orders: Json) -> Json:
-    """Dask wraps the real error twice on its way from the worker."""
-    chain = [error]
-    while cause := chain[-1].__cause__:
-        chain.append(cause)
-    if ours := next((e for e in chain if isinstance(e, Problem)), None):
-        return {"reason": str(ours), "quote": not orders["gpu"]}
-    cause_text = " ".join(f"{type(chain[-1]).__name__}: {chain[-1]}".split())[:300].rstrip(".")
-    return {
-        "reason": f"a worker on {orders['node']} could not start ({cause_text}).",
-        "quote": not orders["gpu"],
-    }
+    ours = next((str(cause) for cause in causes(error) if isinstance(cause, Problem)), None)
+    reason = ours or f"a worker on {orders['node']} could not start ({in_brief(error)})."
+    return {"reason": reason, "quote": not orders["gpu"]}
 
 
 class Watch:

@@ -7,6 +7,7 @@ import gc
 import importlib.util
 import os
 import socket
+import traceback
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -14,6 +15,7 @@ import dask
 from distributed import Scheduler, SchedulerPlugin, Status
 
 from curator_cluster.channel import Link
+from curator_cluster.errors import in_brief
 from curator_cluster.files import Json
 from curator_cluster.workers import tuning
 
@@ -41,15 +43,21 @@ async def _serve(node: socket.socket, orders: Json) -> None:
     if not dashboard:
         dask.config.set({"distributed.scheduler.http.routes": []})
     progress = Progress()
-    scheduler = await Scheduler(
-        host=start["host"],
-        port=0,
-        protocol=orders["protocol"],
-        dashboard=dashboard,
-        dashboard_address="127.0.0.1:0",  # HTTP knows nothing of the job's certificate
-        local_directory=orders["scratch"],
-        plugins=[progress],
-    )
+    try:
+        scheduler = await Scheduler(
+            host=start["host"],
+            port=0,
+            protocol=orders["protocol"],
+            dashboard=dashboard,
+            dashboard_address="127.0.0.1:0",  # HTTP knows nothing of the job's certificate
+            local_directory=orders["scratch"],
+            plugins=[progress],
+        )
+    except Exception as error:
+        traceback.print_exc()
+        link.send("failed", reason=f"the scheduler on {orders['node']} could not start ({in_brief(error)}).")
+        await link.receive()
+        return
     if not dashboard:
         scheduler.http_server.stop()
     tuning.find_user_modules(orders)

@@ -37,6 +37,7 @@ USUAL = (
     "multiprocessing.popen_forkserver",
     "multiprocessing.synchronize",
     "multiprocessing.queues",
+    "tornado.platform.asyncio",
 )
 
 

@@ -18,7 +18,13 @@ from pathlib import Path
 CLOUD, FAULT = Path(os.environ["FAKE_SKY"]), os.environ.get("FAKE_SKY_FAULT")
 
 
+def offline(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):  # for some keys, the parser fetches a catalogue
+        sys.exit(f"SkyPilot's parser tried to use the network: {arguments}")
+
+
 def parse(path):
+    sys.addaudithook(offline)
     import sky
 
     task = sky.Task.from_yaml(path)
