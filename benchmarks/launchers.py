@@ -16,17 +16,16 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))  # for the testbed and its environments
-DEADLINE = 900
+DEADLINE = 400
 # The peers get no dashboard either, which would cost each of their workers an import of Bokeh.
 QUIET = '--scheduler-file "$SCHEDULER_FILE" --host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0'
 
 
 def command(launcher, workers):
+    memory = "4GiB" if workers <= 2 else "1GiB"
     probe = f"python {shlex.quote(str(HERE / 'probe.py'))} {workers}"
-    stock = (
-        f"dask scheduler {QUIET} --port 0 & dask worker {QUIET} --nworkers {workers} --nthreads 1 --memory-limit 1GiB"
-    )
-    ours = f"exec curator-cluster run --workers {workers} --memory-limit 1GiB"
+    stock = f"dask scheduler {QUIET} --port 0 & dask worker {QUIET} --nworkers {workers} --nthreads 1 --memory-limit {memory}"
+    ours = f"exec curator-cluster run --workers {workers} --memory-limit {memory}"
     return {
         "ours": f"{ours} -- {probe}",
         "ours, TCP": f"{ours} --protocol tcp -- {probe}",

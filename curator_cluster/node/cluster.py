@@ -93,6 +93,8 @@ class Cluster:
             "paths": plan.import_paths(words),
             "scratch": str(node.scratch.spill),
             "gpu": bool(chosen.pools),
+            "workers_per_cpu": 1 if chosen.pools else chosen.workers / chosen.grant.cpus,
+            "dashboard": settings.serves_notebook if settings.dashboard is None else settings.dashboard,
         }
         pool_orders = {
             "name": f"{node.place.name}-{node.place.rank}",
@@ -113,9 +115,7 @@ class Cluster:
         )
         self.pool.handlers["note"] = lambda message: self.note(message["text"])
         if node.leads:
-            dashboard = settings.serves_notebook if settings.dashboard is None else settings.dashboard
             environ.update(environment.for_scheduler(settings, chosen))
-            orders["dashboard"] = dashboard
             self.scheduler = await Helper.launch(node, "scheduler", node.layout.scheduler_log, environ, orders)
             self.scheduler.handlers["sample"] = on_sample
 
@@ -135,6 +135,10 @@ class Cluster:
         assert self.pool
         self.pool.link.send("start", scheduler=scheduler, host=address)
         await self.pool.hear("ready")
+
+    def greet_workers(self) -> None:
+        if self.scheduler:
+            self.scheduler.link.send("greet")
 
     def forget(self, rank: int) -> None:
         """Dask would wait minutes for a lost node's workers before it gave their tasks to others."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from curator_cluster import environment, network, plan, ranks, text
 from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
-from curator_cluster.node import notebook
 from curator_cluster.node.cluster import Cluster, same_versions
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
@@ -35,9 +34,12 @@ async def with_dask(node: Node, role: Role, cluster: Cluster, commands: Commands
     if not isinstance(role, Head):
         return
 
+    cluster.greet_workers()
     scheduler_file = await role.open_to_clients(scheduler)
     added = environment.for_client(scheduler["address"], scheduler_file, node.scratch.key)
     if node.settings.serves_notebook:
+        from curator_cluster.node import notebook  # late: its HTTP client would slow every job's start
+
         await notebook.serve(node, role, commands, added, address)
         return
     words = plan.command_line(node.settings, scheduler_file, chosen.device)

@@ -12,6 +12,8 @@ import json
 import os
 import signal
 import socket
+import sys
+from typing import Any
 
 SHIELDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -21,9 +23,17 @@ def main(role: str) -> None:
     gc.disable()  # imports make no garbage worth finding, and looking costs a fifth of their time
     node = socket.socket(fileno=3)
     node.set_inheritable(False)
-    with node.makefile("rb", buffering=0) as lines:
-        orders = json.loads(lines.readline())
-    importlib.import_module(f"curator_cluster.workers.{role}").main(node, orders)
+    importlib.import_module(f"curator_cluster.workers.{role}").main(node, next_message(node))
+
+
+def next_message(node: socket.socket) -> dict[str, Any]:
+    """Read one line and not a byte more, so that an event loop can take the socket over afterwards."""
+    line = b""
+    while not line.endswith(b"\n"):
+        waiting = node.recv(65536, socket.MSG_PEEK) or sys.exit("the node is gone")
+        line += node.recv(waiting.find(b"\n") + 1 or len(waiting))
+    message: dict[str, Any] = json.loads(line)
+    return message
 
 
 def shield() -> None:

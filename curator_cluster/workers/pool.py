@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 from typing import Any
@@ -17,7 +20,7 @@ from distributed import Nanny, Status
 from curator_cluster import __version__, channel, text
 from curator_cluster.errors import Problem, causes, how_ended, in_brief
 from curator_cluster.files import Json
-from curator_cluster.workers import inside, tuning, warm
+from curator_cluster.workers import inside, next_message, tls, tuning, warm
 
 CRASHES_IN_A_ROW = 3
 CLOSE_TIMEOUT = 3  # seconds for a worker to finish its task and tear its plugins down
@@ -26,24 +29,20 @@ CLOSE_TIMEOUT = 3  # seconds for a worker to finish its task and tear its plugin
 def main(node: socket.socket, orders: Json) -> None:
     tuning.apply(orders, polls_gpus=orders["gpu"])
     multiprocessing.current_process()._config["semprefix"] = "/" + orders["tag"]  # type: ignore[attr-defined]
-    try:
-        for warning in warm.up(orders, private=node):
-            node.sendall(channel.encode("note", text=f"warning: {warning}"))
-    except Problem as problem:
-        node.sendall(channel.encode("failed", reason=str(problem), quote=True))
-        node.recv(1)  # an exit now would race with the message, and might be taken for the cause
-        return
-    gc.enable()
-    asyncio.run(_serve(node, orders))
-
-
-async def _serve(node: socket.socket, orders: Json) -> None:
-    link = await channel.Link.over(node)
+    warm.up(orders, node)
+    if orders["gpu"]:
+        importlib.import_module("curator_cluster.workers.cuda")
+    tuning.find_user_modules(orders)
     python = ".".join(map(str, sys.version_info[:2]))
     versions = {"Python": python, "dask": dask.__version__, "distributed": distributed.__version__}
-    link.send("loaded", versions={**versions, "curator-cluster": __version__})
-    start = await link.receive() or os._exit(1)
+    node.sendall(channel.encode("loaded", versions={**versions, "curator-cluster": __version__}))
+    gc.freeze()
+    gc.enable()
+    asyncio.run(_serve(node, orders, next_message(node)))
 
+
+async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
+    link = await channel.Link.over(node)
     watches: list[Watch] = []
     try:
         watches = [Watch(nanny, link, orders) for nanny in _nannies(orders, start)]
@@ -69,7 +68,7 @@ def _nannies(orders: Json, start: Json) -> list[Nanny]:
         "preload": ["curator_cluster.workers.inside", *preload],
         "dashboard": False,
         "dashboard_address": "127.0.0.1:0",
-        "security": warm.SharedSecurity(),
+        "security": tls.SharedSecurity(),
     }
     if orders["gpu"]:
         from curator_cluster.workers import cuda
@@ -80,6 +79,9 @@ def _nannies(orders: Json, start: Json) -> list[Nanny]:
     for index, nanny in enumerate(nannies):
         nanny.name = f"{orders['name']}-{index}"
         nanny.worker_kwargs["plugins"] = [inside.PreloadsSucceeded(), *nanny.worker_kwargs.get("plugins", ())]
+        # Every Nanny would measure this one process and its one event loop, and nothing reads the figures.
+        for name in ("monitor", "tick", "ticks"):
+            nanny.periodic_callbacks.pop(name, None)
     return nannies
 
 
@@ -109,9 +111,12 @@ class Watch:
             self.asked = True
             await kill(*args, **kwargs)
 
-        def logging(topic: str, message: object) -> None:
-            self.out_of_memory |= topic == "worker-restart-memory"
+        def logging(topic: str, message: Any) -> None:
             log_event(topic, message)
+            if topic == "worker-restart-memory":
+                self.out_of_memory = True
+                with contextlib.suppress(ProcessLookupError):  # it is shielded from the Nanny's SIGTERM
+                    os.kill(message["pid"], signal.SIGKILL)
 
         def exited(status: int) -> None:
             self._exited(status)

@@ -17,7 +17,7 @@ from distributed import Scheduler, SchedulerPlugin, Status
 from curator_cluster.channel import Link
 from curator_cluster.errors import in_brief
 from curator_cluster.files import Json
-from curator_cluster.workers import tuning
+from curator_cluster.workers import next_message, tls, tuning
 
 
 class Progress(SchedulerPlugin):
@@ -33,12 +33,13 @@ class Progress(SchedulerPlugin):
 
 def main(node: socket.socket, orders: Json) -> None:
     tuning.apply(orders, polls_gpus=False)
-    asyncio.run(_serve(node, orders))
+    if orders["protocol"] == "tls":
+        tls.load_system_certificates()  # now, rather than while the first worker waits
+    asyncio.run(_serve(node, orders, next_message(node)))
 
 
-async def _serve(node: socket.socket, orders: Json) -> None:
+async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
     link = await Link.over(node)
-    start = await link.receive() or os._exit(1)
     dashboard = bool(orders["dashboard"] and importlib.util.find_spec("bokeh"))
     if not dashboard:
         dask.config.set({"distributed.scheduler.http.routes": []})
@@ -52,6 +53,7 @@ async def _serve(node: socket.socket, orders: Json) -> None:
             dashboard_address="127.0.0.1:0",  # HTTP knows nothing of the job's certificate
             local_directory=orders["scratch"],
             plugins=[progress],
+            security=tls.SharedSecurity(),
         )
     except Exception as error:
         traceback.print_exc()
@@ -72,12 +74,15 @@ async def _serve(node: socket.socket, orders: Json) -> None:
             link.send("sample", **_sample(scheduler, progress))
             await asyncio.sleep(1)
 
-    reporting = asyncio.ensure_future(report())
-    while (message := await link.receive()) and message["op"] == "forget":
-        for address, worker in list(scheduler.workers.items()):
+    background = [asyncio.ensure_future(report())]
+    while (message := await link.receive()) and message["op"] != "stop":
+        if message["op"] == "greet":  # opens the connections for client.run() while the script is still importing
+            background.append(asyncio.ensure_future(scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")))
+        for address, worker in list(scheduler.workers.items()) if message["op"] == "forget" else ():
             if _rank(worker) == str(message["rank"]):
                 await scheduler.remove_worker(address, stimulus_id="curator-cluster-node-lost")
-    reporting.cancel()
+    for task in background:
+        task.cancel()
     link.send("sample", **_sample(scheduler, progress))
     await link.writer.drain()
     await scheduler.close()

@@ -12,23 +12,30 @@ from distributed.comm import CommClosedError
 
 from curator_cluster.files import Json
 
-DEFAULTS: Json = {
-    "admin": {"tick": {"interval": "500ms"}},  # at 20 ms, the ticks are most of an idle worker's CPU
-    # A peer that holds the GIL is slow, not dead. Deaths are the control channel's to find.
-    "comm": {"timeouts": {"connect": "120s", "tcp": "120s"}},
-    "worker": {
-        "daemon": False,  # so that tasks may use multiprocessing
-        "profile": {"interval": "100ms"},
-        "http": {"routes": []},  # the port is closed anyway
-    },
-}
+MOST_SLACK = 5
 
 
 def apply(orders: Json, *, polls_gpus: bool) -> None:
     shorten_closed_connections()
-    dask.config.update_defaults({"distributed": DEFAULTS})
+    # Workers that share a CPU would spend it on watching themselves, so their timers slow down in step.
+    tenth = f"{100 * min(MOST_SLACK, max(1, orders['workers_per_cpu'])):.0f}ms"
+    defaults: Json = {
+        "admin": {"tick": {"interval": "500ms"}},  # at 20 ms, the ticks are most of an idle worker's CPU
+        # A peer that holds the GIL is slow, not dead. Deaths are the control channel's to find.
+        "comm": {"timeouts": {"connect": "120s", "tcp": "120s"}},
+        "worker": {
+            "daemon": False,  # so that tasks may use multiprocessing
+            "profile": {"interval": tenth},
+            "memory": {"monitor-interval": tenth},
+            "use-file-locking": False,  # our scratch is private; each worker would try every other's lock
+            "http": {"routes": []},  # the port is closed anyway
+        },
+    }
+    if not orders["dashboard"]:  # nothing else shows disk traffic, or reads the rest more often
+        defaults["admin"]["system-monitor"] = {"disk": False, "interval": "1s"}
     if not polls_gpus:
-        dask.config.update_defaults({"distributed": {"diagnostics": {"nvml": False}}})
+        defaults["diagnostics"] = {"nvml": False}
+    dask.config.update_defaults({"distributed": defaults})
     if orders["protocol"] == "tls":
         dask.config.set({"distributed.comm.require-encryption": True})
 

@@ -1,34 +1,36 @@
 """Import once per node, and fork the rest.
 
-The pool imports everything that a worker needs and then forks multiprocessing's fork server, from
-which stock Nannies fork their workers. So one import serves all of them, and they share its memory.
+The pool, which has imported `distributed`, forks multiprocessing's fork server. That imports the data
+stack while the pool sets up its Nannies, and the Nannies fork their workers from it. So one import
+serves all of them, and they share its memory.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import importlib
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
+import signal
 import socket
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import dask
+import dask.sizeof
+import distributed.http.routing
+import distributed.protocol
+import distributed.system_monitor
 import distributed.utils
 import distributed.versions
 import psutil
-from distributed import Security
 
-from curator_cluster import text
-from curator_cluster.errors import Problem
+from curator_cluster import channel, text
 from curator_cluster.files import Json
-from curator_cluster.workers import shield, tuning
+from curator_cluster.workers import shield, tls, tuning
 
 # What a worker would otherwise import on its own. Each may be missing.
 USUAL = (
@@ -41,97 +43,91 @@ USUAL = (
 )
 
 
-class SharedSecurity(Security):
-    """Dask builds a new TLS context for every server, and several per worker. One of each kind will do."""
-
-    __slots__ = Security.__slots__
-
-    def get_connection_args(self, role: str) -> Json:
-        return dict(_tls_arguments("get_connection_args", role))
-
-    def get_listen_args(self, role: str) -> Json:
-        return dict(_tls_arguments("get_listen_args", role))
-
-
-@functools.cache
-def _tls_arguments(method: str, role: str) -> Any:
-    return getattr(Security(), method)(role)
-
-
-def up(orders: Json, private: socket.socket) -> list[str]:
-    """Get ready to start workers. Returns warnings. `private` is kept from the workers."""
+def up(orders: Json, node: socket.socket) -> None:
+    """Choose how workers start, and if they are forked, start their server."""
     multiprocessing.resource_tracker.ensure_running()
-    method = "forkserver" if orders["fork"] else "spawn"
-    dask.config.set({"distributed.worker.multiprocessing-method": method})
-    if orders["gpu"]:
-        importlib.import_module("curator_cluster.workers.cuda")
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver" if orders["fork"] else "spawn"})
     if not orders["fork"]:
-        tuning.find_user_modules(orders)
-        return [f"--warm-imports has no effect on {orders['node']}: its workers are not forked."] * bool(
-            orders["warm_imports"]
-        )
+        if orders["warm_imports"]:
+            _warn(node, f"--warm-imports has no effect on {orders['node']}: its workers are not forked.")
+        return
+    # Dask's first look at the context imports pandas, only to overwrite the preload list.
+    distributed.utils._forkserver_preload_set = True
+    multiprocessing.set_forkserver_preload(["distributed", *USUAL])  # used only if the server is killed
 
+    def prepare() -> None:
+        with node:  # the workers must not hold it
+            _import_all(orders, node)
+        _fill_caches(orders)
+        gc.freeze()  # or each worker's first collection would copy every page
+        gc.enable()
+
+    _fork_the_fork_server(prepare)
+
+
+def _import_all(orders: Json, node: socket.socket) -> None:
     for name in USUAL:
         with contextlib.suppress(Exception):  # a broken pandas is for the script that needs it to report
             importlib.import_module(name)
-    distributed.versions.get_versions()  # cached, and costs each worker dozens of files otherwise
-    distributed.utils.get_mp_context()  # its first call overwrites the preload list
-    multiprocessing.set_forkserver_preload(["distributed", *USUAL])  # used only if the server is killed
     tuning.find_user_modules(orders)
-    warnings = [warning for name in orders["warm_imports"] for warning in _import(name, orders["node"])]
+    for name in orders["warm_imports"]:
+        _import_users(name, orders["node"], node)
     resident, limit = psutil.Process().memory_info().rss, orders["memory_limit"]
     if limit and resident > limit / 2 and orders["warm_imports"]:
-        warnings.append(
-            f"imports take {text.size(resident)} of each worker's {text.size(limit)} on {orders['node']}, "
-            "as Dask counts shared memory too: raise --memory-limit."
-        )
-    gc.freeze()  # or each worker's first collection would copy every page
-    _fork_the_fork_server(private)
-    return warnings
+        taken = f"imports take {text.size(resident)} of each worker's {text.size(limit)} on {orders['node']}"
+        _warn(node, f"{taken}, as Dask counts shared memory too: raise --memory-limit.")
 
 
-def _import(name: str, node: str) -> list[str]:
+def _fill_caches(orders: Json) -> None:
+    """Do once what every worker does first. Each page that a worker need not write stays shared."""
+    distributed.versions.get_versions()
+    dask.config.update({}, dask.config.collect())
+    dask.config.update({}, dask.config.config)  # its isinstance() calls walk every class that was imported
+    dask.sizeof.sizeof({"": [b"", 0.0, (), None]})
+    distributed.protocol.loads(distributed.protocol.dumps({"op": [""]}))
+    distributed.system_monitor.SystemMonitor(monitor_gil_contention=False)
+    distributed.http.routing.RoutingApplication([])
+    if orders["protocol"] == "tls":
+        tls.rehearse()
+
+
+def _import_users(name: str, where: str, node: socket.socket) -> None:
     threads = psutil.Process().num_threads()
     try:
         importlib.import_module(name)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        raise Problem(f"--warm-imports: {name} failed to import on {node} ({error!r}).") from None
-    if psutil.Process().num_threads() <= threads:
-        return []
-    return [
-        f"importing {name} started threads on {node}, and forked workers will not have them: "
-        "move it from --warm-imports to --preload, or set --fork off."
-    ]
+        reason = f"--warm-imports: {name} failed to import on {where} ({error!r})."
+        node.sendall(channel.encode("failed", reason=reason, quote=True))
+        while True:  # until the sweep: if we left, the Nannies would start another server without the module
+            signal.pause()
+    if psutil.Process().num_threads() > threads:
+        cure = "move it from --warm-imports to --preload, or set --fork off."
+        _warn(node, f"importing {name} started threads on {where}, and forked workers will not have them: {cure}")
 
 
-def _open_descriptors() -> set[int]:
-    def is_open(descriptor: int) -> bool:  # the listing includes its own
-        with contextlib.suppress(OSError):
-            return bool(os.fstat(descriptor))
-        return False
-
-    return set(filter(is_open, map(int, os.listdir("/dev/fd"))))
+def _warn(node: socket.socket, message: str) -> None:
+    node.sendall(channel.encode("note", text=f"warning: {message}"))
 
 
-def _fork_the_fork_server(private: socket.socket) -> None:
-    """multiprocessing starts its server as `python -c PROGRAM`, which would import everything again.
+def _fork_the_fork_server(prepare: Callable[[], None]) -> None:
+    """multiprocessing starts its server as `python -c PROGRAM`, which would import `distributed` again.
 
-    For this one call, the function that starts it runs PROGRAM in a fork of this process instead.
+    For this one call, the function that starts it runs `prepare` and PROGRAM in a fork of this process.
     """
     server = multiprocessing.forkserver._forkserver
-    spawn, inherited = multiprocessing.util.spawnv_passfds, _open_descriptors() - {private.fileno()}
+    spawn, inherited = multiprocessing.util.spawnv_passfds, set(_open_descriptors())
 
     def fork(path: Any, args: Any, passfds: Sequence[int]) -> int:
         multiprocessing.util.spawnv_passfds = spawn
         if pid := os.fork():
             return pid
         try:
-            for descriptor in _open_descriptors() - inherited - set(passfds):
+            for descriptor in set(_open_descriptors()) - inherited - set(passfds):
                 os.close(descriptor)
             type(server).__init__(server)  # we hold its lock, which a task that uses multiprocessing will need
             shield()
-            gc.enable()
+            prepare()
             exec(args[-1], {})
         except Exception:
             traceback.print_exc()
@@ -140,3 +136,10 @@ def _fork_the_fork_server(private: socket.socket) -> None:
 
     multiprocessing.util.spawnv_passfds = fork
     server.ensure_running()
+
+
+def _open_descriptors() -> Iterator[int]:
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing includes its own, which is closed by now
+            os.fstat(descriptor)
+            yield descriptor
