@@ -32,9 +32,9 @@ def command(launcher, workers):
         "stock": f"{stock} & exec {probe}",
         "forkserver": f"export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD=forkserver; {stock} & exec {probe}",
         "floor": f"python {shlex.quote(str(HERE / 'floor.py'))} {workers} & exec {probe}",
-        # One worker on each of two nodes. SLURMRunner needs two more tasks, for its scheduler and the script.
-        "ours on Slurm": f"exec srun -N2 -c2 curator-cluster run --workers 1 -- python probe.py {workers}",
-        "SLURMRunner": f"exec srun -N2 -n4 --cpu-bind=none python probe.py {workers} SLURMRunner",
+        # SLURMRunner needs two more tasks than workers, for its scheduler and the script.
+        "ours on Slurm": f"exec srun -N2 -c2 curator-cluster run --workers {workers // 2} -- python probe.py {workers}",
+        "SLURMRunner": f"exec srun -N2 -n{workers + 2} -O --exclusive --cpu-bind=none python probe.py {workers} SLURMRunner",
     }[launcher]
 
 

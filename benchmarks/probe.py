@@ -20,12 +20,12 @@ def tasks(client):
     """Tasks a second."""
     wait(client.map(abs, range(-200, 0)))
     began = time.perf_counter()
-    wait(client.map(abs, range(5000)))
-    return 5000 / (time.perf_counter() - began)
+    wait(client.map(abs, range(2000)))
+    return 2000 / (time.perf_counter() - began)
 
 
 def shuffle(client):
-    """Seconds for the example's shuffle of 48,000 documents."""
+    """Seconds for the example's shuffle of 24,000 documents."""
     sys.path.insert(0, EXAMPLES)
     import corpus
     import dask.dataframe as dd
@@ -35,7 +35,7 @@ def shuffle(client):
         texts = corpus.texts(index)
         return pd.DataFrame({"text": texts, "digest": list(map(corpus.digest, texts))})
 
-    documents = dd.from_map(shard, range(96), meta=shard(0)[:0]).persist()
+    documents = dd.from_map(shard, range(48), meta=shard(0)[:0]).persist()
     wait(documents)
     began = time.perf_counter()
     wait(documents.shuffle("digest").map_partitions(lambda frame: frame.drop_duplicates("digest")).persist())
@@ -47,11 +47,11 @@ def transfer(client):
     import numpy
 
     source, target = list(client.nthreads())[:2]
-    blocks = [client.submit(numpy.random.bytes, 2**26, workers=[source], pure=False) for _ in range(16)]
+    blocks = [client.submit(numpy.random.bytes, 2**26, workers=[source], pure=False) for _ in range(8)]
     wait(blocks)
     began = time.perf_counter()
     client.submit(len, blocks, workers=[target]).result()
-    return 1 / (time.perf_counter() - began)
+    return 0.5 / (time.perf_counter() - began)
 
 
 def serve(client, workers):

@@ -33,9 +33,8 @@ def entrypoint(box, rank, index):
     return box.guard_and_node(RANK_FOR_TEST=str(rank))[index : index + 1]
 
 
-def pools(box, rank):
-    """The pool, its fork server and the workers share one command line."""
-    return box.processes("]) pool", RANK_FOR_TEST=str(rank))
+def titled(title):
+    return lambda box, rank: box.titled(title, RANK_FOR_TEST="0" if "scheduler" in title else str(rank))[:1]
 
 
 def commands(box, _):
@@ -49,10 +48,10 @@ def everyone(box, _):
 # name: (whom, the signal, true verdicts beside success)
 FAULTS = {
     "kill the command": (commands, signal.SIGKILL, {("failed", 137)}),
-    "kill the scheduler": (lambda box, _: box.processes("]) scheduler"), signal.SIGKILL, {FAILED}),
-    "kill a pool": (lambda box, rank: pools(box, rank)[:1], signal.SIGKILL, {FAILED}),
-    "kill a fork server": (lambda box, rank: pools(box, rank)[1:2], signal.SIGKILL, {FAILED}),
-    "kill a worker": (lambda box, rank: pools(box, rank)[2:3], signal.SIGKILL, {FAILED}),
+    "kill the scheduler": (titled("dask-scheduler"), signal.SIGKILL, {FAILED}),
+    "kill a pool": (titled("dask-pool"), signal.SIGKILL, {FAILED}),
+    "kill a fork server": (titled("dask-forks"), signal.SIGKILL, {FAILED}),
+    "kill a worker": (titled("dask-worker"), signal.SIGKILL, {FAILED}),
     "kill a guard": (lambda box, rank: entrypoint(box, rank, 0), signal.SIGKILL, {FAILED}),
     "kill a supervisor": (lambda box, rank: entrypoint(box, rank, 1), signal.SIGKILL, {FAILED}),
     "SIGTERM to a guard": (lambda box, rank: entrypoint(box, rank, 0), signal.SIGTERM, {("interrupted", 143)}),

@@ -47,10 +47,9 @@ def sizes(args):
             result = {"ready": cluster.seconds, "CPU": cluster.cpu_seconds(), "PSS": cluster.memory() / 2**20}
             if launcher == "ours":
                 # These three do their share one worker after another, however many cores there are.
-                pool, server = [p for p in cluster.processes() if "pool" in p.cmdline() and p.children()]
-                (scheduler,) = [p for p in cluster.processes() if "scheduler" in p.cmdline()]
-                parts = {"pool CPU": pool, "fork server CPU": server, "scheduler CPU": scheduler}
-                result |= {key: cluster.cpu_seconds([process]) for key, process in parts.items()}
+                parts = {"pool CPU": "dask-pool", "fork server CPU": "dask-forks", "scheduler CPU": "dask-scheduler"}
+                for key, title in parts.items():
+                    result[key] = cluster.cpu_seconds([p for p in cluster.processes() if p.name() == title])
                 result["end"] = cluster.end()
             return result
 
@@ -94,17 +93,25 @@ def slurm(args):
     bed, site = Testbed(os.environ["TESTBED_NAME"]), environments.build("site")
     bed("up", 2)
 
-    def measure(launcher):
-        with Cluster(launcher, 2, [bed.program, "user"], site) as cluster:
+    def measure(launcher, workers):
+        with Cluster(launcher, workers, [bed.program, "user"], site) as cluster:
             result = {"ready": cluster.seconds, "CPU": cluster.cpu_seconds()}
             cluster.end()
             return result
 
     try:
-        results = medians(3 * args.rounds, ("SLURMRunner", "ours on Slurm"), measure)
+        for workers in (2, 4):  # 4 is one for each CPU, on two cores
+            results = medians(
+                3 * args.rounds, ("SLURMRunner", "ours on Slurm"), lambda name, n=workers: measure(name, n)
+            )
+            show(
+                f"{workers} workers on 2 Slurm nodes",
+                results,
+                {"ready": "{:.2f} s", "CPU": "{:.1f} s"},
+                "ours on Slurm",
+            )
     finally:
         bed("down")
-    show("2 Slurm nodes, one worker each", results, {"ready": "{:.2f} s", "CPU": "{:.1f} s"}, "ours on Slurm")
 
 
 def files(args):
@@ -125,14 +132,14 @@ def files(args):
 
 def idle(args):
     def measure(launcher):
-        with Cluster(launcher, 16) as cluster:
-            watched = [process for process in cluster.processes() if "scheduler" not in process.cmdline()]
+        with Cluster(launcher, 2) as cluster:
+            watched = [p for p in cluster.processes() if "scheduler" not in (*p.cmdline(), p.name().split("-")[-1])]
             before, began = cluster.cpu_seconds(watched), time.perf_counter()
-            time.sleep(8)  # the period that is measured
-            return {"of a core": 100 * (cluster.cpu_seconds(watched) - before) / (time.perf_counter() - began) / 16}
+            time.sleep(5)  # the period that is measured
+            return {"of a core": 100 * (cluster.cpu_seconds(watched) - before) / (time.perf_counter() - began) / 2}
 
     results = medians(args.rounds, ("stock", "ours"), measure)
-    show("Idle CPU for each of 16 workers, with its Nanny", results, {"of a core": "{:.2f}%"}, "stock")
+    show("Idle CPU for each of 2 workers, with its share of the rest", results, {"of a core": "{:.2f}%"}, "stock")
 
 
 def work(args):
@@ -140,7 +147,7 @@ def work(args):
         with Cluster(launcher, 2) as cluster:
             return {request: cluster.ask(request) for request in ("tasks", "shuffle", "transfer")}
 
-    results = medians(2 * args.rounds + 1, ("stock", "ours, TCP", "ours"), measure)
+    results = medians(args.rounds + 2, ("stock", "ours, TCP", "ours"), measure)
     show(
         "Work on 2 workers", results, {"tasks": "{:.0f}/s", "shuffle": "{:.2f} s", "transfer": "{:.2f} GiB/s"}, "stock"
     )

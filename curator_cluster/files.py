@@ -26,7 +26,8 @@ def publish(path: Path, data: bytes, *, mode: int = 0o666, reserved: Path | None
                     os.fchmod(file.fileno(), mode)
             file.write(data)
             file.truncate()
-            os.fsync(file.fileno())
+            if reserved:  # the marker has to outlast a power cut; for the rest, closing is enough
+                os.fsync(file.fileno())
         os.replace(temporary, path)
     finally:
         remove(temporary)

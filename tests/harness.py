@@ -172,8 +172,16 @@ class Sandbox:
         ours = self.processes("curator-cluster run", **variables) + self.processes("curator_cluster run", **variables)
         return [process for process in ours if "python" in Path(process.cmdline()[0]).name]
 
+    def titled(self, title, **variables):
+        """dask-scheduler, dask-pool, dask-forks or dask-worker."""
+        found = []
+        for process in self.processes(**variables):
+            with contextlib.suppress(psutil.Error):
+                found += [process] * (process.name() == title)
+        return found
+
     def scheduler(self):
-        (only,) = self.processes("main(sys.argv[1]) scheduler")
+        (only,) = self.titled("dask-scheduler")
         return only
 
     def assert_clean(self):

@@ -303,7 +303,7 @@ def test_vertex_nodes_may_arrive_apart_under_a_name_that_resolves_late(slurm, te
         return slurm.run(script, "--workers", 1, env={**environ, "CLUSTER_SPEC": json.dumps(spec)})
 
     worker = node("n2", "workerpool1")
-    until(lambda: slurm.processes("]) pool"), "the early node")
+    until(lambda: slurm.titled("dask-pool"), "the early node")
     primary = node("n1", "workerpool0").says("waiting for workerpool1-0 (rank 1) to arrive")
     testbed.damaged = True
     with (testbed.state / "hosts").open("a") as names:

@@ -37,7 +37,7 @@ def test_a_killed_part_fails_the_job_and_is_named(box, victim, words):
     job = box.run(HOLDING).says("holding")
     parts = {
         "scheduler": box.scheduler(),
-        "pool": box.processes("]) pool")[0],
+        "pool": box.titled("dask-pool")[0],
         "supervisor": box.guard_and_node()[1],
     }
     parts[victim].kill()
@@ -281,6 +281,6 @@ def test_a_hidden_no_such_file_cache_does_not_hold_up_a_node(box):
         }
 
     early = box.run("", "--workers", 1, env={**cached, **node(1)})
-    until(lambda: box.processes("]) pool"), "the early node, which has looked for rank 0 by now")
+    until(lambda: box.titled("dask-pool"), "the early node, which has looked for rank 0 by now")
     assert box.run("print(len(Client().nthreads()))", "--workers", 1, env=node(0)).exits(0).stdout == "2\n"
     early.exits(0)

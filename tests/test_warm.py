@@ -38,18 +38,19 @@ def test_a_warm_import_that_starts_threads_is_reported(box):
 
 def test_restart_and_plugins_work(box):
     script = """
+        import dask
         from distributed import Environ, WorkerPlugin
         class Farewell(WorkerPlugin):
             def teardown(self, worker):
                 open(f"farewell-{os.getpid()}", "w")
         client = Client()
         before = set(client.run(os.getpid).values())
-        client.register_plugin(Environ({"GREETING": "hello"}))  # a Nanny plugin, which restarts the workers
+        client.register_plugin(Environ({"DASK_GREETING": "hello"}))  # a Nanny plugin, which restarts the workers
         client.restart()
         client.register_plugin(Farewell())
         after = client.run(os.getpid).values()
         assert not before & set(after)
-        print(json.dumps([client.submit(os.getenv, "GREETING").result(), *after]))
+        print(json.dumps([client.submit(lambda: dask.config.get("greeting")).result(), *after]))
     """
     job = box.run(script, "--workers", 2)
     greeting, *pids = job.json()

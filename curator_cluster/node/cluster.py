@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import socket
@@ -30,31 +31,37 @@ ORDERLY_CLOSE = 10  # seconds; after a failure the cluster gets much less
 class Helper:
     """A process from `curator_cluster.workers`. It never exits before it is told to."""
 
-    def __init__(self, node: Node, title: str, log: Log, child: Child, link: Link) -> None:
-        self.node, self.title, self.log, self.child, self.link = node, title, log, child, link
-        self.handlers: dict[str, Callable[[Json], None]] = {}
+    def __init__(self, node: Node, role: str, log: Log, link: Link, far_end: socket.socket) -> None:
+        self.node, self.role, self.log, self.link, self.far_end = node, role, log, link, far_end
+        self.child: Child | None = None
+        self.handlers: dict[str, Callable[[Json], None]] = {
+            "forked": lambda message: self._watch(node.processes.adopt(message["pid"]))
+        }
         self._first: dict[str, asyncio.Future[Json]] = defaultdict(asyncio.get_running_loop().create_future)
         self._listening = node.start(self._listen())
-        node.start(self._watch())
 
     @classmethod
-    async def launch(cls, node: Node, role: str, log_path: Path, environ: Mapping[str, str], orders: Json) -> Helper:
-        log = await Log.open(log_path, node.place.attempt)
+    async def prepare(cls, node: Node, role: str, log_path: Path, orders: Json) -> Helper:
         ours, theirs = socket.socketpair()
-        root = str(Path(curator_cluster.__file__).parents[1])
-        with theirs, open(os.devnull) as nothing:
-            files = {0: nothing.fileno(), 1: log.descriptor, 2: log.descriptor, 3: theirs.fileno()}
-            child = node.processes.spawn([sys.executable, "-c", BOOT, role, root], environ, files, shielded=True)
-        link = await Link.over(ours)
-        link.send("orders", **orders)
-        return cls(node, f"the {'worker pool' if role == 'pool' else role} on {node.label}", log, child, link)
+        helper = cls(node, role, await Log.open(log_path, node.place.attempt), await Link.over(ours), theirs)
+        helper.link.send("orders", **orders)
+        return helper
+
+    def spawn(self, environ: Mapping[str, str], forks: Helper | None = None) -> None:
+        """`forks` is a second helper, which this one starts as a fork of itself."""
+        words = [sys.executable, "-c", BOOT, self.role, str(Path(curator_cluster.__file__).parents[1])]
+        with self.far_end, forks.far_end if forks else contextlib.nullcontext(), open(os.devnull) as nothing:
+            files = {0: nothing.fileno(), 1: self.log.descriptor, 2: self.log.descriptor, 3: self.far_end.fileno()}
+            if forks:
+                files |= {4: forks.far_end.fileno(), 5: forks.log.descriptor}
+            self._watch(self.node.processes.spawn(words, environ, files, shielded=True))
 
     async def hear(self, op: str) -> Json:
         return await asyncio.shield(self._first[op])
 
     async def stop(self, ready: str, seconds: float) -> None:
         """One that never got as far as `ready` has nothing to close, and is left to the sweep."""
-        if self._first[ready].done():
+        if self.child and self._first[ready].done():
             self.link.send("stop")
             await self.node.within(seconds, asyncio.gather(self.child.wait(), asyncio.shield(self._listening)))
 
@@ -67,12 +74,16 @@ class Helper:
             if handler := self.handlers.get(message["op"]):
                 handler(message)
 
-    async def _watch(self) -> None:
-        status = await self.child.wait()
-        if self.node.ended.done():
-            return
-        hint = ": if memory ran out, ask for more or lower --memory-limit" if status == -9 else ""
-        raise Problem(f"{self.title} {how_ended(status)}{hint}.", await self.log.quote())
+    def _watch(self, child: Child) -> None:
+        async def watch() -> None:
+            status = await child.wait()
+            if not self.node.ended.done():
+                title = f"the {'worker pool' if self.role == 'pool' else self.role} on {self.node.label}"
+                hint = ": if memory ran out, ask for more or lower --memory-limit" if status == -9 else ""
+                raise Problem(f"{title} {how_ended(status)}{hint}.", await self.log.quote())
+
+        self.child = child
+        self.node.start(watch())
 
 
 class Cluster:
@@ -110,14 +121,16 @@ class Cluster:
             "rmm_managed_memory": settings.rmm_managed_memory,
             "cudf_spill": settings.cudf_spill,
         }
-        self.pool = await Helper.launch(
-            node, "pool", node.layout.worker_log(node.place.rank), environ, {**orders, **pool_orders}
-        )
+        forks_scheduler = node.leads and chosen.fork
+        pool_orders = {**orders, **pool_orders, "fork_scheduler": forks_scheduler}
+        self.pool = await Helper.prepare(node, "pool", node.layout.worker_log(node.place.rank), pool_orders)
         self.pool.handlers["note"] = lambda message: self.note(message["text"])
         if node.leads:
-            environ.update(environment.for_scheduler(settings, chosen))
-            self.scheduler = await Helper.launch(node, "scheduler", node.layout.scheduler_log, environ, orders)
+            self.scheduler = await Helper.prepare(node, "scheduler", node.layout.scheduler_log, orders)
             self.scheduler.handlers["sample"] = on_sample
+        self.pool.spawn(environ, forks=self.scheduler if forks_scheduler else None)
+        if self.scheduler and not forks_scheduler:
+            self.scheduler.spawn({**environ, **environment.for_scheduler(settings, chosen)})
 
     async def start_scheduler(self, address: str) -> Json:
         assert self.scheduler

@@ -40,6 +40,7 @@ class Child:
 class Processes:
     def __init__(self) -> None:
         self.children: dict[int, Child] = {}
+        self._unclaimed: dict[int, int] = {}  # statuses of orphans, in case one is adopted after its end
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._collect)
 
     def spawn(
@@ -64,20 +65,32 @@ class Processes:
             setsigmask=(*ENDING, *WARNING) if shielded else (),
             setsigdef=(signal.SIGINT, signal.SIGQUIT, signal.SIGPIPE, signal.SIGXFSZ),
         )
-        self.children[pid] = Child(pid, asyncio.get_running_loop().create_future())
-        return self.children[pid]
+        self._unclaimed.pop(pid, None)  # an earlier holder of this id
+        return self.adopt(pid)
+
+    def adopt(self, pid: int) -> Child:
+        """Watch a child, or an orphan that has become ours."""
+        child = Child(pid, asyncio.get_running_loop().create_future())
+        if pid in self._unclaimed:
+            child.exited.set_result(self._unclaimed.pop(pid))
+        else:
+            self.children[pid] = child
+        return child
 
     def kill_groups(self) -> None:
         """Where there is no subreaper (macOS), orphans can be found only through their group."""
-        for child in self.children.values():
+        for child in self.children.values() if sys.platform != "linux" else ():
             child.signal(signal.SIGKILL)
 
     def _collect(self) -> None:
         for pid, status in reap():
-            if child := self.children.get(pid):
-                child.exited.set_result(status)
-                if not child.signal(0):
-                    del self.children[pid]  # the id is free now, and may become a stranger's
+            child = self.children.get(pid)
+            if not child or child.exited.done():
+                self._unclaimed[pid] = status
+                continue
+            child.exited.set_result(status)
+            if not child.signal(0):
+                del self.children[pid]  # the id is free now, and may become a stranger's
 
 
 def _on_path(program: str, environ: Mapping[str, str]) -> str:

@@ -71,7 +71,7 @@ async def open_for_others(node: Node, leader: Leader, secret: str) -> tuple[str,
         address = await off_loop(network.own_address, node.settings, place)
     except BadInput:  # the plan reports it, and the others must still be able to hear of that
         address = await off_loop(network.own_address, Settings(), place)
-    key = credentials.derive(secret or credentials.new_secret(), place.attempt)
+    key = await off_loop(credentials.derive, secret or credentials.new_secret(), place.attempt)
     _keep_key(node, key)
     await off_loop(_share_key, node, key, place.size > 1 and not secret)
     host, port = address, 0

@@ -6,6 +6,7 @@ only when it says `stop`, so to the node any other exit is a failure.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import json
@@ -20,10 +21,42 @@ SHIELDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal
 
 def main(role: str) -> None:
     shield()
+    set_title(f"dask-{role}")
     gc.disable()  # imports make no garbage worth finding, and looking costs a fifth of their time
     node = socket.socket(fileno=3)
     node.set_inheritable(False)
-    importlib.import_module(f"curator_cluster.workers.{role}").main(node, next_message(node))
+    orders = next_message(node)
+    module = importlib.import_module(f"curator_cluster.workers.{role}")
+    if orders.get("fork_scheduler"):
+        _fork_scheduler(node)
+    module.main(node, orders)
+
+
+def _fork_scheduler(pool_link: socket.socket) -> None:
+    """Spare the scheduler its own import of Dask. Its socket is on descriptor 4, and its log on 5.
+
+    It is forked twice, so that the node adopts it and learns how it ends.
+    """
+    if between := os.fork():
+        os.waitpid(between, 0)
+        os.closerange(4, 6)
+        return
+    if scheduler := os.fork():
+        os.setpgid(scheduler, scheduler)
+        os.write(4, json.dumps({"op": "forked", "pid": scheduler}).encode() + b"\n")
+        os._exit(0)
+    pool_link.detach()
+    for source, target in ((4, 3), (5, 1), (5, 2)):
+        os.dup2(source, target)
+    os.closerange(4, 6)
+    main("scheduler")
+    os._exit(0)
+
+
+def set_title(title: str) -> None:
+    """Forks share one command line, so `top` and `ps -e` can tell them apart only by this name."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write(title)
 
 
 def next_message(node: socket.socket) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
-from curator_cluster.workers import shield, tuning
+from curator_cluster.workers import set_title, shield, tuning
 
 _preload_errors: list[Exception] = []
 
 
 def dask_setup(worker: Worker) -> None:
     shield()
+    set_title("dask-worker")
     tuning.shorten_closed_connections()
     # Dask opens an HTTP port even with the dashboard off, and it would answer anyone on this node.
     worker.http_server.stop()

@@ -30,7 +30,7 @@ import psutil
 
 from curator_cluster import channel, text
 from curator_cluster.files import Json
-from curator_cluster.workers import shield, tls, tuning
+from curator_cluster.workers import set_title, shield, tls, tuning
 
 # What a worker would otherwise import on its own. Each may be missing.
 USUAL = (
@@ -59,6 +59,7 @@ def up(orders: Json, node: socket.socket) -> None:
         with node:  # the workers must not hold it
             _import_all(orders, node)
         _fill_caches(orders)
+        _skip_first_refresh()
         gc.freeze()  # or each worker's first collection would copy every page
         gc.enable()
 
@@ -81,7 +82,6 @@ def _import_all(orders: Json, node: socket.socket) -> None:
 def _fill_caches(orders: Json) -> None:
     """Do once what every worker does first. Each page that a worker need not write stays shared."""
     distributed.versions.get_versions()
-    dask.config.update({}, dask.config.collect())
     dask.config.update({}, dask.config.config)  # its isinstance() calls walk every class that was imported
     dask.sizeof.sizeof({"": [b"", 0.0, (), None]})
     distributed.protocol.loads(distributed.protocol.dumps({"op": [""]}))
@@ -89,6 +89,24 @@ def _fill_caches(orders: Json) -> None:
     distributed.http.routing.RoutingApplication([])
     if orders["protocol"] == "tls":
         tls.rehearse()
+
+
+def _skip_first_refresh() -> None:
+    """Each worker reads Dask's configuration anew, a tenth of its start, only to overwrite it with its Nanny's.
+
+    That matters only if a Nanny plugin has changed a DASK_ variable.
+    """
+
+    def variables() -> dict[str, str]:
+        return {name: os.environ[name] for name in os.environ if name.startswith("DASK_")}
+
+    def first(*args: Any, **kwargs: Any) -> None:
+        dask.config.refresh = refresh
+        if args or kwargs or variables() != at_fork:
+            refresh(*args, **kwargs)
+
+    refresh, at_fork = dask.config.refresh, variables()
+    dask.config.refresh = first
 
 
 def _import_users(name: str, where: str, node: socket.socket) -> None:
@@ -127,6 +145,7 @@ def _fork_the_fork_server(prepare: Callable[[], None]) -> None:
                 os.close(descriptor)
             type(server).__init__(server)  # we hold its lock, which a task that uses multiprocessing will need
             shield()
+            set_title("dask-forks")
             prepare()
             exec(args[-1], {})
         except Exception:
