@@ -24,7 +24,9 @@ QUIET = '--scheduler-file "$SCHEDULER_FILE" --host 127.0.0.1 --no-dashboard --da
 def command(launcher, workers):
     memory = "4GiB" if workers <= 2 else "1GiB"
     probe = f"python {shlex.quote(str(HERE / 'probe.py'))} {workers}"
-    stock = f"dask scheduler {QUIET} --port 0 & dask worker {QUIET} --nworkers {workers} --nthreads 1 --memory-limit {memory}"
+    sized = f"--nworkers {workers} --nthreads 1 --memory-limit {memory}"
+    stock = f"dask scheduler {QUIET} --port 0 & dask worker {QUIET} {sized}"
+    srun = "exec srun -N2"
     ours = f"exec curator-cluster run --workers {workers} --memory-limit {memory}"
     return {
         "ours": f"{ours} -- {probe}",
@@ -33,8 +35,8 @@ def command(launcher, workers):
         "forkserver": f"export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD=forkserver; {stock} & exec {probe}",
         "floor": f"python {shlex.quote(str(HERE / 'floor.py'))} {workers} & exec {probe}",
         # SLURMRunner needs two more tasks than workers, for its scheduler and the script.
-        "ours on Slurm": f"exec srun -N2 -c2 curator-cluster run --workers {workers // 2} -- python probe.py {workers}",
-        "SLURMRunner": f"exec srun -N2 -n{workers + 2} -O --exclusive --cpu-bind=none python probe.py {workers} SLURMRunner",
+        "ours on Slurm": f"{srun} -c2 curator-cluster run --workers {workers // 2} -- python probe.py {workers}",
+        "SLURMRunner": f"{srun} -n{workers + 2} -O --exclusive --cpu-bind=none python probe.py {workers} SLURMRunner",
     }[launcher]
 
 

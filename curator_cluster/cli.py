@@ -229,9 +229,7 @@ class SplitAtDashes(click.Command):
 @main.command("exec", cls=SplitAtDashes, context_settings={"allow_extra_args": True})
 @click.argument("job", required=False, metavar="[JOB] -- COMMAND...")
 @click.option(
-    "--restart",
-    is_flag=True,
-    help="Restart the workers first, so that edited modules load. Their data is lost.",
+    "--restart", is_flag=True, help="Restart the workers first, so that edited modules load. Their data is lost."
 )
 @click.pass_context
 def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
@@ -251,9 +249,7 @@ def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
 @main.command()
 @click.argument("file", required=False, type=click.Path(path_type=Path))
 @click.option(
-    "--on",
-    metavar="PLATFORM",
-    help="Check FILE for these platforms; by default, all that it has a section for.",
+    "--on", metavar="PLATFORM", help="Check FILE for these platforms; by default, all that it has a section for."
 )
 def doctor(file: Path | None, on: str | None) -> int:
     """Check the settings, this machine and a job file before queueing.

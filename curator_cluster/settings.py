@@ -199,10 +199,7 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
     origins, mistakes = {}, []
     for name in ("env", *(name for name in SETTINGS if name != "env")):  # `env` may hold the others
         declared = SETTINGS[name]
-        sources = [
-            (declared.flag, flags.get(name, "")),
-            *((v, environ.get(v, "")) for v in declared.variables),
-        ]
+        sources = [(declared.flag, flags.get(name, "")), *((v, environ.get(v, "")) for v in declared.variables)]
         origin, raw = next(((origin, raw) for origin, raw in sources if clean(raw)), ("", ""))
         if not origin:
             continue

@@ -51,12 +51,7 @@ def main():
     except corpus.BadShard as error:
         sys.exit(str(error))
     kept = len(dd.read_parquet(args.output))
-    counts = {
-        "read": int(hosts.sum()),
-        "passed": int(passed),
-        "kept": int(kept),
-        "hosts": sorted(hosts.index),
-    }
+    counts = {"read": int(hosts.sum()), "passed": int(passed), "kept": int(kept), "hosts": sorted(hosts.index)}
     (args.output / "_summary.json").write_text(json.dumps(counts))
     print("read {read} documents; {passed} passed the filter; {kept} are unique".format(**counts))
     print(f"tasks ran on {', '.join(counts['hosts'])}; Parquet is in {args.output}")

@@ -82,10 +82,7 @@ class Process:
         return self
 
     def says(self, words):
-        until(
-            lambda: words in self.output or self.popen.poll() is not None,
-            lambda: f"{words!r} in:\n{self.output}",
-        )
+        until(lambda: words in self.output or self.popen.poll() is not None, lambda: f"{words!r} in:\n{self.output}")
         assert words in self.output, self.output
         return self
 

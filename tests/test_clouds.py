@@ -1,7 +1,9 @@
 """Vertex AI and SkyPilot: Google's real client and SkyPilot's real parser, against the fakes in fakes/."""
 
+import base64
 import json
 import os
+import re
 
 import environments
 import pytest
@@ -115,7 +117,8 @@ def test_doubt_never_makes_two_jobs(cloud, how, code, ran):
 @pytest.mark.parametrize("order", ["vertex,skypilot", "skypilot,vertex"])
 def test_the_commands_failure_keeps_its_code_and_never_fails_over(cloud, order):
     """Vertex AI would run the job again for 134. The output also imitates a lack of capacity."""
-    run = f'printf %s "$ODD$EMPTY$TOKEN" >> {cloud.dir}/seen; echo ResourcesUnavailableError Resources are insufficient; exit 134'
+    run = f'printf %s "$ODD$EMPTY$TOKEN" >> {cloud.dir}/seen'
+    run += "; echo ResourcesUnavailableError Resources are insufficient; exit 134"
     file = job_file(cloud, run=run, envs={"ODD": ODD, "EMPTY": ""}, secrets={"TOKEN": "!"})
     cloud.cli("submit", file, "--on", order, "--wait").exits(134)
     assert (cloud.dir / "seen").read_text() == ODD + "!"
@@ -192,7 +195,7 @@ def test_a_vertex_file_converts_to_a_task_that_skypilot_accepts(cloud):
     assert task["resources"] == {**machine, "image_id": "docker:example.com/train:1"}
     assert task["file_mounts"]["/gcs/my-bucket"] == {"source": "gs://my-bucket", "mode": "MOUNT"}
     assert task["envs"] == {"GREETING": "hello"}
-    with pytest.raises(BadInput, match="has no containerSpec.command"):
+    with pytest.raises(BadInput, match=r"has no containerSpec\.command"):
         request("skypilot", AS_MAPPING.replace("command: [sh, -c]", ""))
 
 
@@ -212,11 +215,21 @@ def test_a_skypilot_task_keeps_its_keys_and_converts_to_vertex_once_it_has_what_
 
 def test_skypilots_python_runs_a_task_that_launches_torch(cloud):
     launch = "python -m torch.distributed.launch --use-env --nproc_per_node=1 --nnodes=$SKYPILOT_NUM_NODES"
-    launch += ' --node_rank=$SKYPILOT_NODE_RANK --master_addr=$(echo "$SKYPILOT_NODE_IPS" | head -n1) --master_port=$MASTER_PORT'
-    task = f"num_nodes: 2\nworkdir: examples\nsetup: |\n  cd ~\n  touch ready\nrun: |\n  ls ~/ready && {launch} all_reduce.py\n"
+    launch += ' --node_rank=$SKYPILOT_NODE_RANK --master_addr=$(echo "$SKYPILOT_NODE_IPS" | head -n1)'
+    launch += " --master_port=$MASTER_PORT"
+    task = "num_nodes: 2\nworkdir: examples\nsetup: |\n  cd ~\n  touch ready\n"
+    task += f"run: |\n  ls ~/ready && {launch} all_reduce.py\n"
     environ = {"FAKE_SKY_PATH": f"{environments.build('torch')}:/usr/bin:/bin"}
     job = cloud.cli("submit", cloud.write("task.yaml", task), "--on", "skypilot", "--wait", env=environ)
     assert job.exits(0).stdout.count("of 2: the sum is 1") == 2
+
+
+@pytest.mark.parametrize("platform", ["local", "slurm", "ssh", "vertex", "skypilot"])
+def test_no_dry_run_shows_a_secret(platform):
+    content = "run: x\nsecrets: {PLAIN: hunter2, ODD: hunter2$}\nvertex: {image: i}\nssh: {hosts: a}"
+    shown = request(platform, content).text
+    packed = re.search(r"PACKED\s+value: (\S+)", shown)
+    assert "hunter2" not in shown + (base64.b64decode(packed[1]).decode() if packed else "")
 
 
 def test_our_package_installs_and_runs_beside_skypilot(box):

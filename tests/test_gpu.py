@@ -128,7 +128,8 @@ def test_rapids_variables_keep_their_meaning(box):
     rig(box)
     script = """
         def read():
-            names = "CUDF_SPILL RAPIDS_NO_INITIALIZE LIBCUDF_CUFILE_POLICY KVIKIO_COMPAT_MODE DASK_DISTRIBUTED__RMM__POOL_SIZE"
+            names = "CUDF_SPILL RAPIDS_NO_INITIALIZE LIBCUDF_CUFILE_POLICY KVIKIO_COMPAT_MODE"
+            names += " DASK_DISTRIBUTED__RMM__POOL_SIZE"
             return [os.environ.get(name) for name in names.split()]
         client = Client()
         print(json.dumps([read(), client.run_on_scheduler(read), client.submit(read).result()[2:]]))

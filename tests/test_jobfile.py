@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from curator_cluster import jobfile, platforms, ranks, settings
 from curator_cluster.errors import BadInput
 from curator_cluster.job import Job
-from curator_cluster.platforms import hosts
-from curator_cluster.platforms.hosts import Host
+from curator_cluster.platforms.ssh import hosts
+from curator_cluster.platforms.ssh.hosts import Host
 
 CLEAN = """\
 name: dedup
@@ -171,7 +171,8 @@ def test_a_key_that_a_platform_cannot_honour_is_reported(platform):
 KEYS = (
     "name run setup envs num_nodes resources accelerators cpus file_mounts source cluster rank_map preload slurm time "
 )
-KEYS += "options mounts ssh hosts host network links sites vertex regions image workerPoolSpecs machineSpec containerSpec env"
+KEYS += "options mounts ssh hosts host network links sites vertex regions image "
+KEYS += "workerPoolSpecs machineSpec containerSpec env"
 TREES = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 9) | st.sampled_from(["", "a", "L4", "gs://b", "a b", "1:00"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=3),
@@ -209,7 +210,8 @@ def test_any_text_gives_a_job_or_a_refusal_that_names_the_file(content):
         ),
         ("a slots=4 max_slots=8\nb SLOTS = 1 site=Tokyo\n", [Host("a", gpus=4), Host("b", gpus=1, site="tokyo")]),
         (
-            '#!/bin/bash\nips=(\n"1.1.1.1"  # one (old)\n#"9.9.9.9"\n\'2.2.2.2\'\n)\nmaster_ip="10.0.0.1"\n#master_ip="x"\n',
+            '#!/bin/bash\nips=(\n"1.1.1.1"  # one (old)\n#"9.9.9.9"\n\'2.2.2.2\'\n)\n'
+            'master_ip="10.0.0.1"\n#master_ip="x"\n',
             [Host("1.1.1.1", address="10.0.0.1"), Host("2.2.2.2")],
         ),
     ],

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from harness import HOLDING, ROOT, until
@@ -188,3 +190,9 @@ def test_a_job_directory_of_format_1_still_opens(box):
     seen = box.cli("status", job, "--json").json()
     assert (seen["state"], seen["exit_code"], seen["tasks"]["done"]) == ("failed", 7, 1)
     assert json.loads((job / "logs/done.txt").read_text())["reason"] == seen["reason"]
+    box.cli("logs", job, "--role", "output").exits(0).says("the task gave 3")
+    shutil.copytree(job, box.dir / "kept")
+    page = Path(box.cli("report", "kept").exits(0).stdout.strip()).read_text()
+    assert "Failed, exit code 7" in page
+    assert "<svg" in page
+    box.cli("submit", "kept/job.yaml", "--dry-run").exits(0).says("CURATOR_CLUSTER_WORKERS=1")

@@ -25,16 +25,19 @@ BROWSER = """
     async def run_notebook(path):
         cells = json.loads(call("GET", f"/api/contents/{path}", auth)[1])["content"]["cells"]
         kernel = json.loads(call("POST", "/api/kernels", auth)[1])["id"]
-        socket = await websocket_connect(HTTPRequest(f"ws://localhost:{port}/api/kernels/{kernel}/channels", headers=auth))
+        url = f"ws://localhost:{port}/api/kernels/{kernel}/channels"
+        socket = await websocket_connect(HTTPRequest(url, headers=auth))
         for cell in (cell for cell in cells if cell["cell_type"] == "code"):
             header = {"msg_id": uuid.uuid4().hex, "msg_type": "execute_request", "session": "s", "version": "5.3"}
             content = {"code": cell["source"], "silent": False}
-            socket.write_message(json.dumps({"header": header, "parent_header": {}, "metadata": {}, "content": content, "channel": "shell"}))
+            request = {"header": header, "parent_header": {}, "metadata": {}, "content": content, "channel": "shell"}
+            socket.write_message(json.dumps(request))
             while True:
                 message = json.loads(await socket.read_message())
                 assert message["msg_type"] != "error", message
                 print(message["content"].get("text", ""), end="")
-                if message["parent_header"].get("msg_id") == header["msg_id"] and message["content"].get("execution_state") == "idle":
+                answers = message["parent_header"].get("msg_id") == header["msg_id"]
+                if answers and message["content"].get("execution_state") == "idle":
                     break
 
     if action == "quit":
@@ -42,7 +45,7 @@ BROWSER = """
     elif action.endswith(".ipynb"):
         asyncio.run(run_notebook(action))
     else:
-        print(call("GET", action, auth)[0], call("GET", action, {})[0], call("GET", action, {"Authorization": "token x"})[0])
+        print(*(call("GET", action, headers)[0] for headers in (auth, {}, {"Authorization": "token x"})))
 """
 
 

@@ -38,10 +38,12 @@ def test_the_example_reads_a_users_files_as_they_are_saved(box):
 
 def test_every_way_to_make_a_client_joins_over_tls(box):
     script = """
-        clients = [Client(), Client(scheduler_file=os.environ["SCHEDULER_FILE"]), Client(os.environ["SCHEDULER_ADDRESS"])]
+        file, address = os.environ["SCHEDULER_FILE"], os.environ["SCHEDULER_ADDRESS"]
+        clients = [Client(), Client(scheduler_file=file), Client(address)]
         import curator_cluster
         clients.append(curator_cluster.connect())
-        print(json.dumps([[c.scheduler.address, list(c.nthreads().values()), c.submit(abs, -1).result()] for c in clients]))
+        seen = [[c.scheduler.address, list(c.nthreads().values()), c.submit(abs, -1).result()] for c in clients]
+        print(json.dumps(seen))
     """
     seen = box.run(script, "--workers", 3).json()
     assert seen[0][0].startswith("tls://127.0.0.1:")

@@ -85,27 +85,14 @@ def test_noise_on_the_control_port_does_not_disturb_the_job(box):
     (attempt,) = (box.job / "logs/attempts").iterdir()
     state = json.loads((attempt / "state.json").read_text())
     tls = credentials.context(attempt / "key.pem", server=False)
-    noises = [
-        os.urandom(999),
-        b"GET / HTTP/1.0\r\n\r\n",
-        b"x" * (channel.LONGEST_LINE + 9),
-        b"[" * 10**5 + b"\n",
-    ]
-    noises += [
-        b'{"op": "hello", "rank": 0}\n',
-        b'{"op": "hello", "rank": [1]}\n',
-        b'{"op": "failed"}\n',
-        b"7\n",
-    ]
+    noises = [os.urandom(999), b"GET / HTTP/1.0\r\n\r\n", b"x" * (channel.LONGEST_LINE + 9), b"[" * 10**5 + b"\n"]
+    noises += [b'{"op": "hello", "rank": 0}\n', b'{"op": "hello", "rank": [1]}\n', b'{"op": "failed"}\n', b"7\n"]
     with contextlib.ExitStack() as silent:
         for _ in range(20):
             silent.enter_context(socket.create_connection(tuple(state["control"])))
         for noise in noises:
             for wrap in (tls.wrap_socket, lambda plain: plain):
-                with (
-                    contextlib.suppress(OSError),
-                    wrap(socket.create_connection(tuple(state["control"]))) as stream,
-                ):
+                with contextlib.suppress(OSError), wrap(socket.create_connection(tuple(state["control"]))) as stream:
                     stream.sendall(noise)
         assert channel.ask(state, attempt / "key.pem", "status", timeout=60)["phase"] == "running"
         box.release()
@@ -121,9 +108,5 @@ def test_one_secret_gives_one_identity_per_attempt():
 
 @pytest.mark.parametrize(("secret", "words"), [("hunter2", "under 32 characters"), (None, "need a secret")])
 def test_nodes_with_no_shared_files_refuse_a_weak_or_missing_secret(box, secret, words):
-    environ = {
-        "SKYPILOT_NODE_RANK": 0,
-        "SKYPILOT_NODE_IPS": "127.0.0.1\n127.0.0.2",
-        "CURATOR_CLUSTER_SECRET": secret,
-    }
+    environ = {"SKYPILOT_NODE_RANK": 0, "SKYPILOT_NODE_IPS": "127.0.0.1\n127.0.0.2", "CURATOR_CLUSTER_SECRET": secret}
     assert "hunter2" not in box.run("", env=environ).exits(2).says(words).output

@@ -208,13 +208,7 @@ def test_slurms_memory_is_read_in_each_of_its_forms(variables, memory):
         "GPUS_ON_NODE": "2",
     }
     place = detect.locate({f"SLURM_{name}": value for name, value in {**step, **variables}.items()})
-    assert (place.attempt, place.rank, place.size, place.cpus, place.memory) == (
-        "5.0.2",
-        1,
-        2,
-        4,
-        memory * GIB,
-    )
+    assert (place.attempt, place.rank, place.size, place.cpus, place.memory) == ("5.0.2", 1, 2, 4, memory * GIB)
 
 
 @given(st.sampled_from(["CLUSTER_SPEC", "SKYPILOT_NODE_RANK", "SLURM_NODEID", detect.PLACEMENT]), NEARLY_VALID)

@@ -64,10 +64,7 @@ def test_each_element_of_an_array_is_its_own_cluster(slurm):
     line = f"srun curator-cluster run -- python {slurm.script(HOSTS)}"
     submitted = slurm.start("sbatch", "--parsable", "-N2", "--array=0-1", "--wrap", line).exits(0)
     until(lambda: not slurm.testbed("run", "squeue", "--noheader"), "the array")
-    assert [len(hosts) for out in slurm.dir.glob("slurm-*.out") for hosts in hosts_seen(out.read_text())] == [
-        2,
-        2,
-    ]
+    assert [len(hosts) for out in slurm.dir.glob("slurm-*.out") for hosts in hosts_seen(out.read_text())] == [2, 2]
     assert [slurm.marker(job)["state"] for job in (slurm.dir / "curator-jobs").iterdir()] == ["succeeded"] * 2
     assert slurm.cli("status", f"{submitted.stdout.strip()}_1", "--json").json()["state"] == "succeeded"
 

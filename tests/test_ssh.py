@@ -9,7 +9,7 @@ import environments
 import pytest
 from harness import HOLDING, ROOT, LoginSandbox, until
 
-from curator_cluster.platforms import shaping
+from curator_cluster.remote import shaping
 
 # Sends to the other rank for three seconds, over the job's network and over the other one.
 RATE = """
@@ -125,11 +125,7 @@ def test_only_dropped_handshakes_are_retried_and_secrets_stay_off_the_command_li
     fleet.write("bin/ssh", wrapper).chmod(0o755)
     fleet.use(fleet.dir / "bin")
     fleet.write("config", f"Host alias\n  HostName n3\nInclude {fleet.testbed.state}/ssh_config\n")
-    section = {
-        "config": "config",
-        "key": str(fleet.testbed.state / "user_key"),
-        "user": "hpcuser",
-    }
+    section = {"config": "config", "key": str(fleet.testbed.state / "user_key"), "user": "hpcuser"}
     file = job_file(
         fleet,
         ["alias"],
@@ -197,7 +193,8 @@ def test_only_the_link_between_two_sites_is_shaped(fleet, testbed):
     """The rate itself is measured in benchmarks/fleet.py. Here the kernel's own counters bear witness."""
     hosts = [{"host": f"n{n}", "address": f"10.78.0.{n}", "site": site} for n, site in ((1, "Tokyo"), (2, "ohio"))]
     network = {"links": [{"sites": ["tokyo", "Ohio"], "rate_gbit": 0.05}]}
-    run = f"python {fleet.script(RATE)} {fleet.dir}/up && /usr/sbin/tc -s class show dev ib0 && /usr/sbin/tc qdisc show dev eth0"
+    run = f"python {fleet.script(RATE)} {fleet.dir}/up"
+    run += " && /usr/sbin/tc -s class show dev ib0 && /usr/sbin/tc qdisc show dev eth0"
     fleet.cli("submit", job_file(fleet, hosts, {"network": network}, run=run), "--wait").exits(0)
     shown = (fleet.job / "logs/rank_0.log").read_text()
     assert "rate 50Mbit ceil 50Mbit" in shown

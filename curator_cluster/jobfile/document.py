@@ -160,10 +160,7 @@ class _Walk:
             return Item(self.file, line, path, self._mapping(node, here, depth))
         if isinstance(node, yaml.SequenceNode):
             return Item(
-                self.file,
-                line,
-                path,
-                [self.item(n, path, n.start_mark.line + 1, depth + 1) for n in node.value],
+                self.file, line, path, [self.item(n, path, n.start_mark.line + 1, depth + 1) for n in node.value]
             )
         try:  # JSON writes an emoji as two halves, which YAML leaves apart
             value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -72,6 +72,10 @@ class JobFile:
         """The name, in a form that every platform and file system takes."""
         return re.sub(r"[^a-z0-9]+", "-", self.name.lower())[:30].strip("-") or "job"
 
+    @property
+    def local_mounts(self) -> list[Mount]:
+        return [mount for mount in self.mounts if mount.is_local]
+
     def option(self, platform: str, key: str, parser: Callable[[str], T]) -> T | None:
         item = self.sections.get(platform, {}).get(key)
         return item.parse(parser) if item else None
@@ -89,6 +93,9 @@ class JobFile:
     def secret_variables(self) -> dict[str, str]:
         """`secrets`, apart from the rest so that they stay out of scripts and dry runs."""
         return {settings.SECRET_ENV: json.dumps(self.secrets)} if self.secrets else {}
+
+    def with_secrets_hidden(self) -> JobFile:
+        return replace(self, secrets=dict.fromkeys(self.secrets, "<hidden>"))
 
     def unhonoured(self, platform: str, honoured: Collection[str]) -> list[str]:
         return [

@@ -20,18 +20,7 @@ KEYS = (
 )
 RESOURCE_KEYS = (
     *("accelerators", "cpus", "memory", "image_id", "instance_type", "use_spot", "disk_size", "labels"),
-    *(
-        "infra",
-        "cloud",
-        "region",
-        "zone",
-        "any_of",
-        "ordered",
-        "ports",
-        "autostop",
-        "job_recovery",
-        "volumes",
-    ),
+    *("infra", "cloud", "region", "zone", "any_of", "ordered", "ports", "autostop", "job_recovery", "volumes"),
     *("disk_tier", "network_tier", "local_disk", "ephemeral_storage", "accelerator_args", "max_hourly_cost"),
     *("priority", "priority_class"),
 )

@@ -14,14 +14,7 @@ from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import JobFile, Mount, Section
 
 KEYS = (
-    *(
-        "workerPoolSpecs",
-        "scheduling",
-        "serviceAccount",
-        "network",
-        "reservedIpRanges",
-        "baseOutputDirectory",
-    ),
+    *("workerPoolSpecs", "scheduling", "serviceAccount", "network", "reservedIpRanges", "baseOutputDirectory"),
     *("tensorboard", "enableWebAccess", "enableDashboardAccess", "experiment", "experimentRun", "models"),
     *("persistentResourceId", "pscInterfaceConfig", "protectedArtifactLocationId"),
 )

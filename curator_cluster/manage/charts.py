@@ -19,9 +19,8 @@ def chart(title: str, series: Series, label: Callable[[float], str], least_top: 
     end, top = max(1, *(x for x, _ in points)), max(least_top, *(y for _, y in points))
 
     def at(x: float, y: float) -> tuple[float, float]:
-        return round(LEFT + x / end * (WIDTH - LEFT - RIGHT), 1), round(
-            HEIGHT - BOTTOM - y / top * (HEIGHT - TOP - BOTTOM), 1
-        )
+        across, up = x / end * (WIDTH - LEFT - RIGHT), y / top * (HEIGHT - TOP - BOTTOM)
+        return round(LEFT + across, 1), round(HEIGHT - BOTTOM - up, 1)
 
     parts = []
     for share in (0, 0.5, 1):

@@ -27,7 +27,7 @@ APPEARS_WITHIN = 5  # seconds: a job that was started a moment ago has not made 
 def ready(name: str | None, timeout: float = PATIENCE) -> tuple[Job, Attempt, str]:
     """Wait until the job's cluster is up. The last item is its scheduler's address."""
     began, shown = time.monotonic(), ""
-    for _ in base.ticks(lambda: True, 3):
+    for _ in base.ticks(longest=3):
         waited = time.monotonic() - began
         try:
             job = status.locate(name, os.environ)

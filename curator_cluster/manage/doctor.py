@@ -80,11 +80,7 @@ def _versions() -> Iterator[str]:
         have = ", ".join(f"{name} {found.get(name, 'is missing')}" for name in ("dask", "distributed"))
         raise BadInput(f"{have}: both must be one release, 2025.2 or later. Run pip install -U 'dask[distributed]'.")
     yield ", ".join(
-        [
-            f"Python {platform.python_version()}",
-            f"curator-cluster {__version__}",
-            *map(" ".join, found.items()),
-        ]
+        [f"Python {platform.python_version()}", f"curator-cluster {__version__}", *map(" ".join, found.items())]
     )
 
 

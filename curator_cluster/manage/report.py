@@ -65,30 +65,21 @@ def page(job: Job, view: status.View, samples: Sequence[Json]) -> str:
     info, facts = status.as_dict(job, view), view.facts
     began = facts.get("started") or job.created()
     lasted = (info["finished"] or facts.get("updated") or time.time()) - began
-    meta = [
-        info["platform"],
-        time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(began)),
-        text.duration(max(0, lasted)),
-    ]
+    meta = [info["platform"], time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(began)), text.duration(max(0, lasted))]
     meta += [text.count(len(info["nodes"]), "node")] if info["nodes"] else []
     meta += ["{done} tasks done, {erred} erred".format(**info["tasks"])] if info["tasks"] else []
     code = "" if info["exit_code"] is None else f", exit code {info['exit_code']}"
     detail = f"<pre>{escape(view.outcome.detail)}</pre>" if view.outcome and view.outcome.detail else ""
 
     events = sorted(
-        [
-            (began, "rank 0 started"),
-            *map(tuple, facts.get("timeline", [])),
-            *map(tuple, facts.get("notes", [])),
-        ]
+        [(began, "rank 0 started"), *map(tuple, facts.get("timeline", [])), *map(tuple, facts.get("notes", []))]
     )
     rows = facts.get("settings", [])
     given = [row for row in rows if row[2] != "default"]
     header = ("setting", "value", "from")
     described = summary.rows(facts.get("nodes", []))
     versions = next(
-        (node["versions"] for node in info["nodes"] if "versions" in node),
-        {"curator-cluster": facts.get("version")},
+        (node["versions"] for node in info["nodes"] if "versions" in node), {"curator-cluster": facts.get("version")}
     )
     sections = {
         "Advice": "".join(f"<p>{escape(tip)}</p>" for tip in advice.advise(facts, samples)),
@@ -104,8 +95,10 @@ def page(job: Job, view: status.View, samples: Sequence[Json]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f'<title>{title}</title><style>{STYLE}</style><h1>{title}</h1><div class="meta">{escape(" · ".join(map(str, meta)))}</div>'
-        f'<div class="verdict {escape(view.state)}"><b>{escape(view.state.capitalize() + code)}</b><br>{escape(view.reason)}{detail}</div>'
+        f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>"
+        f'<div class="meta">{escape(" · ".join(map(str, meta)))}</div>'
+        f'<div class="verdict {escape(view.state)}"><b>{escape(view.state.capitalize() + code)}</b><br>'
+        f"{escape(view.reason)}{detail}</div>"
         + "".join(f"<h2>{heading}</h2>{body}" for heading, body in sections.items() if body)
         + "</html>\n"
     )

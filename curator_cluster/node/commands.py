@@ -30,13 +30,7 @@ class Commands:
         return child if isinstance(child, Outcome) else command_ended(who, await child.wait())
 
     async def run_logged(
-        self,
-        who: str,
-        words: Sequence[str],
-        added: Mapping[str, str],
-        log_name: str,
-        prefix: str,
-        stdin: bool,
+        self, who: str, words: Sequence[str], added: Mapping[str, str], log_name: str, prefix: str, stdin: bool
     ) -> Outcome:
         """Run with the output copied to a log, and to ours behind `prefix`."""
         log = await Log.open(self.node.layout.log_dir / log_name, self.node.place.attempt)

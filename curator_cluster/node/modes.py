@@ -12,7 +12,8 @@ from curator_cluster.files import Json
 from curator_cluster.node.cluster import Cluster, same_versions
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
-from curator_cluster.node.roles import Head, Member
+from curator_cluster.node.head import Head
+from curator_cluster.node.member import Member
 
 if TYPE_CHECKING:
     Role = Head | Member

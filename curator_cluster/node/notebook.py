@@ -18,9 +18,10 @@ from typing import Any
 
 from curator_cluster import files, network, summary, text
 from curator_cluster.errors import Outcome, Problem, how_ended
+from curator_cluster.job import absolute
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Log, Node, off_loop
-from curator_cluster.node.roles import Head
+from curator_cluster.node.head import Head
 
 
 class Jupyter:
@@ -30,10 +31,7 @@ class Jupyter:
     def get(self, path: str) -> Any:
         """None if it does not answer. Not urllib, which would send the token through the site's proxy."""
         connection = http.client.HTTPConnection(self.host, self.port, timeout=5)
-        with (
-            contextlib.closing(connection),
-            contextlib.suppress(OSError, ValueError, http.client.HTTPException),
-        ):
+        with contextlib.closing(connection), contextlib.suppress(OSError, ValueError, http.client.HTTPException):
             connection.request("GET", f"{path}?no_track_activity=1", headers={"Authorization": f"token {self.token}"})
             response = connection.getresponse()
             return json.load(response) if response.status == 200 else None
@@ -71,32 +69,27 @@ async def serve(node: Node, head: Head, commands: Commands, added: Mapping[str, 
 
 
 async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str, str], jupyter: Jupyter) -> None:
+    settings = node.settings
     runtime = node.scratch.short / "jupyter"  # its files hold the token, and SQLite hangs on NFS
     runtime.mkdir(mode=0o700)
-    files.publish(runtime / "token", jupyter.token.encode(), mode=0o600)
     if await off_loop(node.layout.attempt.key.exists):  # else the directory cannot keep a secret
         await off_loop(lambda: files.publish(node.layout.attempt.token, jupyter.token.encode(), mode=0o600))
     proxied = bool(importlib.util.find_spec("jupyter_server_proxy"))
-    environ = {**added, "JUPYTER_RUNTIME_DIR": str(runtime), "JUPYTER_TOKEN_FILE": str(runtime / "token")}
-    node.environ.pop("JUPYTER_TOKEN", None)
+    environ = {**added, "JUPYTER_RUNTIME_DIR": str(runtime)}
     if proxied:
         environ["DASK_DISTRIBUTED__DASHBOARD__LINK"] = "/proxy/{port}/status"
     if not os.access(os.path.expanduser("~"), os.W_OK):
         environ["HOME"] = str(runtime)
     # An image's own Jupyter configuration may turn the token off. Ours is read in its place, and no
     # argument list shows it.
-    identity = {"token": jupyter.token, "hashed_password": ""}
-    config = {"IdentityProvider": identity, "PasswordIdentityProvider": identity}
-    config["IdentityProvider"] = {"token": jupyter.token}
+    config = {"IdentityProvider": {"token": jupyter.token}, "PasswordIdentityProvider": {"hashed_password": ""}}
     files.publish(runtime / "config.json", json.dumps(config).encode(), mode=0o600)
     options = {
         "config": runtime / "config.json",
         "ServerApp.ip": jupyter.host,
         "ServerApp.port": jupyter.port,
         "ServerApp.port_retries": 0,
-        "ServerApp.root_dir": os.path.expanduser(node.settings.base_dir or "")
-        if node.settings.workdir and node.settings.base_dir
-        else os.getcwd(),
+        "ServerApp.root_dir": absolute(settings.base_dir) if settings.workdir and settings.base_dir else os.getcwd(),
         "ServerApp.allow_root": True,  # pyxis shows the user as root
         "ServerApp.open_browser": False,
         "NotebookNotary.db_file": ":memory:",
@@ -116,7 +109,7 @@ async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str,
         head.command_ended(Outcome("succeeded", 0, "the job was ended by quitting JupyterLab."))
 
     node.start(watch())
-    deadline = time.monotonic() + node.settings.start_timeout
+    deadline = time.monotonic() + settings.start_timeout
     # The file appears once the port is Jupyter's own. Before that, the token could go to a stranger.
     while not (any(runtime.glob("jpserver-*.json")) and await off_loop(jupyter.get, "/api/status")):
         if time.monotonic() > deadline:

@@ -44,12 +44,7 @@ class Processes:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._collect)
 
     def spawn(
-        self,
-        words: Sequence[str],
-        environ: Mapping[str, str],
-        files: Mapping[int, int],
-        *,
-        shielded: bool = False,
+        self, words: Sequence[str], environ: Mapping[str, str], files: Mapping[int, int], *, shielded: bool = False
     ) -> Child:
         """Start a child in a group of its own. `files` maps its descriptors to ours.
 

@@ -16,6 +16,7 @@ from curator_cluster.job import FORMAT, Attempt, Job, Layout, marker_of, outcome
 from curator_cluster.placement import Placement
 
 MARKER_ROOM = 16384
+FILE_PATIENCE = 30  # seconds that a hung file system may hold up the end
 
 
 class Record:

@@ -15,7 +15,8 @@ from curator_cluster.node import modes, processes, rendezvous
 from curator_cluster.node.cluster import ORDERLY_CLOSE, Cluster
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node, off_loop
-from curator_cluster.node.roles import Head, Member
+from curator_cluster.node.head import Head
+from curator_cluster.node.member import Member
 from curator_cluster.node.usage import Meter
 
 SIGNAL_RACE = 0.5  # seconds: where Slurm signals every process, the command may be gone before we hear

@@ -1,7 +1,7 @@
 """Where a job can run.
 
-`detect` serves `run`. For `submit`, each platform is one module that answers `base.Platform`; the
-other modules here are their parts.
+`detect` serves `run`. For `submit`, each platform is one module that answers `base.Platform`. The
+larger ones are packages, whose parts nothing else imports.
 """
 
 from __future__ import annotations
@@ -16,5 +16,5 @@ NAMES = ("local", "slurm", "ssh", "vertex", "skypilot")
 
 
 def named(name: str) -> Platform:
-    """Imported late, because `run` and the SSH agent come through this package and need none of them."""
+    """Imported late, because `run` comes through this package and needs none of them."""
     return cast("Platform", importlib.import_module(f"{__name__}.{NAMES[NAMES.index(name)]}"))

@@ -62,7 +62,8 @@ _P100[4] += _series("n1-highcpu", 0.9, 64)
 # fmt: off
 TABLE = (
     Accelerator("A100", "NVIDIA_TESLA_A100",
-                {**_per_gpu("a2-highgpu", 12, 85, 1, 2, 4, 8), **_per_gpu("a2-megagpu", 6, 85, 16)}, ("A100-40GB",), True),
+                {**_per_gpu("a2-highgpu", 12, 85, 1, 2, 4, 8), **_per_gpu("a2-megagpu", 6, 85, 16)},
+                ("A100-40GB",), True),
     Accelerator("A100-80GB", "NVIDIA_A100_80GB", _per_gpu("a2-ultragpu", 12, 170, 1, 2, 4, 8), (), True),
     Accelerator("L4", "NVIDIA_L4",
                 _sized("g2-standard", 4, {1: (4, 8, 12, 16, 32), 2: (24,), 4: (48,), 8: (96,)}), (), True),

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import re
 import shlex
 import subprocess
-import tarfile
 import time
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,12 +22,6 @@ from curator_cluster.files import Json
 from curator_cluster.job import Job, marker_of, outcome_of
 from curator_cluster.jobfile import JobFile
 from curator_cluster.placement import hostname
-
-# What `run` imports on a node, by module: the package that brings it.
-NODE_NEEDS = {"click": "click", "cryptography": "cryptography", "psutil": "psutil"}
-DASK_NEEDS = {**NODE_NEEDS, "distributed": "dask[distributed]"}
-PACKAGE = "curator_cluster.zip"
-NOT_SHIPPED = {".git", ".venv", "__pycache__", "curator-jobs"}
 
 
 @dataclass(frozen=True)
@@ -91,13 +81,7 @@ def detach(words: Sequence[str], job: Job, environ: Mapping[str, str], cwd: Path
     """Start a process that outlives us, writing to the job's output, and note which one it is."""
     with job.output.open("ab") as output:
         child = subprocess.Popen(
-            words,
-            env=environ,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+            words, env=environ, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
     job.save({"pid": child.pid, "pid_age": _birth(psutil.Process(child.pid)), "host": hostname()})
 
@@ -133,39 +117,6 @@ def keep_outcome(job: Job, outcome: Outcome) -> Standing:
     return Standing("ended", outcome=outcome)
 
 
-def package() -> bytes:
-    """This very package as a zip file, which Python can import from, or run."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        folders = [("curator_cluster", resources.files("curator_cluster"))]
-        for name, folder in folders:
-            for entry in folder.iterdir():
-                if entry.name.endswith(".py"):
-                    archive.writestr(f"{name}/{entry.name}", entry.read_bytes())
-                elif entry.is_dir() and entry.name != "__pycache__":
-                    folders.append((f"{name}/{entry.name}", entry))
-        archive.writestr("__main__.py", archive.read("curator_cluster/__main__.py"))
-    return buffer.getvalue()
-
-
-def pack(archive_path: Path, sources: Mapping[str, Path], job: Job) -> None:
-    """A tar file of `sources` by name, less version control, environments and job directories."""
-
-    def add(archive: tarfile.TarFile, name: str, source: Path) -> None:
-        archive.add(source, name, recursive=False)
-        if source.is_dir() and not source.is_symlink():
-            for entry in sorted(source.iterdir()):
-                if entry.name not in NOT_SHIPPED and entry != job.directory and not (entry / "pyvenv.cfg").exists():
-                    add(archive, f"{name}/{entry.name}", entry)
-
-    try:
-        with tarfile.open(archive_path, "w:gz", compresslevel=1) as archive:
-            for name, source in sources.items():
-                add(archive, name, source.resolve())
-    except OSError as error:
-        raise BadInput(f"cannot pack {error.filename} for the nodes: {error.strerror}.") from None
-
-
 def as_yaml(content: Json) -> str:
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:
@@ -188,17 +139,14 @@ def needs_run(spec: JobFile) -> None:
 
 def places(job: Job, workdir: Path | None) -> dict[str, str]:
     """For nodes that see the submitter's files."""
-    return {
-        "CURATOR_CLUSTER_JOB_DIR": str(job.directory),
-        "CURATOR_CLUSTER_WORKDIR": str(workdir or Path.cwd()),
-    }
+    return {"CURATOR_CLUSTER_JOB_DIR": str(job.directory), "CURATOR_CLUSTER_WORKDIR": str(workdir or Path.cwd())}
 
 
 def exports(variables: Mapping[str, str]) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
 
 
-def ticks(wanted: Callable[[], bool], longest: float = 10) -> Iterator[None]:
+def ticks(wanted: Callable[[], bool] = lambda: True, longest: float = 10) -> Iterator[None]:
     """Paces the polling of a platform while `wanted`: quickly at first, then sparingly."""
     pause = 0.2
     while wanted():

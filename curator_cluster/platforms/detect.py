@@ -119,10 +119,7 @@ def vertex(environ: Environ) -> Placement | None:
         size=len(members),
         name=names[rank],
         names=names,
-        leader=(
-            host,
-            int((spec.get("open_ports") or [port])[0]),
-        ),  # only declared ports pass through the name
+        leader=(host, int((spec.get("open_ports") or [port])[0])),  # only declared ports pass through the name
         address=members[rank][2].rpartition(":")[0],
         restarts_failures=True,
         prints_marker=True,

@@ -24,10 +24,10 @@ from curator_cluster.files import Json
 from curator_cluster.job import Job
 from curator_cluster.jobfile import JobFile
 from curator_cluster.placement import hostname
-from curator_cluster.platforms import accelerators, base
+from curator_cluster.platforms import accelerators, base, shipping
 from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
 
-REMOTE_PACKAGE = f"~/.curator-cluster/{base.PACKAGE}"
+REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
 STARTED = "curator-cluster: the nodes are up"
 SETUP_FAILED = "curator-cluster: setup exited with code"
 NO_ROOM = re.compile(r"ResourcesUnavailableError|Failed to provision all possible|No launchable resource found")
@@ -52,9 +52,8 @@ exec {python} -m curator_cluster run
 
 def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
-    python = spec.option("skypilot", "python", values.clean) or "python3"
-    python = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
-    needs = base.DASK_NEEDS if spec.mode == "dask" else base.NODE_NEEDS
+    python = shipping.quoted(spec.option("skypilot", "python", values.clean) or "python3")
+    needs = shipping.DASK_NEEDS if spec.mode == "dask" else shipping.NODE_NEEDS  # looked for after `setup`
     task = _from_vertex(spec) if spec.vertex_spec else copy.deepcopy(spec.task)
     task["name"] = spec.slug
     if spec.num_nodes:
@@ -67,8 +66,8 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     if spec.image and "resources.image_id" in spec.given:
         task["resources"]["image_id"] = f"docker:{spec.image}"
     mounts = task["file_mounts"] = task.get("file_mounts") or {}
-    mounts.update({m.target: m.source for m in spec.mounts if m.is_local and isinstance(mounts.get(m.target), str)})
-    mounts[REMOTE_PACKAGE] = str(job.directory / base.PACKAGE)
+    mounts.update({m.target: m.source for m in spec.local_mounts if isinstance(mounts.get(m.target), str)})
+    mounts[REMOTE_PACKAGE] = str(job.directory / shipping.PACKAGE)
     task["envs"] = dict(spec.envs)
     secrets = {
         **spec.secrets,
@@ -91,7 +90,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     def send(sending: Sending) -> None:
         if not shutil.which("sky", path=environ.get("PATH")):
             raise BadInput("there is no `sky` on PATH here: pip install 'skypilot[gcp]', then run `sky check`.")
-        files.publish(job.directory / base.PACKAGE, base.package())
+        files.publish(job.directory / shipping.PACKAGE, shipping.package())
         files.publish(job.directory / "task.yaml", base.as_yaml(task).encode(), mode=0o600)
         offset = job.output.stat().st_size if job.output.exists() else 0
         job.save({"id": cluster, "offset": offset, "sky": None})
@@ -106,7 +105,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
             text.say(sending.refusals[-1])
             raise NoCapacity(why)
 
-    shown = {**task, "secrets": {**secrets, **dict.fromkeys(spec.secrets, "<hidden>")}} if spec.secrets else task
+    shown = {**task, "secrets": {**secrets, **spec.with_secrets_hidden().secrets}} if spec.secrets else task
     warnings = (
         spec.unhonoured("SkyPilot", [k for k in spec.given if k.startswith("resources.")]) if spec.vertex_spec else []
     )

@@ -14,29 +14,21 @@ from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
 from curator_cluster.job import Job, absolute
 from curator_cluster.jobfile import JobFile, task
 from curator_cluster.jobfile.sections import SBATCH_KEYS
-from curator_cluster.platforms import base
+from curator_cluster.platforms import base, shipping
 from curator_cluster.platforms.base import Request, Sending, Standing
 
 HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
-ENDED = (
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "BOOT_FAIL",
-    "DEADLINE",
-)
+STOPPED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
+ENDED = (*STOPPED, "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL")
 OURS = {
     "output": "the job directory holds it",
     "wrap": "use `run`",
     "wait": "use submit --wait",
     "nodes": "use num_nodes",
+    "array": "submit one job for each element",
+    "parsable": "submit passes it",
 }
-OURS |= {"array": "submit one job for each element", "parsable": "submit passes it"}
 DEFAULT_WARNING = "300"
 
 # The submitter's copy of the package is used where it lies in the job directory, so that any image
@@ -113,7 +105,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         path = job.directory / "job.sbatch"
         files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
         if runtime != "none":
-            files.publish(job.directory / base.PACKAGE, base.package())
+            files.publish(job.directory / shipping.PACKAGE, shipping.package())
         done = base.call(["sbatch", "--parsable", *flags, str(path)], 120, env={**environ, **spec.secret_variables()})
         found = re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
         if done.returncode or not found:
@@ -220,16 +212,12 @@ def _launch(
 
     listed = spec.sections.get("slurm", {}).get("mounts")
     typed = [mount for item in (listed.items() if listed else ()) for mount in item.parse(values.names)]
-    pairs = [
-        (str(workdir),) * 2,
-        (str(job.directory),) * 2,
-        *((m.source, m.target) for m in spec.mounts if m.is_local),
-    ]
+    pairs = [(str(workdir),) * 2, (str(job.directory),) * 2, *((m.source, m.target) for m in spec.local_mounts)]
     for path in (path for pair in pairs for path in pair):
         if set(path) & set(",:") or not path.startswith("/"):
             raise BadInput(f"{path!r} cannot be mounted in a container: use an absolute path with no comma or colon.")
     mounts = ",".join(dict.fromkeys([*map(":".join, pairs), *(m if ":" in m else f"{m}:{m}" for m in typed)]))
-    inside = ["sh", "-c", IN_IMAGE, python or "python3", str(job.directory / base.PACKAGE)]
+    inside = ["sh", "-c", IN_IMAGE, python or "python3", str(job.directory / shipping.PACKAGE)]
     is_file = image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".sif")) or Path(image).exists()
     image = str(absolute(image)) if is_file else image
     if runtime == "pyxis":
@@ -286,8 +274,7 @@ def standing(job_id: str, cluster: str | None = None) -> Standing:
     if state not in ENDED:
         return Standing("queued", f"{state} ({reason})") if state in WAITING else Standing("running", state)
     said = f"Slurm ended the job as {state} before it wrote a marker."
-    stopped = state in ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
-    return Standing("ended", state, Outcome("interrupted", 143, said) if stopped else cluster_failed(said))
+    return Standing("ended", state, Outcome("interrupted", 143, said) if state in STOPPED else cluster_failed(said))
 
 
 def cancel(job: Job) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import ssl
 from typing import Any
 
-import tornado.netutil
 from distributed import Security
 
 from curator_cluster.files import Json
@@ -36,7 +36,7 @@ def _arguments(method: str, role: str) -> Any:
 
 def load_system_certificates() -> None:
     """Tornado 6.6 parses them all at a process's first connection, and then uses the job's instead."""
-    if callable(load := getattr(tornado.netutil, "_client_ssl_defaults", None)):
+    if callable(load := getattr(importlib.import_module("tornado.netutil"), "_client_ssl_defaults", None)):
         load()
 
 

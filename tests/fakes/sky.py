@@ -60,7 +60,8 @@ def launch(name, path):
             time.sleep(0.05)
         for node in nodes:
             node.terminate()
-        if any([node.wait() for node in nodes]):
+        codes = [node.wait() for node in nodes]
+        if any(codes):
             sys.exit(103 if cancelled.exists() else 100)
 
 

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from curator_cluster import channel
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.files import Json
+from curator_cluster.platforms import shipping
 
 # sshd drops logins beyond ten in progress, and a jump host sees all of ours.
 HANDSHAKES = threading.Semaphore(8)
@@ -35,7 +36,7 @@ BOOT = (
     "z=sys.stdin.buffer.read(int(sys.argv[1]));p=tempfile.mkdtemp(prefix='curator-')+'/curator_cluster.zip';"
     "f=open(p,'wb');f.write(z);f.close();sys.path[0]=p;"
     f"os.write(1,b'{HELLO}\\n');"
-    "from curator_cluster.platforms.ssh_agent import main;main(p)"
+    "from curator_cluster.remote.ssh_agent import main;main(p)"
 )
 
 
@@ -43,8 +44,7 @@ class Connection:
     def __init__(self, name: str, ssh: Sequence[str], python: str, package: bytes) -> None:
         """`ssh` is the command up to and including the host."""
         self.name = name
-        program = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
-        remote = f"exec {program} {shlex.join(['-c', BOOT, str(len(package))])}"
+        remote = f"exec {shipping.quoted(python)} {shlex.join(['-c', BOOT, str(len(package))])}"
         for attempt in range(TRIES):
             try:
                 with HANDSHAKES:

@@ -12,7 +12,7 @@ from curator_cluster import credentials, values
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile, task
-from curator_cluster.platforms import accelerators, base
+from curator_cluster.platforms import accelerators, base, shipping
 
 HONOURED = (
     "file_mounts",
@@ -89,10 +89,7 @@ def _scheduling(spec: JobFile) -> Json:
         spot = spec.resources["use_spot"].parse(values.boolean)
     scheduling = {"strategy": "SPOT"} if spot else {}
     if spec.option("vertex", "flex_start", values.boolean):
-        entry, able = (
-            accelerators.find(spec.accelerator or ""),
-            [e.name for e in accelerators.TABLE if e.flex_start],
-        )
+        entry, able = (accelerators.find(spec.accelerator or ""), [e.name for e in accelerators.TABLE if e.flex_start])
         if spot or not entry or not entry.flex_start:
             raise spec.sections["vertex"]["flex_start"].error(
                 f"flex start excludes spot, and needs one of {', '.join(able)}."
@@ -107,7 +104,7 @@ def _scheduling(spec: JobFile) -> Json:
 
 def _container(spec: JobFile, name: str, archive: str | None) -> Json:
     image = spec.option("vertex", "image", values.clean) or spec.image
-    local = [mount for mount in spec.mounts if mount.is_local]
+    local = spec.local_mounts
     lacks = [] if image else ["an image (resources.image_id: docker:IMAGE, or vertex.image)"]
     if (spec.workdir or local) and not archive:
         what = "workdir" if spec.workdir else "file_mounts"
@@ -135,14 +132,14 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
         "name": name,
         "variables": {name: value for name, value in variables.items() if name not in safe},
         "archive": in_container(archive) if archive else None,
-        "needs": base.DASK_NEEDS if spec.mode == "dask" and not spec.setup else base.NODE_NEEDS,
+        "needs": shipping.needs(spec),
         "mounts": mounts,
     }
     packed = base64.b64encode(json.dumps(orders).encode()).decode()
     if len(packed) > 130_000:  # Linux allows 128 KiB for one variable
         raise BadInput(f"{spec.path}: run, setup and envs are over Vertex AI's limit of about 95 KB: use files.")
     env = [{"name": name, "value": variables[name]} for name in safe]
-    boot = (resources.files("curator_cluster.platforms") / "vertex_boot.py").read_text()
+    boot = (resources.files("curator_cluster.remote") / "vertex_boot.py").read_text()
     return {
         "imageUri": image,
         "command": [spec.option("vertex", "python", values.clean) or "python3", "-c", boot],

@@ -28,7 +28,7 @@ from pathlib import Path
 from curator_cluster import channel, files, gpus, text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
-from curator_cluster.platforms import shaping
+from curator_cluster.remote import shaping
 
 SILENCE = 45  # seconds; a dropped network sends no end of input
 UNASKED = 900  # seconds that a host waits for the others to be checked and supplied
@@ -127,11 +127,7 @@ class Agent:
         alive = self.cleanup.enter_context((logs / "alive").open("w"))
         fcntl.flock(alive, fcntl.LOCK_EX)
         places = {"JOB_DIR": logs.parent, "LOG_DIR": logs, "WORKDIR": logs.parent / "work"}
-        environ = {
-            **os.environ,
-            **request["variables"],
-            **{f"CURATOR_CLUSTER_{n}": str(p) for n, p in places.items()},
-        }
+        environ = {**os.environ, **request["variables"], **{f"CURATOR_CLUSTER_{n}": str(p) for n, p in places.items()}}
         # The command's `python` is then ours, as if its environment had been activated.
         environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
         environ["PYTHONPATH"] = os.pathsep.join(filter(None, [self.package, environ.get("PYTHONPATH")]))

@@ -31,9 +31,8 @@ def commands(device: str, links: Links, ssh_port: int = 22) -> list[str]:
     for number, (address, (delay, rate)) in enumerate(links.items(), 1):
         bits, flow = round((rate or UNLIMITED_GBIT) * 1e9), f"{HANDLE}{number:x}"
         burst = max(bits // 8000, 131072)  # a millisecond's worth, and never less than two offloaded packets
-        lines.append(
-            f"class add dev {device} parent {HANDLE} classid {flow} htb rate {bits}bit burst {burst} cburst {burst} quantum 60000"
-        )
+        limits = f"rate {bits}bit burst {burst} cburst {burst} quantum 60000"
+        lines.append(f"class add dev {device} parent {HANDLE} classid {flow} htb {limits}")
         if delay:  # the queue has to hold all that is in flight, twice over
             packets = max(1000, round(2 * min(bits, 1e11) * delay / 1000 / 8 / 1500))
             lines.append(f"qdisc add dev {device} parent {flow} netem delay {round(delay * 1000)}us limit {packets}")
@@ -48,15 +47,8 @@ def check(links: Links) -> None:
             pass
     # In a network namespace of its own, a trial touches no real interface.
     if any(delay for delay, _ in links.values()):
-        trial = _run(
-            [
-                *_sudo(),
-                _program("unshare"),
-                "--net",
-                _program("tc"),
-                *["qdisc", "add", "dev", "lo", "root", "netem"],
-            ]
-        )
+        isolated = [*_sudo(), _program("unshare"), "--net", _program("tc")]
+        trial = _run([*isolated, "qdisc", "add", "dev", "lo", "root", "netem"])
         if "unknown" in trial.stderr.lower() or "No such file" in trial.stderr:
             raise Problem("its kernel has no netem, which delay_ms needs: load sch_netem, or shape the rate only.")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from curator_cluster import values
 from curator_cluster.errors import suggestion
 from curator_cluster.jobfile.document import Item
-from curator_cluster.platforms.hosts import Host
+from curator_cluster.platforms.ssh.hosts import Host
 
 Shape = tuple[float, float]  # ms one way, and Gbit/s; 0 for no change
 

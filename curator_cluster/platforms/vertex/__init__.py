@@ -8,10 +8,8 @@ import datetime
 import fcntl
 import functools
 import re
-import tempfile
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from curator_cluster import text, values
@@ -19,9 +17,10 @@ from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
 from curator_cluster.files import Json
 from curator_cluster.job import Job
 from curator_cluster.jobfile import JobFile
-from curator_cluster.platforms import base, vertex_spec
+from curator_cluster.platforms import base, shipping
 from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
-from curator_cluster.platforms.vertex_api import Api, Refused, Unanswered
+from curator_cluster.platforms.vertex import custom_job
+from curator_cluster.platforms.vertex.api import Api, Refused, Unanswered
 
 DEFAULT_REGION = "us-central1"
 LABEL = "curator-cluster-id"
@@ -32,7 +31,8 @@ LOG_DELAY = 30  # seconds by which Cloud Logging may lag
 WAITING = ("UNSPECIFIED", "QUEUED", "PENDING")
 FINAL = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED", "PARTIALLY_SUCCEEDED")
 NO_ROOM = re.compile(
-    r"Resources are insufficient|exceed quota limits|not supported (in|for) (this|the) (region|location)|[Mm]achine type .* not supported"
+    r"Resources are insufficient|exceed quota limits|not supported (in|for) (this|the) (region|location)"
+    r"|[Mm]achine type .* not supported"
 )
 
 _api = functools.cache(Api)
@@ -40,10 +40,10 @@ _api = functools.cache(Api)
 
 def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     section, name = spec.sections.get("vertex", {}), job.directory.name
-    native = vertex_spec.is_native(spec)
+    native = custom_job.is_native(spec)
     staging = None if native else spec.option("vertex", "staging", _bucket)
     archive = f"{staging}/{name}.tar.gz" if staging else None
-    job_spec = vertex_spec.build(spec, name, archive)
+    job_spec = custom_job.build(spec, name, archive)
     regions = [r for item in (section["regions"].items() if "regions" in section else ()) for r in item.parse(_regions)]
     queue_timeout = spec.option("vertex", "queue_timeout", values.seconds(1))
     endpoint = spec.option("vertex", "endpoint", values.clean) or environ.get("CURATOR_CLUSTER_VERTEX_ENDPOINT")
@@ -52,7 +52,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         for key, item in (spec.resources["labels"].mapping() if "labels" in spec.resources else {}).items()
     }
 
-    warnings = [] if spec.vertex_spec else spec.unhonoured("Vertex AI", vertex_spec.HONOURED)
+    warnings = [] if spec.vertex_spec else spec.unhonoured("Vertex AI", custom_job.HONOURED)
     if not regions:
         regions = [environ.get("CLOUDSDK_AI_REGION") or DEFAULT_REGION]
         warnings.append(f"no vertex.regions or --region is given, so the job goes to {regions[0]}.")
@@ -66,7 +66,8 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         checked = api.job_spec(job_spec)
         job.save({"project": api.project, "endpoint": endpoint, "native": native})
         if archive:
-            _stage(api, spec, job, archive)
+            with shipping.packed(spec, job, with_package=True) as path:
+                api.upload(path, archive)
         for region in regions:
             last = region == regions[-1] and not sending.has_fallback
             try:
@@ -81,7 +82,8 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
                 text.say(sending.refusals[-1])
         raise NoCapacity("no region of Vertex AI has room")
 
-    return Request(base.as_yaml(job_spec), send, warnings)
+    shown = custom_job.build(spec.with_secrets_hidden(), name, archive) if spec.secrets else job_spec
+    return Request(base.as_yaml(shown), send, warnings)
 
 
 def _bucket(typed: str) -> str:
@@ -95,19 +97,6 @@ def _regions(typed: str) -> tuple[str, ...]:
     if not all(re.fullmatch(r"[a-z]+(-[a-z]+)+\d+", region) for region in regions):
         raise ValueError("use a region such as us-central1, not a zone")
     return regions
-
-
-def _stage(api: Api, spec: JobFile, job: Job, address: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        (package := Path(folder, base.PACKAGE)).write_bytes(base.package())
-        local = [mount for mount in spec.mounts if mount.is_local]
-        sources = {base.PACKAGE: package, **{str(i): Path(mount.source) for i, mount in enumerate(local)}}
-        base.pack(
-            archive := Path(folder, "files.tgz"),
-            sources | ({"work": spec.workdir} if spec.workdir else {}),
-            job,
-        )
-        api.upload(archive, address)
 
 
 def _create(api: Api, region: str, name: str, spec: Any, labels: Json) -> str:
@@ -134,7 +123,9 @@ def _await_start(api: Api, name: str, timeout: float | None) -> None:
     """Return once the job has run, or has ended for a reason of its own. Raise NoCapacity if it never will."""
     began = heard = time.monotonic()
     cancelled, shown = None, ""
-    for _ in base.ticks(lambda: time.monotonic() - (cancelled or heard) < PATIENCE):
+    for _ in base.ticks():
+        if time.monotonic() - (cancelled or heard) > PATIENCE:
+            break
         try:
             state, error, has_run = api.get(name)
         except Problem:
@@ -214,12 +205,7 @@ def _fetch_logs(api: Api, job: Job) -> bool:
             newest = datetime.datetime.fromisoformat(entries[-1]["timestamp"][:19] + "+00:00").timestamp()
             # After a full batch there is more to come, and an overlap might never get past it.
             since = _stamp(newest - (LOG_DELAY if len(entries) < 10_000 else 0))
-            job.save(
-                {
-                    "log_since": since,
-                    "log_seen": {key: at for key, at in seen.items() if at[:19] >= since[:19]},
-                }
-            )
+            job.save({"log_since": since, "log_seen": {key: at for key, at in seen.items() if at[:19] >= since[:19]}})
     return True
 
 

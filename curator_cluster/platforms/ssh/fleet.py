@@ -1,0 +1,141 @@
+"""The connections to a job's hosts, and what is asked over them once the job runs."""
+
+from __future__ import annotations
+
+import atexit
+import base64
+import contextlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from curator_cluster import files, resources, text
+from curator_cluster.errors import BadInput, Problem, cluster_failed
+from curator_cluster.files import Json
+from curator_cluster.job import Job, absolute, outcome_of
+from curator_cluster.platforms import base, shipping
+from curator_cluster.platforms.base import Standing
+from curator_cluster.platforms.ssh import connection
+
+
+class Fleet:
+    """Open connections to a job's hosts, by rank."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.record = job, job.record
+        self.names: list[str] = [host["name"] for host in self.record["hosts"]]
+        self.connections: dict[int, connection.Connection] = {}
+        self.errors: dict[int, str] = {}
+        resources.raise_open_files()
+        package = shipping.package()
+
+        def connect(rank: int) -> None:
+            ssh = self.record["hosts"][rank]["ssh"]
+            self.connections[rank] = connection.Connection(self.names[rank], ssh, self.record["python"], package)
+
+        atexit.register(self.close)
+        self.each(connect)
+
+    def each(self, work: Callable[[int], object]) -> None:
+        """Do `work` for all hosts that are still well. A failure is kept in `errors`."""
+
+        def attempt(rank: int) -> None:
+            try:
+                work(rank)
+            except Problem as trouble:
+                self.errors[rank] = str(trouble)
+
+        with ThreadPoolExecutor(min(len(self.names), 256)) as pool:
+            list(pool.map(attempt, [rank for rank in range(len(self.names)) if rank not in self.errors]))
+
+    def ask(self, rank: int, op: str, timeout: float = 60, **fields: object) -> Json:
+        return self.connections[rank].ask(op, timeout, directory=self.record["directory"], rank=rank, **fields)
+
+    def demand(self) -> None:
+        if self.errors:
+            listed = "\n".join(f"  {self.names[rank]}: {error}" for rank, error in sorted(self.errors.items()))
+            bad = text.some(self.names[rank] for rank in sorted(self.errors))
+            raise BadInput(f"{len(self.errors)} of {len(self.names)} hosts cannot run the job: {bad}.", listed)
+
+    def close(self) -> None:
+        for opened in self.connections.values():
+            opened.close()
+
+
+_fleets: dict[Path, Fleet] = {}  # kept between polls: one connection to each host serves the whole command
+
+
+def of(job: Job) -> Fleet:
+    if job.directory not in _fleets:
+        _fleets[job.directory] = Fleet(job)
+    return _fleets[job.directory]
+
+
+def hang_up(job: Job) -> None:
+    """A job that is still attached ends."""
+    if fleet := _fleets.pop(job.directory, None):
+        fleet.close()
+
+
+def detach(job: Job) -> None:
+    """From here on the job outlives our connections."""
+    fleet = of(job)
+    fleet.each(lambda rank: fleet.ask(rank, "detach"))
+
+
+def poll(job: Job) -> Standing:
+    fleet = of(job)
+    running: set[int] = set()
+
+    def local(name: str) -> Path:
+        return job.output if name == "output_0.log" else job.log_dir / name
+
+    paths = [job.output, *job.log_dir.rglob("*")]
+    names = ["output_0.log", *(str(path.relative_to(job.log_dir)) for path in paths[1:])]
+    sizes = {}
+    for name in names:
+        with contextlib.suppress(OSError):
+            sizes[name] = local(name).stat().st_size
+
+    def sync(rank: int) -> None:
+        reply = fleet.ask(rank, "sync", 30, sizes=sizes)
+        if reply["running"]:
+            running.add(rank)
+        for name, offset, encoded in reply["pieces"]:
+            path, data = local(name), base64.b64decode(encoded)
+            if not absolute(str(path)).is_relative_to(job.directory):
+                raise Problem(f"it sent a file outside the job directory: {name!r}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if offset is not None:  # at its offset, so that two commands may fetch at once
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                    file.seek(offset)
+                    file.write(data)
+            elif rank == 0 or 0 in fleet.errors or not path.exists():
+                files.publish(path, data)
+
+    fleet.each(sync)
+    outcome = outcome_of(job.marker())
+    if running and outcome and 0 not in running:  # those that never heard the verdict
+        fleet.each(lambda rank: rank in running and fleet.ask(rank, "stop", force=True))
+    if running:
+        return Standing("running")
+    if not outcome and 0 in fleet.errors:
+        hang_up(job)
+        return Standing("unknown", f"{fleet.names[0]} cannot be reached: {fleet.errors[0]}")
+    for key in job.log_dir.glob("attempts/*/key.pem"):
+        files.remove(key)
+    if outcome:
+        job.save({"marker": job.marker()})
+        return Standing("ended", outcome=outcome)
+    return base.keep_outcome(job, cluster_failed(f"the job's processes on {fleet.names[0]} are gone, with no marker."))
+
+
+def cancel(job: Job) -> None:
+    fleet = of(job)
+    with contextlib.suppress(Problem, KeyError):
+        if fleet.ask(0, "stop", force=False).get("orderly"):
+            return
+    fleet.each(lambda rank: fleet.ask(rank, "stop", force=True))
+    if len(fleet.errors) == len(fleet.names):
+        raise Problem(f"no host can be reached: {fleet.errors[0]}")

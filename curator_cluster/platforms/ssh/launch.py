@@ -1,0 +1,87 @@
+"""Starting a job on its hosts."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import json
+from collections.abc import Mapping, Sequence
+
+from curator_cluster import credentials, files, ranks, settings, text
+from curator_cluster.errors import Problem
+from curator_cluster.files import Json
+from curator_cluster.jobfile import JobFile
+from curator_cluster.platforms import detect, shipping
+from curator_cluster.platforms.ssh import links
+from curator_cluster.platforms.ssh.fleet import Fleet
+from curator_cluster.platforms.ssh.hosts import Host
+
+
+def number_ranks(spec: JobFile, counts: Sequence[int]) -> list[list[int]]:
+    return ranks.assign(counts, settings.resolve(spec.cluster, {}).rank_map)
+
+
+def launch(
+    fleet: Fleet,
+    spec: JobFile,
+    used: Sequence[Host],
+    counts: list[int | None],
+    shapes: Sequence[Mapping[int, links.Shape]],
+    variables: Mapping[str, str],
+    port: int,
+) -> None:
+    """Check all hosts, supply all, start all: each step ends everywhere before the next begins."""
+    targets = [mount.target for mount in spec.local_mounts]
+    addresses = [host.address or host.host for host in used]
+
+    def check(rank: int) -> None:
+        outside = [target for target in targets if target.startswith(("/", "~"))]
+        found = fleet.ask(rank, "check", needs=shipping.needs(spec), targets=outside, port=port if rank == 0 else None)
+        addresses[rank] = used[rank].address or found["reached_on"] or addresses[rank]
+        wanted = counts[rank]
+        if wanted and found["gpus"] is not None and found["gpus"] < wanted:
+            raise Problem(f"it has {text.count(found['gpus'], 'GPU')}, not {wanted}.")
+        if spec.mode == "per-gpu" and not (found["gpus"] if wanted is None else wanted):
+            raise Problem("it has no GPU, or no driver that tells: give its `gpus`, or leave it out.")
+        counts[rank] = found["gpus"] if wanted is None and spec.mode == "per-gpu" else wanted
+
+    def own_links(rank: int) -> Json:
+        return {addresses[peer]: shape for peer, shape in shapes[rank].items()}
+
+    fleet.each(check)
+    fleet.each(lambda rank: shapes[rank] and fleet.ask(rank, "check_links", links=own_links(rank)))
+    fleet.demand()
+    if spec.mode == "per-gpu":
+        number_ranks(spec, [count or 0 for count in counts])
+
+    with shipping.packed(spec, fleet.job, with_package=False) as archive:
+        text.say(f"copying {text.size(archive.stat().st_size)} to {text.count(len(used), 'host')}")
+
+        def supply(rank: int) -> None:
+            with archive.open("rb") as file:
+                for chunk in iter(functools.partial(file.read, 2**21), b""):
+                    fleet.ask(rank, "receive", data=base64.b64encode(chunk).decode())
+
+        fleet.each(supply)
+    fleet.each(lambda rank: fleet.ask(rank, "prepare", 600, targets=targets, links=own_links(rank)))
+    fleet.demand()
+
+    secret, job_id = credentials.new_secret(), fleet.record["id"]
+
+    def start(rank: int) -> None:
+        place = {"platform": "ssh", "job_id": job_id, "attempt": job_id, "rank": rank, "size": len(used)}
+        place |= {
+            "name": used[rank].host,
+            "names": fleet.names,
+            "leader": [addresses[0], port],
+            "address": addresses[rank],
+        }
+        own = {detect.PLACEMENT: json.dumps(place), credentials.SECRET_VARIABLE: secret}
+        own |= {} if counts[rank] is None else {"CURATOR_CLUSTER_GPUS": str(counts[rank])}
+        fleet.ask(rank, "start", variables={**spec.secret_variables(), **own, **variables})
+
+    fleet.each(start)
+    fleet.demand()
+    attempt = fleet.job.log_dir / "attempts" / job_id
+    attempt.mkdir(parents=True, exist_ok=True)
+    files.publish(attempt / "key.pem", credentials.derive(secret, job_id), mode=0o600)  # for `connect`
