@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import ROOT
+from harness import ROOT, require
 
 CACHE = Path(os.environ.get("CURATOR_CLUSTER_TEST_CACHE", f"/var/tmp/curator-cluster-tests-{os.getuid()}"))
 SYSTEM_PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
@@ -71,6 +71,18 @@ def wheel():
             shutil.rmtree(folder, ignore_errors=True)
             uv("build", "--wheel", "--out-dir", folder, ROOT)
         return next(folder.glob("*.whl"))
+
+
+def python(version):
+    """An interpreter of that version, from conda-forge."""
+    require(shutil.which("micromamba"), f"micromamba, to get Python {version}")
+    home = CACHE / f"python-{version}"
+    with locked(home.name), stale(CACHE / f"{home.name}.stamp", version) as needed:
+        if needed:
+            shutil.rmtree(home, ignore_errors=True)
+            create = ["micromamba", "create", "--quiet", "--yes", "--prefix", home, "--channel", "conda-forge"]
+            subprocess.run([*create, f"python={version}"], check=True, umask=0o022)
+    return home / "bin/python"
 
 
 def build(name):

@@ -1,0 +1,39 @@
+"""Prints docs/settings.md from the declarations in curator_cluster/settings.py. Run it with `make docs`."""
+
+from curator_cluster import settings, text, values
+
+HEAD = f"""\
+# Settings
+
+<!-- Made by `make docs` from curator_cluster/settings.py. -->
+
+Each setting is a flag of `run`, a variable, and a key under `cluster:` in a job file. `--memory-limit` is
+`{settings.PREFIX}MEMORY_LIMIT` and `memory_limit`. A flag beats that variable, which beats the other variable in the
+table. `curator-cluster run --dry-run` prints each value and where it came from.
+
+| Flag | Other variable | Default | Meaning |
+|---|---|---|---|"""
+
+TAIL = f"""
+## Values
+
+Spaces, a trailing CR and leftover quotes are dropped, and an empty value counts as unset. Choices and units take any
+letter case. A value that is wrong or ambiguous exits 2, and says what is allowed.
+
+| Kind | Forms | Limit |
+|---|---|---|
+| size | `72GiB`, `72 gb`, `0.9`, `90%`, `0`. `GB` and `G` are 10^9 bytes, as in Dask. A bare number below 2^20, such as \
+`72`, is refused | 1 MiB to {text.size(values.LARGEST_SIZE)} |
+| time | `90`, `90s`, `15m`, `2h`, `1:30:00` | {values.LONGEST_TIME // 86400} days |
+| switch | `true`, `on`, `yes`, `1`, and their opposites; the flag alone means on | |
+| list | separated by commas, or the flag given again | |
+| any | | {settings.LONGEST_VALUE:,} characters |
+
+Dask's own configuration, such as `DASK_DISTRIBUTED__WORKER__MEMORY__SPILL`, applies as usual."""
+
+if __name__ == "__main__":
+    print(HEAD)
+    for setting in settings.SETTINGS.values():
+        alias, default = f"`{setting.alias}`" if setting.alias else "", setting.shown_default.replace("<", "\\<")
+        print(f"| `{setting.flag}` | {alias} | {default} | {setting.help} |")
+    print(TAIL)

@@ -1,0 +1,137 @@
+"""The manual's commands, files and links, and the examples, against the product as it is."""
+
+import json
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+from harness import ROOT
+
+from curator_cluster import cli, jobfile, settings
+from curator_cluster.errors import Outcome
+from curator_cluster.job import marker_of
+from curator_cluster.jobfile.sections import PLATFORM_KEYS
+from curator_cluster.manage import submit
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/testbed/README.md"]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def blocks(language):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    found = [(page, block) for page in PAGES for block in pattern.findall(page.read_text())]
+    return [pytest.param(block, id=f"{page.stem}-{index}") for index, (page, block) in enumerate(found)]
+
+
+def manual(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def test_the_settings_page_is_current():
+    made = subprocess.check_output([sys.executable, ROOT / "docs/make_settings.py"], text=True)
+    assert made == manual("settings.md"), "run `make docs`"
+
+
+@pytest.mark.parametrize("block", blocks("sh"))
+def test_shell_commands_parse(block):
+    assert subprocess.run(["bash", "-n"], input=block, text=True).returncode == 0
+    for line in block.replace("\\\n", "").splitlines():
+        words = shlex.split(re.sub(r'^eval "\$\((.*)\)"', r"\1", line), comments=True)
+        given = settings.resolve({}, dict(word.split("=", 1) for word in words if re.match(r"[A-Z_]+=", word)))
+        assert not given.mistakes + given.doubts
+        if words[:1] == ["make"]:
+            assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        if "curator-cluster" in words and words[0] in ("curator-cluster", "srun"):
+            name, *rest = words[words.index("curator-cluster") + 1 :]
+            parsed = cli.main.commands[name].make_context(name, rest).params
+            flags = {key: value for key, value in parsed.items() if name == "run" and key in settings.SETTINGS}
+            assert not settings.resolve(cli.read_flags(flags), {}).mistakes
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python_snippets_run_in_a_job(box, block):
+    environ = {"SLURM_JOB_ID": 4711, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 1, "INTERFACE": "lo"}
+    box.run(block, "--workers", 1, env=environ).exits(0)
+
+
+def requests_of(path):
+    spec = jobfile.read(path, {})
+    return submit.plan_job(spec, list(spec.sections) or ["local"])[1]
+
+
+@pytest.mark.parametrize("block", blocks("yaml"))
+def test_job_files_give_a_request_for_each_of_their_platforms(block, tmp_path):
+    (tmp_path / "job.yaml").write_text(block)
+    for request in requests_of(tmp_path / "job.yaml"):
+        assert yaml.safe_load(block)["run"].split()[1] in request.text
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/jobs/*.yaml")), ids=lambda path: path.name)
+def test_example_job_files_give_requests_and_name_a_script_that_exists(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    spec = jobfile.read(path, {})
+    assert ((spec.workdir or ROOT) / spec.run.split()[1]).is_file()
+    assert all(spec.run in request.text for request in requests_of(path))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.*")), ids=lambda path: path.name)
+def test_each_example_is_run_by_a_test(path):
+    tests = "".join(test.read_text() for test in ROOT.glob("tests/test_*.py") if test.name != "test_docs.py")
+    jobs = "".join(job.read_text() for job in ROOT.glob("examples/jobs/*.yaml") if job.name in tests)
+    assert path.name in tests + jobs
+
+
+def test_the_gpu_example_parses_and_takes_the_job_scripts_arguments(monkeypatch, capsys):
+    """Only test_gpu_hardware.py can run it."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setitem(sys.modules, "dask_cudf", sys)
+    monkeypatch.setattr(sys, "argv", ["curate_gpu.py", "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples/curate_gpu.py"), run_name="__main__")
+    assert {"--scheduler-file", "--device"} <= set(capsys.readouterr().out.split())
+
+
+@each_page
+def test_links_and_paths_lead_somewhere(page):
+    content = page.read_text()
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", content):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+    for path in re.findall(r"\b(?:examples|scripts|benchmarks|container|tests)/[\w/.-]*\w", content):
+        assert (ROOT / path).exists(), path
+    for path in re.findall(r"`((?:node|workers|platforms|jobfile)/\w+\.py)`", content):
+        assert (ROOT / "curator_cluster" / path).exists(), path
+
+
+@each_page
+def test_flags_in_the_text_exist(page):
+    ours = {flag for command in cli.main.commands.values() for option in command.params for flag in option.opts}
+    of_other_programs = {"--exclusive", "--cpus-per-task", "--no-kill", "--down", "--gres", "--only", "--nworkers"}
+    assert set(re.findall(r"(?<=[ (|]`)--[a-z-]+", page.read_text())) <= ours | of_other_programs
+
+
+def test_every_key_of_a_platforms_section_is_described():
+    for platform, keys in PLATFORM_KEYS.items():
+        page = manual("job-files.md")
+        described = page.partition(f"Key under `{platform}`")[2].partition("\n\n")[0] or page
+        assert [key for key in keys if f"`{key}`" not in described and f"`{platform}.{key}`" not in described] == []
+
+
+def test_the_marker_is_as_described():
+    shown = json.loads(re.search(r"```json\n(.*?)```", manual("job-directory.md"), re.DOTALL)[1])
+    written = marker_of(Outcome("failed", 7, "the command exited with code 7."), "4711", "4711.0.0", "n1")
+    assert shown == {**written, "finished": shown["finished"]}
+
+
+def test_the_failures_page_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("curator_cluster/**/*.py"))
+    firsts = re.findall(r"^\| (`.*?) \|", manual("failures.md"), re.MULTILINE)
+    quoted = [words for cell in firsts for words in re.findall("`(.*?)`", cell)]
+    assert len(quoted) > 20
+    assert [words for words in quoted if words not in source] == []
