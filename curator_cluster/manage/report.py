@@ -96,7 +96,7 @@ def page(job: Job, view: status.View, samples: Sequence[Json]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>"
-        f'<div class="meta">{escape(" · ".join(map(str, meta)))}</div>'
+        f'<div class="meta">{escape(" · ".join(filter(None, meta)))}</div>'
         f'<div class="verdict {escape(view.state)}"><b>{escape(view.state.capitalize() + code)}</b><br>'
         f"{escape(view.reason)}{detail}</div>"
         + "".join(f"<h2>{heading}</h2>{body}" for heading, body in sections.items() if body)

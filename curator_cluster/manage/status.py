@@ -211,7 +211,7 @@ def show_all(environ: Mapping[str, str], *, as_json: bool) -> None:
     rows = [
         (
             job.directory.name,
-            info["platform"],
+            info["platform"] or "",
             time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created())),
             info["state"],
             info["reason"][:80],
