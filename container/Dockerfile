@@ -1,7 +1,7 @@
 # From the root of the checkout:
 #   docker build -f container/Dockerfile -t curator-cluster .
 #   docker build -f container/Dockerfile -t curator-cluster --build-arg BASE_IMAGE=python:3.12-slim .
-ARG BASE_IMAGE=docker.io/rapidsai/base:26.06-cuda13-py3.13
+ARG BASE_IMAGE=rapidsai/base:26.06-cuda13-py3.13
 FROM ${BASE_IMAGE}
 ARG EXTRAS=examples,notebook
 
