@@ -43,6 +43,14 @@ def until(condition, what="the condition", patience=PATIENCE):
     return result
 
 
+def kill_at_once(processes):
+    """None gets to react to another's death. Whatever watches them may still end some first."""
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(process)
+
+
 def require(present, what):
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")

@@ -4,7 +4,7 @@ import signal
 
 import environments
 import pytest
-from harness import HOLDING, until
+from harness import HOLDING, kill_at_once, until
 from test_faults import GRACEFUL
 
 TWO = ["srun", "-N2"]
@@ -26,8 +26,7 @@ def test_a_killed_scheduler_ends_every_node(slurm):
 def test_a_killed_entrypoint_ends_every_node(slurm, rank, victims):
     job = slurm.run(HOLDING, launcher=TWO).says("holding")
     processes = slurm.guard_and_node(SLURM_NODEID=str(rank))
-    for index in victims:
-        processes[index].kill()
+    kill_at_once([processes[index] for index in victims])
     assert job.code in (125, 128 + signal.SIGKILL)  # srun reports a killed task as such
     slurm.assert_clean()
     slurm.ended("failed", 125, f"n{rank + 1} (rank {rank})", "killed")

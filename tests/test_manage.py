@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from harness import HOLDING, ROOT, until
+from harness import HOLDING, ROOT, kill_at_once, until
 
 from curator_cluster.cli import main
 from curator_cluster.manage.advice import advise
@@ -41,6 +41,18 @@ def test_a_live_job_can_be_seen_joined_and_stopped(box):
     box.cli("stop").exits(0).says("already ended")
 
 
+def test_stop_and_following_outlast_the_early_marker_of_an_interrupted_job(box):
+    saving = "signal.signal(signal.SIGTERM, lambda *_: (hold('saved'), Client(name='last'), os._exit(1)))"
+    box.run(f"    {saving}{HOLDING}", "--workers", 1, "--grace-period", 120).says("holding")
+    following, stopping = box.cli("logs", "-f").says("scheduler.log"), box.cli("stop")
+    until((box.job / "logs/done.txt").exists, "the marker")
+    assert box.cli("status", "--json").json()["state"] == "interrupted"
+    box.write("saved", "")
+    stopping.exits(0)
+    assert list(box.job.rglob("key.pem")) == []
+    following.exits(0).says("Client-last")
+
+
 def test_exec_reruns_an_edited_script_on_the_live_cluster(box):
     box.run(HOLDING, "--workers", 1).says("holding")
     script = box.script("import rule; sys.exit(Client().submit(rule.code).result())", "later/main.py")
@@ -72,10 +84,7 @@ def test_connect_waits_for_a_job_that_is_queued(slurm, testbed):
     assert re.findall("==> (.*) <==", only) == ["worker_1-0.log"]
     slurm.cli("logs", "--node", "n9").exits(2).says("n1, n2")
 
-    for process in slurm.processes():  # all at once, as the last SIGKILL of a time limit does
-        process.suspend()
-    for process in slurm.processes():
-        process.kill()
+    kill_at_once(slurm.processes())  # as the last SIGKILL of a time limit does
     until(lambda: not testbed("run", "squeue", "--noheader"), "Slurm to finish with the job")
     assert slurm.cli("status", number, "--json").json()["state"] == "killed"
 
@@ -99,9 +108,7 @@ def test_a_job_killed_before_its_marker_is_told_from_a_running_one_and_has_a_rep
     script = box.script(HOLDING)
     box.cli("run", "--profiles-dir", "out", "--", "python", script, markup).says("holding")
     until(lambda: any('"cpus"' in path.read_text() for path in box.job.rglob("samples.jsonl")), "a sample")
-    for action in ("suspend", "kill"):
-        for process in box.processes():
-            getattr(process, action)()
+    kill_at_once(box.processes())
     until(lambda: not box.processes())
     seen = box.cli("status", "--json").json()
     assert (seen["state"], seen["exit_code"]) == ("killed", None)

@@ -6,7 +6,7 @@ import stat
 
 import environments
 import pytest
-from harness import until
+from harness import kill_at_once, until
 
 # Talks to JupyterLab as a browser would: argv is the port, the token and what to do.
 BROWSER = """
@@ -74,8 +74,7 @@ def test_the_notebook_script_serves_jupyter_and_the_dashboard_through_one_tunnel
     assert slurm.start(*browser, "/api/contents").exits(0).stdout == "200 403 403\n"
     assert slurm.start(*browser, dashboard).exits(0).stdout == "200 302 302\n"  # to the login page
     slurm.start(*browser, "examples/notebook.ipynb").exits(0).says("tasks ran on n1 n2")
-    for process in slurm.processes("ssh "):
-        process.kill()
+    kill_at_once(slurm.processes("ssh "))
     assert ssh.code != 0
 
     slurm.cli("stop", number).exits(0)

@@ -7,7 +7,7 @@ from collections import Counter
 
 import environments
 import pytest
-from harness import HOLDING, ROOT, LoginSandbox, until
+from harness import HOLDING, ROOT, LoginSandbox, kill_at_once, until
 
 from curator_cluster.remote import shaping
 
@@ -169,8 +169,7 @@ def test_a_kill_leaves_no_process_and_no_shaping(fleet, testbed, victim):
     ancestors = {parent for process in fleet.processes("sleep 999") for parent in process.parents()}
     agents = [process for process in ancestors if "ssh_agent" in " ".join(process.cmdline())]
     assert len(agents) == 2
-    for process in fleet.processes("curator-cluster submit") if victim == "launcher" else agents:
-        process.kill()
+    kill_at_once(fleet.processes("curator-cluster submit") if victim == "launcher" else agents)
     nothing_is_left(testbed)
     assert fleet.cli("status", "--json").json()["state"] == "interrupted"
 

@@ -73,7 +73,9 @@ def test_workers_come_back_after_the_fork_server_is_killed(box):
 
 
 def test_a_forked_worker_imports_nothing_and_its_server_has_one_thread(box):
-    box.write("note.py", "import sys\nloaded = set(sys.modules)")
+    box.write(
+        "note.py", "import os, sys\nloaded = set()\nos.register_at_fork(before=lambda: loaded.update(sys.modules))"
+    )
     script = """
         def look():
             import note, psutil

@@ -74,14 +74,16 @@ def look(job: Job, known: Standing | None = None) -> View:
         except OSError as error:
             refused = isinstance(error, ConnectionRefusedError) and _could_reach(facts)
             facts = job.state()
+    age = time.time() - facts.get("updated", time.time())
     if outcome := outcome_of(job.marker()):
-        return View(outcome.state, outcome.reason, outcome, facts, settled=known.state != "running")
+        # An interrupted job writes its marker first, and stops afterwards.
+        stopping = known.state == "unknown" and facts.get("phase") == "stopping" and age < STALE_AFTER
+        return View(outcome.state, outcome.reason, outcome, facts, settled=known.state != "running" and not stopping)
     if known.state == "unknown" and facts.get("platform") == "slurm" and shutil.which("squeue"):
         asked = slurm.standing(facts["job_id"])  # it came by plain sbatch, so there is no record to go by
         known = Standing("ended", asked.reason) if asked.state == "ended" else known
     if known.outcome:
         return View(known.outcome.state, known.outcome.reason, known.outcome, facts, settled=True)
-    age = time.time() - facts.get("updated", time.time())
     # A job that is stopping has closed its port, and says so in its state.
     vanished = not remote and (age > STALE_AFTER or (refused and facts["phase"] in ("starting", "running")))
     if known.state == "ended" or (vanished and known.state != "running"):

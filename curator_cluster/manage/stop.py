@@ -23,12 +23,12 @@ def stop(job: Job) -> None:
     _request(job, view)
     deadline = time.monotonic() + PATIENCE
     for _ in base.ticks(lambda: time.monotonic() < deadline, 3):
-        if (view := status.look(job)).outcome:
-            text.say(f"job {job.directory.name} has ended: {view.state}: {view.reason}")
-            return
-    raise Problem(
-        f"job {job.directory.name} was asked to stop, but is still {view.state} after {text.duration(PATIENCE)}."
-    )
+        if (view := status.look(job)).settled:
+            break
+    if not view.outcome:
+        after = text.duration(PATIENCE)
+        raise Problem(f"job {job.directory.name} was asked to stop, but is still {view.state} after {after}.")
+    text.say(f"job {job.directory.name} has ended: {view.state}: {view.reason}")
 
 
 def _request(job: Job, view: status.View) -> None:

@@ -272,7 +272,8 @@ def standing(job_id: str, cluster: str | None = None) -> Standing:
         return Standing("ended", "Slurm no longer lists it") if forgotten else Standing("unknown", done.stderr.strip())
     state, reason = found.groups()
     if state not in ENDED:
-        return Standing("queued", f"{state} ({reason})") if state in WAITING else Standing("running", state)
+        why = state if reason == "None" else f"{state} ({reason})"
+        return Standing("queued", why) if state in WAITING else Standing("running", state)
     said = f"Slurm ended the job as {state} before it wrote a marker."
     return Standing("ended", state, Outcome("interrupted", 143, said) if state in STOPPED else cluster_failed(said))
 

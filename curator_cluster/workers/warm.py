@@ -16,6 +16,7 @@ import multiprocessing.util
 import os
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -129,7 +130,7 @@ def _warn(node: socket.socket, message: str) -> None:
 
 
 def _fork_the_fork_server(prepare: Callable[[], None]) -> None:
-    """multiprocessing starts its server as `python -c PROGRAM`, which would import `distributed` again.
+    """multiprocessing starts its server as `python -c PROGRAM [ARGUMENTS]`, which would import `distributed` again.
 
     For this one call, the function that starts it runs `prepare` and PROGRAM in a fork of this process.
     """
@@ -147,7 +148,8 @@ def _fork_the_fork_server(prepare: Callable[[], None]) -> None:
             shield()
             set_title("dask-forks")
             prepare()
-            exec(args[-1], {})
+            program, *sys.argv[1:] = args[args.index("-c") + 1 :]
+            exec(program, {})
         except Exception:
             traceback.print_exc()
         finally:
