@@ -26,7 +26,7 @@ def command(launcher, workers):
     probe = f"python {shlex.quote(str(HERE / 'probe.py'))} {workers}"
     sized = f"--nworkers {workers} --nthreads 1 --memory-limit {memory}"
     stock = f"dask scheduler {QUIET} --port 0 & dask worker {QUIET} {sized}"
-    srun = "exec srun -N2"
+    srun, cpus = "exec srun -N2", ",".join(map(str, os.sched_getaffinity(0)))
     ours = f"exec curator-cluster run --workers {workers} --memory-limit {memory}"
     return {
         "ours": f"{ours} -- {probe}",
@@ -34,9 +34,9 @@ def command(launcher, workers):
         "stock": f"{stock} & exec {probe}",
         "forkserver": f"export DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD=forkserver; {stock} & exec {probe}",
         "floor": f"python {shlex.quote(str(HERE / 'floor.py'))} {workers} & exec {probe}",
-        # SLURMRunner needs two more tasks than workers, for its scheduler and the script.
         "ours on Slurm": f"{srun} -c2 curator-cluster run --workers {workers // 2} -- python probe.py {workers}",
-        "SLURMRunner": f"{srun} -n{workers + 2} -O --exclusive --cpu-bind=none python probe.py {workers} SLURMRunner",
+        # It needs two more tasks than workers. Slurm would then confine all of a node's to one CPU.
+        "SLURMRunner": f"{srun} -n{workers + 2} -O taskset -c {cpus} python probe.py {workers} SLURMRunner",
     }[launcher]
 
 
