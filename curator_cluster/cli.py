@@ -21,7 +21,7 @@ class Commands(click.Group):
         try:
             code = super().invoke(ctx)
         except Problem as problem:
-            text.say("\n".join(filter(None, [problem.outcome.detail, str(problem)])))
+            text.say("\n".join(filter(None, [problem.outcome.detail.rstrip(), str(problem)])))
             code = problem.exit_code
         except KeyboardInterrupt:
             code = 130

@@ -51,6 +51,10 @@ def warnings(described: Sequence[Json]) -> list[str]:
     return found
 
 
+def memory_kills(state: Json) -> int:
+    return sum("passed its memory limit" in note for _, note in state.get("notes", ()))
+
+
 def how_to_connect(state: Json, job: str, token: str | None) -> str:
     quoted = shlex.quote(job)
     lines = []

@@ -106,8 +106,8 @@ def size(value: str) -> Size:
         return Size(share=share)
     count = int(number * (1024 if "i" in unit else 1000) ** "bkmgtp".index(unit[:1]))
     if not unit and 0 < number < 2**20:
-        percent = f" or {found[1]}%" if number <= 100 else ""
-        raise ValueError(f"a number with no unit is ambiguous, so write {found[1]}GiB{percent}")
+        other = f"{found[1]}%" if number <= 100 else f"{found[1]}MiB"
+        raise ValueError(f"a number with no unit is ambiguous, so write {found[1]}GiB or {other}")
     if number and not 2**20 <= count <= LARGEST_SIZE:
         raise ValueError(f"use 0, or a size from 1 MiB to {text.size(LARGEST_SIZE)}")
     return Size(bytes=count)

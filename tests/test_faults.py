@@ -76,18 +76,31 @@ def test_workers_that_are_killed_once_restart(box):
     box.ended("succeeded", 0)
 
 
-def test_a_worker_killed_for_memory_is_reported_with_its_limit(box):
-    script = """
+@pytest.mark.parametrize(("code", "words"), [(0, "code 0."), (1, "code 1, after workers had passed their memory")])
+def test_a_worker_killed_for_memory_is_reported_with_its_limit(box, code, words):
+    script = f"""
         def greedy():
             hog = bytearray(os.urandom(1024)) * 500_000
             time.sleep(600)
         future = Client().submit(greedy)
         hold()
+        sys.exit({code})
     """
     job = box.run(script, "--workers", 1, "--memory-limit", "400MiB").says("passed its memory limit of 400 MiB")
     box.release()
-    job.exits(0)
-    box.assert_clean()
+    job.exits(code)
+    box.ended("failed" if code else "succeeded", code, words)
+
+
+def test_a_worker_that_will_not_close_leaves_the_verdict_as_the_last_word(box):
+    script = """
+        os.kill(*Client().run(os.getpid).values(), signal.SIGSTOP)
+        sys.exit(3)
+    """
+    *_, before, last = box.run(script, "--workers", 1).exits(3).stderr.splitlines()
+    assert "is ready after" in before
+    assert "failed (exit code 3)" in last
+    box.ended("failed", 3)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ def test_values_read_like_clean_ones(variable, typed, name, meant):
     ("variable", "typed", "words"),
     [
         ("RMM_WORKER_POOL_SIZE", "72", "no unit is ambiguous, so write 72GiB or 72%"),
+        ("CPU_WORKER_MEMORY_LIMIT", "600", "write 600GiB or 600MiB"),
         ("RMM_WORKER_POOL_SIZE", "1", "ambiguous"),
         ("RMM_WORKER_POOL_SIZE", "1,5GB", "a comma is ambiguous"),
         ("RMM_WORKER_POOL_SIZE", "120%", "at most 100%"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
-from curator_cluster import text
+from curator_cluster import summary, text
 from curator_cluster.files import Json
 
 LONG_ENOUGH = 20  # seconds; a shorter job is mostly start-up, and its averages mean nothing
@@ -15,10 +15,9 @@ def advise(facts: Json, samples: Sequence[Json]) -> list[str]:
     nodes = {str(node["rank"]): node for node in facts.get("nodes", ())}
     dask = [(rank, s) for sample in samples for rank, s in sample["dask"].get("nodes", {}).items() if rank in nodes]
     usage = [(rank, used) for sample in samples for rank, used in sample["usage"].items() if rank in nodes]
-    notes = [note for _, note in facts.get("notes", ())]
     advice = []
 
-    killed = sum("passed its memory limit" in note for note in notes)
+    killed = summary.memory_kills(facts)
     fullest, rank = max(((seen.get("fullest", 0), rank) for rank, seen in dask), default=(0, ""))
     cure = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
     if killed:
@@ -40,7 +39,7 @@ def advise(facts: Json, samples: Sequence[Json]) -> list[str]:
                 f"The GPUs were mostly idle ({statistics.mean(gpus):.0f}% busy on average). Check that the script "
                 "uses cuDF, give it larger partitions, or ask for fewer GPUs."
             )
-        elif not gpus and cpus < 0.25:
+        elif not gpus and cpus < 0.25 and not killed and fullest < 80:  # short of memory, fewer nodes would not help
             advice.append(
                 f"The CPUs were mostly idle ({cpus:.0%} busy on average). Use more partitions, or fewer nodes."
             )

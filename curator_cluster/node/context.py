@@ -54,7 +54,11 @@ class Node:
 
     async def within(self, seconds: float, work: Awaitable[object]) -> bool:
         """Wait for a step of the shutdown, but not for long. True if it finished."""
-        task, hurry = asyncio.ensure_future(work), asyncio.ensure_future(self.hurry.wait())
+
+        async def step() -> None:  # a bare gather() would, once cancelled, log that nobody took its result
+            await work
+
+        task, hurry = asyncio.ensure_future(step()), asyncio.ensure_future(self.hurry.wait())
         await asyncio.wait([task, hurry], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         hurry.cancel()
         return not task.cancel() and not task.cancelled() and not task.exception()

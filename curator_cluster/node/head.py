@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import dataclasses
 import itertools
 import json
 import os
@@ -108,6 +109,9 @@ class Head:
     def command_ended(self, outcome: Outcome) -> None:
         if not self.node.ended.done():
             self.command_end = time.monotonic()
+        if outcome.exit_code and (kills := summary.memory_kills(self.state)):
+            earlier = f"after workers had passed their memory limit {text.count(kills, 'time')}"
+            outcome = dataclasses.replace(outcome, reason=f"{outcome.reason[:-1]}, {earlier}.")
         self.node.end(outcome)
 
     def used(self, usage: Json) -> None:
