@@ -40,8 +40,14 @@ BROWSER = """
                 if answers and message["content"].get("execution_state") == "idle":
                     break
 
+    async def open_dashboard(path):
+        url = f"ws://localhost:{port}{path}?token={token}"
+        await (await websocket_connect(HTTPRequest(url, headers=auth), subprotocols=["bokeh", "x"])).read_message()
+
     if action == "quit":
         call("POST", "/api/shutdown", auth)
+    elif action.endswith("/ws"):
+        asyncio.run(open_dashboard(action))
     elif action.endswith(".ipynb"):
         asyncio.run(run_notebook(action))
     else:
@@ -97,6 +103,16 @@ def test_quitting_jupyter_ends_the_job_and_no_configuration_turns_its_token_off(
     box.start(*browser, "quit").exits(0)
     assert "ssh " not in job.exits(0).stderr
     box.ended("succeeded", 0, "quitting JupyterLab")
+
+
+def test_a_token_in_the_dashboards_address_reaches_no_log(box):
+    dashboard = re.search(r"/proxy/\d+/status", box.cli("run", "--workers", 1).says("to end the job").stderr)[0]
+    notebook = box.cli("status", "--json").json()["notebook"]
+    box.start("python", box.script(BROWSER), notebook["port"], notebook["token"], f"{dashboard}/ws").exits(0)
+    box.cli("stop").exits(0)
+    assert notebook["token"] not in box.logs()
+    for log in ("jupyter.log", "scheduler.log"):  # the latter, as Bokeh knows no such session
+        assert "status/ws?token=..." in (box.job / "logs" / log).read_text()
 
 
 def test_a_taken_notebook_port_fails_the_job(box):

@@ -23,6 +23,23 @@ from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Log, Node, off_loop
 from curator_cluster.node.head import Head
 
+# An image's own Jupyter configuration may turn the token off. This is read in its place, so no argument
+# list shows the token. Nor may the log: jupyter-server-proxy writes whole addresses to it.
+CONFIG = """
+import logging
+
+c.IdentityProvider.token = token
+c.PasswordIdentityProvider.hashed_password = ""
+
+def record(*args, make=logging.getLogRecordFactory(), **kwargs):
+    made = make(*args, **kwargs)
+    if token in f"{made.msg}{made.args}":
+        made.msg, made.args = made.getMessage().replace(token, "..."), ()
+    return made
+
+logging.setLogRecordFactory(record)
+"""
+
 
 class Jupyter:
     def __init__(self, host: str, port: int) -> None:
@@ -80,12 +97,9 @@ async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str,
         environ["DASK_DISTRIBUTED__DASHBOARD__LINK"] = "/proxy/{port}/status"
     if not os.access(os.path.expanduser("~"), os.W_OK):
         environ["HOME"] = str(runtime)
-    # An image's own Jupyter configuration may turn the token off. Ours is read in its place, and no
-    # argument list shows it.
-    config = {"IdentityProvider": {"token": jupyter.token}, "PasswordIdentityProvider": {"hashed_password": ""}}
-    files.publish(runtime / "config.json", json.dumps(config).encode(), mode=0o600)
+    files.publish(runtime / "config.py", f"token = {jupyter.token!r}{CONFIG}".encode(), mode=0o600)
     options = {
-        "config": runtime / "config.json",
+        "config": runtime / "config.py",
         "ServerApp.ip": jupyter.host,
         "ServerApp.port": jupyter.port,
         "ServerApp.port_retries": 0,

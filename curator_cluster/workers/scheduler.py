@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import gc
 import importlib.util
+import logging
 import os
+import re
 import socket
 import traceback
 from collections import Counter, defaultdict
@@ -43,6 +45,8 @@ async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
     dashboard = bool(orders["dashboard"] and importlib.util.find_spec("bokeh"))
     if not dashboard:
         dask.config.set({"distributed.scheduler.http.routes": []})
+    for name in ("access", "application", "general"):
+        logging.getLogger(f"tornado.{name}").addFilter(_without_token)
     progress = Progress()
     try:
         scheduler = await Scheduler(
@@ -87,6 +91,12 @@ async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
     await link.writer.drain()
     await scheduler.close()
     os._exit(0)  # tearing the interpreter down would only keep the job waiting
+
+
+def _without_token(record: logging.LogRecord) -> bool:
+    """Jupyter's proxy hands the dashboard its address whole, and Tornado logs that after an error."""
+    record.msg, record.args = re.sub(r"token=\w+", "token=...", record.getMessage()), ()
+    return True
 
 
 def _rank(worker: Any) -> str:
