@@ -8,6 +8,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import json
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -134,6 +135,9 @@ def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
     typed = content.split("\n")[line - 1]
     if "\t" in content[index : index + 1] or typed.lstrip(" ").startswith("\t"):
         problem = "a tab. YAML takes only spaces outside text: replace it"
+    elif pasted := re.search(r"^ *[\w-]+:\u00a0.*(\s+[\w-]+:?)?\s*\Z", content[:index], re.MULTILINE):
+        line = content[: pasted.start()].count("\n") + 1  # YAML stumbles only at the next key
+        problem = "a non-breaking space after the colon, as pasted from a page: retype it"
     elif "mapping values" in str(problem):
         problem = f"{problem}. Check the indentation, and put text that holds `: ` in quotes"
     elif (opened := getattr(error, "context_mark", None)) and opened.line + 1 != line:
