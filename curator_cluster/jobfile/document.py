@@ -23,6 +23,7 @@ T = TypeVar("T")
 LARGEST_FILE = 2**18
 DEEPEST = 20
 MOST_VALUES = 50_000  # with aliases expanded
+PASTED_SPACE = re.compile(r"^ *[\w-]+:\u00a0.*(\s+[\w-]+:?)?\s*\Z", re.MULTILINE)  # YAML fails at the next key
 YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -135,8 +136,8 @@ def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
     typed = content.split("\n")[line - 1]
     if "\t" in content[index : index + 1] or typed.lstrip(" ").startswith("\t"):
         problem = "a tab. YAML takes only spaces outside text: replace it"
-    elif pasted := re.search(r"^ *[\w-]+:\u00a0.*(\s+[\w-]+:?)?\s*\Z", content[:index], re.MULTILINE):
-        line = content[: pasted.start()].count("\n") + 1  # YAML stumbles only at the next key
+    elif pasted := PASTED_SPACE.search(content, max(0, index - 500), index):
+        line = content[: pasted.start()].count("\n") + 1
         problem = "a non-breaking space after the colon, as pasted from a page: retype it"
     elif "mapping values" in str(problem):
         problem = f"{problem}. Check the indentation, and put text that holds `: ` in quotes"
