@@ -38,7 +38,7 @@ def titled(title):
 
 
 def commands(box, _):
-    return [process for process in box.processes() if process.cmdline()[0] == "python"]
+    return [process for process in box.processes() if process.words[0] == "python"]
 
 
 def everyone(box, _):

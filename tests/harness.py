@@ -164,18 +164,20 @@ class Sandbox:
         return "".join(path.read_text() for path in self.dir.rglob("*.log"))
 
     def processes(self, word="", **variables):
-        """Live processes of this sandbox, parents first, on whichever testbed host."""
+        """Live processes of this sandbox, parents first, on whichever testbed host. `words` outlasts each."""
         found = []
-        for process in psutil.process_iter():
+        for pid in psutil.pids():
             with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
                 wanted = {"TEST_TAG": self.environ["TEST_TAG"], **variables}
-                if wanted.items() <= process.environ().items() and word in " ".join(process.cmdline()):
+                process.words = process.cmdline()
+                if process.words and word in " ".join(process.words) and wanted.items() <= process.environ().items():
                     found.append((len(process.parents()), process))
         return [process for _, process in sorted(found, key=lambda pair: pair[0])]
 
     def guard_and_node(self, **variables):
         ours = self.processes("curator-cluster run", **variables) + self.processes("curator_cluster run", **variables)
-        return [process for process in ours if "python" in Path(process.cmdline()[0]).name]
+        return [process for process in ours if "python" in Path(process.words[0]).name]
 
     def titled(self, title, **variables):
         """dask-scheduler, dask-pool, dask-forks or dask-worker."""
@@ -191,7 +193,7 @@ class Sandbox:
 
     def assert_clean(self):
         def names():
-            return [" ".join(process.cmdline())[:150] for process in self.processes()]
+            return [" ".join(process.words)[:150] for process in self.processes()]
 
         until(lambda: not self.processes(), lambda: f"the end of {names()}", 20)
         assert [path for path in self.tmp.rglob("*") if path.name.startswith(("curator-", "pymp", "dask"))] == []

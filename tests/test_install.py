@@ -35,7 +35,8 @@ def test_the_bare_package_works_on_the_oldest_and_newest_python(user, version, s
     user.start(environments.python(version), "-m", "venv", "env").exits(0)
     user.use(user.dir / "env/bin")
     user.start("pip", "install", "--quiet", package).exits(0)
-    shutil.rmtree(user.dir / "origin")
+    for source_tree in ("origin", "files"):
+        shutil.rmtree(user.dir / source_tree)
 
     script = """
         import multiprocessing
