@@ -211,6 +211,9 @@ class Sandbox:
             print(process.popen.args, process.output[-6000:], sep="\n")  # pytest shows it after a failure
             for file in process.files:
                 file.close()
+        for scratch in self.tmp.glob("curator-*"):  # of a job that was killed whole, and could not clean up
+            for semaphore in Path("/dev/shm").glob(f"sem.mp{scratch.name.removeprefix('curator')}-*"):
+                semaphore.unlink(missing_ok=True)
         shutil.rmtree(self.dir, ignore_errors=True)
 
 
