@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from curator_cluster.node.scratch import Scratch
+
 ROOT = Path(__file__).parents[1]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
@@ -212,8 +214,7 @@ class Sandbox:
             for file in process.files:
                 file.close()
         for scratch in self.tmp.glob("curator-*"):  # of a job that was killed whole, and could not clean up
-            for semaphore in Path("/dev/shm").glob(f"sem.mp{scratch.name.removeprefix('curator')}-*"):
-                semaphore.unlink(missing_ok=True)
+            Scratch(scratch, scratch).remove()
         shutil.rmtree(self.dir, ignore_errors=True)
 
 

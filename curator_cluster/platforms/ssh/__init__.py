@@ -65,7 +65,8 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
                 base.keep_outcome(job, Outcome("interrupted", 130, "the launch was interrupted."))
             raise
 
-    return Request(_describe(spec, used, counts, shapes, record), send, warnings, detach=lambda: fleet.detach(job))
+    shown = "\n".join([_describe(spec, used, counts, shapes, record), "\n".join(base.exports(variables)), ""])
+    return Request(shown, send, warnings, detach=lambda: fleet.detach(job))
 
 
 def _ssh_command(spec: JobFile, host: Host) -> list[str]:
@@ -120,4 +121,4 @@ def _describe(
     }
     parts = [table, text.table([("site", "site", "delay_ms", "rate_gbit"), *sorted(shaped)]) if shaped else ""]
     parts.append(f"# On each host, in {record['directory']}/work, by {shlex.join(record['hosts'][0]['ssh'])}")
-    return "\n\n".join(filter(None, parts)) + "\n" + "\n".join(base.exports(spec.variables(without=FIXED_PATHS))) + "\n"
+    return "\n\n".join(filter(None, parts))

@@ -100,8 +100,9 @@ class Api:
                 for _ in range(20):
                     response = session.post(url, json=body, timeout=TIMEOUT)
                     response.raise_for_status()
-                    entries += response.json().get("entries", [])
-                    if not (token := response.json().get("nextPageToken")):
+                    page = response.json()
+                    entries += page.get("entries", [])
+                    if not (token := page.get("nextPageToken")):
                         break
                     body["pageToken"] = token
         except Exception as error:
