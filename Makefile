@@ -4,13 +4,20 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-gpu lint docs
+.PHONY: demo test test-gpu test-newest-slurm lint docs scripts
 
 demo: .venv/has-examples
 	"$(BIN)/curator-cluster" run -- "$(BIN)/python" examples/curate.py --output demo-output $(ARGS)
 
 test: .venv/has-dev
 	"$(BIN)/pytest" -n 3 --dist worksteal $(ARGS)
+
+# The Slurm tests on the newest Slurm that Debian has. It is unpacked, not installed.
+NEWEST_SLURM ?= /var/tmp/curator-cluster-slurm-sid
+test-newest-slurm: .venv/has-dev
+	[ -d "$(NEWEST_SLURM)/usr" ] || tests/testbed/testbed fetch sid "$(NEWEST_SLURM)"
+	TESTBED_SLURM="$(NEWEST_SLURM)" "$(BIN)/pytest" -n 3 --dist worksteal $(ARGS) \
+		tests/test_slurm.py tests/test_site.py tests/test_submit.py tests/test_container.py tests/test_activate.py
 
 # In an environment that has pytest, its two plugins, and the cuda12 or cuda13 extra.
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
@@ -22,10 +29,14 @@ lint: .venv/has-dev
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
-	"$(BIN)/shellcheck" scripts/*.sh container/*.sh tests/testbed/testbed .ci/run
+	"$(BIN)/shellcheck" scripts/*.sh container/*.sh curator_cluster/platforms/slurm/*.sh \
+		tests/testbed/testbed tests/testbed/enter_container .ci/run
 
 docs: .venv/has-dev
 	"$(BIN)/python" docs/make_settings.py > docs/settings.md
+
+scripts: .venv/has-dev
+	"$(BIN)/python" tools/make_scripts.py
 
 .venv/bin/uv:
 	$(PYTHON) -m venv .venv

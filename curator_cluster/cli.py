@@ -77,6 +77,9 @@ def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
     place = detect.locate({} if nested else environ)
     environ.pop(detect.PLACEMENT, None)
     chosen = settings.resolve(read_flags(flags), environ, words)
+    place = detect.refine(place, chosen, environ)
+    for warning in environment.nested_run_warnings(os.environ) if nested else []:
+        text.say(f"warning: {warning}")
     if not dry_run:
         from curator_cluster.node.main import run as run_node
 

@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 import os
+import shlex
+import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from curator_cluster import values
+from curator_cluster import shell_text, values
 from curator_cluster.job import INSIDE, Layout
 from curator_cluster.placement import Placement
 from curator_cluster.plan import Plan
-from curator_cluster.settings import PREFIX, SECRET_ENV, SETTINGS, Settings
+from curator_cluster.settings import ACTIVATED, PREFIX, PYTHON, SECRET_ENV, SETTINGS, Settings
 
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
 STEP = "CURATOR_CLUSTER_STEP"
+DASHBOARD_LINK = "DASK_DISTRIBUTED__DASHBOARD__LINK"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
 OUTER_JOB_NAMES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC")
 
+# Each of these libraries would otherwise start a thread for every CPU of the machine, in every process.
+THREAD_POOLS = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "POLARS_MAX_THREADS", "OPENCV_FOR_THREADS_NUM"),
+    *("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
+    "RAYON_NUM_THREADS",  # Hugging Face's tokenizers, and other Rust libraries
+)
+# Where libraries keep what they compile; by default, in the home directory.
+CACHES = (
+    *("CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "LIBCUDF_KERNEL_CACHE_PATH", "NUMBA_CACHE_DIR"),
+    *("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR"),
+)
 # Read while a process starts, so Dask's own pre-spawn-environ comes too late for forked workers.
 WORKER_DEFAULTS = {
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "NUMEXPR_NUM_THREADS": "1",
+    **dict.fromkeys(THREAD_POOLS, "1"),
     "MALLOC_TRIM_THRESHOLD_": "65536",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",  # a thread would not survive the fork
 }
@@ -88,14 +100,65 @@ def for_job(settings: Settings, place: Placement, layout: Layout, environ: Mappi
     if deadline := settings.deadline or place.deadline:
         added[SETTINGS["deadline"].variables[0]] = str(deadline)
     secrets = values.variables(environ.get(SECRET_ENV, "{}"))
-    return {**(settings.env or {}), **secrets, **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
+    own = settings.env or {}
+    if ACTIVATED in environ:  # they were set before `activate`, which may have added to them
+        own = {name: environ.get(name, value) for name, value in own.items()}
+    return {**own, **secrets, **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
 
 
 def for_security(protocol: str, key_file: Path) -> dict[str, str]:
     if protocol != "tls":
         return {}
-    roles = ("CA_FILE", "SCHEDULER__CERT", "WORKER__CERT", "CLIENT__CERT")
-    return {f"DASK_DISTRIBUTED__COMM__TLS__{role}": str(key_file) for role in roles}
+    # Every key is set: a key, cipher or version from the user's own configuration would not fit our certificate.
+    files = ["CA_FILE", *(f"{role}__{kind}" for role in ("SCHEDULER", "WORKER", "CLIENT") for kind in ("CERT", "KEY"))]
+    keys = {**dict.fromkeys(files, str(key_file)), "CIPHERS": "None", "MAX_VERSION": "None"}
+    return {f"DASK_DISTRIBUTED__COMM__TLS__{key}": value for key, value in keys.items()}
+
+
+def for_dashboard(port: int | None) -> dict[str, str]:
+    """What `client.dashboard_link` gives. Dask's own link names an address where nothing listens."""
+    link = "http://localhost:{port}/status" if port else "none; to have a dashboard, start the job with --dashboard"
+    return {DASHBOARD_LINK: link}
+
+
+def for_caches(environ: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """With a home that cannot be written, caches go to `folder`. The user's own values stay."""
+    home = environ.get("HOME") or os.path.expanduser("~")
+    if os.access(home, os.W_OK):
+        return {}
+    has_downloads = os.path.isdir(f"{home}/.cache")  # such as models, which can still be read there
+    names = CACHES if has_downloads else (*CACHES, "XDG_CACHE_HOME")
+    return {name: str(folder / name.lower()) for name in names if not environ.get(name)}
+
+
+def for_python(environ: Mapping[str, str], aliases: Path) -> dict[str, str]:
+    """Give children this very package, and this very Python if the user named it. It may write to `aliases`."""
+    result = {}
+    package = Path(__file__).parents[__name__.count(".")]
+    if package.is_file():  # the submitter's zip file, which must beat any release that is installed here
+        result["PYTHONPATH"] = _in_front(str(package), environ.get("PYTHONPATH"))
+    if environ.get(PYTHON):
+        folder = Path(sys.executable).parent
+        result["PATH"] = _in_front(str(folder), environ.get("PATH", os.defpath))
+        for name in ("python", "python3"):
+            if (folder / name).resolve() != Path(sys.executable).resolve():  # as beside /usr/bin/python3.12
+                aliases.mkdir(exist_ok=True)
+                (aliases / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+                (aliases / name).chmod(0o700)
+                result["PATH"] = _in_front(str(aliases), result["PATH"])
+    return result
+
+
+def _in_front(entry: str, search_path: str | None) -> str:
+    others = search_path.split(os.pathsep) if search_path else []
+    return os.pathsep.join(dict.fromkeys([entry, *others]))
+
+
+def nested_run_warnings(environ: Mapping[str, str]) -> list[str]:
+    """`environ` is that of a `run` under a job's command."""
+    if environ.get("GROUP_WORLD_SIZE", "1") != "1" or environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+        return [shell_text.OWN_CLUSTER_ON_EACH_NODE] if environ.get("RANK") == "0" else []
+    return [shell_text.OWN_CLUSTER_BESIDE_OURS] if "DASK_SCHEDULER_ADDRESS" in environ else []
 
 
 def for_client(address: str, scheduler_file: Path, key_file: Path) -> dict[str, str]:

@@ -48,6 +48,13 @@ def cluster_failed(reason: str, detail: str = "") -> Outcome:
     return Outcome("failed", CLUSTER_FAILED, reason, detail)
 
 
+def exited_early(node: str) -> Outcome:
+    return cluster_failed(
+        f"the task on {node} ended before it joined the job, as when its container or its Python does not start: "
+        "see the messages above."
+    )
+
+
 def interrupted(number: int, node: str) -> Outcome:
     cause = ": the job was cancelled, preempted or out of time" if number == signal.SIGTERM else ""
     return Outcome("interrupted", 128 + number, f"{node} received {signal_name(number)}{cause}.")

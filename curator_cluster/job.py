@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,6 +52,15 @@ class Attempt:
     def scheduler_file(self) -> Path:
         return self.directory / "scheduler.json"
 
+    @property
+    def client_preload(self) -> Path:
+        return self.directory / "curator_cluster_preload.py"
+
+    def exited_early(self) -> set[int]:
+        """The ranks whose task ended while the job was starting, as the batch script's task epilog notes."""
+        names = os.listdir(self.directory) if files.is_listed(self.directory) else []
+        return {int(found[1]) for name in names if (found := re.fullmatch(r"exited_(\d+)", name))}
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -63,9 +73,11 @@ class Layout:
     attempt: Attempt
 
     @classmethod
-    def of(cls, settings: Settings, place: Placement) -> Layout:
+    def of(cls, settings: Settings, place: Placement, start: Path | None = None) -> Layout:
+        """`start` is where the entrypoint starts, if that is not the current directory."""
+
         def path(given: str | None, default: Path) -> Path:
-            return absolute(given) if given else default
+            return absolute(os.path.join(start or "", os.path.expanduser(given))) if given else default
 
         job_dir = absolute(settings.base_job_dir) / (place.directory or place.job_id)
         if settings.log_dir and "base_job_dir" not in settings.origins:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import ipaddress
+import random
 import socket
+from collections.abc import Mapping
 
 import psutil
 
-from curator_cluster.errors import BadInput
+from curator_cluster.errors import BadInput, Problem
 from curator_cluster.placement import Placement
 from curator_cluster.settings import Settings
+from curator_cluster.values import Ports
 
 LOOPBACK = "127.0.0.1"
 VIRTUAL = ("docker", "virbr", "veth", "br-", "cni")
@@ -40,9 +44,8 @@ def own_address(settings: Settings, place: Placement) -> str:
     """The address to offer to the others. With no INTERFACE, ranks above 0 use their route to rank 0."""
     known = interfaces()
     if settings.interface:
-        for name in (settings.interface, settings.interface.lower()):
-            if name in known:
-                return known[name][0]
+        if address := first_match(settings.interface, known):
+            return address
         listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
         raise BadInput(
             f"{settings.named('interface')}={settings.interface!r} is not an interface with an address on "
@@ -55,6 +58,22 @@ def own_address(settings: Settings, place: Placement) -> str:
         return given
     guesses = [resolve(socket.gethostname()), route_to(place.neighbour), *own]
     return next((a for a in guesses if a in own and not is_loopback(a)), LOOPBACK)
+
+
+def first_match(choices: str, known: Mapping[str, list[str]]) -> str | None:
+    """An address for the first choice that this machine has: a name, a pattern of names, or a subnet."""
+    for choice in choices.split(","):
+        if choice in known:
+            return known[choice][0]
+        for name, addresses in sorted(known.items()):
+            if "/" in choice:
+                subnet = ipaddress.ip_network(choice, strict=False)
+                fitting = [address for address in addresses if ipaddress.ip_address(address) in subnet]
+            else:
+                fitting = addresses if fnmatch.fnmatchcase(name.lower(), choice.lower()) else []
+            if fitting:
+                return fitting[0]
+    return None
 
 
 def resolve(host: str | None) -> str | None:
@@ -72,7 +91,15 @@ def route_to(address: str | None) -> str | None:
     return None
 
 
-def free_port(address: str) -> int:
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-        probe.bind((address, 0))
-        return int(probe.getsockname()[1])
+def candidate_ports(ports: Ports | None) -> list[int]:
+    """Shuffled, so that jobs which start together on a node seldom meet. Port 0 is the kernel's choice."""
+    return random.sample(ports.all, len(ports.all)) if ports else [0]
+
+
+def free_port(address: str, ports: Ports | None = None) -> int:
+    for port in candidate_ports(ports):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with contextlib.suppress(OSError), socket.socket(family) as probe:
+            probe.bind((address, port))
+            return int(probe.getsockname()[1])
+    raise Problem(f"no port is free on {address}" + (f" in --ports {ports}: widen the range." if ports else "."))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import getpass
+import os
 import secrets
 import socket
 import time
@@ -13,8 +16,25 @@ def hostname() -> str:
     return socket.gethostname().split(".")[0]
 
 
+def user() -> str:
+    """The name outside the container, where there is one."""
+    with contextlib.suppress(KeyError, OSError):
+        return os.environ.get("SLURM_JOB_USER") or getpass.getuser()
+    return ""
+
+
 def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What a Slurm job holds: its nodes, and on this one its CPUs, GPUs and memory. 0 is unknown."""
+
+    nodes: int = 0
+    cpus: int = 0
+    gpus: int = 0
+    memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,7 +56,10 @@ class Placement:
 
     cpus: int | None = None
     cpu_set: frozenset[int] = frozenset()  # CPUs of all this node's tasks, where there are several
+    is_bound: bool = False  # the platform has tied this task to some of the CPUs
     memory: int | None = None
+    gpu_ids: tuple[str, ...] | None = None  # as the whole machine numbers them; None if it hands out no GPUs
+    job_holds: Holding = Holding()  # of which the fields above may be only a part
     deadline: int | None = None
 
     spare: bool = False  # a further task on a node that already has one: it only waits for the end

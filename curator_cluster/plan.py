@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from curator_cluster import gpus, network, pools, resources, text
+from curator_cluster import gpus, network, pools, resources, shortfall, text
 from curator_cluster.errors import BadInput
 from curator_cluster.job import Layout
 from curator_cluster.placement import Placement
@@ -28,6 +28,7 @@ class Machine:
     gpus: tuple[gpus.Gpu, ...]  # empty unless GPU workers could run
     driver: bool
     installed: frozenset[str]
+    not_granted: int = 0  # GPUs that the platform left visible, though it gave us none
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,21 @@ def survey(settings: Settings, place: Placement, environ: Mapping[str, str]) -> 
     optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp")
     installed = frozenset(name for name in optional if importlib.util.find_spec(name))
     wanted = settings.device != "cpu" or settings.mode != "dask"
-    ids = gpus.granted(environ)[: settings.gpus] if wanted else ()
+    ids = gpus.granted(environ) if wanted else ()
+    not_granted = 0
+    if place.gpu_ids is not None and "CUDA_VISIBLE_DEVICES" not in environ and len(ids) > len(place.gpu_ids):
+        # This site does not hide the devices that are other jobs'. Only a user who insists gets them.
+        not_granted = 0 if place.gpu_ids else len(ids)
+        if place.gpu_ids or not (settings.device == "gpu" or settings.gpus):
+            ids = place.gpu_ids
+    ids = ids[: settings.gpus]
     driver = wanted and gpus.has_driver()
     if settings.gpus and settings.mode != "dask" and not driver and "CUDA_VISIBLE_DEVICES" not in environ:
         ids = tuple(map(str, range(settings.gpus)))  # nothing contradicts the count, and we use no GPU
     usable = driver and settings.mode == "dask" and "dask_cuda" in installed
     devices = tuple(map(gpus.inspect, ids)) if usable else ()
     address = network.own_address(settings, place)
-    return Machine(address, resources.granted(place), ids, devices, driver, installed)
+    return Machine(address, resources.granted(place), ids, devices, driver, installed, not_granted)
 
 
 def check(settings: Settings, place: Placement) -> None:
@@ -83,10 +91,17 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
     grant, ids = machine.grant, machine.gpu_ids
     if settings.gpus and len(ids) < settings.gpus and (settings.device != "cpu" or settings.mode != "dask"):
         raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {place.name} was granted {len(ids)}.")
+    warnings = shortfall.warnings(place, grant)
+    if ids and machine.not_granted:
+        warnings.append(
+            f"using {text.count(len(ids), 'GPU')} that Slurm did not grant on {place.name}, and may give to "
+            f"another job: ask for them with --gres=gpu:{len(ids)}."
+        )
     if settings.mode != "dask":
         if settings.mode == "per-gpu" and not ids:
             raise BadInput(f"per-gpu mode found no GPU on {place.name}: ask the platform for GPUs, or give --gpus.")
-        return Plan(machine.address, grant, "gpu" if ids else "cpu", f"{settings.mode} mode", ids)
+        device = "gpu" if ids else "cpu"
+        return Plan(machine.address, grant, device, f"{settings.mode} mode", ids, warnings=tuple(warnings))
 
     device, why = _device(settings, place, machine)
     on_gpu = device == "gpu"
@@ -104,7 +119,13 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         asked = None  # NeMo Curator's scripts set it for CPU workers only
     limit = asked.of(grant.memory) if asked else shared // workers
 
-    warnings = []
+    needed = 2 * workers + (2 if place.rank == 0 else 0)  # each worker and its Nanny; the scheduler and rank 0
+    if settings.ports and len(settings.ports.all) < needed:
+        raise BadInput(
+            f"{settings.named('ports')}={settings.ports} has {len(settings.ports.all)} ports, but {place.name} needs "
+            f"{needed} for its {text.count(workers, 'worker')}: widen the range, or start fewer workers."
+        )
+
     if settings.protocol != "tls":
         warnings.append(
             f"{settings.named('protocol')}={settings.protocol} leaves the cluster open: anyone who can reach "
@@ -146,6 +167,8 @@ def _device(settings: Settings, place: Placement, machine: Machine) -> tuple[str
     if settings.device == "cpu":
         return "cpu", settings.named("device")
     install = "pip install 'curator-cluster[cuda12]' (or cuda13)"
+    if machine.not_granted and not machine.gpu_ids:
+        return "cpu", f"auto: no GPU is granted; DEVICE=gpu would take the {machine.not_granted} that the node shows"
     lacks = [
         (not machine.gpu_ids and machine.driver, "no GPU is granted", "ask for one, as with --gres=gpu:1"),
         (

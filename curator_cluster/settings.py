@@ -13,11 +13,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from curator_cluster import values
-from curator_cluster.values import Size, boolean, choice, clean, names, or_auto, seconds, size, whole
+from curator_cluster.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
 
 PREFIX = "CURATOR_CLUSTER_"
 SECRET_ENV = PREFIX + "SECRET_ENV"  # like `env`, for a job file's `secrets`
-OTHER_VARIABLES = ("ADDED", "JOB", "PLACEMENT", "PYTHON", "SECRET", "SECRET_ENV", "STEP", "VERTEX_ENDPOINT")
+PYTHON = PREFIX + "PYTHON"  # the user has named the nodes' Python, so it is the command's too
+ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's `activate`, and its exit code
+HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
+OTHER_VARIABLES = (
+    *("ACTIVATE", "ACTIVATED", "ADDED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
+    *("SECRET", "SECRET_ENV", "STEP", "VERTEX_ENDPOINT"),
+)
 LONGEST_VALUE = 100_000
 MOST_WORKERS = 4096
 
@@ -88,7 +94,7 @@ class Settings:
         clean, "The file that records how the job ended.", shown="LOGDIR/done.txt", alias="DONE_MARKER")
     scratch_dir: str | None = setting(
         clean, "Node-local place for spilled data. The job's folder in it is removed at the end.",
-        shown="SLURM_TMPDIR, TMPDIR or /tmp")
+        shown="Dask's temporary-directory; else a disk among SLURM_TMPDIR, TMPDIR, /tmp and /var/tmp")
 
     # Workers
     device: str = setting(
@@ -128,8 +134,12 @@ class Settings:
 
     # Network
     interface: str | None = setting(
-        or_auto(clean), "Network interface for the cluster's traffic.",
-        shown="one that reaches the other nodes", alias="INTERFACE")
+        or_auto(values.interfaces),
+        "Network interface for the cluster's traffic: a name, a pattern (`ib*`) or a subnet, or several in order "
+        "of preference.", shown="one that reaches the other nodes", alias="INTERFACE")
+    ports: Ports | None = setting(
+        or_auto(values.ports), "LOW-HIGH: the range of every port of ours that other nodes must reach.",
+        shown="any free ones")
     protocol: str = setting(
         choice("tls", "tcp", "ucx"), "tls, or tcp or ucx, which leave the cluster open.", "tls",
         alias="PROTOCOL")

@@ -29,7 +29,8 @@ def _row(node: Json) -> Json:
     if "ranks" in node:
         return {**row, "ranks": text.some(node["ranks"]), "GPUs": ",".join(node["gpu_ids"]) or "none"}
     limit = f"{text.size(node['memory_limit'])} each" if node["memory_limit"] else "no limit"
-    row.update(workers=node["workers"], memory=limit, scratch=node["scratch"])
+    free = f" ({text.size(node['scratch_free'])} free)" if "scratch_free" in node else ""
+    row.update(workers=node["workers"], memory=limit, scratch=node["scratch"] + free)
     if gpus := node["gpus"]:
         kinds = dict.fromkeys(gpu["name"] for gpu in gpus)
         pools = [text.size(gpu["pool"]) if gpu["pool"] else "none" for gpu in gpus]
@@ -55,22 +56,39 @@ def memory_kills(state: Json) -> int:
     return sum("passed its memory limit" in note for _, note in state.get("notes", ()))
 
 
+def _tunnel(state: Json, host: str, port: int) -> list[str]:
+    """The ssh line that brings a port of rank 0 to the user's own machine, if it is elsewhere."""
+    known = state.get("notebook") or {**state, "node": state["nodes"][0]["name"]}
+    login, node, user = known.get("login"), known["node"], f"{known['user']}@" if known.get("user") else ""
+    start = f"on your laptop: ssh -N -L {port}:{host}:{port}"
+    if login and host != "127.0.0.1":
+        return [f"{start} {user}{login}"]
+    if state["platform"] == "local":
+        return []
+    jump = f"-J {user}{login} " if login not in (None, node) else ""
+    return [f"{start} {jump}{user}{node}"]
+
+
+def how_to_open_dashboard(state: Json) -> list[str]:
+    if not (port := state.get("dashboard")):
+        return []
+    return [*_tunnel(state, "127.0.0.1", port), f"dashboard: http://localhost:{port}/status"]
+
+
 def how_to_connect(state: Json, job: str, token: str | None) -> str:
     quoted = shlex.quote(job)
     lines = []
-    if book := state.get("notebook"):
-        port, user = book["port"], f"{book['user']}@" if book["user"] else ""
-        if book["login"] and book["host"] != "127.0.0.1":
-            lines.append(f"on your laptop: ssh -N -L {port}:{book['host']}:{port} {user}{book['login']}")
-        elif state["platform"] != "local":
-            jump = f"-J {user}{book['login']} " if book["login"] not in (None, book["node"]) else ""
-            lines.append(f"on your laptop: ssh -N -L {port}:{book['host']}:{port} {jump}{user}{book['node']}")
-        query = f"?token={token}" if token else ""
-        lines.append(f"JupyterLab: http://localhost:{port}/lab{query}")
+    book = state.get("notebook")
+    if book:
+        root = f"{'https' if book.get('secure') else 'http'}://localhost:{book['port']}{book.get('base_url', '/')}"
+        lines += _tunnel(state, book["host"], book["port"])
+        lines.append(f"JupyterLab: {root}lab" + (f"?token={token}" if token else ""))
         if book["proxied"] and state.get("dashboard"):
-            lines.append(f"dashboard: http://localhost:{port}/proxy/{state['dashboard']}/status")
+            lines.append(f"dashboard: {root}proxy/{state['dashboard']}/status")
         if not token:
             lines.append(f"the job's owner gets the token from: curator-cluster status {quoted}")
+    if not (book and book["proxied"]):
+        lines += how_to_open_dashboard(state)
     lines.append(f"from Python: client = curator_cluster.connect({job!r})")
     lines.append(f"to end the job: curator-cluster stop {quoted}")
     return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import re
 import shutil
@@ -40,6 +41,19 @@ class Size:
 
     def __str__(self) -> str:
         return f"{self.share * 100:g}%" if self.share else text.size(self.bytes)
+
+
+@dataclass(frozen=True)
+class Ports:
+    low: int
+    high: int
+
+    @property
+    def all(self) -> range:
+        return range(self.low, self.high + 1)
+
+    def __str__(self) -> str:
+        return f"{self.low}-{self.high}"
 
 
 def clean(value: str) -> str:
@@ -135,6 +149,27 @@ def names(value: str) -> tuple[str, ...]:
     """A list: one item a line if there are several lines, else separated by commas."""
     items = value.splitlines() if "\n" in value else clean(value).split(",")
     return tuple(item for item in map(clean, items) if item)
+
+
+def ports(value: str) -> Ports:
+    found = re.fullmatch(r"(\d{1,5})\s*(?:[-:\u2013]|\.\.)\s*(\d{1,5})", clean(value), re.ASCII)
+    if not found or not 1 <= int(found[1]) < int(found[2]) <= 65535:
+        raise ValueError("use a range from low to high within 1 to 65535, such as 20000-20999")
+    return Ports(int(found[1]), int(found[2]))
+
+
+def interfaces(value: str) -> str:
+    """Names, patterns and subnets in order of preference, joined by commas."""
+    choices = [clean(choice) for choice in re.split(r"[\s,;]+", clean(value)) if clean(choice)]
+    if not choices:
+        raise ValueError("use names such as ib0,eth0, a pattern such as ib*, or a subnet such as 10.1.0.0/16")
+    for choice in choices:
+        if "/" in choice:
+            try:
+                ipaddress.ip_network(choice, strict=False)
+            except ValueError:
+                raise ValueError(f"{choice[:50]} is not a subnet such as 10.1.0.0/16") from None
+    return ",".join(choices)
 
 
 def variables(value: str) -> dict[str, str]:

@@ -53,7 +53,7 @@ def digest(*patterns):
 
 
 def source_digest():
-    return digest("pyproject.toml", "curator_cluster/**/*.py", "scripts/*", "container/*")
+    return digest("pyproject.toml", "curator_cluster/**/*.py", "curator_cluster/**/*.sh", "scripts/*", "container/*")
 
 
 @contextlib.contextmanager

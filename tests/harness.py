@@ -152,6 +152,13 @@ class Sandbox:
         (only,) = (self.dir / "curator-jobs").iterdir()
         return only
 
+    def state(self, job=None):
+        (only,) = (job or self.job).glob("logs/attempts/*/state.json")
+        return json.loads(only.read_text())
+
+    def job_file(self, **content):
+        return self.write("job.yaml", json.dumps(content))
+
     def marker(self, job=None):
         return json.loads(((job or self.job) / "logs/done.txt").read_text())
 
@@ -227,7 +234,17 @@ class Testbed:
 
     def __init__(self, name):
         self.environ = {"TESTBED_NAME": name, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+        self.environ["TESTBED_SLURM"] = os.environ.get("TESTBED_SLURM", "")
         self.state = Path(f"/var/tmp/testbed-{name}")
+
+    def become(self, **site):
+        """Start again as another kind of site, for this test only."""
+        plain = self.environ
+        self.environ = {**plain, **{f"TESTBED_{name.upper()}": str(value) for name, value in site.items()}}
+        try:
+            self("up", 3)
+        finally:
+            self.environ, self.damaged = plain, True
 
     def __call__(self, *words, check=True):
         self.damaged = words[0] != "up" and (self.damaged or words[0] in ("cut", "kill"))

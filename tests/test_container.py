@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ import pandas as pd
 import pytest
 from environments import CACHE
 from harness import HOLDING, ROOT, require
+from test_gpu import SHOW, rig
 
 APPTAINER = Path("/opt/apptainer/bin")
 
@@ -32,6 +34,9 @@ def build(image, work):
             shell("mmdebstrap", "--variant=essential", packages, "bookworm", CACHE / "debian.tar", *sources)
     base = shell(*buildah, "from", "scratch")
     shell(*buildah, "add", base, CACHE / "debian.tar", "/")
+    (conda := work / "conda/bin").mkdir(parents=True)  # private to one group, as in RAPIDS images
+    (conda / "tool").write_text("#!/bin/sh\necho from conda\n")
+    shell(*buildah, "add", "--chmod", "770", base, conda.parent, "/opt/conda")
     shell(*buildah, "config", "--env", "PATH=/usr/local/bin:/usr/bin:/bin", base)
     shell(*buildah, "commit", "--rm", base, "localhost/debian")
     # pip in the build gets this machine's index and certificates, and the image keeps neither.
@@ -121,3 +126,130 @@ def test_installing_never_moves_the_dask_of_the_base(box, pinned, code):
     box.start("sh", ROOT / "container/install.sh", environments.wheel(), env=network).exits(code)
     assert box.start("python", "-c", "import dask; print(dask.__version__)").exits(0).stdout == f"{pinned}\n"
     assert (box.dir / "base/bin/curator-cluster").exists() == (code == 0)
+
+
+def test_any_user_can_read_the_bases_conda(slurm, image):
+    assert slurm.start("apptainer", "exec", image, "/opt/conda/bin/tool").exits(0).stdout == "from conda\n"
+
+
+def in_image(slurm, image, *words, script="start-slurm.sh", **environ):
+    slurm.copy("scripts")
+    return slurm.sbatch(f"scripts/{script}", *words, env={"CONTAINER_IMAGE": image, "TMPDIR": None, **environ})
+
+
+def test_the_stand_in_behaves_as_pyxis_and_enroot_do(slurm, image):
+    slurm.write("home/.profile", "PATH=$HOME/.local/bin:$PATH")
+    srun = ["env", f"HOME={slurm.dir}/home", "srun", f"--container-image={image}"]
+    seen = slurm.start(*srun, "sh", "-c", "stat -f -c %T /tmp; echo $PATH; cat /etc/environment").exits(0).stdout
+    kind, path, *kept = seen.splitlines()
+    assert (kind, path.split(":")[0]) == ("tmpfs", f"{slurm.dir}/home/.local/bin")
+    assert "/opt/curator-cluster/bin" not in path
+    assert kept == ["PATH=/opt/curator-cluster/bin:/usr/local/bin:/usr/bin:/bin"]
+    slurm.start("srun", "--container-image=image.sqsh", "true").exits(1).says("docker://image.sqsh")
+    slurm.start(*srun, "--container-mounts=tmp:/mnt", "true").exits(1).says("must be absolute")
+
+
+def test_the_notebook_script_with_no_flags_uses_each_gpu_and_spills_to_the_hosts_disk(slurm, image, testbed):
+    rig(slurm)
+    slurm.copy("scripts")
+    rapids, driver = environments.build("rapids").parent, slurm.environ.pop("LD_LIBRARY_PATH")
+    environ = {"CONTAINER_IMAGE": image, "MOUNTS": rapids, "CURATOR_CLUSTER_PYTHON": rapids / "bin/python"}
+    environ |= {"TESTBED_DRIVER": driver, "TMPDIR": "/scratch", "CURATOR_CLUSTER_MEMORY_LIMIT": "1500MB"}
+    number = slurm.queue("scripts/start-distributed-notebook.sh", env=environ)
+    slurm.batch_says("to end the job")
+    spill = """
+    def spill(dask_worker):
+        dask_worker.data["block"] = b"x" * 2**20
+        while "block" not in dask_worker.data.disk:
+            dask_worker.data.evict()
+    Client().run(spill)
+    """
+    script = slurm.script(spill + SHOW)
+    workers = slurm.cli("exec", number, "--", "python", script).json()
+    assert [(w["host"], w["gpu"]) for w in workers] == [(node, gpu) for node in ("n1", "n2") for gpu in "01"]
+    for node in ("n1", "n2"):
+        assert len(testbed("on", node, "find", "/scratch", "-name", "block*").split()) == 2
+    assert len(re.findall(r"/host/scratch/curator-\w+ \(\S+ \w+ free\)", slurm.batch_output)) == 2
+    assert "warning" not in slurm.batch_output
+    slurm.cli("stop", number).exits(0)
+    assert testbed.ended_job(number) == ("COMPLETED", 0)
+    assert [testbed("on", node, "ls", "/scratch") for node in ("n1", "n2")] == ["", ""]
+
+
+def test_scratch_in_the_containers_memory_gets_a_warning(slurm, image):
+    srun = ["srun", f"--container-image={image}", f"--container-mounts={slurm.dir}:{slurm.dir}"]
+    srun += [f"--container-workdir={slurm.dir}", "/usr/local/bin/container-entrypoint.sh"]
+    job = slurm.start(*srun, "--", "true", env={"TMPDIR": None}).exits(0)
+    assert "scratch in /tmp on n1 is in memory" in job.stderr
+
+
+@pytest.mark.parametrize("way", ["neighbour", "installed", "submit", "bare srun"])
+def test_the_images_own_python_beats_what_the_home_directory_holds(slurm, image, way):
+    slurm.write("home/.profile", "PATH=$HOME/.local/bin:$PATH")
+    for name in ("curator-cluster", "python3", "python"):
+        slurm.write(f"home/.local/bin/{name}", "#!/bin/sh\nexit 99\n").chmod(0o755)
+    slurm.prefix += ["env", f"HOME={slurm.dir}/home"]
+    command = f"python {slurm.script('print(sys.prefix, Client().submit(lambda: sys.prefix).result())')}"
+    if way == "submit":
+        file = slurm.job_file(run=command, cluster={"workers": 1}, slurm={"image": str(image)})
+        output = slurm.cli("submit", file, "--wait").exits(0).stdout
+    elif way == "bare srun":
+        slurm.copy("scripts")
+        srun = ["srun", f"--container-image={image}", f"--container-mounts={slurm.dir}:{slurm.dir}"]
+        entrypoint = slurm.dir / "scripts/container-entrypoint.sh"
+        output = slurm.start(*srun, entrypoint, env={"SCRIPT_COMMAND": command, "JOB_DIR": slurm.dir}).exits(0).stdout
+    else:
+        slurm.copy("scripts")
+        if way == "installed":
+            (slurm.dir / "scripts/container-entrypoint.sh").unlink()
+        _, _, output = slurm.sbatch(
+            "-N1", "scripts/start-slurm.sh", env={"CONTAINER_IMAGE": image, "SCRIPT_COMMAND": command}
+        )
+    assert "/opt/curator-cluster /opt/curator-cluster\n" in output
+
+
+def test_the_base_and_log_directories_are_mounted_whatever_mounts_says(slurm, image):
+    slurm.write("data/seen.txt", "mounted")
+    (slurm.dir / "image.sqsh").symlink_to(image)
+    (base := slurm.dir / "base").mkdir()
+    slurm.write("base/mine.txt", "base")
+    environ = {"BASE_DIR": base, "MOUNTS": " data:/mnt:ro,\r", "JOB_DIR": slurm.dir / "job", "LOGDIR": slurm.dir / "l"}
+    code, _, output = in_image(slurm, '"image.sqsh"\r', "cat", "/mnt/seen.txt", "mine.txt", **environ)
+    assert (code, "mountedbase" in output) == (0, True), output
+    assert json.loads((slurm.dir / "l/done.txt").read_text())["state"] == "succeeded"
+
+
+def test_directories_may_be_given_as_the_container_sees_them(slurm, image):
+    environ = {"MOUNTS": f"{slurm.dir}:/work", "BASE_DIR": "/work", "CURATOR_CLUSTER_MIN_NODES": 1}
+    code, _, output = in_image(slurm, image, "sh", "-c", "pwd; exit 3", **environ)
+    assert (code, "\n/work\n" in output) == (3, True), output
+    slurm.ended("failed", 3)
+
+
+@pytest.mark.parametrize(("broken", "writer"), [("n2", "n1"), ("n1", "n2")])
+def test_a_container_that_fails_on_one_node_ends_the_job_at_once(slurm, image, broken, writer):
+    code, _, output = in_image(slurm, image, "true", TESTBED_BROKEN_NODES=broken)
+    assert (code, "failed to create container" in output, slurm.marker()["written_by"]) == (125, True, writer)
+    slurm.ended("failed", 125, f"the task on {broken}", "its container")
+
+
+def test_a_job_may_go_on_without_a_node_whose_container_fails(slurm, image):
+    content = {"num_nodes": 2, "run": "true", "cluster": {"min_nodes": 1}, "slurm": {"image": str(image)}}
+    job = slurm.cli("submit", slurm.job_file(**content), "--wait", env={"TESTBED_BROKEN_NODES": "n2"})
+    job.exits(0).says("The job goes on with 1 node")
+
+
+def test_with_a_read_only_home_every_process_caches_in_scratch(slurm, image):
+    script = """
+        def cache():
+            folders = [os.environ[name] for name in ("CUPY_CACHE_DIR", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME")]
+            for folder in folders:
+                os.makedirs(folder, exist_ok=True)
+            return all(folder.startswith("/host/") for folder in folders)
+        client = Client()
+        print("caches", cache(), client.run_on_scheduler(cache), set(client.run(cache).values()))
+    """
+    (slurm.dir / "home").mkdir(mode=0o555)
+    slurm.prefix += ["env", f"HOME={slurm.dir}/home"]
+    _, _, output = in_image(slurm, image, "python", slurm.script(script))
+    assert "caches True True {True}" in output

@@ -158,7 +158,11 @@ def test_the_batch_script_is_as_recorded(monkeypatch):
         "  partition: batch\n  gpu_type: a100\n  requeue: 2\n  options: {mail-type: END, comment: 'a \"b\" #c'}\n"
     )
     made = request("slurm", content)
-    assert made.text == (Path(__file__).parent / "data/job.sbatch").read_text()
+    shared = batch_script.shell_functions("step.sh", "image.sh", "container.sh")
+    assert (
+        made.text.replace(shared, "# (the shell functions)\n")
+        == (Path(__file__).parent / "data/job.sbatch").read_text()
+    )
     assert made.warnings == []
 
 

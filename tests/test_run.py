@@ -15,7 +15,7 @@ def test_the_example_curates_and_leaves_nothing(box):
     assert "read 2000 documents; 1600 passed the filter; 1450 are unique" in job.stdout
     curated = pd.read_parquet(box.job / "curated")
     assert len(curated) == curated["text"].nunique() == 4 * 350 + 50
-    assert re.search(r"node +address +workers +memory +scratch\n.* 127\.0\.0\.1 ", job.stderr)
+    assert re.search(r"node +address +workers +memory +scratch\n.* 127\.0\.0\.1 .* \(\S+ \w+ free\)", job.stderr)
     assert "Traceback" not in box.logs() + job.output
     assert "warning" not in job.output
     assert {path.name for path in (box.job / "logs").iterdir()} == {

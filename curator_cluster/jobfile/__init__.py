@@ -20,9 +20,10 @@ def read(path: Path, environ: Mapping[str, str], overrides: Mapping[str, str] | 
 def parse(content: str, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
     root = document.load(content, str(path))
     form = worker_pools if worker_pools.fits(root) else task
-    keys = root.section((*form.KEYS, "cluster", *sections.PLATFORM_KEYS))
+    keys = root.section((*form.KEYS, "activate", "cluster", *sections.PLATFORM_KEYS))
     job = form.read(path, {key: item for key, item in keys.items() if key in form.KEYS}, environ, overrides)
     # `cluster:` with nothing under it still counts, so the sections are taken from the root.
     present = {key.strip().lower(): item for key, item in root.mapping().items()}
     own = {name: present[name].section(known) for name, known in sections.PLATFORM_KEYS.items() if name in present}
-    return sections.with_cluster(dataclasses.replace(job, sections=own), present.get("cluster"))
+    job = dataclasses.replace(job, sections=own, activate=keys["activate"].text() if "activate" in keys else "")
+    return sections.with_cluster(job, present.get("cluster"))

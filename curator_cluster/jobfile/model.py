@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from curator_cluster import settings
+from curator_cluster import settings, shell_text
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile.document import Item
@@ -56,6 +56,7 @@ class JobFile:
     envs: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
     mounts: tuple[Mount, ...] = ()
+    activate: str = ""
     setup: str = ""
     run: str = ""
     mode: str = "dask"
@@ -96,6 +97,16 @@ class JobFile:
 
     def with_secrets_hidden(self) -> JobFile:
         return replace(self, secrets=dict.fromkeys(self.secrets, "<hidden>"))
+
+    def warnings(self) -> list[str]:
+        """Those that hold on every platform."""
+        found = [] if self.activate else shell_text.lost_activation(self.setup, self.run)
+        if shell_text.starts_cluster(self.run):
+            if self.mode == "dask":
+                found.append(shell_text.OWN_CLUSTER_BESIDE_OURS)
+            elif self.num_nodes != 1 or self.mode == "per-gpu":
+                found.append(shell_text.OWN_CLUSTER_ON_EACH_NODE)
+        return found
 
     def unhonoured(self, platform: str, honoured: Collection[str]) -> list[str]:
         return [

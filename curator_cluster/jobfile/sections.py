@@ -74,6 +74,8 @@ def _as_text(name: str, item: Item) -> str:
         return "".join(seed.text() for seed in item.section(["seed"]).values())
     if name == "rank_map" and isinstance(item.value, list):
         return f"[{','.join(entry.text() for entry in item.value)}]"
-    if settings.SETTINGS[name].is_list and isinstance(item.value, list):
+    if name == "ports" and isinstance(item.value, list):
+        return "-".join(entry.text() for entry in item.value)
+    if (settings.SETTINGS[name].is_list or name == "interface") and isinstance(item.value, list):
         return "".join(f"{values.clean(entry.text())}\n" for entry in item.value)
     return item.text()

@@ -67,7 +67,9 @@ def _client(attempt: Attempt, address: str) -> Client:
 
     key = str(attempt.key)
     tls = address.startswith("tls://")
-    security = Security(tls_ca_file=key, tls_client_cert=key, require_encryption=True) if tls else None
+    # What is left out here would come from the user's Dask configuration, and not fit our certificate.
+    ours = {"tls_ca_file": key, "tls_client_cert": key, "tls_client_key": key, "tls_ciphers": None}
+    security = Security(require_encryption=True, tls_max_version=None, **ours) if tls else None
     try:
         return Client(address, security=security)
     except OSError as error:
@@ -77,6 +79,7 @@ def _client(attempt: Attempt, address: str) -> Client:
 def _variables(job: Job, attempt: Attempt, address: str) -> dict[str, str]:
     own = attempt.scheduler_file
     added = environment.for_client(address, own, attempt.key)
+    added |= environment.for_dashboard(job.state().get("dashboard"))
     if not own.exists():  # the job runs on other machines, and only its logs are here
         del added["SCHEDULER_FILE"]
     return environment.noting(added, added)

@@ -18,12 +18,11 @@ from curator_cluster.errors import BAD_INPUT, BadInput, Problem
 from curator_cluster.job import Layout
 from curator_cluster.jobfile import JobFile
 from curator_cluster.manage import submit
-from curator_cluster.node.scratch import Scratch
+from curator_cluster.node.scratch import Disk, Scratch
 from curator_cluster.platforms import detect
 
 OLDEST_DASK = (2025, 2)
 FILES_PER_WORKER = 10
-LITTLE_SPACE = 2**30
 PROGRAMS = {"slurm": "sbatch", "ssh": "ssh", "skypilot": "sky"}
 
 
@@ -96,11 +95,11 @@ def _platform(spec: JobFile, name: str) -> Iterator[str]:
     ):
         raise BadInput("the file is valid, but Google's client is missing: pip install 'curator-cluster[vertex]'.")
     yield request.trial() if request.trial else "the request is valid"
-    yield from request.warnings
+    yield from (*spec.warnings(), *request.warnings)
 
 
 def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
-    place = detect.locate(os.environ)
+    place = detect.refine(detect.locate(os.environ), chosen, os.environ)
     layout = Layout.of(chosen, place)
 
     def given() -> Iterator[str]:
@@ -116,11 +115,11 @@ def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
         for name, path in layout.paths().items():
             _writable(path, settings.SETTINGS[name].alias)
         scratch = Scratch.create(chosen, layout, os.environ)
-        free = shutil.disk_usage(scratch.spill).free
+        spill, warnings = scratch.for_spilling(chosen, _dasks_temporary_directory(), place.name, os.environ)
+        free = Disk.under(spill).free
         scratch.remove()
-        yield f"jobs in {layout.job_dir.parent}; scratch in {scratch.spill.parent}, with {text.size(free)} free"
-        if free < LITTLE_SPACE:
-            yield "there is little room to spill: set --scratch-dir to a larger local disk."
+        yield f"jobs in {layout.job_dir.parent}; scratch in {spill.parent}, with {text.size(free)} free"
+        yield from warnings
 
     def workers() -> Iterator[str]:
         valid = dataclasses.replace(chosen, mistakes=(), interface=None)  # those have been reported
@@ -142,6 +141,15 @@ def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
         ("workers", workers),
     ):
         doctor.check(title, findings)
+
+
+def _dasks_temporary_directory() -> str | None:
+    if not importlib.util.find_spec("dask"):  # which `_versions` reports
+        return None
+    import dask.config
+
+    configured: str | None = dask.config.get("temporary-directory", None)
+    return configured
 
 
 def _writable(path: Path, setting: str) -> None:

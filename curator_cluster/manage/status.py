@@ -166,6 +166,8 @@ def as_text(job: Job, view: View) -> str:
     parts.append("\n".join(info["events"][-5:]))
     if view.state == "running" and view.facts.get("serves"):
         parts.append(summary.how_to_connect(view.facts, str(job.directory), _token(job)))
+    elif view.state == "running":
+        parts.append("\n".join(summary.how_to_open_dashboard(view.facts)))
     return "\n\n".join(filter(None, parts))
 
 

@@ -70,7 +70,9 @@ def submit(spec: JobFile, on: str | None, *, dry_run: bool, wait: bool) -> int:
     names = choose(spec, on)
     job, requests = plan_job(spec, names)
     text.say(f"{' or '.join(names)}, in {spec.mode} mode ({spec.mode_why})")
-    for warning in dict.fromkeys(warning for request in requests for warning in request.warnings):
+    for warning in dict.fromkeys(
+        [*spec.warnings(), *(warning for request in requests for warning in request.warnings)]
+    ):
         text.say(f"warning: {warning}")
     if dry_run:
         click.echo("---\n".join(request.text for request in requests), nl=False)

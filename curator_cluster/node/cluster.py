@@ -92,7 +92,7 @@ class Cluster:
         self.scheduler: Helper | None = None
         self.pool: Helper | None = None
 
-    async def launch(self, chosen: plan.Plan, on_sample: Callable[[Json], None]) -> None:
+    async def launch(self, chosen: plan.Plan, on_sample: Callable[[Json], None], warn: Callable[[str], None]) -> None:
         """Start the imports now. They run while the nodes find each other."""
         node, settings = self.node, self.node.settings
         environ = environment.for_servers(node.environ, node.scratch.short)
@@ -103,6 +103,9 @@ class Cluster:
             "protocol": settings.protocol,
             "paths": plan.import_paths(words),
             "scratch": str(node.scratch.spill),
+            "ports": settings.ports and [settings.ports.low, settings.ports.high],
+            "serves_notebook": settings.serves_notebook,
+            "client_preload": str(node.layout.attempt.client_preload),
             "gpu": bool(chosen.pools),
             "workers_per_cpu": 1 if chosen.pools else chosen.workers / chosen.grant.cpus,
             "dashboard": settings.serves_notebook if settings.dashboard is None else settings.dashboard,
@@ -128,6 +131,7 @@ class Cluster:
         if node.leads:
             self.scheduler = await Helper.prepare(node, "scheduler", node.layout.scheduler_log, orders)
             self.scheduler.handlers["sample"] = on_sample
+            self.scheduler.handlers["warning"] = lambda message: warn(message["text"])
         self.pool.spawn(environ, forks=self.scheduler if forks_scheduler else None)
         if self.scheduler and not forks_scheduler:
             self.scheduler.spawn({**environ, **environment.for_scheduler(settings, chosen)})
@@ -138,15 +142,15 @@ class Cluster:
         identity: Json = (await self.scheduler.hear("up"))["identity"]
         return identity
 
-    async def versions(self) -> Json:
+    async def loaded(self) -> Json:
+        """What only a process that has imported Dask knows: versions, and the user's configuration."""
         assert self.pool
-        versions: Json = (await self.pool.hear("loaded"))["versions"]
-        return versions
+        return await self.pool.hear("loaded")
 
-    async def start_workers(self, scheduler: str, address: str) -> None:
+    async def start_workers(self, scheduler: str, address: str, spill: Path) -> None:
         """Returns once the scheduler has accepted every one of them."""
         assert self.pool
-        self.pool.link.send("start", scheduler=scheduler, host=address)
+        self.pool.link.send("start", scheduler=scheduler, host=address, spill=str(spill))
         await self.pool.hear("ready")
 
     def greet_workers(self) -> None:

@@ -12,8 +12,8 @@ import signal
 import time
 from pathlib import Path
 
-from curator_cluster import __version__, plan, summary, text
-from curator_cluster.errors import Outcome, cluster_failed
+from curator_cluster import __version__, plan, shell_text, summary, text
+from curator_cluster.errors import Outcome, cluster_failed, exited_early
 from curator_cluster.files import Json
 from curator_cluster.job import marker_of
 from curator_cluster.node import rendezvous
@@ -21,7 +21,8 @@ from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.control import Decide, Leader
 from curator_cluster.node.health import Health
 from curator_cluster.node.record import FILE_PATIENCE, Record
-from curator_cluster.placement import hostname
+from curator_cluster.placement import hostname, user
+from curator_cluster.settings import ACTIVATED
 
 LINGER = 10  # seconds that a failed rank 0 waits for nodes that have yet to hear of it
 MOST_NOTES = 200
@@ -40,6 +41,8 @@ class Head:
             **{name: getattr(place, name) for name in ("job_id", "attempt", "aliases", "platform", "size")},
             "version": __version__,
             "host": hostname(),
+            "login": place.login,
+            "user": user(),
             "mode": node.settings.mode,
             "serves": node.settings.serves_notebook,
             "profiles_dir": os.path.relpath(node.layout.profiles_dir, node.layout.log_dir),
@@ -59,7 +62,13 @@ class Head:
             self.node.end(earlier)  # the platform is about to end the job: the command must not run twice
             await asyncio.Future()
         await off_loop(self.record.begin)
-        for warning in (*self.node.place.warnings, *self.node.settings.doubts):
+        settings = self.node.settings
+        lost = (
+            []
+            if ACTIVATED in self.node.environ
+            else shell_text.lost_activation(settings.setup or "", settings.command or "")
+        )
+        for warning in (*self.node.place.warnings, *settings.doubts, *lost):
             self.warn(warning)
 
     def join(self, secret: str) -> None:
@@ -94,7 +103,9 @@ class Head:
     async def open_to_clients(self, scheduler: Json) -> Path:
         published = await off_loop(self.record.publish_scheduler, scheduler)
         if published != self.node.layout.scheduler_file:
-            self.warn(f"another live job uses this JOB_DIR, so this one's scheduler file is {published}.")
+            self.warn(
+                f"another live job uses {self.node.layout.scheduler_file}, so this one's scheduler file is {published}."
+            )
         self.state.update(scheduler=scheduler["address"], dashboard=scheduler["services"].get("dashboard"))
         await self.running()
         return published
@@ -250,6 +261,9 @@ class Head:
             await asyncio.sleep(1)
             if self.node.ended.done():
                 return
+            if self.state["phase"] == "starting":
+                for rank in await off_loop(self.node.layout.attempt.exited_early) - self.leader.labels.keys():
+                    self.leader.lose([rank], exited_early(self.leader.label(rank)))
             if await off_loop(self.record.is_marked_by_hand):
                 self.stop_on_request("a done marker made by hand")
             elif age >= next_sample:

@@ -36,6 +36,9 @@ def run(settings: Settings, place: Placement, environ: Mapping[str, str]) -> int
         scratch = Scratch.create(settings, layout, job_environ)
     except Problem as problem:
         return _last_word(problem.outcome, layout, place)
+    job_environ.update(environment.for_caches(job_environ, scratch.spill / "caches"))
+    with contextlib.suppress(OSError):  # a full scratch disk is reported when the key is written
+        job_environ.update(environment.for_python(job_environ, scratch.short / "bin"))
 
     async def live(signals: int) -> int:
         code = await Supervisor(Node(settings, place, layout, scratch, job_environ)).live(signals)

@@ -49,6 +49,9 @@ class Member:
     def sampled(self, sample: Json) -> None:
         pass
 
+    def warn(self, message: str) -> None:
+        self.note(f"warning: {message}")
+
     def note(self, message: str) -> None:
         self.follower.send("note", text=message)
 

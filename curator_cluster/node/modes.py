@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from curator_cluster import environment, network, plan, ranks, text
+from curator_cluster import environment, network, plan, ranks, summary, text
 from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
 from curator_cluster.node.cluster import Cluster, same_versions
 from curator_cluster.node.commands import Commands
-from curator_cluster.node.context import Node
+from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.head import Head
 from curator_cluster.node.member import Member
+from curator_cluster.node.scratch import Disk
 
 if TYPE_CHECKING:
     Role = Head | Member
 
 
 async def with_dask(node: Node, role: Role, cluster: Cluster, commands: Commands, chosen: plan.Plan) -> None:
-    await cluster.launch(chosen, role.sampled)
+    await cluster.launch(chosen, role.sampled, role.warn)
     address = await role.address(chosen)
     scheduler = await cluster.start_scheduler(address) if node.leads else {}
 
@@ -28,9 +31,11 @@ async def with_dask(node: Node, role: Role, cluster: Cluster, commands: Commands
         same_versions(nodes)
         return {"scheduler": scheduler["address"]}
 
-    facts = {**_describe(node, chosen, address), "versions": await cluster.versions()}
+    loaded = await cluster.loaded()
+    facts = {**_describe(node, chosen, address), "versions": loaded["versions"]}
+    facts.update(await off_loop(_choose_spill, node, loaded["temporary_directory"], chosen.warnings))
     agreed = await role.meet("joined", facts, agree)
-    await cluster.start_workers(agreed["scheduler"], address)
+    await cluster.start_workers(agreed["scheduler"], address, Path(facts["scratch"]))
     await role.meet("ready", facts, lambda nodes: {})
     if not isinstance(role, Head):
         return
@@ -38,11 +43,16 @@ async def with_dask(node: Node, role: Role, cluster: Cluster, commands: Commands
     cluster.greet_workers()
     scheduler_file = await role.open_to_clients(scheduler)
     added = environment.for_client(scheduler["address"], scheduler_file, node.scratch.key)
+    added |= environment.for_dashboard(scheduler["services"].get("dashboard"))
+    if await off_loop(role.record.publish_client_preload):
+        added |= loaded["client_variables"]
     if node.settings.serves_notebook:
         from curator_cluster.node import notebook  # late: its HTTP client would slow every job's start
 
         await notebook.serve(node, role, commands, added, address)
         return
+    for line in summary.how_to_open_dashboard(role.state):
+        node.say(line)
     words = plan.command_line(node.settings, scheduler_file, chosen.device)
     role.command_ended(await commands.run("the command", words, added))
 
@@ -53,7 +63,7 @@ async def with_ranks(node: Node, role: Role, commands: Commands, chosen: plan.Pl
     facts = {
         **_describe(node, chosen, address),
         "processes": len(chosen.gpu_ids) if settings.mode == "per-gpu" else 1,
-        "port": settings.master_port or network.free_port(address),
+        "port": settings.master_port or network.free_port(address, settings.ports),
     }
     agreed = await role.meet("joined", facts, functools.partial(_number_ranks, node))
     if isinstance(role, Head):
@@ -66,7 +76,9 @@ async def with_ranks(node: Node, role: Role, commands: Commands, chosen: plan.Pl
         if settings.interface:
             defaults["NCCL_SOCKET_IFNAME"] = interface
     if facts["processes"] > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, chosen.grant.cpus // facts["processes"]))
+        share = str(max(1, chosen.grant.cpus // facts["processes"]))
+        threads = node.environ.get("OMP_NUM_THREADS", "")
+        defaults |= dict.fromkeys(environment.THREAD_POOLS, threads if threads.isdecimal() else share)
     defaults = {name: node.environ.get(name, value) for name, value in defaults.items()}
 
     async def run(local: int, rank: int) -> None:
@@ -93,6 +105,11 @@ def _number_ranks(node: Node, nodes: dict[int, Json]) -> Json:
         facts["ranks"] = own
     addresses = [facts["address"] for facts in nodes.values()]
     return {"ranks": held, "addresses": addresses, "port": nodes[ranks.master(held)]["port"]}
+
+
+def _choose_spill(node: Node, configured: str | None, warnings: Sequence[str]) -> Json:
+    folder, doubts = node.scratch.for_spilling(node.settings, configured, node.place.name, node.environ)
+    return {"scratch": str(folder), "scratch_free": Disk.under(folder).free, "warnings": [*warnings, *doubts]}
 
 
 def _describe(node: Node, chosen: plan.Plan, address: str) -> Json:

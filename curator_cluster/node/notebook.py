@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import datetime
-import getpass
 import http.client
 import importlib.util
 import json
 import os
 import secrets
+import socket
+import ssl
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from curator_cluster import files, network, summary, text
@@ -39,23 +41,50 @@ def record(*args, make=logging.getLogRecordFactory(), **kwargs):
 
 logging.setLogRecordFactory(record)
 """
+# The dashboard's link has to follow base_url, which the user's configuration may set after this is read.
+LINK_CONFIG = """
+import os
+from jupyter_server.serverapp import ServerApp
+
+def set_link(change=None, os=os, server=ServerApp.instance()):
+    os.environ["DASK_DISTRIBUTED__DASHBOARD__LINK"] = server.base_url + "proxy/{port}/status"
+
+set_link()
+ServerApp.instance().observe(set_link, "base_url")
+"""
 
 
 class Jupyter:
     def __init__(self, host: str, port: int) -> None:
         self.host, self.port, self.token = host, port, secrets.token_hex(24)
+        self.base_url, self.secure = "/", False
+
+    def has_started(self, runtime: Path) -> bool:
+        """Its file appears once the port is its own. Before that, the token could go to a stranger."""
+        for file in runtime.glob("jpserver-*.json"):
+            if server := files.read_json(file):
+                self.base_url, self.secure = server["base_url"], server["secure"]
+                with contextlib.suppress(OSError):
+                    socket.create_connection((self.host, self.port), timeout=5).close()
+                    return True
+        return False
 
     def get(self, path: str) -> Any:
         """None if it does not answer. Not urllib, which would send the token through the site's proxy."""
         connection = http.client.HTTPConnection(self.host, self.port, timeout=5)
+        if self.secure:  # the user's certificate is for some other name than our own child's address
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(self.host, self.port, timeout=5, context=tls)
         with contextlib.closing(connection), contextlib.suppress(OSError, ValueError, http.client.HTTPException):
-            connection.request("GET", f"{path}?no_track_activity=1", headers={"Authorization": f"token {self.token}"})
+            url = f"{self.base_url}{path}?no_track_activity=1"
+            connection.request("GET", url, headers={"Authorization": f"token {self.token}"})
             response = connection.getresponse()
             return json.load(response) if response.status == 200 else None
         return None
 
     def idle_for(self) -> float:
-        status, kernels = self.get("/api/status"), self.get("/api/kernels")
+        status, kernels = self.get("api/status"), self.get("api/kernels")
         if not status or any(kernel["execution_state"] == "busy" for kernel in kernels or ()):
             return 0
         last = datetime.datetime.fromisoformat(status["last_activity"].replace("Z", "+00:00"))
@@ -66,7 +95,8 @@ async def serve(node: Node, head: Head, commands: Commands, added: Mapping[str, 
     settings, jupyter = node.settings, None
     if importlib.util.find_spec("jupyterlab"):
         host = address if settings.notebook_listen == "interface" else network.LOOPBACK
-        jupyter = Jupyter(host, settings.notebook_port or network.free_port(host))
+        ports = None if host == network.LOOPBACK else settings.ports
+        jupyter = Jupyter(host, settings.notebook_port or network.free_port(host, ports))
         await _start(node, head, commands, added, jupyter)
     else:
         node.say("JupyterLab is not installed (pip install 'curator-cluster[notebook]'), so there is no notebook")
@@ -93,16 +123,16 @@ async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str,
         await off_loop(lambda: files.publish(node.layout.attempt.token, jupyter.token.encode(), mode=0o600))
     proxied = bool(importlib.util.find_spec("jupyter_server_proxy"))
     environ = {**added, "JUPYTER_RUNTIME_DIR": str(runtime)}
-    if proxied:
-        environ["DASK_DISTRIBUTED__DASHBOARD__LINK"] = "/proxy/{port}/status"
+    config = f"token = {jupyter.token!r}{CONFIG}{LINK_CONFIG if proxied and head.state['dashboard'] else ''}"
     if not os.access(os.path.expanduser("~"), os.W_OK):
         environ["HOME"] = str(runtime)
-    files.publish(runtime / "config.py", f"token = {jupyter.token!r}{CONFIG}".encode(), mode=0o600)
+    files.publish(runtime / "config.py", config.encode(), mode=0o600)
     options = {
         "config": runtime / "config.py",
         "ServerApp.ip": jupyter.host,
         "ServerApp.port": jupyter.port,
         "ServerApp.port_retries": 0,
+        "ServerApp.sock": "",
         "ServerApp.root_dir": absolute(settings.base_dir) if settings.workdir and settings.base_dir else os.getcwd(),
         "ServerApp.allow_root": True,  # pyxis shows the user as root
         "ServerApp.open_browser": False,
@@ -124,8 +154,7 @@ async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str,
 
     node.start(watch())
     deadline = time.monotonic() + settings.start_timeout
-    # The file appears once the port is Jupyter's own. Before that, the token could go to a stranger.
-    while not (any(runtime.glob("jpserver-*.json")) and await off_loop(jupyter.get, "/api/status")):
+    while not await off_loop(jupyter.has_started, runtime):
         if time.monotonic() > deadline:
             raise Problem(f"JupyterLab on {node.label} did not answer in time.", await log.quote())
         await asyncio.sleep(0.1)
@@ -134,13 +163,8 @@ async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str,
         "port": jupyter.port,
         "node": node.place.name,
         "login": node.place.login,
-        "user": _user(),
+        "user": head.state["user"],
         "proxied": proxied,
+        "base_url": jupyter.base_url,
+        "secure": jupyter.secure,
     }
-
-
-def _user() -> str:
-    """The name outside the container, where there is one."""
-    with contextlib.suppress(KeyError, OSError):
-        return os.environ.get("SLURM_JOB_USER") or getpass.getuser()
-    return ""

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import socket
 import threading
 import time
+import urllib.parse
+from importlib import resources
 from pathlib import Path
 
 from curator_cluster import channel, files
@@ -78,6 +81,14 @@ class Record:
             raise BadInput(f"cannot write {layout.scheduler_file} ({error.strerror}): free space there.") from None
         return layout.scheduler_file
 
+    def publish_client_preload(self) -> bool:
+        """It stays, because what the command has queued may inherit the variable that names it."""
+        source = resources.files("curator_cluster") / "workers" / "client_preload.py"
+        with contextlib.suppress(OSError):
+            files.publish(self.layout.attempt.client_preload, source.read_bytes())
+            return True
+        return False
+
     def update(self, state: Json, sample: Json | None = None) -> None:
         """A failure here is kept for a warning: the job can go on without these files."""
         with self._lock:
@@ -127,7 +138,7 @@ class Record:
         with self._lock:
             self._closed = True
         attempt = self.layout.attempt
-        if files.read_json(self.layout.scheduler_file).get("attempt") == self.place.attempt:
+        if self._is_ours(files.read_json(self.layout.scheduler_file)):
             files.remove(self.layout.scheduler_file)
         for path in (attempt.key, attempt.token, attempt.scheduler_file):
             files.remove(path)
@@ -135,11 +146,26 @@ class Record:
     def _reserved(self, marker: Path) -> Path:
         return marker.with_name(f".{marker.name}.{self.place.attempt}")
 
+    def _is_ours(self, scheduler_file: Json) -> bool:
+        return scheduler_file.get("attempt") == self.place.attempt
+
     def _scheduler_file_in_use(self) -> bool:
-        other = files.read_json(self.layout.scheduler_file).get("attempt", self.place.attempt)
-        if other == self.place.attempt:
+        """Whether it names a live scheduler: another job's, wherever that keeps its files, or a stock one."""
+        content = files.read_json(self.layout.scheduler_file)
+        if not content or self._is_ours(content):
             return False
-        attempt = Attempt(self.layout.attempt.directory.with_name(Path(str(other)).name or "none"))
+        name = Path(str(content.get("attempt"))).name
         with contextlib.suppress(OSError, KeyError):
-            return bool(channel.ask(files.read_json(attempt.state), attempt.key, "status", timeout=2))
+            for log_dir in (self.layout.log_dir, Job(Path(str(content.get("job_dir")))).log_dir):
+                attempt = Attempt(log_dir / "attempts" / name)
+                if os.access(attempt.key, os.R_OK):
+                    return bool(channel.ask(files.read_json(attempt.state), attempt.key, "status", timeout=2))
+                if attempt.marker.exists():
+                    return False
+        # With no key to ask with, an open port has to do.
+        with contextlib.suppress(OSError, ValueError):
+            address = urllib.parse.urlsplit(str(content.get("address")))
+            if address.hostname and address.port:
+                socket.create_connection((address.hostname, address.port), timeout=2).close()
+                return True
         return False

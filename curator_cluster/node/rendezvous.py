@@ -11,7 +11,7 @@ import ssl
 import time
 
 from curator_cluster import credentials, files, network, text, values
-from curator_cluster.errors import BadInput, Outcome, Problem
+from curator_cluster.errors import BadInput, Outcome, Problem, exited_early
 from curator_cluster.job import absolute, outcome_of
 from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.control import Follower, Leader
@@ -74,16 +74,19 @@ async def open_for_others(node: Node, leader: Leader, secret: str) -> tuple[str,
     key = await off_loop(credentials.derive, secret or credentials.new_secret(), place.attempt)
     _keep_key(node, key)
     await off_loop(_share_key, node, key, place.size > 1 and not secret)
-    host, port = address, 0
+    host, ports = address, network.candidate_ports(node.settings.ports)
     if place.leader and place.size > 1:
         # The others' name for us may lead to any of our interfaces.
         named = await off_loop(network.resolve, place.leader[0])
-        host, port = named if named and network.is_loopback(named) else "0.0.0.0", place.leader[1]
-    try:
-        port = await leader.listen(host, port, credentials.context(node.scratch.key, server=True))
-    except OSError as error:
-        raise Problem(f"{node.label} cannot listen on {host}:{port} ({error.strerror}).") from None
-    return address if host == "0.0.0.0" else host, port
+        host, ports = named if named and network.is_loopback(named) else "0.0.0.0", [place.leader[1]]
+    tls = credentials.context(node.scratch.key, server=True)
+    for port in ports:
+        try:
+            return address if host == "0.0.0.0" else host, await leader.listen(host, port, tls)
+        except OSError as error:
+            obstacle = error.strerror
+    where = f"{host}:{ports[0]}" if len(ports) == 1 else f"{host}, on any of --ports {node.settings.ports}"
+    raise Problem(f"{node.label} cannot listen on {where} ({obstacle}).")
 
 
 async def join(node: Node, follower: Follower, secret: str) -> str:
@@ -99,6 +102,9 @@ async def join(node: Node, follower: Follower, secret: str) -> str:
         if ended and (not old_marker or waited > OLD_MARKER_GRACE or node.ended.done()):
             follower.accept(ended)
             return network.LOOPBACK
+        if not ended and not node.place.leader and 0 in await off_loop(attempt.exited_early):
+            follower.lost = "closed"
+            raise Problem(exited_early(node.place.name_of(0)).reason)
         if target and not ended:
             try:
                 tls = credentials.context(node.scratch.key, server=False)

@@ -6,18 +6,50 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from curator_cluster import files
 from curator_cluster.errors import BadInput
 from curator_cluster.job import Layout, absolute
-from curator_cluster.settings import Settings
+from curator_cluster.settings import HOST_DIRS, Settings
 
 # A Unix socket's path holds about 104 bytes, and multiprocessing adds up to 45 to TMPDIR.
 LONGEST_TMPDIR = 56
 USUAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
+IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Disk:
+    free: int
+    total: int
+    in_memory: bool
+
+    @classmethod
+    def under(cls, folder: str | Path) -> Disk:
+        real = Path(os.path.realpath(folder))
+        kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+        kind = next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
+        usage = shutil.disk_usage(real)
+        return cls(usage.free, usage.total, kind in IN_MEMORY)
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return self.free < GIB or self.free < min(self.total / 20, 20 * GIB)
+
+    def warnings(self, folder: Path, node: str) -> list[str]:
+        where = f"scratch in {folder.parent} on {node}"
+        cure = "set --scratch-dir to a local disk with room, and mount it if this is a container."
+        if self.in_memory:
+            return [f"{where} is in memory, so spilling frees none: {cure}"]
+        if self.is_nearly_full:
+            return [f"{where} is nearly full, so there is little room to spill: {cure}"]
+        return []
 
 
 @dataclass(frozen=True)
@@ -27,20 +59,20 @@ class Scratch:
 
     @classmethod
     def create(cls, settings: Settings, layout: Layout, environ: Mapping[str, str]) -> Scratch:
-        given = [environ.get(name, "") for name in ("SLURM_TMPDIR", "TMPDIR")]
-        places = [*filter(None, given), *USUAL_PLACES, str(layout.log_dir)]
         if settings.scratch_dir:
-            places = [str(absolute(settings.scratch_dir))]
-            with contextlib.suppress(OSError):
-                os.makedirs(places[0], exist_ok=True)
+            places = [_made(settings.scratch_dir, environ)]
+        else:
+            usual = [*filter(None, [environ.get("SLURM_TMPDIR"), environ.get("TMPDIR")]), *USUAL_PLACES]
+            places = [*_best_first([*(_on_host(place, environ) for place in usual), *usual]), str(layout.log_dir)]
         spill = _first_writable(places)
         if spill is None:
             raise BadInput(
                 f"no scratch folder can be made in {', '.join(places)}: "
                 f"set {settings.named('scratch_dir')} to a place on the node that you can write."
             )
-        too_long = len(os.fsencode(spill)) > LONGEST_TMPDIR
-        return cls(spill, (too_long and _first_writable(list(USUAL_PLACES))) or spill)
+        if len(os.fsencode(spill)) > LONGEST_TMPDIR:
+            return cls(spill, _first_writable(USUAL_PLACES) or spill)
+        return cls(spill, spill)
 
     @property
     def key(self) -> Path:
@@ -51,14 +83,53 @@ class Scratch:
         """In the name of each of the workers' semaphores, so that those left by a kill can be told apart."""
         return "mp" + self.short.name.removeprefix("curator")
 
+    def for_spilling(
+        self, settings: Settings, configured: str | None, node: str, environ: Mapping[str, str]
+    ) -> tuple[Path, list[str]]:
+        """The workers' folder, and warnings. `configured` is Dask's temporary-directory, if it has one."""
+        folder, warnings = self.spill, []
+        if configured and not settings.scratch_dir:
+            if made := _first_writable([_made(configured, environ)]):
+                folder = made
+                (self.short / "elsewhere").symlink_to(folder)  # so that the guard finds it too
+            else:
+                unusable = f"Dask's temporary-directory, {configured}, cannot be written on {node}"
+                warnings.append(f"{unusable}, so workers spill in {folder.parent}: correct it, or mount it.")
+        return folder, warnings + Disk.under(folder).warnings(folder, node)
+
     def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            shutil.rmtree((self.short / "elsewhere").readlink(), ignore_errors=True)
         for folder in {self.spill, self.short}:
             shutil.rmtree(folder, ignore_errors=True)
         for semaphore in Path("/dev/shm").glob(f"sem.{self.tag}-*"):
             files.remove(semaphore)
 
 
-def _first_writable(places: list[str]) -> Path | None:
+def _on_host(place: str, environ: Mapping[str, str]) -> str:
+    """In a container, the batch script mounts the host's places for scratch under /host."""
+    mounted = filter(None, environ.get(HOST_DIRS, "").split(":"))
+    is_mounted = any(Path(place).is_relative_to(folder) and os.path.isdir(f"/host{folder}") for folder in mounted)
+    return f"/host{place}" if is_mounted else place
+
+
+def _made(place: str, environ: Mapping[str, str]) -> str:
+    folder = _on_host(str(absolute(place)), environ)
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+    return folder
+
+
+def _best_first(places: Sequence[str]) -> list[str]:
+    """Disks with room, then memory, then what is nearly full; each in the order given."""
+    disks = {}
+    for place in dict.fromkeys(places):
+        with contextlib.suppress(OSError):
+            disks[place] = Disk.under(place)
+    return sorted(disks, key=lambda place: (disks[place].is_nearly_full, disks[place].in_memory))
+
+
+def _first_writable(places: Sequence[str]) -> Path | None:
     for place in places:
         with contextlib.suppress(OSError):
             return Path(tempfile.mkdtemp(prefix="curator-", dir=place)).absolute()

@@ -9,7 +9,7 @@ import signal
 import time
 
 from curator_cluster import environment, plan, text
-from curator_cluster.errors import BadInput, Outcome, cluster_failed, interrupted
+from curator_cluster.errors import BadInput, Outcome, cluster_failed, command_ended, interrupted
 from curator_cluster.job import absolute
 from curator_cluster.node import modes, processes, rendezvous
 from curator_cluster.node.cluster import ORDERLY_CLOSE, Cluster
@@ -18,6 +18,7 @@ from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.head import Head
 from curator_cluster.node.member import Member
 from curator_cluster.node.usage import Meter
+from curator_cluster.settings import ACTIVATED
 
 SIGNAL_RACE = 0.5  # seconds: where Slurm signals every process, the command may be gone before we hear
 TIME_TO_STOP = 8  # seconds before the time limit, beyond the grace period, at which a warned job ends
@@ -56,6 +57,8 @@ class Supervisor:
         self.role.join(rendezvous.read_secret(node))
         if place.spare:
             return
+        if code := int(node.environ.pop(ACTIVATED, 0)):
+            await self.commands.demand(command_ended(f"activate on {node.label}", code))
         await off_loop(self.role.record.make_directories)
         self._enter_workdir()
         self._watch_deadline()

@@ -6,14 +6,17 @@ These live apart from the platforms' `submit` halves because every node runs the
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
 from collections.abc import Mapping
 
+from curator_cluster import values
 from curator_cluster.errors import BadInput
 from curator_cluster.placement import Placement, hostname, new_id
-from curator_cluster.platforms import hostlist
+from curator_cluster.platforms import allocation, hostlist
+from curator_cluster.settings import Settings
 
 Environ = Mapping[str, str]
 
@@ -38,6 +41,17 @@ def locate(environ: Environ) -> Placement:
     return Placement("local", job_id, job_id)
 
 
+def refine(place: Placement, settings: Settings, environ: Environ) -> Placement:
+    """What depends on the settings, or takes a question to the platform."""
+    if place.platform == "skypilot" and place.leader and settings.ports:
+        return dataclasses.replace(place, leader=(place.leader[0], settings.ports.low))
+    # The controller is the whole site's, so the other ranks ask only if they have a command to warn.
+    lacks_deadline = settings.warn_before and settings.mode != "dask" and not (settings.deadline or place.deadline)
+    if place.platform == "slurm" and not place.spare and (place.rank == 0 or lacks_deadline):
+        return allocation.ask_controller(place, environ)
+    return place
+
+
 def submitted(environ: Environ) -> Placement | None:
     """On SSH hosts and on this machine, `submit` itself says who is who."""
     if PLACEMENT not in environ:
@@ -48,56 +62,95 @@ def submitted(environ: Environ) -> Placement | None:
 
 
 def slurm(environ: Environ) -> Placement | None:
-    get = {name.removeprefix("SLURM_"): v for name, v in environ.items() if name.startswith("SLURM_")}.get
-    if not (job_id := get("JOB_ID")):
+    given = {name.removeprefix("SLURM_"): value for name, value in environ.items() if name.startswith("SLURM_")}
+    if not given.get("JOB_ID"):
         return None
+    array = f"{given.get('ARRAY_JOB_ID')}_{given.get('ARRAY_TASK_ID')}"
+    job = Placement(
+        "slurm",
+        given["JOB_ID"],
+        attempt=f"{given['JOB_ID']}.{given.get('RESTART_COUNT') or 0}",
+        name=environ.get("SLURMD_NODENAME") or hostname(),
+        aliases=(array,) if given.get("ARRAY_TASK_ID") else (),
+        neighbour=given.get("LAUNCH_NODE_IPADDR"),
+        login=given.get("SUBMIT_HOST"),
+        deadline=_number(given, "JOB_END_TIME") or None,
+    )
     # A batch script has NODEID too, and the shell of `srun --pty` even has a step, but both run once.
-    in_step = get("STEP_NUM_NODES") and not (get("PTY_PORT") and os.isatty(0))
-    step = get("STEP_ID", "0") if in_step else f"shell{os.getpid()}"
-    size, unused = (int(get("STEP_NUM_NODES", "")), 0) if in_step else (1, int(get("JOB_NUM_NODES") or 1) - 1)
+    if given.get("STEP_NUM_NODES") and not (given.get("PTY_PORT") and os.isatty(0)):
+        return _in_step(job, given, environ.get("CUDA_VISIBLE_DEVICES", ""))
+    return _in_shell(job, given, on_node="SLURMD_NODENAME" in environ)  # salloc's shell is on the login node
+
+
+def _in_step(job: Placement, given: Environ, visible_gpus: str) -> Placement:
+    step, size = given.get("STEP_ID", "0"), int(given["STEP_NUM_NODES"])
     names: list[str] = []
     with contextlib.suppress(ValueError):  # names only make messages kinder
-        names = hostlist.expand(get("STEP_NODELIST", "")) if in_step else []
-
-    cpus = int(get("CPUS_ON_NODE") or 0)
-    gpus = int(get("GPUS_ON_NODE") or 0)
-    on_node = in_step or "SLURMD_NODENAME" in environ  # salloc's shell is on the login node
-    shares = (("MEM_PER_NODE", 1), ("MEM_PER_CPU", cpus), ("MEM_PER_GPU", gpus))
-    megabytes = next(filter(None, (int(get(name) or 0) * count for name, count in shares)), 0)
-    if get("HET_SIZE"):  # these variables are the first component's on every node
-        megabytes = 0
-    masks = re.findall(r"0x[0-9A-Fa-f]+", get("CPU_BIND_LIST", "")) if "mask_cpu" in get("CPU_BIND_TYPE", "") else []
-    shared = len(masks) > 1 and get("STEP_NUM_TASKS") != get("STEP_NUM_NODES")
-
+        names = hostlist.expand(given.get("STEP_NODELIST", ""))
+    holding = allocation.from_variables(given, job.name)
+    cpus = _number(given, "CPUS_ON_NODE")
+    cpus = min(cpus, holding.cpus or cpus)  # under --hint=nomultithread, only the job's count is of cores
+    shares_node = given.get("STEP_NUM_TASKS") != given.get("STEP_NUM_NODES")
+    is_bound = "mask_cpu" in given.get("CPU_BIND_TYPE", "")
     warnings = []
-    if unused or not on_node:
-        others = f"the job's other {unused} nodes are" if unused > 1 else "the job's other node is"
-        warnings.append(
-            f"not started by srun, so {others if on_node else 'the allocation is'} unused. Use: {SRUN_LINE}"
-        )
-    seen = [gpu for gpu in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
-    if 0 < len(seen) < gpus and get("STEP_NUM_TASKS") != get("STEP_NUM_NODES"):
+    if shares_node and 0 < len(values.names(visible_gpus)) < _number(given, "GPUS_ON_NODE"):
         warnings.append("GPUs that are bound to a node's other tasks are unused: pass --ntasks-per-node=1 to srun.")
-    array = f"{get('ARRAY_JOB_ID')}_{get('ARRAY_TASK_ID')}"
-    return Placement(
-        "slurm",
-        job_id,
-        attempt=f"{job_id}.{get('RESTART_COUNT') or 0}.{step}",
-        rank=int(get("NODEID") or 0) if in_step else 0,
+    return dataclasses.replace(
+        job,
+        attempt=f"{job.attempt}.{step}",
+        rank=_number(given, "NODEID"),
         size=size,
-        name=environ.get("SLURMD_NODENAME") or hostname(),
         names=tuple(names) if len(names) == size else (),
-        directory=f"{job_id}.{step}" if in_step and step != "0" else job_id,
-        aliases=(array,) if get("ARRAY_TASK_ID") else (),
-        neighbour=get("LAUNCH_NODE_IPADDR"),
-        login=get("SUBMIT_HOST"),
-        cpus=cpus if on_node else None,
-        cpu_set=frozenset(c for m in masks if shared for c in range(4 * len(m)) if int(m, 16) >> c & 1),
-        memory=megabytes * 2**20 if on_node else None,
-        deadline=int(get("JOB_END_TIME") or 0) or None,
-        spare=bool(in_step and int(get("LOCALID") or 0)),
+        directory=job.job_id if step == "0" else f"{job.job_id}.{step}",
+        cpus=cpus,
+        cpu_set=_cpus_of_all_tasks(given.get("CPU_BIND_LIST", "")) if is_bound and shares_node else frozenset(),
+        is_bound=is_bound,
+        memory=_memory(given, cpus),
+        gpu_ids=values.names(given.get("STEP_GPUS", "")),
+        job_holds=holding,
+        spare=bool(_number(given, "LOCALID")),
         warnings=tuple(warnings),
     )
+
+
+def _in_shell(job: Placement, given: Environ, on_node: bool) -> Placement:
+    job = dataclasses.replace(job, attempt=f"{job.attempt}.shell{os.getpid()}", directory=job.job_id)
+    warning = f"not started by srun, so {{}} unused. Use: {SRUN_LINE}".format
+    if not on_node:
+        return dataclasses.replace(job, warnings=(warning("the allocation is"),))
+    if (others := _number(given, "JOB_NUM_NODES") - 1) > 0:
+        unused = f"the job's other {others} nodes are" if others > 1 else "the job's other node is"
+        job = dataclasses.replace(job, warnings=(warning(unused),))
+    cpus = _number(given, "CPUS_ON_NODE")
+    gpus = given.get("STEP_GPUS" if given.get("STEP_NUM_NODES") else "JOB_GPUS", "")
+    return dataclasses.replace(job, cpus=cpus, memory=_memory(given, cpus), gpu_ids=values.names(gpus))
+
+
+def _number(given: Environ, name: str) -> int:
+    return int(given.get(name) or 0)
+
+
+def _memory(given: Environ, cpus: int) -> int:
+    """In bytes; 0 if Slurm does not say."""
+    if given.get("HET_SIZE"):  # these variables are the first component's on every node
+        return 0
+    megabytes = (
+        _number(given, "MEM_PER_NODE")
+        or _number(given, "MEM_PER_CPU") * cpus
+        or _number(given, "MEM_PER_GPU") * _number(given, "GPUS_ON_NODE")
+    )
+    return megabytes * 2**20
+
+
+def _cpus_of_all_tasks(bind_list: str) -> frozenset[int]:
+    """From one mask for each task on this node, as in `0x03,0x0C`."""
+    masks = re.findall(r"0x[0-9A-Fa-f]+", bind_list)
+    if len(masks) < 2:
+        return frozenset()
+    union = 0
+    for mask in masks:
+        union |= int(mask, 16)
+    return frozenset(cpu for cpu in range(union.bit_length()) if union >> cpu & 1)
 
 
 def vertex(environ: Environ) -> Placement | None:

@@ -7,11 +7,12 @@ import shlex
 import sys
 from collections.abc import Mapping
 
+from curator_cluster import files
 from curator_cluster.errors import BadInput
 from curator_cluster.job import Job
 from curator_cluster.jobfile import JobFile
 from curator_cluster.placement import hostname
-from curator_cluster.platforms import base, detect
+from curator_cluster.platforms import base, detect, launcher, shipping
 from curator_cluster.platforms.base import Request, Sending, Standing
 
 
@@ -25,6 +26,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     name = job.directory.name
     variables = {
         **spec.variables(),
+        **launcher.variables(spec, sees_our_python=True),
         **base.places(job, spec.workdir),
         detect.PLACEMENT: json.dumps({"platform": "local", "job_id": name, "attempt": name}),
     }
@@ -32,13 +34,21 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     if counts:
         variables.setdefault("CURATOR_CLUSTER_GPUS", str(spec.gpus))
     words = [sys.executable, "-m", "curator_cluster", "run"]
+    package = job.directory / shipping.PACKAGE
+    if spec.activate:  # its Python may lack this package
+        words = [*launcher.wrapper(spec), "python3", str(package), "run"]
+
+    def trial() -> str:
+        return launcher.try_python(spec, "python3" if spec.activate else sys.executable, {**environ, **variables})
 
     def send(_: Sending) -> None:
         job.save({"id": name})
+        if spec.activate:
+            files.publish(package, shipping.package())
         base.detach(words, job, {**environ, **spec.secret_variables(), **variables})
 
     script = "\n".join([*base.exports(variables), f"exec {shlex.join(words)}", ""])
-    return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []))
+    return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []), trial)
 
 
 def poll(job: Job) -> Standing:

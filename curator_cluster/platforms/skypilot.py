@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import re
 import shlex
 import shutil
@@ -24,8 +25,9 @@ from curator_cluster.files import Json
 from curator_cluster.job import Job
 from curator_cluster.jobfile import JobFile
 from curator_cluster.placement import hostname
-from curator_cluster.platforms import accelerators, base, shipping
+from curator_cluster.platforms import accelerators, base, launcher, shipping
 from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
+from curator_cluster.settings import ACTIVATE
 
 REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
 STARTED = "curator-cluster: the nodes are up"
@@ -35,12 +37,14 @@ CANCELLED = 103
 # Printed in two parts, so that SkyPilot's echo of the script is not taken for the event.
 SETUP = """\
 printf '%s%s\\n' {started}
-(
-{setup}
+{exports}(
+{activate}{setup}
 )
 status=$?
 if [ $status -ne 0 ]; then echo {failed} $status; exit $status; fi
 """
+# The machines are new, so what `activate` needs may come only from the setup.
+TRY_ACTIVATE = f'if (eval "${ACTIVATE}") >/dev/null 2>&1; then eval "${ACTIVATE}"; fi\n'
 INSTALL = """\
 {python} -c {imports} 2>/dev/null || {python} -m pip install --quiet {packages}
 """
@@ -52,7 +56,9 @@ exec {python} -m curator_cluster run
 
 def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
-    python = shipping.quoted(spec.option("skypilot", "python", values.clean) or "python3")
+    named_python = spec.option("skypilot", "python", values.clean)
+    python = " ".join([*map(shlex.quote, launcher.wrapper(spec)), shipping.quoted(named_python or "python3")])
+    activation = launcher.variables(dataclasses.replace(spec, envs={}), named_python)  # SkyPilot sets the envs
     needs = shipping.DASK_NEEDS if spec.mode == "dask" else shipping.NODE_NEEDS  # looked for after `setup`
     task = _from_vertex(spec) if spec.vertex_spec else copy.deepcopy(spec.task)
     task["name"] = spec.slug
@@ -77,12 +83,14 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     # SkyPilot runs the setup itself: it may be what installs Python.
     task["setup"] = SETUP.format(
         started=shlex.join([STARTED[:8], STARTED[8:]]),
+        exports="".join(f"{line}\n" for line in base.exports(activation)),
+        activate=TRY_ACTIVATE if spec.activate else "",
         setup=f"eval {shlex.quote(spec.setup)}",
         failed=shlex.quote(SETUP_FAILED),
     ) + INSTALL.format(
         python=python, imports=shlex.quote(f"import {', '.join(needs)}"), packages=shlex.join(needs.values())
     )
-    variables = spec.variables(without=["setup", "env", "base_job_dir"])
+    variables = {**spec.variables(without=["setup", "env", "base_job_dir"]), **activation}
     task["run"] = "\n".join(base.exports(variables)) + "\n" + RUN.format(python=python, package=REMOTE_PACKAGE)
     task = {key: value for key, value in task.items() if value not in ({}, None)}
     cluster = f"cc-{spec.slug[:16].strip('-')}-{token_hex(4)}"

@@ -130,10 +130,11 @@ class Agent:
         environ = {**os.environ, **request["variables"], **{f"CURATOR_CLUSTER_{n}": str(p) for n, p in places.items()}}
         # The command's `python` is then ours, as if its environment had been activated.
         environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
-        environ["PYTHONPATH"] = os.pathsep.join(filter(None, [self.package, environ.get("PYTHONPATH")]))
+        activated = request["wrapper"] and "CURATOR_CLUSTER_PYTHON" not in request["variables"]
+        words = [*request["wrapper"], "python3" if activated else sys.executable, self.package, "run"]
         with (logs / f"output_{request['rank']}.log").open("ab") as output:
             self.node = subprocess.Popen(
-                [sys.executable, self.package, "run"], env=environ, stdin=subprocess.DEVNULL,
+                words, env=environ, stdin=subprocess.DEVNULL,
                 stdout=output, stderr=output, start_new_session=True, preexec_fn=_end_with_parent,
             )  # fmt: skip
         print(self.node.pid, file=alive, flush=True)

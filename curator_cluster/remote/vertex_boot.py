@@ -26,7 +26,7 @@ def main() -> None:
         missing = [name for module, name in orders["needs"].items() if not importlib.util.find_spec(module)]
         if missing and subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", *missing]):
             sys.exit("curator-cluster: the image lacks " + " ".join(missing) + ", and pip could not add them.")
-    elif not importlib.util.find_spec("curator_cluster"):
+    elif not orders["activated"] and not importlib.util.find_spec("curator_cluster"):
         sys.exit("curator-cluster: the image lacks curator-cluster. Install it there, or set vertex.staging.")
     for target, source, copy in orders["mounts"]:
         target, source = os.path.abspath(os.path.expanduser(target)), os.path.join(home, source)
@@ -43,7 +43,8 @@ def main() -> None:
         except OSError as error:
             if copy or os.path.realpath(target) != os.path.realpath(source):
                 sys.exit(f"curator-cluster: cannot make {target} ({error.strerror}). Use {source} in its place.")
-    os.execv(sys.executable, words)
+    words[:1] = orders["activated"] or words[:1]
+    os.execvp(words[0], words)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from distributed import Nanny, Status
 from curator_cluster import __version__, channel, text
 from curator_cluster.errors import Problem, causes, how_ended, in_brief
 from curator_cluster.files import Json
-from curator_cluster.workers import inside, next_message, tls, tuning, warm
+from curator_cluster.workers import inside, next_message, scripts, tls, tuning, warm
 
 CRASHES_IN_A_ROW = 3
 CLOSE_TIMEOUT = 3  # seconds for a worker to finish its task and tear its plugins down
@@ -35,7 +35,12 @@ def main(node: socket.socket, orders: Json) -> None:
     tuning.find_user_modules(orders)
     python = ".".join(map(str, sys.version_info[:2]))
     versions = {"Python": python, "dask": dask.__version__, "distributed": distributed.__version__}
-    node.sendall(channel.encode("loaded", versions={**versions, "curator-cluster": __version__}))
+    loaded = {
+        "versions": {**versions, "curator-cluster": __version__},
+        "temporary_directory": dask.config.get("temporary-directory", None),
+        "client_variables": scripts.client_variables(orders["client_preload"]),
+    }
+    node.sendall(channel.encode("loaded", **loaded))
     gc.freeze()
     gc.enable()
     asyncio.run(_serve(node, orders, next_message(node)))
@@ -64,12 +69,14 @@ def _nannies(orders: Json, start: Json) -> list[Nanny]:
         "protocol": orders["protocol"],
         "nthreads": orders["threads"],
         "memory_limit": orders["memory_limit"],
-        "local_directory": orders["scratch"],
+        "local_directory": start["spill"],
         "preload": ["curator_cluster.workers.inside", *preload],
         "dashboard": False,
         "dashboard_address": "127.0.0.1:0",
         "security": tls.SharedSecurity(),
     }
+    if orders["ports"]:  # Dask tries each in turn
+        options["port"] = options["worker_port"] = "{}:{}".format(*orders["ports"])
     if orders["gpu"]:
         from curator_cluster.workers import cuda
 

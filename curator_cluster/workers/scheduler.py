@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import gc
 import importlib.util
 import logging
@@ -16,10 +17,12 @@ from typing import Any
 import dask
 from distributed import Scheduler, SchedulerPlugin, Status
 
+from curator_cluster import network
 from curator_cluster.channel import Link
-from curator_cluster.errors import in_brief
+from curator_cluster.errors import causes, in_brief
 from curator_cluster.files import Json
-from curator_cluster.workers import next_message, tls, tuning
+from curator_cluster.values import Ports
+from curator_cluster.workers import next_message, scripts, tls, tuning
 
 
 class Progress(SchedulerPlugin):
@@ -49,16 +52,7 @@ async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
         logging.getLogger(f"tornado.{name}").addFilter(_without_token)
     progress = Progress()
     try:
-        scheduler = await Scheduler(
-            host=start["host"],
-            port=0,
-            protocol=orders["protocol"],
-            dashboard=dashboard,
-            dashboard_address="127.0.0.1:0",  # HTTP knows nothing of the job's certificate
-            local_directory=orders["scratch"],
-            plugins=[progress],
-            security=tls.SharedSecurity(),
-        )
+        scheduler = await _start(orders, start["host"], dashboard, progress)
     except Exception as error:
         traceback.print_exc()
         link.send("failed", reason=f"the scheduler on {orders['node']} could not start ({in_brief(error)}).")
@@ -67,6 +61,10 @@ async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
     if not dashboard:
         scheduler.http_server.stop()
     tuning.find_user_modules(orders)
+    # Several notebooks share the workers, and none may pull the directory from under another.
+    scripts.ScriptFollower(
+        scheduler, lambda text: link.send("warning", text=text), changes_directory=not orders["serves_notebook"]
+    )
     gc.freeze()
     gc.enable()
     services = {"dashboard": scheduler.http_server.port} if dashboard else {}
@@ -91,6 +89,25 @@ async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
     await link.writer.drain()
     await scheduler.close()
     os._exit(0)  # tearing the interpreter down would only keep the job waiting
+
+
+async def _start(orders: Json, host: str, dashboard: bool, progress: Progress) -> Scheduler:
+    while True:
+        port = network.free_port(host, Ports(*orders["ports"])) if orders["ports"] else 0
+        try:
+            return await Scheduler(
+                host=host,
+                port=port,
+                protocol=orders["protocol"],
+                dashboard=dashboard,
+                dashboard_address="127.0.0.1:0",  # HTTP knows nothing of the job's certificate
+                local_directory=orders["scratch"],
+                plugins=[progress],
+                security=tls.SharedSecurity(),
+            )
+        except Exception as error:  # someone may have taken the port since we looked
+            if not port or getattr(causes(error)[-1], "errno", None) != errno.EADDRINUSE:
+                raise
 
 
 def _without_token(record: logging.LogRecord) -> bool:

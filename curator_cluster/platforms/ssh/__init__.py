@@ -6,12 +6,12 @@ import random
 import shlex
 from collections.abc import Mapping, Sequence
 
-from curator_cluster import text, values
+from curator_cluster import settings, text, values
 from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
 from curator_cluster.job import Job, absolute
 from curator_cluster.jobfile import JobFile
-from curator_cluster.platforms import base
+from curator_cluster.platforms import base, launcher
 from curator_cluster.platforms.base import Request, Sending
 from curator_cluster.platforms.ssh import connection, fleet, hosts, launch, links
 from curator_cluster.platforms.ssh.fleet import cancel, poll
@@ -49,8 +49,10 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         "python": spec.option("ssh", "python", values.clean) or "python3",
         "directory": f"{spec.option('ssh', 'directory', values.clean) or DIRECTORY}/{job.directory.name}",
     }
-    port = spec.option("ssh", "control_port", hosts.port) or random.choice(PORTS)
-    variables = spec.variables(without=FIXED_PATHS)
+    ports = settings.resolve(spec.cluster, {}).ports
+    port = spec.option("ssh", "control_port", hosts.port) or random.choice(ports.all if ports else PORTS)
+    python = spec.option("ssh", "python", values.clean)
+    variables = {**spec.variables(without=FIXED_PATHS), **launcher.variables(spec, python)}
 
     def send(sending: Sending) -> None:
         job.save(record)

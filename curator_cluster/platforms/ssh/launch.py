@@ -11,7 +11,7 @@ from curator_cluster import credentials, files, ranks, settings, text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile
-from curator_cluster.platforms import detect, shipping
+from curator_cluster.platforms import detect, launcher, shipping
 from curator_cluster.platforms.ssh import links
 from curator_cluster.platforms.ssh.fleet import Fleet
 from curator_cluster.platforms.ssh.hosts import Host
@@ -36,7 +36,8 @@ def launch(
 
     def check(rank: int) -> None:
         outside = [target for target in targets if target.startswith(("/", "~"))]
-        found = fleet.ask(rank, "check", needs=shipping.needs(spec), targets=outside, port=port if rank == 0 else None)
+        needs = {} if spec.activate else shipping.needs(spec)  # what `activate` brings is not there yet
+        found = fleet.ask(rank, "check", needs=needs, targets=outside, port=port if rank == 0 else None)
         addresses[rank] = used[rank].address or found["reached_on"] or addresses[rank]
         wanted = counts[rank]
         if wanted and found["gpus"] is not None and found["gpus"] < wanted:
@@ -78,7 +79,9 @@ def launch(
         }
         own = {detect.PLACEMENT: json.dumps(place), credentials.SECRET_VARIABLE: secret}
         own |= {} if counts[rank] is None else {"CURATOR_CLUSTER_GPUS": str(counts[rank])}
-        fleet.ask(rank, "start", variables={**spec.secret_variables(), **own, **variables})
+        fleet.ask(
+            rank, "start", wrapper=launcher.wrapper(spec), variables={**spec.secret_variables(), **own, **variables}
+        )
 
     fleet.each(start)
     fleet.demand()

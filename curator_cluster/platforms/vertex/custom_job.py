@@ -12,7 +12,7 @@ from curator_cluster import credentials, values
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile, task
-from curator_cluster.platforms import accelerators, base, shipping
+from curator_cluster.platforms import accelerators, base, launcher, shipping
 
 HONOURED = (
     "file_mounts",
@@ -25,7 +25,7 @@ MOST_VARIABLES = 90  # of Vertex AI's 100
 
 def is_native(spec: JobFile) -> bool:
     """Vertex AI's own file, with no `cluster` section, is sent as it is."""
-    return bool(spec.vertex_spec) and spec.mode == "per-node" and spec.mode_why != "cluster.mode"
+    return bool(spec.vertex_spec) and spec.mode == "per-node" and spec.mode_why != "cluster.mode" and not spec.activate
 
 
 def build(spec: JobFile, name: str, archive: str | None) -> Json:
@@ -120,7 +120,8 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
         if source != mount.target.rstrip("/"):
             mounts.append((mount.target, source, mount.copy or mount.is_local))
 
-    variables = {**spec.secrets, **spec.variables(without=["base_job_dir"])}
+    python = spec.option("vertex", "python", values.clean)
+    variables = {**spec.secrets, **spec.variables(without=["base_job_dir"]), **launcher.variables(spec, python)}
     for setting in ("JOB_DIR", "LOG_DIR", "DONE_MARKER", "SECRET_FILE"):
         if value := variables.get(f"CURATOR_CLUSTER_{setting}"):
             variables[f"CURATOR_CLUSTER_{setting}"] = in_container(values.clean(value))
@@ -132,7 +133,8 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
         "name": name,
         "variables": {name: value for name, value in variables.items() if name not in safe},
         "archive": in_container(archive) if archive else None,
-        "needs": shipping.needs(spec),
+        "needs": {} if spec.activate else shipping.needs(spec),  # what `activate` brings is not there yet
+        "activated": [*launcher.wrapper(spec), python or "python3"] if spec.activate else None,
         "mounts": mounts,
     }
     packed = base64.b64encode(json.dumps(orders).encode()).decode()
@@ -142,7 +144,7 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
     boot = (resources.files("curator_cluster.remote") / "vertex_boot.py").read_text()
     return {
         "imageUri": image,
-        "command": [spec.option("vertex", "python", values.clean) or "python3", "-c", boot],
+        "command": [python or "python3", "-c", boot],
         "env": [*env, {"name": "CURATOR_CLUSTER_PACKED", "value": packed}],
     }
 

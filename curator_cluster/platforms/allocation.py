@@ -1,0 +1,65 @@
+"""What a Slurm job holds, as against the step that we run in. The variables tell a part, and scontrol the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import subprocess
+from collections.abc import Mapping
+
+from curator_cluster.placement import Holding, Placement
+from curator_cluster.platforms import hostlist
+
+SCONTROL_TIMEOUT = 5  # seconds; the job can do without the answer
+
+
+def from_variables(slurm: Mapping[str, str], node: str) -> Holding:
+    """`slurm` has Slurm's variables without their prefix."""
+    components = [count for name, count in slurm.items() if name.startswith("JOB_NUM_NODES_HET_GROUP_")]
+    with contextlib.suppress(ValueError, IndexError):
+        if components:  # the other variables describe the first component, on every node
+            return Holding(nodes=sum(map(int, components)))
+        nodes = hostlist.expand(slurm.get("JOB_NODELIST", ""))
+        index = nodes.index(node)
+        gpus = slurm.get("JOB_GPUS") if index == 0 else None  # it comes from the batch script's node
+        cpus = _repeated(slurm.get("JOB_CPUS_PER_NODE", ""))[index]
+        return Holding(len(nodes), cpus, len(gpus.split(",")) if gpus else 0)
+    return Holding()
+
+
+def _repeated(counts: str) -> list[int]:
+    """`72(x2),36` is 72, 72, 36."""
+    runs = re.findall(r"(\d+)(?:\(x(\d{1,6})\))?", counts)
+    return [int(count) for count, times in runs for _ in range(int(times or 1))]
+
+
+def ask_controller(place: Placement, environ: Mapping[str, str]) -> Placement:
+    """Add what only the controller knows. In a container there is no scontrol, and nothing is added."""
+    try:
+        answer = subprocess.run(
+            ["scontrol", "--oneliner", "--details", "show", "job", place.job_id],
+            env={**environ, "SLURM_TIME_FORMAT": "%s"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=SCONTROL_TIMEOUT,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return place
+    return with_answer(place, answer.stdout)
+
+
+def with_answer(place: Placement, answer: str) -> Placement:
+    """The id of an array, or of a heterogeneous job, also lists its other parts."""
+    job = next((line for line in answer.splitlines() if line.startswith(f"JobId={place.job_id} ")), "")
+    if end := re.search(r" EndTime=(\d+) ", job):
+        place = dataclasses.replace(place, deadline=int(end[1]))
+    for nodes, megabytes, resources in re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", job):
+        with contextlib.suppress(ValueError):
+            if place.name in hostlist.expand(nodes):
+                gpus = sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:(,]+:)?(\d+)(?=[(,]|$)", resources)))
+                holding = dataclasses.replace(place.job_holds, gpus=gpus, memory=int(megabytes) * 2**20)
+                place = dataclasses.replace(place, job_holds=holding)
+    return place

@@ -1,0 +1,133 @@
+"""The batch script of a job file: shell functions that the job scripts have too, and one `srun`."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from curator_cluster import values
+from curator_cluster.errors import BadInput
+from curator_cluster.job import Job, Layout, absolute
+from curator_cluster.jobfile import JobFile
+from curator_cluster.platforms import base, launcher, shipping
+from curator_cluster.platforms.slurm.options import Options, flag
+
+VERDICT = """\
+# srun reports the highest code of any node. The marker has the job's own.
+marker=$log_dir/attempts/$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.0/done.json
+recorded=$(sed -n 's/^  "exit_code": \\([0-9]*\\),$/\\1/p' "$marker" 2>/dev/null)
+status=${recorded:-$status}"""
+REQUEUE = """\
+if grep -qs '^  "out_of_time": true' "$marker"; then
+  if ((${{SLURM_RESTART_COUNT:-0}} < {most})); then
+    echo "curator-cluster: out of time; requeueing" >&2
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "curator-cluster: out of time, and not requeued: slurm.requeue allows {most}" >&2
+  fi
+fi"""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where the entrypoint runs on the nodes."""
+
+    container: str  # pyxis, apptainer or none
+    image: str
+    python: str | None  # if the file names one
+    brings_package: bool  # then any Python with Dask will do
+
+    @classmethod
+    def of(cls, spec: JobFile) -> Runtime:
+        image = spec.option("slurm", "image", values.clean) or spec.image or ""
+        container = spec.option("slurm", "container", values.choice("pyxis", "apptainer", "none"))
+        container = container or ("pyxis" if image else "none")
+        if container != "none" and not image:
+            item = spec.sections["slurm"]["container"]
+            raise item.error(f"{container} needs an image: give slurm.image or resources.image_id.")
+        python = spec.option("slurm", "python", values.clean)
+        return cls(container, image, python, bool(container != "none" or python or spec.activate))
+
+    @property
+    def interpreter(self) -> str:
+        return self.python or ("python3" if self.brings_package else sys.executable)
+
+    def variables(self, spec: JobFile) -> dict[str, str]:
+        return launcher.variables(spec, self.python, sees_our_python=self.container == "none")
+
+
+def shell_functions(*names: str) -> str:
+    texts = [(resources.files(__package__) / name).read_text() for name in names]
+    return "".join(text.partition("\n")[2] + "\n" for text in texts)  # the first line is for shellcheck
+
+
+def render(
+    spec: JobFile, job: Job, layout: Layout, runtime: Runtime, options: Options, variables: Mapping[str, str]
+) -> str:
+    contained = runtime.container != "none"
+    program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
+    entrypoint = [*map(shlex.quote, launcher.wrapper(spec)), shipping.quoted(runtime.interpreter)]
+    entrypoint += map(shlex.quote, [*program, "run"])
+    no_kill = " --no-kill" if "no-kill" in options else ""
+    requeue = spec.option("slurm", "requeue", values.whole(0, 1000))
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {flag(name, value, quoted=True)}" for name, value in options.items()),
+        "",
+        *base.exports(variables),
+        "",
+        shell_functions("step.sh", *(["image.sh", "container.sh"] if contained else [])),
+        f"log_dir={shlex.quote(str(layout.log_dir))}",
+        *(_container(spec, job, layout, runtime) if contained else ['prepare_step "$log_dir"']),
+        "trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order",
+        f'"${{srun[@]}}"{no_kill} "${{before[@]}}" {" ".join(entrypoint)}',
+        "status=$?",
+        "",
+        VERDICT,
+        *([REQUEUE.format(most=requeue)] if requeue else []),
+        'exit "$status"\n',
+    ]
+    return "\n".join(lines)
+
+
+def _container(spec: JobFile, job: Job, layout: Layout, runtime: Runtime) -> list[str]:
+    workdir = str(spec.workdir or Path.cwd())
+    listed = spec.sections.get("slurm", {}).get("mounts")
+    typed = [mount for item in (listed.items() if listed else ()) for mount in item.parse(values.names)]
+    pairs = [(workdir, workdir), *((mount.source, mount.target) for mount in spec.local_mounts)]
+    written = [layout.log_dir, layout.profiles_dir]
+    written += [file.parent for file in (layout.done_marker, layout.scheduler_file, layout.scheduler_log)]
+    outside = [str(folder) for folder in dict.fromkeys(written) if not folder.is_relative_to(job.directory)]
+    for path in (*(path for pair in pairs for path in pair), str(job.directory), *outside):
+        if set(path) & set(",:") or not path.startswith("/"):
+            raise BadInput(f"{path!r} cannot be mounted in a container: use an absolute path with no comma or colon.")
+    scratch = [spec.envs[name] for name in ("DASK_TEMPORARY_DIRECTORY", "TMPDIR") if name in spec.envs]
+    commands = [
+        ["add_mounts", ",".join([*map(":".join, pairs), *typed, f"{job.directory}:{job.directory}"])],
+        *(["mount_writable", folder] for folder in outside),
+        ["mount_scratch", "/tmp", "/var/tmp", *scratch],
+    ]
+    return [
+        *map(shlex.join, commands),
+        'log_dir=$(on_host "$log_dir")',
+        'prepare_step "$log_dir"',
+        shlex.join([f"use_{runtime.container}", _image(runtime), workdir]),
+    ]
+
+
+def _image(runtime: Runtime) -> str:
+    """A file's whole path, or an address that Apptainer takes. `pyxis_image` spells the rest for pyxis."""
+    image = runtime.image.removeprefix("file://")
+    is_address = "://" in image
+    if not is_address and (
+        image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".sif")) or Path(image).exists()
+    ):
+        return str(absolute(image))
+    if runtime.container == "pyxis":
+        return image
+    return (image if is_address else "docker://" + re.sub("^docker:(?=.*[/:])", "", image)).replace("#", "/")

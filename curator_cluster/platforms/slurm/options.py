@@ -1,0 +1,148 @@
+"""A job file as the options of sbatch, and the variables of the submitter's that sbatch may see."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from curator_cluster import credentials, settings, values
+from curator_cluster.errors import BadInput
+from curator_cluster.job import Job
+from curator_cluster.jobfile import JobFile, task
+from curator_cluster.jobfile.sections import SBATCH_KEYS
+
+Options = dict[str, str | None]  # None is a flag with no value
+
+OURS = {
+    "output": "the job directory holds it",
+    "wrap": "use `run`",
+    "wait": "use submit --wait",
+    "nodes": "use num_nodes",
+    "array": "submit one job for each element",
+    "parsable": "submit passes it",
+}
+
+# sbatch reads SBATCH_* variables as options. A flag beats the variable of the same option, and most
+# others are the site's or the user's fair defaults. These would make the job something else.
+NEVER_FROM_VARIABLES = (
+    *("ARRAY_INX", "WAIT", "ERROR", "INPUT", "OVERCOMMIT"),
+    *("CONTAINER", "CONTAINER_ID", "CONTAINER_TYPE"),
+)
+# Where the file has one of these options, these variables would add to it or clash with it.
+RIVALS = {
+    ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"): (
+        *("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "TRES_PER_TASK"),
+    ),
+    ("cpus-per-task", "cpus-per-gpu"): ("CPUS_PER_GPU", "TRES_PER_TASK"),
+    ("mem", "mem-per-cpu", "mem-per-gpu"): ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"),
+    ("requeue", "no-requeue"): ("REQUEUE", "NO_REQUEUE"),
+    ("oversubscribe",): ("EXCLUSIVE",),
+}
+
+
+def of(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Options:
+    section = spec.sections.get("slurm", {})
+    options: Options = {
+        "job-name": " ".join(spec.name.split()),
+        "nodes": str(spec.num_nodes or 1),
+        "ntasks-per-node": "1",
+        "chdir": str(spec.workdir or Path.cwd()),
+        "output": str(job.output) if "\\" in str(job.output) else str(job.output).replace("%", "%%"),
+        "open-mode": "append",
+    }
+    options |= {
+        key: ",".join(values.clean(i.text()) for i in section[key].items()) for key in SBATCH_KEYS if key in section
+    }
+    if "time" in section:
+        options["time"] = section["time"].parse(time_limit)
+    gpus = spec.option("slurm", "gpus", values.whole(0, 1024))
+    if gpus := spec.gpus if gpus is None else gpus:
+        kind = spec.option("slurm", "gpu_type", values.clean)
+        options.setdefault("gres", f"gpu:{kind}:{gpus}" if kind else f"gpu:{gpus}")
+    cpus = spec.option("slurm", "cpus", task.cpus) or spec.cpus
+    memory = spec.option("slurm", "memory", task.memory) or spec.memory
+    extra = _extra_options(spec)
+    if cpus:
+        options["cpus-per-task"] = str(math.ceil(cpus.number))
+    elif not {"cpus-per-task", "cpus-per-gpu", "oversubscribe"} & extra.keys():
+        options["exclusive"] = None  # or Slurm would grant one CPU on each node
+    if memory:
+        options["mem"] = f"{math.ceil(memory.number * 1024)}M"
+    elif "exclusive" in options and not {"mem-per-cpu", "mem-per-gpu"} & extra.keys():
+        options["mem"] = "0"
+    if spec.option("slurm", "requeue", values.whole(0, 1000)):
+        options["requeue"] = None
+    if "min_nodes" in spec.cluster:
+        options["no-kill"] = None
+    if {"ntasks", "ntasks-per-gpu", "ntasks-per-core", "ntasks-per-socket"} & extra.keys():
+        del options["ntasks-per-node"]  # they size the allocation; the step still has one task on each node
+    if export := extra.get("export") or environ.get("SBATCH_EXPORT"):
+        extra["export"] = _exported(spec, export, environ)
+    options = {name: value for name, value in {**options, **extra}.items() if value != "false"}
+    for name, value in options.items():
+        if value and not value.isprintable():
+            raise BadInput(f"{spec.path}: sbatch's --{name} cannot hold a line break or a control character.")
+    return options
+
+
+def _extra_options(spec: JobFile) -> Options:
+    """`slurm.options`: a mapping, or a list of flags as they are typed."""
+    section = spec.sections.get("slurm", {}).get("options")
+    if not section:
+        return {}
+    if isinstance(section.value, dict):
+        entries = [(name, item.text().strip(), item) for name, item in section.value.items()]
+    else:
+        typed = [(re.split(r"[= ]", item.text().strip(), maxsplit=1), item) for item in section.items()]
+        entries = [(parts[0], "".join(parts[1:]).strip(), item) for parts, item in typed]
+    options = {}
+    for key, value, item in entries:
+        name = key.strip().lstrip("-").lower().replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise item.error(f"{key!r} is not the long name of an sbatch option, such as mail-type.")
+        if name in OURS:
+            raise item.error(f"--{name} cannot be set here: {OURS[name]}.")
+        switch = {"": None, "true": None, "false": "false"}
+        options[name] = switch.get(value.lower(), value)
+    return options
+
+
+def time_limit(typed: str) -> str:
+    """Slurm's own forms, in which a bare number is minutes; or a time with a unit."""
+    word = values.clean(typed)
+    if re.fullmatch(r"(\d{1,4}-)?\d{1,7}(:\d\d?){0,2}|(?i:infinite|unlimited)", word, re.ASCII):
+        return word
+    try:
+        return str(math.ceil(values.seconds(1)(word) / 60))
+    except ValueError:
+        raise ValueError("use a time such as 04:00:00, 2-00:00:00 or 4h") from None
+
+
+def flag(name: str, value: str | None, *, quoted: bool = False) -> str:
+    if quoted and value and not re.fullmatch(r"[\w@%+=:,./-]+", value):
+        value = '"' + re.sub(r'(["\\#])', r"\\\1", value) + '"'
+    return f"--{name}" if value is None else f"--{name}={value}"
+
+
+def environment(spec: JobFile, options: Options, environ: Mapping[str, str]) -> dict[str, str]:
+    """For sbatch itself, and so for the job."""
+    given = {*options, "gres"} if "gpus" in spec.sections.get("slurm", {}) else set(options)  # `gpus: 0` too
+    dropped = {*NEVER_FROM_VARIABLES}
+    for ours, rivals in RIVALS.items():
+        if given.intersection(ours):
+            dropped.update(rivals)
+    dropped = {f"SBATCH_{name}" for name in dropped}
+    return {**{name: value for name, value in environ.items() if name not in dropped}, **spec.secret_variables()}
+
+
+def _exported(spec: JobFile, asked: str, environ: Mapping[str, str]) -> str:
+    """A site may keep the login node's variables from jobs. Our settings and the secrets must still arrive."""
+    if asked.upper().split(",")[0] == "ALL":
+        return asked
+    known = [name for setting in settings.SETTINGS.values() for name in setting.variables]
+    needed = [*(name for name in (*known, credentials.SECRET_VARIABLE) if name in environ), *spec.secret_variables()]
+    if asked.upper() in ("NONE", "NIL"):
+        return ",".join(needed) or asked
+    return ",".join([asked, *needed])

@@ -1,0 +1,29 @@
+"""Tells the job's scheduler where a script runs, so that the workers find its modules and relative paths.
+
+Dask runs this in each Client of the job's command, whose Python may not have our package. So the job
+keeps a copy in its directory, and it imports nothing of ours.
+"""
+
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import dask
+
+
+def _is_the_users(folder: Path) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(folder.parts)
+    return folder.is_dir() and not installed and not folder.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+async def dask_setup(client: Any) -> None:
+    if client.scheduler.address == os.environ.get("SCHEDULER_ADDRESS"):  # not a cluster of the script's own
+        folders = [Path(os.path.abspath(entry)) for entry in sys.path]
+        await client.scheduler.curator_cluster_script(
+            directory=os.getcwd(),
+            paths=[str(folder) for folder in folders if _is_the_users(folder)],
+            python=sys.executable,
+            versions=[*sys.version_info[:2], dask.__version__],
+        )

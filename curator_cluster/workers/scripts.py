@@ -1,0 +1,81 @@
+"""The cluster's side of client_preload.py: the workers follow the script that connected last."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from distributed import Scheduler, WorkerPlugin
+
+FOLLOW_TIMEOUT = 60  # seconds that Client() waits for a busy worker, which then follows later
+
+
+def client_variables(preload_file: str) -> dict[str, str]:
+    """What makes the command's clients run that file, on top of the user's own Dask configuration."""
+    preloads, arguments = (dask.config.get(f"distributed.client.{key}") for key in ("preload", "preload-argv"))
+    preloads = [preloads] if isinstance(preloads, str) else list(preloads)
+    variables = {"DASK_DISTRIBUTED__CLIENT__PRELOAD": repr([*preloads, preload_file])}
+    if arguments and not isinstance(arguments[0], str):  # one list for each preload
+        variables["DASK_DISTRIBUTED__CLIENT__PRELOAD_ARGV"] = repr([*arguments, []])
+
+    # Dask announces each preload with three lines. It takes logging from `distributed`, else from the top.
+    is_nested = {"logging", "logging-file-config"} & dask.config.get("distributed").keys()
+    section = dask.config.get("distributed") if is_nested else dask.config.config
+    levels = section.get("logging") or {}
+    if "logging-file-config" not in section and "version" not in levels:
+        name = "DASK_DISTRIBUTED__LOGGING" if is_nested else "DASK_LOGGING"
+        variables[name] = repr({"distributed.preloading": "warning", **levels})
+    return variables
+
+
+@dataclass
+class ScriptFolders(WorkerPlugin):
+    """A plugin, so that a worker which restarts follows too."""
+
+    directory: str
+    paths: list[str]
+    name = "curator-cluster-script"
+
+    def setup(self, worker: object) -> None:
+        sys.path[:] = dict.fromkeys([*self.paths, *sys.path])
+        importlib.invalidate_caches()
+        try:
+            os.chdir(self.directory)
+        except OSError as error:
+            logging.getLogger("distributed.worker").warning("Cannot follow the script into its directory: %s", error)
+
+
+class ScriptFollower:
+    def __init__(self, scheduler: Scheduler, warn: Callable[[str], None], *, changes_directory: bool) -> None:
+        self.scheduler, self.warn, self.changes_directory = scheduler, warn, changes_directory
+        self.folders = ScriptFolders(os.getcwd(), [])
+        self._following: asyncio.Future[Any] | None = None
+        scheduler.handlers["curator_cluster_script"] = self.connected
+
+    async def connected(self, directory: str, paths: Sequence[str], python: str, versions: Sequence[object]) -> None:
+        ours = [*sys.version_info[:2], dask.__version__]
+        if list(versions) != ours:
+            describe = "Python {}.{} and Dask {}".format
+            self.warn(
+                f"the script runs {describe(*versions)} ({python}), but the workers {describe(*ours)} "
+                f"({sys.executable}), so tasks may fail or give wrong results: use one environment for both, "
+                "as a job file's `activate` does."
+            )
+        directory = directory if self.changes_directory else self.folders.directory
+        if directory != self.folders.directory or not set(paths) <= set(sys.path):
+            self.folders = ScriptFolders(directory, list(dict.fromkeys([*paths, *self.folders.paths])))
+            self.folders.setup(self.scheduler)  # it unpickles the graphs
+            registering = self.scheduler.register_worker_plugin(
+                None, plugin=pickle.dumps(self.folders), name=self.folders.name, idempotent=False
+            )
+            self._following = asyncio.ensure_future(registering)
+        if self._following:
+            await asyncio.wait([self._following], timeout=FOLLOW_TIMEOUT)
