@@ -26,6 +26,6 @@ def warnings(place: Placement, grant: Grant) -> list[str]:
     held_gpus = len(place.gpu_ids or ())
     if held_gpus < job.gpus:
         warn(held_gpus or "none", text.count(job.gpus, "GPU"), here, f"pass --gres=gpu:{job.gpus} to srun")
-    if place.memory and place.memory <= CLEARLY_LESS * job.memory:
-        warn(text.size(place.memory), f"{text.size(job.memory)} of memory", here, "pass --mem=0 to srun")
+    if grant.memory_from != "the machine" and grant.memory <= CLEARLY_LESS * job.memory:
+        warn(text.size(grant.memory), f"{text.size(job.memory)} of memory", here, "pass --mem=0 to srun")
     return found

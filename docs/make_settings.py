@@ -29,7 +29,8 @@ such as `72`, is refused | 1 MiB to {text.size(values.LARGEST_SIZE)} |
 | list | separated by commas, or the flag given again | |
 | any | | {settings.LONGEST_VALUE:,} characters |
 
-Dask's own configuration, such as `DASK_DISTRIBUTED__WORKER__MEMORY__SPILL`, applies as usual."""
+Dask's own configuration, such as `DASK_DISTRIBUTED__WORKER__MEMORY__SPILL`, applies as usual. Its TLS keys, ciphers
+and highest version do not: the job has [its own certificate](security.md)."""
 
 if __name__ == "__main__":
     print(HEAD)

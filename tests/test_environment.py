@@ -122,7 +122,7 @@ def test_jupyters_own_base_url_and_certificate_are_followed(box, secure):
     config = "c.ServerApp.base_url = '/user/me'\n"
     if secure:
         config += f"c.ServerApp.certfile = '{box.write('cert.pem', credentials.derive('x', 'y'))}'\n"
-    box.write("config/jupyter_server_config.py", config)
+    box.write("config/jupyter_config.py", config)
     job = box.cli("run", "--workers", 1, env={"JUPYTER_CONFIG_DIR": box.dir / "config"}).says("to end the job")
     book = box.cli("status", "--json").json()["notebook"]
     root = f"{'https' if secure else 'http'}://localhost:{book['port']}/user/me/"
@@ -138,7 +138,7 @@ def test_jupyters_own_base_url_and_certificate_are_followed(box, secure):
 
 
 def test_a_job_with_a_base_url_still_ends_when_idle(box):
-    box.write("config/jupyter_server_config.py", "c.ServerApp.base_url = '/x/'")
+    box.write("config/jupyter_config.py", "c.ServerApp.base_url = '/x/'")
     box.cli("run", "--workers", 1, "--idle-timeout", 2, env={"JUPYTER_CONFIG_DIR": box.dir / "config"}).exits(0)
 
 

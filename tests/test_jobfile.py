@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from curator_cluster import jobfile, platforms, ranks, settings
 from curator_cluster.errors import BadInput
 from curator_cluster.job import Job
+from curator_cluster.platforms.slurm import batch_script
 from curator_cluster.platforms.ssh import hosts
 from curator_cluster.platforms.ssh.hosts import Host
 

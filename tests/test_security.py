@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import stat
 
@@ -40,7 +41,7 @@ def listening(box):
 
 def listening_on(testbed, host):
     lines = testbed("on", host, "ss", "-Hltnp").splitlines()
-    ours = [line.split()[3].rsplit(":", 1) for line in lines if "sshd" not in line and "slurm" not in line]
+    ours = [line.split()[3].rsplit(":", 1) for line in lines if not re.search("sshd|slurm|srun", line)]
     return [(address, int(port)) for address, port in ours]
 
 

@@ -19,12 +19,28 @@ WHOLE = [(CPUS, ["0", "1"])] * 2
 NO_DASK = {"CURATOR_CLUSTER_MODE": "per-node"}
 # Each of these would shrink, refuse or divert the step.
 SRUN_INPUTS = {
-    "SRUN_CPUS_PER_TASK": 1, "SLURM_CPUS_PER_TASK": 1, "SLURM_CPU_BIND": "cores", "SLURM_HINT": "nomultithread",
-    "SLURM_EXACT": 1, "SLURM_GRES": "none", "SLURM_STEP_GRES": "none", "SLURM_GPU_BIND": "single:1",
-    "SLURM_NTASKS_PER_GPU": 1, "SLURM_TRES_PER_TASK": "cpu=1", "SLURM_DISTRIBUTION": "arbitrary",
-    "SRUN_EXPORT_ENV": "NONE", "SLURM_LABELIO": 1, "SLURM_STDOUTMODE": "/dev/null", "SRUN_OUTPUT": "/dev/null",
-    "SLURM_MEM_PER_CPU": 100, "SLURM_MEM_PER_GPU": 100, "SLURM_WORKING_DIR": "/", "SLURM_TEST_EXEC": 1,
-    "SRUN_CONTAINER": "/no/bundle", "SLURM_KILL_BAD_EXIT": 1, "SLURM_WAIT": 1,
+    "SRUN_CPUS_PER_TASK": 1,
+    "SLURM_CPUS_PER_TASK": 1,
+    "SLURM_CPU_BIND": "cores",
+    "SLURM_HINT": "nomultithread",
+    "SLURM_EXACT": 1,
+    "SLURM_GRES": "none",
+    "SLURM_STEP_GRES": "none",
+    "SLURM_GPU_BIND": "single:1",
+    "SLURM_NTASKS_PER_GPU": 1,
+    "SLURM_TRES_PER_TASK": "cpu=1",
+    "SLURM_DISTRIBUTION": "arbitrary",
+    "SRUN_EXPORT_ENV": "NONE",
+    "SLURM_LABELIO": 1,
+    "SLURM_STDOUTMODE": "/dev/null",
+    "SRUN_OUTPUT": "/dev/null",
+    "SLURM_MEM_PER_CPU": 100,
+    "SLURM_MEM_PER_GPU": 100,
+    "SLURM_WORKING_DIR": "/",
+    "SLURM_TEST_EXEC": 1,
+    "SRUN_CONTAINER": "/no/bundle",
+    "SLURM_KILL_BAD_EXIT": 1,
+    "SLURM_WAIT": 1,
 }
 
 

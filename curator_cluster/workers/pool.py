@@ -76,7 +76,7 @@ def _nannies(orders: Json, start: Json) -> list[Nanny]:
         "security": tls.SharedSecurity(),
     }
     if orders["ports"]:  # Dask tries each in turn
-        options["port"] = options["worker_port"] = "{}:{}".format(*orders["ports"])
+        options["port"] = "{}:{}".format(*orders["ports"])
     if orders["gpu"]:
         from curator_cluster.workers import cuda
 
@@ -86,6 +86,8 @@ def _nannies(orders: Json, start: Json) -> list[Nanny]:
     for index, nanny in enumerate(nannies):
         nanny.name = f"{orders['name']}-{index}"
         nanny.worker_kwargs["plugins"] = [inside.PreloadsSucceeded(), *nanny.worker_kwargs.get("plugins", ())]
+        if orders["ports"]:  # not as worker_port, of which dask-cuda gives each worker one fixed port
+            nanny.worker_kwargs["port"] = options["port"]
         # Every Nanny would measure this one process and its one event loop, and nothing reads the figures.
         for name in ("monitor", "tick", "ticks"):
             nanny.periodic_callbacks.pop(name, None)

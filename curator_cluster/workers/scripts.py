@@ -26,13 +26,13 @@ def client_variables(preload_file: str) -> dict[str, str]:
     if arguments and not isinstance(arguments[0], str):  # one list for each preload
         variables["DASK_DISTRIBUTED__CLIENT__PRELOAD_ARGV"] = repr([*arguments, []])
 
-    # Dask announces each preload with three lines. It takes logging from `distributed`, else from the top.
+    # Dask announces each preload with several lines. It takes logging from `distributed`, else from the top.
     is_nested = {"logging", "logging-file-config"} & dask.config.get("distributed").keys()
     section = dask.config.get("distributed") if is_nested else dask.config.config
     levels = section.get("logging") or {}
     if "logging-file-config" not in section and "version" not in levels:
         name = "DASK_DISTRIBUTED__LOGGING" if is_nested else "DASK_LOGGING"
-        variables[name] = repr({"distributed.preloading": "warning", **levels})
+        variables[name] = repr({"distributed.preloading": "warning", "distributed.utils": "warning", **levels})
     return variables
 
 

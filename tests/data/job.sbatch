@@ -28,18 +28,21 @@ export CURATOR_CLUSTER_ENV='{
 export CURATOR_CLUSTER_JOB_DIR=/jobs/j
 export CURATOR_CLUSTER_WORKDIR=/
 export CURATOR_CLUSTER_WARN_BEFORE=300
-# Slurm gives the job's end in a variable only from 23.02.
-deadline=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)}
-if [[ $deadline =~ ^[0-9]+$ ]]; then export CURATOR_CLUSTER_DEADLINE=$deadline; fi
 
-trap : TERM  # stay for srun, which needs a moment to stop the nodes in order
-srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --export=ALL --kill-on-bad-exit=0 --wait=0 --cpus-per-task=16 \
-  '--container-image=example.com#curator:1' --container-mounts=/:/,/jobs/j:/jobs/j \
-  sh -c 'if [ -f "$1" ]; then exec "$0" "$1" run; fi; exec "$0" -m curator_cluster run' python3 /jobs/j/curator_cluster.zip
+# (the shell functions)
+
+log_dir=/jobs/j/logs
+add_mounts /:/,/jobs/j:/jobs/j
+mount_scratch /tmp /var/tmp
+log_dir=$(on_host "$log_dir")
+prepare_step "$log_dir"
+use_pyxis example.com/curator:1 /
+trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order
+"${srun[@]}" "${before[@]}" python3 /jobs/j/curator_cluster.zip run
 status=$?
 
-marker=/jobs/j/logs/attempts/"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.0"/done.json
 # srun reports the highest code of any node. The marker has the job's own.
+marker=$log_dir/attempts/$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.0/done.json
 recorded=$(sed -n 's/^  "exit_code": \([0-9]*\),$/\1/p' "$marker" 2>/dev/null)
 status=${recorded:-$status}
 if grep -qs '^  "out_of_time": true' "$marker"; then
