@@ -17,6 +17,7 @@ from harness import ROOT, require
 
 CACHE = Path(os.environ.get("CURATOR_CLUSTER_TEST_CACHE", f"/var/tmp/curator-cluster-tests-{os.getuid()}"))
 SYSTEM_PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
+RELEASE = "74bba8c"
 NEMO_NEEDS = (
     "dask[complete]==2025.2.0 numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
     "beautifulsoup4 comment_parser platformdirs transformers openai"
@@ -107,4 +108,26 @@ def build(name):
                 uv("pip", "install", "--python", home, "--no-deps", "--reinstall", package)
                 (installed,) = home.glob("lib/*/site-packages/curator_cluster")
                 subprocess.run([home / "bin/python", "-m", "compileall", "-q", installed], check=True, umask=0o022)
+    return home / "bin"
+
+
+def released_source():
+    home = CACHE / "released-source"
+    has_history = subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT).returncode == 0
+    require(has_history, f"a clone that has commit {RELEASE}")
+    with locked(home.name), stale(CACHE / f"{home.name}.stamp", RELEASE) as needed:
+        if needed:
+            home.mkdir(exist_ok=True)
+            archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+            subprocess.run(["tar", "-xC", home], input=archive, check=True)
+    return home
+
+
+def released():
+    """The bin directory of an environment with the first release."""
+    source, home = released_source(), CACHE / "released"
+    with locked(home.name), stale(CACHE / f"{home.name}.stamp", RELEASE) as needed:
+        if needed:
+            uv("venv", "--clear", "--python", SYSTEM_PYTHON, home)
+            uv("pip", "install", "--compile-bytecode", "--python", home, source)
     return home / "bin"
