@@ -1,11 +1,12 @@
-"""Prints docs/settings.md from the declarations in curator_cluster/settings.py. Run it with `make docs`."""
+"""Prints docs/settings.md from the declarations in curator_cluster/settings. Run it with `make docs`."""
 
-from curator_cluster import settings, text, values
+from curator_cluster import settings, text
+from curator_cluster.settings import values
 
 HEAD = f"""\
 # Settings
 
-<!-- Made by `make docs` from curator_cluster/settings.py. -->
+<!-- Made by `make docs` from curator_cluster/settings. -->
 
 Each setting is a flag of `run`, a variable, and a key under `cluster:` in a job file. `--memory-limit` is
 `{settings.PREFIX}MEMORY_LIMIT` and `memory_limit`. A flag beats that variable, which beats the other variable in the

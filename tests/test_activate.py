@@ -5,7 +5,7 @@ import json
 import environments
 import pytest
 
-from curator_cluster import shell_text
+from curator_cluster.settings import shell_text
 
 WHO = """
     import curator_cluster

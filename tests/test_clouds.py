@@ -12,7 +12,7 @@ from fakes.vertex import Vertex
 from harness import ROOT, require, until
 from test_jobfile import request
 
-from curator_cluster import credentials
+from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.platforms import accelerators, detect
 

@@ -12,10 +12,10 @@ import yaml
 from harness import ROOT
 
 from curator_cluster import cli, jobfile, settings
+from curator_cluster.cli import submit
 from curator_cluster.errors import Outcome
-from curator_cluster.job import marker_of
+from curator_cluster.jobdir.job import marker_of
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
-from curator_cluster.manage import submit
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/testbed/README.md"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -12,8 +12,10 @@ from harness import HOLDING, require, until
 from test_gpu import rig
 from test_security import listening_on
 
-from curator_cluster import credentials, environment, network
+from curator_cluster.control import credentials
+from curator_cluster.machine import network
 from curator_cluster.node.scratch import GIB, Disk
+from curator_cluster.plan import environment
 from curator_cluster.settings import resolve
 
 PROJECT = """

@@ -10,9 +10,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curator_cluster import jobfile, platforms, ranks, settings
+from curator_cluster import jobfile, platforms, settings
 from curator_cluster.errors import BadInput
-from curator_cluster.job import Job
+from curator_cluster.jobdir.job import Job
+from curator_cluster.plan import ranks
 from curator_cluster.platforms.slurm import batch_script
 from curator_cluster.platforms.ssh import hosts
 from curator_cluster.platforms.ssh.hosts import Host

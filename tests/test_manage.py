@@ -10,7 +10,7 @@ import pytest
 from harness import HOLDING, ROOT, kill_at_once, until
 
 from curator_cluster.cli import main
-from curator_cluster.manage.advice import advise
+from curator_cluster.cli.advice import advise
 
 CONNECT = "import sys, curator_cluster; print(curator_cluster.connect(*sys.argv[1:]).submit(abs, -2).result())"
 

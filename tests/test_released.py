@@ -10,7 +10,7 @@ import environments
 import pytest
 from harness import HOLDING, ROOT, until
 
-from curator_cluster import credentials
+from curator_cluster.control import credentials
 
 RECORDED = ROOT / "tests/data/release-1"
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from harness import HOLDING
 
-from curator_cluster import channel, credentials
+from curator_cluster.control import channel, credentials
 
 STILL_WORKS = HOLDING + "    print('still', client.submit(abs, -5).result())"
 PROBE = """

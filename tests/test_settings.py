@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curator_cluster import plan, resources, values
+from curator_cluster import plan
 from curator_cluster.errors import BadInput
-from curator_cluster.placement import Placement
+from curator_cluster.machine import resources
+from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import detect, hostlist
-from curator_cluster.settings import SETTINGS, resolve
-from curator_cluster.values import Size
+from curator_cluster.settings import SETTINGS, resolve, values
+from curator_cluster.settings.values import Size
 
 GIB = 2**30
 HERE = Placement("local", "j", "a", name="n1")

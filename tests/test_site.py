@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT
 from test_gpu import SHOW, rig
 
-from curator_cluster.placement import Holding, Placement
+from curator_cluster.machine.placement import Holding, Placement
 from curator_cluster.platforms import allocation
 from curator_cluster.platforms.slurm.batch_script import shell_functions
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from curator_cluster import settings, shell_text
+from curator_cluster import settings
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile.document import Item
+from curator_cluster.settings import shell_text
 
 T = TypeVar("T")
 Section = dict[str, Item]

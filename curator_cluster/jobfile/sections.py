@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from curator_cluster import settings, values
+from curator_cluster import settings
 from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import task
 from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import JobFile
+from curator_cluster.settings import values
 
 SBATCH_KEYS = ("partition", "account", "qos", "constraint", "reservation", "nodelist", "exclude", "gres")
 PLATFORM_KEYS = {

@@ -7,10 +7,10 @@ import string
 from collections.abc import Mapping
 from pathlib import Path
 
-from curator_cluster import values
-from curator_cluster.job import absolute
+from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import EVERYWHERE, Amount, JobFile, Mount, Section
+from curator_cluster.settings import values
 
 # Those of SkyPilot 0.14. The ones that we do not read go to SkyPilot as they are.
 KEYS = (

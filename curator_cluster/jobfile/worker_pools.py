@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from curator_cluster import values
 from curator_cluster.errors import BadInput
 from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import JobFile, Mount, Section
+from curator_cluster.settings import values
 
 KEYS = (
     *("workerPoolSpecs", "scheduling", "serviceAccount", "network", "reservedIpRanges", "baseOutputDirectory"),

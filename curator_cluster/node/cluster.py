@@ -13,12 +13,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import curator_cluster
-from curator_cluster import environment, plan, text
-from curator_cluster.channel import Link
+from curator_cluster import plan, text
+from curator_cluster.control.channel import Link
 from curator_cluster.errors import Problem, how_ended
 from curator_cluster.files import Json
 from curator_cluster.node.context import Log, Node
 from curator_cluster.node.processes import Child
+from curator_cluster.plan import environment
 
 # The working directory leaves the path, so that a user's own queue.py cannot shadow Python's.
 BOOT = (

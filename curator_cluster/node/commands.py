@@ -9,10 +9,11 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
-from curator_cluster import environment, plan, text
+from curator_cluster import plan, text
 from curator_cluster.errors import Outcome, command_ended
 from curator_cluster.node.context import Log, Node, off_loop
 from curator_cluster.node.processes import POLL, Child
+from curator_cluster.plan import environment
 
 GRACE_AFTER_FAILURE = 1.5  # seconds: with no cluster left there is little to save
 

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 from curator_cluster import files, text
 from curator_cluster.errors import Outcome, Problem, cluster_failed
-from curator_cluster.job import Layout
+from curator_cluster.jobdir.job import Layout
+from curator_cluster.machine.placement import Placement
 from curator_cluster.node.processes import Processes
 from curator_cluster.node.scratch import Scratch
-from curator_cluster.placement import Placement
 from curator_cluster.settings import Settings
 
 T = TypeVar("T")

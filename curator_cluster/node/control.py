@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from curator_cluster import text
-from curator_cluster.channel import LONGEST_LINE, Link
+from curator_cluster.control.channel import LONGEST_LINE, Link
 from curator_cluster.errors import BAD_INPUT, Outcome, cluster_failed
 from curator_cluster.files import Json
 from curator_cluster.node.context import Node

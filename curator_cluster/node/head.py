@@ -12,17 +12,18 @@ import signal
 import time
 from pathlib import Path
 
-from curator_cluster import __version__, plan, shell_text, summary, text
+from curator_cluster import __version__, plan, text
+from curator_cluster.coordinator.health import Health
 from curator_cluster.errors import Outcome, cluster_failed, exited_early
 from curator_cluster.files import Json
-from curator_cluster.job import marker_of
+from curator_cluster.jobdir import summary
+from curator_cluster.jobdir.job import marker_of
+from curator_cluster.jobdir.writer import FILE_PATIENCE, Record
+from curator_cluster.machine.placement import hostname, user
 from curator_cluster.node import rendezvous
 from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.control import Decide, Leader
-from curator_cluster.node.health import Health
-from curator_cluster.node.record import FILE_PATIENCE, Record
-from curator_cluster.placement import hostname, user
-from curator_cluster.settings import ACTIVATED
+from curator_cluster.settings import ACTIVATED, shell_text
 
 LINGER = 10  # seconds that a failed rank 0 waits for nodes that have yet to hear of it
 MOST_NOTES = 200

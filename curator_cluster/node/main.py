@@ -8,15 +8,17 @@ import os
 import sys
 from collections.abc import Mapping
 
-from curator_cluster import environment, resources, text
+from curator_cluster import text
 from curator_cluster.errors import Outcome, Problem, cluster_failed, how_ended
-from curator_cluster.job import Layout
+from curator_cluster.jobdir.job import Layout
+from curator_cluster.jobdir.writer import Record
+from curator_cluster.machine import resources
+from curator_cluster.machine.placement import Placement
 from curator_cluster.node import guard
 from curator_cluster.node.context import Node
-from curator_cluster.node.record import Record
 from curator_cluster.node.scratch import Scratch
 from curator_cluster.node.supervisor import Supervisor
-from curator_cluster.placement import Placement
+from curator_cluster.plan import environment
 from curator_cluster.settings import SECRET_ENV, Settings
 
 LAST_RESORT = 90  # seconds after the grace period at which the guard kills a node that will not end

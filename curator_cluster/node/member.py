@@ -9,10 +9,10 @@ import dataclasses
 from curator_cluster import plan
 from curator_cluster.errors import Outcome, Problem
 from curator_cluster.files import Json
+from curator_cluster.jobdir.writer import FILE_PATIENCE, Record
 from curator_cluster.node import rendezvous
 from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.control import Decide, Follower
-from curator_cluster.node.record import FILE_PATIENCE, Record
 
 
 class Member:

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from curator_cluster import environment, network, plan, ranks, summary, text
+from curator_cluster import plan, text
 from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
+from curator_cluster.jobdir import summary
+from curator_cluster.machine import network
 from curator_cluster.node.cluster import Cluster, same_versions
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.head import Head
 from curator_cluster.node.member import Member
 from curator_cluster.node.scratch import Disk
+from curator_cluster.plan import environment, ranks
 
 if TYPE_CHECKING:
     Role = Head | Member

@@ -18,9 +18,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from curator_cluster import files, network, summary, text
+from curator_cluster import files, text
 from curator_cluster.errors import Outcome, Problem, how_ended
-from curator_cluster.job import absolute
+from curator_cluster.jobdir import summary
+from curator_cluster.jobdir.job import absolute
+from curator_cluster.machine import network
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Log, Node, off_loop
 from curator_cluster.node.head import Head

@@ -10,12 +10,14 @@ import asyncio
 import ssl
 import time
 
-from curator_cluster import credentials, files, network, text, values
+from curator_cluster import files, text
+from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput, Outcome, Problem, exited_early
-from curator_cluster.job import absolute, outcome_of
+from curator_cluster.jobdir.job import absolute, outcome_of
+from curator_cluster.machine import network
 from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.control import Follower, Leader
-from curator_cluster.settings import Settings
+from curator_cluster.settings import Settings, values
 
 OLD_MARKER_GRACE = 5  # seconds for rank 0 to clear a marker that was there before we first looked
 

@@ -14,7 +14,7 @@ import psutil
 
 from curator_cluster import files
 from curator_cluster.errors import BadInput
-from curator_cluster.job import Layout, absolute
+from curator_cluster.jobdir.job import Layout, absolute
 from curator_cluster.settings import HOST_DIRS, Settings
 
 # A Unix socket's path holds about 104 bytes, and multiprocessing adds up to 45 to TMPDIR.

@@ -8,9 +8,9 @@ import os
 import signal
 import time
 
-from curator_cluster import environment, plan, text
+from curator_cluster import plan, text
 from curator_cluster.errors import BadInput, Outcome, cluster_failed, command_ended, interrupted
-from curator_cluster.job import absolute
+from curator_cluster.jobdir.job import absolute
 from curator_cluster.node import modes, processes, rendezvous
 from curator_cluster.node.cluster import ORDERLY_CLOSE, Cluster
 from curator_cluster.node.commands import Commands
@@ -18,6 +18,7 @@ from curator_cluster.node.context import Node, off_loop
 from curator_cluster.node.head import Head
 from curator_cluster.node.member import Member
 from curator_cluster.node.usage import Meter
+from curator_cluster.plan import environment
 from curator_cluster.settings import ACTIVATED
 
 SIGNAL_RACE = 0.5  # seconds: where Slurm signals every process, the command may be gone before we hear

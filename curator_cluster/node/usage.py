@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import psutil
 
-from curator_cluster import gpus
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
+from curator_cluster.machine import gpus
 from curator_cluster.node.processes import descendants
 
 

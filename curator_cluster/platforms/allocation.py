@@ -8,7 +8,7 @@ import re
 import subprocess
 from collections.abc import Mapping
 
-from curator_cluster.placement import Holding, Placement
+from curator_cluster.machine.placement import Holding, Placement
 from curator_cluster.platforms import hostlist
 
 SCONTROL_TIMEOUT = 5  # seconds; the job can do without the answer

@@ -16,12 +16,13 @@ from typing import Any, Protocol
 import psutil
 import yaml
 
-from curator_cluster import files, summary, text
+from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Outcome, Problem
 from curator_cluster.files import Json
-from curator_cluster.job import Job, marker_of, outcome_of
+from curator_cluster.jobdir import summary
+from curator_cluster.jobdir.job import Job, marker_of, outcome_of
 from curator_cluster.jobfile import JobFile
-from curator_cluster.placement import hostname
+from curator_cluster.machine.placement import hostname
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,10 @@ import os
 import re
 from collections.abc import Mapping
 
-from curator_cluster import values
 from curator_cluster.errors import BadInput
-from curator_cluster.placement import Placement, hostname, new_id
+from curator_cluster.machine.placement import Placement, hostname, new_id
 from curator_cluster.platforms import allocation, hostlist
-from curator_cluster.settings import Settings
+from curator_cluster.settings import Settings, values
 
 Environ = Mapping[str, str]
 

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 
-from curator_cluster.values import MOST_RANKS
+from curator_cluster.settings.values import MOST_RANKS
 
 _HOST = re.compile(r"(?:[^\s,\[\]]|\[[0-9,-]+\])+")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")

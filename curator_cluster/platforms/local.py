@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 from curator_cluster import files
 from curator_cluster.errors import BadInput
-from curator_cluster.job import Job
+from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile
-from curator_cluster.placement import hostname
+from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import base, detect, launcher, shipping
 from curator_cluster.platforms.base import Request, Sending, Standing
 

@@ -13,7 +13,7 @@ from importlib import resources
 from pathlib import Path
 
 from curator_cluster.errors import BadInput
-from curator_cluster.job import Job
+from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile
 
 # What `run` imports on a node, by module: the package that brings it.

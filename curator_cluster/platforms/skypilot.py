@@ -19,15 +19,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from secrets import token_hex
 
-from curator_cluster import credentials, files, text, values
+from curator_cluster import files, text
+from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
 from curator_cluster.files import Json
-from curator_cluster.job import Job
+from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile
-from curator_cluster.placement import hostname
+from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import accelerators, base, launcher, shipping
 from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
-from curator_cluster.settings import ACTIVATE
+from curator_cluster.settings import ACTIVATE, values
 
 REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
 STARTED = "curator-cluster: the nodes are up"

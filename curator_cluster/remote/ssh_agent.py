@@ -25,9 +25,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from curator_cluster import channel, files, gpus, text
+from curator_cluster import files, text
+from curator_cluster.control import channel
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
+from curator_cluster.machine import gpus
 from curator_cluster.remote import shaping
 
 SILENCE = 45  # seconds; a dropped network sends no end of input

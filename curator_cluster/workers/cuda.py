@@ -14,9 +14,10 @@ import distributed.comm
 from dask_cuda.plugins import CPUAffinity, RMMSetup
 from distributed import Nanny, Worker, WorkerPlugin
 
-from curator_cluster import resources, text
+from curator_cluster import text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
+from curator_cluster.machine import resources
 
 
 def nannies(orders: Json, scheduler: str, options: Json) -> list[Nanny]:

@@ -17,7 +17,8 @@ import dask
 import distributed
 from distributed import Nanny, Status
 
-from curator_cluster import __version__, channel, text
+from curator_cluster import __version__, text
+from curator_cluster.control import channel
 from curator_cluster.errors import Problem, causes, how_ended, in_brief
 from curator_cluster.files import Json
 from curator_cluster.workers import inside, next_message, scripts, tls, tuning, warm

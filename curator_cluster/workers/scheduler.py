@@ -17,11 +17,11 @@ from typing import Any
 import dask
 from distributed import Scheduler, SchedulerPlugin, Status
 
-from curator_cluster import network
-from curator_cluster.channel import Link
+from curator_cluster.control.channel import Link
 from curator_cluster.errors import causes, in_brief
 from curator_cluster.files import Json
-from curator_cluster.values import Ports
+from curator_cluster.machine import network
+from curator_cluster.settings.values import Ports
 from curator_cluster.workers import next_message, scripts, tls, tuning
 
 

@@ -29,7 +29,8 @@ import distributed.utils
 import distributed.versions
 import psutil
 
-from curator_cluster import channel, text
+from curator_cluster import text
+from curator_cluster.control import channel
 from curator_cluster.files import Json
 from curator_cluster.workers import set_title, shield, tls, tuning
 

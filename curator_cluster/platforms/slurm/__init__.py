@@ -7,14 +7,15 @@ import re
 import sys
 from collections.abc import Mapping
 
-from curator_cluster import files, settings, values
+from curator_cluster import files, settings
 from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
-from curator_cluster.job import Job, Layout
+from curator_cluster.jobdir.job import Job, Layout
 from curator_cluster.jobfile import JobFile
-from curator_cluster.placement import Placement
+from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.base import Request, Sending, Standing
 from curator_cluster.platforms.slurm import batch_script, options
+from curator_cluster.settings import values
 
 HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from curator_cluster import values
 from curator_cluster.errors import BadInput
-from curator_cluster.job import Job, Layout, absolute
+from curator_cluster.jobdir.job import Job, Layout, absolute
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.slurm.options import Options, flag
+from curator_cluster.settings import values
 
 VERDICT = """\
 # srun reports the highest code of any node. The marker has the job's own.

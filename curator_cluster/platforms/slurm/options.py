@@ -7,11 +7,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from curator_cluster import credentials, settings, values
+from curator_cluster import settings
+from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
-from curator_cluster.job import Job
+from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile, task
 from curator_cluster.jobfile.sections import SBATCH_KEYS
+from curator_cluster.settings import values
 
 Options = dict[str, str | None]  # None is a flag with no value
 

@@ -6,16 +6,17 @@ import random
 import shlex
 from collections.abc import Mapping, Sequence
 
-from curator_cluster import settings, text, values
+from curator_cluster import settings, text
 from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
-from curator_cluster.job import Job, absolute
+from curator_cluster.jobdir.job import Job, absolute
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, launcher
 from curator_cluster.platforms.base import Request, Sending
 from curator_cluster.platforms.ssh import connection, fleet, hosts, launch, links
 from curator_cluster.platforms.ssh.fleet import cancel, poll
 from curator_cluster.platforms.ssh.hosts import Host
+from curator_cluster.settings import values
 
 __all__ = ["cancel", "poll", "request"]
 

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from curator_cluster import channel
+from curator_cluster.control import channel
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.files import Json
 from curator_cluster.platforms import shipping

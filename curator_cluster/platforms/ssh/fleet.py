@@ -10,10 +10,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from curator_cluster import files, resources, text
+from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Problem, cluster_failed
 from curator_cluster.files import Json
-from curator_cluster.job import Job, absolute, outcome_of
+from curator_cluster.jobdir.job import Job, absolute, outcome_of
+from curator_cluster.machine import resources
 from curator_cluster.platforms import base, shipping
 from curator_cluster.platforms.base import Standing
 from curator_cluster.platforms.ssh import connection

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from curator_cluster import values
 from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import JobFile, document, task
 from curator_cluster.jobfile.document import Item
+from curator_cluster.settings import values
 
 MOST_HOSTS = 2000
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # never a leading dash, which ssh would take for an option

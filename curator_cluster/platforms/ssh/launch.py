@@ -7,10 +7,12 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 
-from curator_cluster import credentials, files, ranks, settings, text
+from curator_cluster import files, settings, text
+from curator_cluster.control import credentials
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile
+from curator_cluster.plan import ranks
 from curator_cluster.platforms import detect, launcher, shipping
 from curator_cluster.platforms.ssh import links
 from curator_cluster.platforms.ssh.fleet import Fleet

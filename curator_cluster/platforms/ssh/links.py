@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from curator_cluster import values
 from curator_cluster.errors import suggestion
 from curator_cluster.jobfile.document import Item
 from curator_cluster.platforms.ssh.hosts import Host
+from curator_cluster.settings import values
 
 Shape = tuple[float, float]  # ms one way, and Gbit/s; 0 for no change
 

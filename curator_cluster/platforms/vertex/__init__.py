@@ -12,15 +12,16 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from curator_cluster import text, values
+from curator_cluster import text
 from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
 from curator_cluster.files import Json
-from curator_cluster.job import Job
+from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, shipping
 from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
 from curator_cluster.platforms.vertex import custom_job
 from curator_cluster.platforms.vertex.api import Api, Refused, Unanswered
+from curator_cluster.settings import values
 
 DEFAULT_REGION = "us-central1"
 LABEL = "curator-cluster-id"

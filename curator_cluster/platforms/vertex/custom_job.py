@@ -8,11 +8,12 @@ import json
 import math
 from importlib import resources
 
-from curator_cluster import credentials, values
+from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile, task
 from curator_cluster.platforms import accelerators, base, launcher, shipping
+from curator_cluster.settings import values
 
 HONOURED = (
     "file_mounts",

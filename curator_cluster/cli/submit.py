@@ -11,15 +11,18 @@ from pathlib import Path
 
 import click
 
-from curator_cluster import environment, jobfile, platforms, settings, text, values
+from curator_cluster import jobfile, platforms, settings, text
+from curator_cluster.api import status
+from curator_cluster.cli import logs
 from curator_cluster.errors import BadInput, Problem, suggestion
-from curator_cluster.job import Job, absolute
+from curator_cluster.jobdir.job import Job, absolute
 from curator_cluster.jobfile import JobFile
 from curator_cluster.jobfile.document import Item
-from curator_cluster.manage import logs, status
-from curator_cluster.placement import new_id
+from curator_cluster.machine.placement import new_id
+from curator_cluster.plan import environment
 from curator_cluster.platforms import base
 from curator_cluster.platforms.base import NoCapacity, Request, Sending
+from curator_cluster.settings import values
 
 CAN_FAIL_OVER = ("vertex", "skypilot")
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import click
 
-from curator_cluster import __version__, environment, plan, settings, text
+from curator_cluster import __version__, plan, settings, text
 from curator_cluster.errors import Problem
-from curator_cluster.job import Job, Layout, find
+from curator_cluster.jobdir.job import Job, Layout, find
+from curator_cluster.plan import environment
 from curator_cluster.platforms import detect
 
 
@@ -120,7 +121,7 @@ def submit(file: Path, on: str | None, dry_run: bool, wait: bool, envs: tuple[st
       curator-cluster submit job.yaml --wait
       curator-cluster submit job.yaml --on skypilot,vertex
     """
-    from curator_cluster.manage import submit as submitting
+    from curator_cluster.cli import submit as submitting
 
     spec = submitting.read(file, envs, vertex)
     return submitting.submit(spec, on, dry_run=dry_run, wait=wait)
@@ -140,7 +141,7 @@ def status(job: str | None, as_json: bool, watch: bool) -> None:
     Example:
       curator-cluster status 4711 --watch
     """
-    from curator_cluster.manage import status as showing
+    from curator_cluster.api import status as showing
 
     showing.show(showing.locate(job, os.environ), as_json=as_json, watch=watch)
 
@@ -154,7 +155,7 @@ def list_jobs(as_json: bool) -> None:
     Example:
       BASE_JOB_DIR=/scratch/jobs curator-cluster list
     """
-    from curator_cluster.manage import status as showing
+    from curator_cluster.api import status as showing
 
     showing.show_all(os.environ, as_json=as_json)
 
@@ -172,7 +173,7 @@ def logs(job: str | None, follow: bool, node: str | None, role: str | None, line
     Example:
       curator-cluster logs --node n2 --role worker -f
     """
-    from curator_cluster.manage import logs as reading
+    from curator_cluster.cli import logs as reading
 
     reading.show(found(job), follow=follow, node=node, role=role, lines=lines)
 
@@ -186,8 +187,8 @@ def stop(job: str | None) -> None:
     Example:
       curator-cluster stop 4711
     """
-    from curator_cluster.manage import status as showing
-    from curator_cluster.manage import stop as stopping
+    from curator_cluster.api import status as showing
+    from curator_cluster.cli import stop as stopping
 
     stopping.stop(showing.locate(job, os.environ))
 
@@ -201,7 +202,7 @@ def report(job: str | None) -> None:
     Example:
       curator-cluster report 4711
     """
-    from curator_cluster.manage import report as reporting
+    from curator_cluster.cli import report as reporting
 
     click.echo(reporting.write(found(job)))
 
@@ -215,7 +216,7 @@ def env(job: str | None) -> None:
     Example:
       eval "$(curator-cluster env 4711)"
     """
-    from curator_cluster.manage import client
+    from curator_cluster.api import client
 
     click.echo(client.exports(job))
 
@@ -242,7 +243,7 @@ def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
     Example:
       curator-cluster exec 4711 --restart -- python pipeline.py
     """
-    from curator_cluster.manage import client
+    from curator_cluster.api import client
 
     if ctx.args or not ctx.meta["words"]:
         raise click.UsageError("put -- before the command: curator-cluster exec [JOB] -- COMMAND...")
@@ -262,7 +263,7 @@ def doctor(file: Path | None, on: str | None) -> int:
       curator-cluster doctor job.yaml
       srun --gres=gpu:1 curator-cluster doctor
     """
-    from curator_cluster.manage import doctor as examining
+    from curator_cluster.cli import doctor as examining
 
     return examining.examine(file, on)
 
@@ -276,7 +277,7 @@ def scripts(folder: Path) -> None:
     Example:
       curator-cluster scripts && sbatch scripts/start-slurm.sh python pipeline.py
     """
-    from curator_cluster.manage import scripts as copying
+    from curator_cluster.cli import scripts as copying
 
     for path in copying.copy_to(folder):
         click.echo(path)

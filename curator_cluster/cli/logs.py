@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from curator_cluster import text
+from curator_cluster.api import status
 from curator_cluster.errors import BadInput, Problem, suggestion
-from curator_cluster.job import Job
-from curator_cluster.manage import status
+from curator_cluster.jobdir.job import Job
 
 ROLES = ("output", "scheduler", "worker", "rank", "setup", "jupyter")
 UNKNOWN_PATIENCE = 300  # seconds that a platform may be out of reach

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from curator_cluster.placement import Placement
+from curator_cluster.machine.placement import Placement
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Outcome
 from curator_cluster.files import Json
-from curator_cluster.placement import Placement
+from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings, resolve
 
 FORMAT = 1

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import click
 
-from curator_cluster import __version__, network, plan, resources, settings, text
+from curator_cluster import __version__, plan, settings, text
+from curator_cluster.cli import submit
 from curator_cluster.errors import BAD_INPUT, BadInput, Problem
-from curator_cluster.job import Layout
+from curator_cluster.jobdir.job import Layout
 from curator_cluster.jobfile import JobFile
-from curator_cluster.manage import submit
+from curator_cluster.machine import network, resources
 from curator_cluster.node.scratch import Disk, Scratch
 from curator_cluster.platforms import detect
 

@@ -11,10 +11,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from curator_cluster import gpus, network, pools, resources, shortfall, text
+from curator_cluster import text
 from curator_cluster.errors import BadInput
-from curator_cluster.job import Layout
-from curator_cluster.placement import Placement
+from curator_cluster.jobdir.job import Layout
+from curator_cluster.machine import gpus, network, resources
+from curator_cluster.machine.placement import Placement
+from curator_cluster.plan import rmm_pools, shortfall
 from curator_cluster.settings import SETTINGS, Settings
 
 LEAST_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
@@ -40,7 +42,7 @@ class Plan:
     gpu_ids: tuple[str, ...]
     workers: int = 0
     memory_limit: int = 0
-    pools: tuple[pools.Pool, ...] = ()
+    pools: tuple[rmm_pools.Pool, ...] = ()
     rmm_async: bool = False
     fork: bool = False
     warnings: tuple[str, ...] = ()
@@ -83,7 +85,7 @@ def check(settings: Settings, place: Placement) -> None:
             f"{settings.named('min_nodes')}={settings.min_nodes} is more than the job's "
             f"{text.count(place.size, 'node')}: lower it."
         )
-    pools.is_async(settings)
+    rmm_pools.is_async(settings)
 
 
 def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
@@ -156,8 +158,8 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         ids if on_gpu else (),
         workers,
         limit,
-        pools.size_pools(settings, machine.gpus, place.name, place.rank == 0) if on_gpu else (),
-        on_gpu and pools.is_async(settings),
+        rmm_pools.size_pools(settings, machine.gpus, place.name, place.rank == 0) if on_gpu else (),
+        on_gpu and rmm_pools.is_async(settings),
         not on_gpu and (sys.platform == "linux" if settings.fork is None else settings.fork),
         tuple(warnings),
     )

@@ -6,10 +6,11 @@ import contextlib
 import os
 import time
 
-from curator_cluster import channel, platforms, text
+from curator_cluster import platforms, text
+from curator_cluster.api import status
+from curator_cluster.control import channel
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.job import Job
-from curator_cluster.manage import status
+from curator_cluster.jobdir.job import Job
 from curator_cluster.platforms import base
 
 PATIENCE = 300

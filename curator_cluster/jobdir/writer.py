@@ -12,11 +12,12 @@ import urllib.parse
 from importlib import resources
 from pathlib import Path
 
-from curator_cluster import channel, files
+from curator_cluster import files
+from curator_cluster.control import channel
 from curator_cluster.errors import BadInput, Outcome
 from curator_cluster.files import Json
-from curator_cluster.job import FORMAT, Attempt, Job, Layout, marker_of, outcome_of
-from curator_cluster.placement import Placement
+from curator_cluster.jobdir.job import FORMAT, Attempt, Job, Layout, marker_of, outcome_of
+from curator_cluster.machine.placement import Placement
 
 MARKER_ROOM = 16384
 FILE_PATIENCE = 30  # seconds that a hung file system may hold up the end

@@ -7,7 +7,7 @@ import json
 import socket
 from pathlib import Path
 
-from curator_cluster import credentials
+from curator_cluster.control import credentials
 from curator_cluster.files import Json
 
 LONGEST_LINE = 2**22

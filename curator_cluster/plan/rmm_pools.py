@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from curator_cluster import text
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.gpus import Gpu
+from curator_cluster.machine.gpus import Gpu
 from curator_cluster.settings import Settings
 
 SHARE_OF_FREE = 0.85

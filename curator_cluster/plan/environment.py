@@ -9,11 +9,10 @@ import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from curator_cluster import shell_text, values
-from curator_cluster.job import INSIDE, Layout
-from curator_cluster.placement import Placement
+from curator_cluster.jobdir.job import INSIDE, Layout
+from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import Plan
-from curator_cluster.settings import ACTIVATED, PREFIX, PYTHON, SECRET_ENV, SETTINGS, Settings
+from curator_cluster.settings import ACTIVATED, PREFIX, PYTHON, SECRET_ENV, SETTINGS, Settings, shell_text, values
 
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
 STEP = "CURATOR_CLUSTER_STEP"

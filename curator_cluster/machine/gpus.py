@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from curator_cluster.errors import BadInput
-from curator_cluster.values import clean
+from curator_cluster.settings.values import clean
 
 
 @dataclass(frozen=True)

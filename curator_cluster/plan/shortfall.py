@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from curator_cluster import text
-from curator_cluster.placement import Placement
-from curator_cluster.resources import Grant
+from curator_cluster.machine.placement import Placement
+from curator_cluster.machine.resources import Grant
 
 CLEARLY_LESS = 0.75
 

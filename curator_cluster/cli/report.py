@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from curator_cluster import files, summary, text
+from curator_cluster import files, text
+from curator_cluster.api import status
+from curator_cluster.cli import advice, charts
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
-from curator_cluster.job import Job, absolute
-from curator_cluster.manage import advice, charts, status
+from curator_cluster.jobdir import summary
+from curator_cluster.jobdir.job import Job, absolute
 
 STYLE = """
 body{font:15px/1.45 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:980px;margin:2em auto;padding:0 1em}

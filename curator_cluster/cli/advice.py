@@ -5,8 +5,9 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
-from curator_cluster import summary, text
+from curator_cluster import text
 from curator_cluster.files import Json
+from curator_cluster.jobdir import summary
 
 LONG_ENOUGH = 20  # seconds; a shorter job is mostly start-up, and its averages mean nothing
 

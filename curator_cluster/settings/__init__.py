@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from curator_cluster import values
-from curator_cluster.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
+from curator_cluster.settings import values
+from curator_cluster.settings.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
 
 PREFIX = "CURATOR_CLUSTER_"
 SECRET_ENV = PREFIX + "SECRET_ENV"  # like `env`, for a job file's `secrets`

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 import psutil
 
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.placement import Placement
+from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings
-from curator_cluster.values import Ports
+from curator_cluster.settings.values import Ports
 
 LOOPBACK = "127.0.0.1"
 VIRTUAL = ("docker", "virbr", "veth", "br-", "cni")

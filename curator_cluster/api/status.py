@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 
 import click
 
-from curator_cluster import channel, platforms, summary, text
+from curator_cluster import platforms, text
+from curator_cluster.control import channel
 from curator_cluster.errors import BadInput, Outcome, cluster_failed
 from curator_cluster.files import Json
-from curator_cluster.job import STALE_AFTER, Job, absolute, find, jobs_here, outcome_of
-from curator_cluster.placement import hostname
+from curator_cluster.jobdir import summary
+from curator_cluster.jobdir.job import STALE_AFTER, Job, absolute, find, jobs_here, outcome_of
+from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import slurm
 from curator_cluster.platforms.base import Standing
 from curator_cluster.settings import resolve

@@ -11,10 +11,11 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from curator_cluster import environment, plan, text
+from curator_cluster import plan, text
+from curator_cluster.api import status
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.job import INSIDE, Attempt, Job
-from curator_cluster.manage import status
+from curator_cluster.jobdir.job import INSIDE, Attempt, Job
+from curator_cluster.plan import environment
 from curator_cluster.platforms import base
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Working with a job from outside. The command line renders what this returns."""

@@ -1,1 +1,0 @@
-"""Working with a job from outside it."""
