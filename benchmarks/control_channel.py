@@ -12,13 +12,13 @@ import time
 from pathlib import Path
 
 import psutil
+from curator_cluster.node.control import Follower, Leader
 
 from curator_cluster.control import credentials
 from curator_cluster.errors import Outcome
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import Placement
 from curator_cluster.node.context import Node
-from curator_cluster.node.control import Follower, Leader
 from curator_cluster.settings import Settings
 
 FACTS = {"name": "node", "padding": "x" * 400}  # about the size of a real node's

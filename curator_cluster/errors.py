@@ -11,19 +11,43 @@ from __future__ import annotations
 import difflib
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from curator_cluster.records import StringEnum
 
 BAD_INPUT = 2
 CLUSTER_FAILED = 125
 
 
+class State(StringEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+
+
+class Cause(StringEnum):
+    """What the rules go by. An exit code cannot tell: a command may exit with 2 or 125 too."""
+
+    COMMAND = "command"
+    SETUP = "setup"  # `activate` too
+    SETTINGS = "settings"
+    CLUSTER = "cluster"
+    SIGNAL = "signal"
+    TIME_LIMIT = "time limit"
+    REQUEST = "request"
+
+
 @dataclass(frozen=True)
 class Outcome:
-    state: str  # succeeded, failed or interrupted
+    state: State
     exit_code: int
     reason: str  # one sentence on the first cause
     detail: str = ""  # a log's tail or a table
     out_of_time: bool = False  # the time limit ended the job, so a requeue may continue it
+    cause: Cause = Cause.CLUSTER  # the marker does not keep it
+
+    def adding(self, clause: str) -> Outcome:
+        return replace(self, reason=f"{self.reason.removesuffix('.')}{clause}.")
 
     def __str__(self) -> str:
         verdict = f"{self.state} (exit code {self.exit_code}): {self.reason}"
@@ -34,18 +58,26 @@ class Problem(Exception):
     """An expected failure: it is shown as its message, with no traceback."""
 
     exit_code = CLUSTER_FAILED
+    cause = Cause.CLUSTER
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason)
-        self.outcome = Outcome("failed", self.exit_code, reason, detail)
+        self.outcome = Outcome(State.FAILED, self.exit_code, reason, detail, cause=self.cause)
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> Problem:
+        problem = cls(outcome.reason)
+        problem.outcome, problem.exit_code = outcome, outcome.exit_code
+        return problem
 
 
 class BadInput(Problem):
     exit_code = BAD_INPUT
+    cause = Cause.SETTINGS
 
 
 def cluster_failed(reason: str, detail: str = "") -> Outcome:
-    return Outcome("failed", CLUSTER_FAILED, reason, detail)
+    return Outcome(State.FAILED, CLUSTER_FAILED, reason, detail)
 
 
 def exited_early(node: str) -> Outcome:
@@ -56,15 +88,16 @@ def exited_early(node: str) -> Outcome:
 
 
 def interrupted(number: int, node: str) -> Outcome:
-    cause = ": the job was cancelled, preempted or out of time" if number == signal.SIGTERM else ""
-    return Outcome("interrupted", 128 + number, f"{node} received {signal_name(number)}{cause}.")
+    why = ": the job was cancelled, preempted or out of time" if number == signal.SIGTERM else ""
+    return Outcome(State.INTERRUPTED, 128 + number, f"{node} received {signal_name(number)}{why}.", cause=Cause.SIGNAL)
 
 
-def command_ended(who: str, status: int, detail: str = "") -> Outcome:
+def command_ended(who: str, status: int, detail: str = "", cause: Cause = Cause.COMMAND) -> Outcome:
     """`status` is an exit code, or minus the number of a signal."""
     code = status if status >= 0 else 128 - status
     hint = " (SIGKILL often means that memory ran out)" if code == 128 + signal.SIGKILL else ""
-    return Outcome("failed" if code else "succeeded", code, f"{who} {how_ended(status)}{hint}.", detail)
+    state = State.FAILED if code else State.SUCCEEDED
+    return Outcome(state, code, f"{who} {how_ended(status)}{hint}.", detail, cause=cause)
 
 
 def how_ended(status: int) -> str:

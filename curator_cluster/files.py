@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -12,10 +13,13 @@ from typing import Any
 Json = dict[str, Any]
 
 
-def publish(path: Path, data: bytes, *, mode: int = 0o666, reserved: Path | None = None) -> None:
+def publish(
+    path: Path, data: bytes, *, mode: int = 0o666, reserved: Path | None = None, exclusive: bool = False
+) -> None:
     """Write a file whole, by rename, so that no reader sees half of it.
 
     `reserved` is a file whose blocks were claimed earlier: writing over it works on a full disk.
+    With `exclusive` the first writer wins, and any other gets FileExistsError.
     """
     temporary = reserved or path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     flags = os.O_WRONLY | os.O_CREAT | (0 if reserved else os.O_EXCL)
@@ -26,15 +30,27 @@ def publish(path: Path, data: bytes, *, mode: int = 0o666, reserved: Path | None
                     os.fchmod(file.fileno(), mode)
             file.write(data)
             file.truncate()
-            if reserved:  # the marker has to outlast a power cut; for the rest, closing is enough
+            if reserved or exclusive:  # the marker has to outlast a power cut; for the rest, closing is enough
                 os.fsync(file.fileno())
-        os.replace(temporary, path)
+        if not exclusive or not _linked(temporary, path):
+            os.replace(temporary, path)
     finally:
         remove(temporary)
 
 
-def publish_json(path: Path, content: Json, *, reserved: Path | None = None) -> None:
-    publish(path, json.dumps(content, indent=2).encode() + b"\n", reserved=reserved)
+def _linked(temporary: Path, path: Path) -> bool:
+    """A link never replaces a file, on NFS too. False where there are no links, as in a bucket."""
+    try:
+        os.link(temporary, path)
+    except OSError:
+        if is_listed(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+        return False
+    return True
+
+
+def publish_json(path: Path, content: Json, *, reserved: Path | None = None, exclusive: bool = False) -> None:
+    publish(path, json.dumps(content, indent=2).encode() + b"\n", reserved=reserved, exclusive=exclusive)
 
 
 def read_json(path: Path) -> Json:

@@ -94,9 +94,11 @@ note_early_exits() {
   cat >"$epilog.$$" <<'EPILOG' || return 0
 #!/bin/sh
 attempt=${0%/*}/attempts/$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.$SLURM_STEP_ID
-if ! grep -Eqs '^  "phase": "(running|stopping|ended)"' "$attempt/state.json"; then
+if [ ! -e "$attempt/done.json" ] && ! grep -Eqs '^  "phase": "(running|stopping|ended)"' "$attempt/state.json"; then
   mkdir -p "$attempt" && touch "$attempt/exited_$SLURM_NODEID"
 fi
+# The job has its verdict, but a node that is frozen or out of reach may keep the step alive.
+if [ -e "$attempt/cut_short" ]; then scontrol update StepId="$SLURM_JOB_ID.$SLURM_STEP_ID" TimeLimit=1; fi
 if [ -n "$SLURM_TASK_EPILOG" ]; then exec "$SLURM_TASK_EPILOG"; fi
 EPILOG
   chmod +x "$epilog.$$" && mv "$epilog.$$" "$epilog" || return 0

@@ -112,6 +112,9 @@ class Sandbox:
         self.prefix, self.started = list(prefix), []
         self.environ = {name: os.environ[name] for name in KEPT if name in os.environ}
         self.environ.update(TMPDIR=str(self.tmp), TEST_TAG=uuid.uuid4().hex)
+        self.environ["SLURM_CONF"] = (
+            os.devnull
+        )  # or Slurm's commands would look for a controller; the testbed sets its own
         self.use(bin_dir)
 
     def use(self, bin_dir):

@@ -13,7 +13,7 @@ from harness import ROOT
 
 from curator_cluster import cli, jobfile, settings
 from curator_cluster.cli import submit
-from curator_cluster.errors import Outcome
+from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import marker_of
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
 
@@ -42,14 +42,14 @@ def test_shell_commands_parse(block):
     for line in block.replace("\\\n", "").splitlines():
         words = shlex.split(re.sub(r'^eval "\$\((.*)\)"', r"\1", line), comments=True)
         given = settings.resolve({}, dict(word.split("=", 1) for word in words if re.match(r"[A-Z_]+=", word)))
-        assert not given.mistakes + given.doubts
+        assert not given.errors + given.warnings
         if words[:1] == ["make"]:
             assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
         if "curator-cluster" in words and words[0] in ("curator-cluster", "srun"):
             name, *rest = words[words.index("curator-cluster") + 1 :]
             parsed = cli.main.commands[name].make_context(name, rest).params
             flags = {key: value for key, value in parsed.items() if name == "run" and key in settings.SETTINGS}
-            assert not settings.resolve(cli.read_flags(flags), {}).mistakes
+            assert not settings.resolve(cli.read_flags(flags), {}).errors
 
 
 @pytest.mark.parametrize("block", blocks("python"))
@@ -105,7 +105,7 @@ def test_links_and_paths_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
     for path in re.findall(r"\b(?:examples|scripts|benchmarks|container|tests)/[\w/.-]*\w", content):
         assert (ROOT / path).exists(), path
-    for path in re.findall(r"`((?:node|workers|platforms|jobfile)/\w+\.py)`", content):
+    for path in re.findall(r"`((?:node|workers|platforms|jobfile|control|coordinator|plan|jobdir)/\w+\.py)`", content):
         assert (ROOT / "curator_cluster" / path).exists(), path
 
 
@@ -126,7 +126,7 @@ def test_every_key_of_a_platforms_section_is_described():
 
 def test_the_marker_is_as_described():
     shown = json.loads(re.search(r"```json\n(.*?)```", manual("job-directory.md"), re.DOTALL)[1])
-    written = marker_of(Outcome("failed", 7, "the command exited with code 7."), "4711", "4711.0.0", "n1")
+    written = marker_of(Outcome(State.FAILED, 7, "the command exited with code 7."), "4711", "4711.0.0", "n1")
     assert shown == {**written, "finished": shown["finished"]}
 
 

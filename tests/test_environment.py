@@ -223,7 +223,7 @@ def test_an_interface_is_chosen_by_name_pattern_or_subnet(typed, address):
     [({"interface": "10.0.0/33"}, "not a subnet"), ({"ports": "9000"}, "such as"), ({"ports": "9-1"}, "low to high")],
 )
 def test_a_bad_subnet_or_range_is_refused(flags, words):
-    assert words in resolve(flags, {}).mistakes[0]
+    assert words in resolve(flags, {}).errors[0]
 
 
 def test_a_range_that_is_too_small_says_how_many_ports_it_takes(box):

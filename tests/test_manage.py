@@ -11,6 +11,8 @@ from harness import HOLDING, ROOT, kill_at_once, until
 
 from curator_cluster.cli import main
 from curator_cluster.cli.advice import advise
+from curator_cluster.jobdir.state import JobState, Sample
+from curator_cluster.records import from_json
 
 CONNECT = "import sys, curator_cluster; print(curator_cluster.connect(*sys.argv[1:]).submit(abs, -2).result())"
 
@@ -135,7 +137,7 @@ def test_a_job_that_never_started_has_a_status_and_a_report(box):
 
 
 def sample(time, usage, **dask):
-    return {"time": time, "usage": {"0": usage}, "dask": {"seen": 1, "spilled": 0, "nodes": {"0": dask}}}
+    return from_json(Sample, {"time": time, "usage": {"0": usage}, "dask": {"seen": 1, "nodes": {"0": dask}}})
 
 
 @pytest.mark.parametrize(
@@ -149,8 +151,8 @@ def sample(time, usage, **dask):
     ],
 )
 def test_advice_comes_only_where_the_figures_call_for_it(usage, dask, words):
-    facts = {"nodes": [{"rank": 0, "name": "n1", "cpus": 4, "memory_limit": 2**30}]}
-    advice = advise(facts, [sample(0, usage, **dask), sample(60, usage, **dask)])
+    account = from_json(JobState, {"nodes": [{"rank": 0, "name": "n1", "cpus": 4, "memory_limit": 2**30}]})
+    advice = advise(account, [sample(0, usage, **dask), sample(60, usage, **dask)])
     assert [tip[: len(start)] for tip, start in zip(advice, words, strict=True)] == words
 
 

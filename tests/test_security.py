@@ -12,6 +12,7 @@ import pytest
 from harness import HOLDING
 
 from curator_cluster.control import channel, credentials
+from curator_cluster.control.messages import StatusRequest
 
 STILL_WORKS = HOLDING + "    print('still', client.submit(abs, -5).result())"
 PROBE = """
@@ -76,7 +77,7 @@ def test_keys_are_private_under_any_umask_and_shown_nowhere(box):
     shown = [json.dumps([p.cmdline(), p.environ()]) for p in children]
     assert {host for host, _ in listening(box)} == {"127.0.0.1"}
     box.release()
-    shown += [job.exits(0).output, *(path.read_text() for path in box.job.rglob("*") if path.is_file())]
+    shown += [job.exits(0).output, *(path.read_text("latin-1") for path in box.job.rglob("*") if path.is_file())]
     assert not [text for text in shown if secret in text or private in text]
     assert not list(box.dir.rglob("key.pem"))
 
@@ -95,7 +96,7 @@ def test_noise_on_the_control_port_does_not_disturb_the_job(box):
             for wrap in (tls.wrap_socket, lambda plain: plain):
                 with contextlib.suppress(OSError), wrap(socket.create_connection(tuple(state["control"]))) as stream:
                     stream.sendall(noise)
-        assert channel.ask(state, attempt / "key.pem", "status", timeout=60)["phase"] == "running"
+        assert channel.ask(tuple(state["control"]), attempt / "key.pem", StatusRequest(), 60)["phase"] == "running"
         box.release()
         job.exits(0).says("still 5")
     assert "Traceback" not in job.output

@@ -56,7 +56,7 @@ MACHINE = plan.Machine("127.0.0.1", resources.Grant(8, "test", 64 * GIB, "test")
 )
 def test_values_read_like_clean_ones(variable, typed, name, meant):
     settings = resolve({}, {variable: typed})
-    assert (getattr(settings, name), settings.mistakes) == (meant, ())
+    assert (getattr(settings, name), settings.errors) == (meant, ())
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_values_read_like_clean_ones(variable, typed, name, meant):
     ids=lambda value: value[:20],
 )
 def test_a_doubtful_value_is_refused_with_its_cause(variable, typed, words):
-    (mistake,) = resolve({}, {variable: typed}).mistakes
+    (mistake,) = resolve({}, {variable: typed}).errors
     assert mistake.startswith(f"{variable}='{typed[:50]}")
     assert words in mistake
 
@@ -96,7 +96,7 @@ NEARLY_VALID = st.text("0123456789.,:%-+e GiBkmshd'\"\r\n[](){}\u0663\u00b2", ma
 @given(st.sampled_from(list(SETTINGS)), NEARLY_VALID)
 def test_any_text_gives_a_value_or_one_mistake(name, typed):
     settings = resolve({name: typed}, {})
-    assert len(settings.mistakes) + len(settings.origins) <= 1
+    assert len(settings.errors) + len(settings.origins) <= 1
 
 
 @given(
@@ -225,7 +225,7 @@ def test_damaged_platform_variables_are_refused_or_make_sense(name, typed):
 
 def test_by_default_each_cpu_gets_a_worker_and_rank_0_keeps_room():
     first, second = (plan.make(resolve({}, {}), dataclasses.replace(HERE, rank=r, size=2), MACHINE) for r in (0, 1))
-    assert (second.workers, second.memory_limit, second.warnings) == (8, 8 * GIB, ())
+    assert (second.workers, second.memory_limit, second.warnings) == (8, 8 * GIB, {})
     assert first.memory_limit == pytest.approx(0.9 * 8 * GIB)
 
 
@@ -238,7 +238,7 @@ def test_by_default_each_cpu_gets_a_worker_and_rank_0_keeps_room():
     ],
 )
 def test_risky_settings_get_a_warning(flags, words):
-    (warning,) = plan.make(resolve(flags, {}), HERE, MACHINE).warnings
+    (warning,) = plan.make(resolve(flags, {}), HERE, MACHINE).warnings.values()
     assert words in warning
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from curator_cluster import plan, text
 from curator_cluster.api import status
+from curator_cluster.api.status import Condition
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import INSIDE, Attempt, Job
 from curator_cluster.plan import environment
@@ -21,11 +22,11 @@ from curator_cluster.platforms import base
 if TYPE_CHECKING:
     from distributed import Client
 
-PATIENCE = 3600
+WAIT_TIMEOUT = 3600
 APPEARS_WITHIN = 5  # seconds: a job that was started a moment ago has not made its directory yet
 
 
-def ready(name: str | None, timeout: float = PATIENCE) -> tuple[Job, Attempt, str]:
+def ready(name: str | None, timeout: float = WAIT_TIMEOUT) -> tuple[Job, Attempt, str]:
     """Wait until the job's cluster is up. The last item is its scheduler's address."""
     began, shown = time.monotonic(), ""
     for _ in base.ticks(longest=3):
@@ -36,23 +37,25 @@ def ready(name: str | None, timeout: float = PATIENCE) -> tuple[Job, Attempt, st
             if name and os.sep in name and waited < min(timeout, APPEARS_WITHIN):
                 continue
             raise
-        view, title = status.look(job), f"job {job.directory.name}"
-        if view.outcome or view.state == "stopping":
-            raise Problem(f"{title} has ended: {view.state}" + f": {view.reason}" * bool(view.reason))
-        if job.record.get("platform") in ("vertex", "skypilot") or view.facts.get("mode", "dask") != "dask":
+        view, title = status.read_status(job), f"job {job.directory.name}"
+        if view.outcome or view.state is Condition.STOPPING:
+            raise Problem(f"{title} has ended: {view}")
+        if job.record.get("platform") in ("vertex", "skypilot") or view.account.mode != "dask":
             raise BadInput(f"{title} has no Dask cluster that can be reached from here.")
-        if (attempt := job.attempt()) and view.state == "running":
+        attempt, address = job.attempt(), view.account.scheduler
+        if attempt and address and view.state is Condition.RUNNING:
             break
-        now = f"{title} is {view.state}" + f": {view.reason}" * bool(view.reason)
+        now = f"{title} is {view}"
         if waited > timeout:
             raise Problem(f"after {text.duration(timeout)}, {now}.")
         if now != shown:
-            text.say(shown := now)
-    assert attempt
-    if view.facts["scheduler"].startswith("tls://") and not os.access(attempt.key, os.R_OK):
+            text.say(now)
+            shown = now
+    assert attempt and address
+    if address.startswith("tls://") and not os.access(attempt.key, os.R_OK):
         why = "belongs to another user" if attempt.key.exists() else "keeps its key only on its nodes"
         raise BadInput(f"{title} {why}, so its cluster cannot be joined from here.")
-    return job, attempt, view.facts["scheduler"]
+    return job, attempt, address
 
 
 def connect(name: str | None, timeout: float) -> Client:
@@ -80,7 +83,7 @@ def _client(attempt: Attempt, address: str) -> Client:
 def _variables(job: Job, attempt: Attempt, address: str) -> dict[str, str]:
     own = attempt.scheduler_file
     added = environment.for_client(address, own, attempt.key)
-    added |= environment.for_dashboard(job.state().get("dashboard"))
+    added |= environment.for_dashboard(job.state().dashboard)
     if not own.exists():  # the job runs on other machines, and only its logs are here
         del added["SCHEDULER_FILE"]
     return environment.noting(added, added)

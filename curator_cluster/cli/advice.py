@@ -6,35 +6,36 @@ import statistics
 from collections.abc import Sequence
 
 from curator_cluster import text
-from curator_cluster.files import Json
-from curator_cluster.jobdir import summary
+from curator_cluster.control.reports import NoteKind
+from curator_cluster.jobdir.state import JobState, Sample
 
 LONG_ENOUGH = 20  # seconds; a shorter job is mostly start-up, and its averages mean nothing
 
 
-def advise(facts: Json, samples: Sequence[Json]) -> list[str]:
-    nodes = {str(node["rank"]): node for node in facts.get("nodes", ())}
-    dask = [(rank, s) for sample in samples for rank, s in sample["dask"].get("nodes", {}).items() if rank in nodes]
-    usage = [(rank, used) for sample in samples for rank, used in sample["usage"].items() if rank in nodes]
+def advise(account: JobState, samples: Sequence[Sample]) -> list[str]:
+    nodes = {str(node.rank): node for node in account.nodes or []}
+    dask = [sample.dask for sample in samples if sample.dask]
+    fills = [(seen.fullest or 0, rank) for sample in dask for rank, seen in sample.nodes.items() if rank in nodes]
+    usage = [(nodes[rank], used) for sample in samples for rank, used in sample.usage.items() if rank in nodes]
     advice = []
 
-    killed = summary.memory_kills(facts)
-    fullest, rank = max(((seen.get("fullest", 0), rank) for rank, seen in dask), default=(0, ""))
+    killed = account.count(NoteKind.MEMORY_KILL)
+    fullest, rank = max(fills, default=(0, ""))
     cure = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
     if killed:
         advice.append(f"Workers were restarted {text.count(killed, 'time')} for passing their memory limit. {cure}")
     elif fullest >= 80:
-        limit = text.size(nodes[rank]["memory_limit"])
-        advice.append(f"A worker on {nodes[rank]['name']} reached {fullest}% of its memory limit of {limit}. {cure}")
-    if (spilled := max((sample["dask"].get("spilled", 0) for sample in samples), default=0)) > 2**28:
+        limit = text.size(nodes[rank].memory_limit)
+        advice.append(f"A worker on {nodes[rank].name} reached {fullest}% of its memory limit of {limit}. {cure}")
+    if (spilled := max((sample.spilled for sample in dask), default=0)) > 2**28:
         advice.append(
             f"Up to {text.size(spilled)} was spilled to disk. More memory, or a faster --scratch-dir, would help."
         )
-    if samples and samples[-1]["dask"] and not samples[-1]["dask"]["seen"] and facts.get("scheduler"):
+    if dask and not dask[-1].seen and account.scheduler:
         advice.append("The scheduler never ran a task. If the script made its own cluster, use Client() instead.")
-    elif samples and samples[-1]["time"] - samples[0]["time"] >= LONG_ENOUGH and usage:
-        gpus = [used["gpu_busy"] for _, used in usage if "gpu_busy" in used]
-        cpus = statistics.mean(used["cpus"] / nodes[rank]["cpus"] for rank, used in usage)
+    elif usage and samples[-1].time - samples[0].time >= LONG_ENOUGH:
+        gpus = [used.gpu_busy for _, used in usage if used.gpu_busy is not None]
+        cpus = statistics.mean(used.cpus / node.cpus for node, used in usage)
         if gpus and statistics.mean(gpus) < 20:
             advice.append(
                 f"The GPUs were mostly idle ({statistics.mean(gpus):.0f}% busy on average). Check that the script "

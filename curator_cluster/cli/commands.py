@@ -91,7 +91,7 @@ def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
     plan.check(chosen, place)
     made = plan.make(chosen, place, plan.survey(chosen, place, {**environ, **(chosen.env or {})}))
     click.echo(text.table([("setting", "value", "from"), *plan.rows(chosen, place, Layout.of(chosen, place), made)]))
-    for warning in (*place.warnings, *chosen.doubts, *made.warnings):
+    for warning in (*place.warnings, *chosen.warnings, *made.warnings.values()):
         text.say(f"warning: {warning}")
     return 0
 
@@ -141,9 +141,10 @@ def status(job: str | None, as_json: bool, watch: bool) -> None:
     Example:
       curator-cluster status 4711 --watch
     """
-    from curator_cluster.api import status as showing
+    from curator_cluster.api.status import locate
+    from curator_cluster.cli import status as showing
 
-    showing.show(showing.locate(job, os.environ), as_json=as_json, watch=watch)
+    showing.show(locate(job, os.environ), as_json=as_json, watch=watch)
 
 
 @main.command("list")
@@ -155,7 +156,7 @@ def list_jobs(as_json: bool) -> None:
     Example:
       BASE_JOB_DIR=/scratch/jobs curator-cluster list
     """
-    from curator_cluster.api import status as showing
+    from curator_cluster.cli import status as showing
 
     showing.show_all(os.environ, as_json=as_json)
 
@@ -187,10 +188,10 @@ def stop(job: str | None) -> None:
     Example:
       curator-cluster stop 4711
     """
-    from curator_cluster.api import status as showing
+    from curator_cluster.api.status import locate
     from curator_cluster.cli import stop as stopping
 
-    stopping.stop(showing.locate(job, os.environ))
+    stopping.stop(locate(job, os.environ))
 
 
 @main.command()

@@ -106,7 +106,7 @@ def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
     def given() -> Iterator[str]:
         plan.check(chosen, place)
         yield ", ".join(chosen.origins.values()) or "all are at their defaults"
-        yield from chosen.doubts
+        yield from chosen.warnings
 
     def interfaces() -> Iterator[str]:
         address = network.own_address(chosen, place)
@@ -120,10 +120,10 @@ def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
         free = Disk.under(spill).free
         scratch.remove()
         yield f"jobs in {layout.job_dir.parent}; scratch in {spill.parent}, with {text.size(free)} free"
-        yield from warnings
+        yield from warnings.values()
 
     def workers() -> Iterator[str]:
-        valid = dataclasses.replace(chosen, mistakes=(), interface=None)  # those have been reported
+        valid = dataclasses.replace(chosen, errors=(), interface=None)  # those have been reported
         made = plan.make(valid, place, plan.survey(valid, place, os.environ))
         limit = resources.raise_open_files()
         if limit < 64 + FILES_PER_WORKER * made.workers:
@@ -131,7 +131,7 @@ def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
         pools = "".join(f"; GPU {p.gpu.id} ({p.gpu.name}) gets a pool of {text.size(p.size)}" for p in made.pools)
         each = f" with {text.size(made.memory_limit)} each" if made.memory_limit else ""
         yield f"{made.workers} on {made.device} ({made.device_why}){each}{pools}; {limit} open files allowed"
-        yield from made.warnings
+        yield from made.warnings.values()
         if chosen.script_path and not os.path.isfile(chosen.script_path):
             yield f"{chosen.named('script_path')}={chosen.script_path!r} does not exist here."
 

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from curator_cluster import text
 from curator_cluster.api import status
+from curator_cluster.api.status import Condition
 from curator_cluster.errors import BadInput, Problem, suggestion
 from curator_cluster.jobdir.job import Job
 
 ROLES = ("output", "scheduler", "worker", "rank", "setup", "jupyter")
-UNKNOWN_PATIENCE = 300  # seconds that a platform may be out of reach
+UNKNOWN_TIMEOUT = 300  # seconds that a platform may be out of reach
 SLOWEST_POLL = 10  # seconds between questions to a platform, whose controller the whole site shares
 
 
@@ -29,8 +30,8 @@ class Log:
 
 def of(job: Job) -> list[Log]:
     state = job.state()
-    node_of = {rank: node["rank"] for node in state.get("nodes", ()) for rank in node.get("ranks", ())}
-    scheduler = Log(job.log_dir / state.get("scheduler_log", "scheduler.log"), "scheduler", 0)
+    node_of = {rank: node.rank for node in state.nodes or [] for rank in node.ranks or []}
+    scheduler = Log(job.log_dir / state.scheduler_log, "scheduler", 0)
     numbered = []
     for path in job.log_dir.glob("*_*.log"):
         role, _, number = path.stem.removesuffix("-0").partition("_")
@@ -57,7 +58,8 @@ class Printer:
                 file.seek(self._offsets.get(path, 0))
                 for line in file if self.lines is None else deque(file, self.lines):
                     if self.headings and path != self._last:
-                        sys.stdout.buffer.write(b"\n" * bool(self._last) + f"==> {path.name} <==\n".encode())
+                        gap = "\n" if self._last else ""
+                        sys.stdout.buffer.write(f"{gap}==> {path.name} <==\n".encode())
                     self._last = path
                     sys.stdout.buffer.write(line)
                 self._offsets[path] = file.tell()
@@ -65,40 +67,41 @@ class Printer:
         sys.stdout.flush()
 
 
-def follow_until_end(job: Job, printer: Printer, wanted: Callable[[Log], bool]) -> status.View:
+def follow_until_end(job: Job, printer: Printer, wanted: Callable[[Log], bool]) -> status.JobStatus:
     """Files are read often. The platform is asked ever more rarely, but at once when the marker appears."""
     heard = time.monotonic()
     ask_at, pause, shown, marked = 0.0, 0.3, "", False
     while True:
-        if marked != (marked := bool(job.marker())):
-            ask_at, pause = 0, 0.3
+        if bool(job.marker()) != marked:
+            ask_at, pause, marked = 0, 0.3, not marked
         if time.monotonic() >= ask_at:
-            view = status.look(job)
+            view = status.read_status(job)
             pause = min(pause * 1.2, 2 if job.record.get("platform") == "ssh" else SLOWEST_POLL)
             ask_at = time.monotonic() + pause
         printer.catch_up(log.path for log in of(job) if wanted(log))
         if view.settled:
             return view
-        now = f"{view.state}: {view.reason}" if view.state in ("queued", "unknown") else ""
+        now = str(view) if view.state in (Condition.QUEUED, Condition.UNKNOWN) else ""
         if now and now != shown:
             text.say(f"job {job.record.get('id', job.directory.name)} is {now}")
         shown = now
-        if view.state != "unknown":
+        if view.state is not Condition.UNKNOWN:
             heard = time.monotonic()
-        elif time.monotonic() - heard > UNKNOWN_PATIENCE:
+        elif time.monotonic() - heard > UNKNOWN_TIMEOUT:
             raise Problem(f"cannot tell how job {job.directory.name} stands: {view.reason}")
         time.sleep(0.2)
 
 
 def show(job: Job, *, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
-    status.standing(job)  # fetches what lies on other machines
+    status.ask_platform(job)  # fetches what lies on other machines
     role = role and role.strip().lower().removesuffix("s")
     if role and role not in ROLES:
         raise BadInput(f"there is no role {role!r}: {suggestion(role, ROLES)}")
-    names = {described["name"].lower(): described["rank"] for described in job.state().get("nodes", ())}
+    names = {described.name.lower(): described.rank for described in job.state().nodes or []}
     if node and not node.isdecimal() and node.lower() not in names:
-        raise BadInput(f"the job has no node {node!r}: use a number{' or one of ' * bool(names)}{text.some(names)}.")
-    rank = None if node is None else names[node.lower()] if node.lower() in names else int(node)
+        known = f" or one of {text.some(names)}" if names else ""
+        raise BadInput(f"the job has no node {node!r}: use a number{known}.")
+    rank = int(names.get(node.lower(), node)) if node else None
 
     def wanted(log: Log) -> bool:
         return role in (None, log.role) and rank in (None, log.node)

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from curator_cluster import files, text
+from curator_cluster import files, records, text
 from curator_cluster.api import status
 from curator_cluster.cli import advice, charts
+from curator_cluster.cli.status import as_dict
 from curator_cluster.errors import Problem
-from curator_cluster.files import Json
 from curator_cluster.jobdir import summary
 from curator_cluster.jobdir.job import Job, absolute
+from curator_cluster.jobdir.state import JobState, Sample
 
 STYLE = """
 body{font:15px/1.45 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:980px;margin:2em auto;padding:0 1em}
@@ -43,9 +44,9 @@ PLOTS: tuple[Plot, ...] = (
 
 
 def write(job: Job) -> Path:
-    view = status.look(job)
-    remote = job.record.get("platform") in status.REMOTE or "profiles_dir" not in view.facts
-    folder = job.directory / "profiles" if remote else absolute(str(job.log_dir / view.facts["profiles_dir"]))
+    view = status.read_status(job)
+    remote = job.record.get("platform") in status.REMOTE or not view.account.profiles_dir
+    folder = job.directory / "profiles" if remote else absolute(str(job.log_dir / view.account.profiles_dir))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         files.publish(folder / "report.html", page(job, view, _samples(job)).encode(errors="replace"))
@@ -54,45 +55,47 @@ def write(job: Job) -> Path:
     return folder / "report.html"
 
 
-def _samples(job: Job) -> list[Json]:
+def _samples(job: Job) -> list[Sample]:
     samples = []
     if (attempt := job.attempt()) and attempt.samples.exists():
         for line in attempt.samples.read_bytes().splitlines():
             with contextlib.suppress(ValueError):  # a killed job may have written half a line
-                samples.append(json.loads(line))
+                samples.append(records.from_json(Sample, json.loads(line)))
     return samples
 
 
-def page(job: Job, view: status.View, samples: Sequence[Json]) -> str:
-    info, facts = status.as_dict(job, view), view.facts
-    began = facts.get("started") or job.created()
-    lasted = (info["finished"] or facts.get("updated") or time.time()) - began
+def page(job: Job, view: status.JobStatus, samples: Sequence[Sample]) -> str:
+    info, account = as_dict(job, view), view.account
+    began = account.started or job.created()
+    lasted = (info["finished"] or account.updated or time.time()) - began
     meta = [info["platform"], time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(began)), text.duration(max(0, lasted))]
     meta += [text.count(len(info["nodes"]), "node")] if info["nodes"] else []
     meta += ["{done} tasks done, {erred} erred".format(**info["tasks"])] if info["tasks"] else []
     code = "" if info["exit_code"] is None else f", exit code {info['exit_code']}"
     detail = f"<pre>{escape(view.outcome.detail)}</pre>" if view.outcome and view.outcome.detail else ""
 
-    events = sorted(
-        [(began, "rank 0 started"), *map(tuple, facts.get("timeline", [])), *map(tuple, facts.get("notes", []))]
-    )
-    rows = facts.get("settings", [])
-    given = [row for row in rows if row[2] != "default"]
-    header = ("setting", "value", "from")
-    described = summary.rows(facts.get("nodes", []))
-    versions = next(
-        (node["versions"] for node in info["nodes"] if "versions" in node), {"curator-cluster": facts.get("version")}
-    )
+    events = sorted([(began, "rank 0 started"), *account.timeline, *account.notes])
     sections = {
-        "Advice": "".join(f"<p>{escape(tip)}</p>" for tip in advice.advise(facts, samples)),
-        "Use of each node": _plots(facts, samples, began),
-        "Timeline": facts
-        and _table(("after", "event"), [(text.duration(max(0, at - began)), what) for at, what in events]),
-        "Nodes": described[1:] and _table(described[0], described[1:]),
-        "Settings": rows
-        and f"{_table(header, given)}<details><summary>All settings</summary>{_table(header, rows)}</details>",
-        "Versions": facts and _table(versions, [versions.values()]),
+        "Advice": "".join(f"<p>{escape(tip)}</p>" for tip in advice.advise(account, samples)),
+        "Use of each node": _plots(account, samples, began),
     }
+    if account.phase:
+        timeline = [(text.duration(max(0, at - began)), what) for at, what in events]
+        dropped = sum((account.note_counts or {}).values()) - len(account.notes)
+        earlier = f"<p>{text.count(dropped, 'earlier event')} not kept.</p>" if dropped > 0 else ""
+        sections["Timeline"] = earlier + _table(("after", "event"), timeline)
+    if account.nodes:
+        columns, *rows = summary.rows(account.nodes)
+        sections["Nodes"] = _table(columns, rows)
+    if account.settings:
+        header = ("setting", "value", "from")
+        given = _table(header, [row for row in account.settings if row[2] != "default"])
+        sections["Settings"] = (
+            f"{given}<details><summary>All settings</summary>{_table(header, account.settings)}</details>"
+        )
+    if account.phase:
+        versions = (account.nodes[0].versions if account.nodes else None) or {"curator-cluster": account.version}
+        sections["Versions"] = _table(versions, [versions.values()])
     title = escape(f"Job {info['job_id']}")
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -106,16 +109,20 @@ def page(job: Job, view: status.View, samples: Sequence[Json]) -> str:
     )
 
 
-def _plots(facts: Json, samples: Sequence[Json], began: float) -> str:
+def _reading(sample: Sample, source: str, key: str, rank: int) -> float | None:
+    if source == "usage":
+        return getattr(sample.usage.get(str(rank)), key, None)
+    return getattr(sample.dask.nodes.get(str(rank)), key, None) if sample.dask else None
+
+
+def _plots(account: JobState, samples: Sequence[Sample], began: float) -> str:
     figures = []
     for title, source, key, label, least_top in PLOTS:
         series = {}
-        for node in facts.get("nodes", ()):
-            readings = (
-                (s["time"] - began, s[source].get("nodes", s[source]).get(str(node["rank"]), {})) for s in samples
-            )
-            name = node["name"] if node["name"] not in series else f"{node['name']} ({node['rank']})"
-            series[name] = [(at, reading[key]) for at, reading in readings if key in reading]
+        for node in account.nodes or []:
+            readings = [(sample.time - began, _reading(sample, source, key, node.rank)) for sample in samples]
+            name = node.name if node.name not in series else f"{node.name} ({node.rank})"
+            series[name] = [(at, reading) for at, reading in readings if reading is not None]
         figures.append(charts.chart(title, series, label, least_top))
     return f'<div class="charts">{"".join(figures)}</div>' if any(figures) else ""
 

@@ -8,44 +8,49 @@ import time
 
 from curator_cluster import platforms, text
 from curator_cluster.api import status
+from curator_cluster.api.status import Condition
 from curator_cluster.control import channel
+from curator_cluster.control.messages import StopRequest
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import Job
 from curator_cluster.platforms import base
 
-PATIENCE = 300
+WAIT_TIMEOUT = 300
 
 
 def stop(job: Job) -> None:
-    view = status.look(job)
+    view = status.read_status(job)
     if view.outcome:
         text.say(f"job {job.directory.name} has already ended: {view.state}: {view.reason}")
         return
     _request(job, view)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_TIMEOUT
     for _ in base.ticks(lambda: time.monotonic() < deadline, 3):
-        if (view := status.look(job)).settled:
+        if (view := status.read_status(job)).settled:
             break
     if not view.outcome:
-        after = text.duration(PATIENCE)
+        after = text.duration(WAIT_TIMEOUT)
         raise Problem(f"job {job.directory.name} was asked to stop, but is still {view.state} after {after}.")
     text.say(f"job {job.directory.name} has ended: {view.state}: {view.reason}")
 
 
-def _request(job: Job, view: status.View) -> None:
+def _request(job: Job, view: status.JobStatus) -> None:
     """Rank 0 itself if it can be reached; else the platform; else the marker, which rank 0 watches."""
     attempt, record = job.attempt(), job.record
-    started = view.state != "queued" and record.get("platform") not in status.REMOTE
-    if attempt and started:
+    control = view.account.control
+    is_reachable = view.state is not Condition.QUEUED and record.get("platform") not in status.REMOTE
+    if attempt and is_reachable:
         if attempt.key.exists() and not os.access(attempt.key, os.R_OK):
             raise BadInput(f"job {job.directory.name} belongs to another user, and only its owner can stop it.")
-        with contextlib.suppress(OSError, KeyError):
-            channel.ask(view.facts, attempt.key, "stop")
-            return
-    if record.get("id") and not (attempt and started and record["platform"] == "local" and "control" in view.facts):
+        with contextlib.suppress(OSError):
+            if control:
+                channel.ask(control, attempt.key, StopRequest())
+                return
+    watches_marker = attempt and is_reachable and control and record.get("platform") == "local"
+    if record.get("id") and not watches_marker:
         platforms.named(record["platform"]).cancel(job)
-    elif attempt and started:
-        marker = job.log_dir / view.facts.get("done_marker", "done.txt")
+    elif attempt and is_reachable:
+        marker = job.log_dir / view.account.done_marker
         try:
             marker.touch()
         except OSError as error:

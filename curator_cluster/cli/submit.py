@@ -60,8 +60,8 @@ def plan_job(spec: JobFile, names: Sequence[str]) -> tuple[Job, list[Request]]:
     """Every platform's request is made first, so that a mistake shows now and not after an hour's queue."""
     environ = environment.outside_any_job(os.environ)
     own = settings.resolve(spec.cluster, {**environ, **spec.envs})
-    if own.mistakes:
-        raise BadInput(" ".join(own.mistakes))
+    if own.errors:
+        raise BadInput(" ".join(own.errors))
     on_cloud = bool(set(names) & set(CAN_FAIL_OVER))  # there, cluster.job_dir is a path on the nodes
     parent = settings.resolve({}, environ).base_job_dir if on_cloud else own.base_job_dir
     fresh = absolute(parent) / f"{spec.slug}-{new_id()}"
@@ -106,7 +106,7 @@ def submit(spec: JobFile, on: str | None, *, dry_run: bool, wait: bool) -> int:
 
 def _open(job: Job) -> None:
     """A directory that the file names may hold an earlier job, whose files must not pass for this one's."""
-    if job.exists() and not status.look(job).outcome:
+    if job.exists() and not status.read_status(job).outcome:
         raise BadInput(f"a job is still using {job.directory}: stop it, or choose another job_dir.")
     try:
         if job.exists():

@@ -1,12 +1,16 @@
-"""JSON lines over a stream: between nodes, between a node and its helpers, and from the commands."""
+"""JSON lines over a stream: between nodes, between a node and its Dask processes, and from the commands."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import socket
+import typing
 from pathlib import Path
+from typing import Any
 
+from curator_cluster import records
 from curator_cluster.control import credentials
 from curator_cluster.files import Json
 
@@ -16,24 +20,27 @@ LONGEST_LINE = 2**22
 class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
-        self.missed = 0  # pings that went by with nothing heard
 
     @classmethod
     async def over(cls, connected: socket.socket) -> Link:
         return cls(*await asyncio.open_connection(sock=connected, limit=LONGEST_LINE))
 
-    def send(self, op: str, **fields: object) -> None:
-        if not self.writer.is_closing():
-            self.writer.write(encode(op, **fields))
+    def send(self, message: object) -> None:
+        self.write(pack(message))
 
-    async def receive(self) -> Json | None:
-        """The next message, or None once the other side is gone or talks nonsense."""
+    def write(self, line: bytes) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(line)
+
+    async def receive(self, kinds: Any) -> Any:
+        """The next message of `kinds`, a class or a union. None once the other side is gone or talks nonsense."""
         try:
-            message = json.loads(await self.reader.readline())
+            message = None
+            while message is None:
+                message = unpack(await self.reader.readline(), kinds)
         except (OSError, ValueError, RecursionError):
             return None
-        self.missed = 0
-        return message if isinstance(message, dict) and "op" in message else None
+        return message
 
     def close(self) -> None:
         self.writer.close()
@@ -42,16 +49,37 @@ class Link:
         self.writer.transport.abort()
 
 
-def encode(op: str, **fields: object) -> bytes:
+def encode(op: str, /, **fields: object) -> bytes:
     return json.dumps({"op": op, **fields}).encode() + b"\n"
 
 
-def ask(state: Json, key_file: Path, op: str, timeout: float = 3) -> Json:
-    """Put one request to the rank 0 that `state` describes. Raises OSError if it does not answer."""
+def pack(message: object) -> bytes:
+    return encode(_op(type(message)), **records.to_json(message))
+
+
+def unpack(line: bytes, kinds: Any) -> Any:
+    """None for a message of another kind, as a later release may send. Raises ValueError for a damaged one."""
+    content = json.loads(line)
+    if not isinstance(content, dict) or not isinstance(content.get("op"), str):
+        raise ValueError("not a message")
+    kind = _by_op(kinds).get(content["op"])
+    return records.from_json(kind, content) if kind else None
+
+
+def _op(kind: type) -> str:
+    return str(getattr(kind, "OP", kind.__name__.lower()))
+
+
+@functools.cache
+def _by_op(kinds: Any) -> dict[str, type]:
+    return {_op(kind): kind for kind in typing.get_args(kinds) or [kinds]}
+
+
+def ask(address: tuple[str, int], key_file: Path, request: object, timeout: float = 3) -> Json:
+    """Put one request to a job's rank 0. Raises OSError if it does not answer."""
     tls = credentials.context(key_file, server=False)
-    host, port = state["control"]
-    with socket.create_connection((host, port), timeout) as plain, tls.wrap_socket(plain) as stream:
-        stream.sendall(encode(op))
+    with socket.create_connection(address, timeout) as plain, tls.wrap_socket(plain) as stream:
+        stream.sendall(pack(request))
         with stream.makefile("rb") as lines:
             line = lines.readline()
     if not line.endswith(b"\n"):

@@ -1,57 +1,65 @@
-"""Judges the scheduler's samples: is the cluster stuck, or idle? Time is counted in ticks of a second."""
+"""Judges the scheduler's samples: is the cluster stuck, or idle?"""
 
 from __future__ import annotations
 
-import time
-
 from curator_cluster import text
+from curator_cluster.control.reports import DaskSample
 from curator_cluster.errors import Outcome, cluster_failed
-from curator_cluster.files import Json
 from curator_cluster.settings import Settings
 
-SCHEDULER_PATIENCE = 10  # times the stall timeout: a large graph can block the scheduler for minutes
+SCHEDULER_TIMEOUT = 10  # times the stall timeout: a large graph can block the scheduler for minutes
+FRESH = 2.5  # seconds. Samples come each second, and an older one says nothing about now.
 
 
 class Health:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.sample: Json = {}
+        self.sample: DaskSample | None = None
         self.last_progress: float | None = None
-        self.idle = 0
-        self._stalled = self._unheard = 0
+        self._idle = self._stalled = self._unheard = 0.0
 
-    def sampled(self, sample: Json) -> None:
-        before, self.sample, self._unheard = self.sample, sample, 0
-        if sample["done"] != before.get("done", 0):
-            self.last_progress, self._stalled, self.idle = time.time(), 0, 0
-        if sample["spilled"] != before.get("spilled", 0):  # paused workers that still spill may recover
+    @property
+    def idle(self) -> float:
+        """Only time between two idle samples counts: a scheduler that sends none is at work."""
+        return self._idle if self._unheard <= FRESH else 0
+
+    def sampled(self, sample: DaskSample | None, now: float) -> None:
+        before, gap = self.sample or DaskSample(), self._unheard
+        self.sample, self._unheard = sample, 0
+        if sample is None:
+            self._idle = 0
+            return
+        has_progressed = sample.done != before.done
+        if has_progressed:
+            self.last_progress = now
+        if has_progressed or sample.spilled != before.spilled:  # paused workers that still spill may recover
             self._stalled = 0
+        is_working = has_progressed or sample.waiting or sample.running or (sample.busy and not sample.closed)
+        self._idle = 0 if is_working or gap > FRESH else self._idle + gap
 
-    def tick(self) -> Outcome | None:
+    def tick(self, seconds: float) -> Outcome | None:
         sample, limit = self.sample, self.settings.stall_timeout
         if not sample:
             return None
-        self._unheard += 1
-        pending = sample["waiting"] + sample["running"]
-        self.idle = 0 if pending else self.idle + 1
-        if sample["closed"]:
+        self._unheard += seconds
+        if sample.closed:
             return None
-        if self._unheard > max(SCHEDULER_PATIENCE * limit, 10):
+        if self._unheard > max(SCHEDULER_TIMEOUT * limit, 10):
             return cluster_failed(
                 f"the scheduler has not answered for {text.duration(self._unheard)}: submit smaller graphs, "
                 f"or raise {self.settings.named('stall_timeout')}."
             )
-        if self._unheard > 2:  # an old sample says nothing about now
+        if self._unheard > FRESH:
             return None
-        gone = not sample["workers"] and (pending or sample["clients"])
-        paused = sample["workers"] and sample["paused"] == sample["workers"] and pending
-        self._stalled = self._stalled + 1 if gone or paused else 0
+        # With nothing waiting, a script may well do without workers.
+        is_stuck = (sample.waiting or sample.running) and sample.paused == sample.workers
+        self._stalled = self._stalled + seconds if is_stuck else 0
         if self._stalled <= limit:
             return None
         waited = f"{text.duration(limit)} ({self.settings.named('stall_timeout')})"
-        if gone:
+        if not sample.workers:
             return cluster_failed(f"all workers have been gone for {waited}: see the worker logs for why.")
         return cluster_failed(
             f"all workers have been paused for {waited}, with their memory near its limit of "
-            f"{text.size(sample['memory_limit'])}: use smaller partitions, fewer workers or more memory."
+            f"{text.size(sample.memory_limit)}: use smaller partitions, fewer workers or more memory."
         )

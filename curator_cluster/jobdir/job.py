@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from curator_cluster import files, text
+from curator_cluster import files, records, text
 from curator_cluster.errors import BadInput, Outcome
 from curator_cluster.files import Json
+from curator_cluster.jobdir.state import JobRecord, JobState
 from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings, resolve
 
@@ -56,10 +57,23 @@ class Attempt:
     def client_preload(self) -> Path:
         return self.directory / "curator_cluster_preload.py"
 
-    def exited_early(self) -> set[int]:
-        """The ranks whose task ended while the job was starting, as the batch script's task epilog notes."""
-        names = os.listdir(self.directory) if files.is_listed(self.directory) else []
-        return {int(found[1]) for name in names if (found := re.fullmatch(r"exited_(\d+)", name))}
+    @property
+    def cut_short(self) -> Path:
+        return self.directory / "cut_short"
+
+    def exit_note(self, rank: int) -> Path:
+        """A node that ends while the job is starting leaves its outcome here. Slurm's epilog leaves it empty."""
+        return self.directory / f"exited_{rank}"
+
+    def exit_notes(self) -> dict[int, Outcome | None]:
+        names = []
+        with contextlib.suppress(OSError):
+            names = os.listdir(self.directory)
+        ranks = [int(found[1]) for name in names if (found := re.fullmatch(r"exited_(\d+)", name))]
+        return {rank: outcome_of(files.read_json(self.exit_note(rank))) for rank in ranks}
+
+    def read_state(self) -> JobState:
+        return records.from_json(JobState, files.read_json(self.state))
 
 
 @dataclass(frozen=True)
@@ -109,13 +123,16 @@ def absolute(path: str) -> Path:
 
 def marker_of(outcome: Outcome, job_id: str, attempt: str, writer: str) -> Json:
     origin = {"job_id": job_id, "attempt": attempt, "written_by": writer, "finished": time.time()}
-    return {"format": FORMAT, **dataclasses.asdict(outcome), **origin}
+    verdict = records.to_json(outcome)
+    del verdict["cause"]
+    return {"format": FORMAT, **verdict, **origin}
 
 
 def outcome_of(marker: Json) -> Outcome | None:
-    if not {"state", "exit_code", "reason"} <= marker.keys():
+    try:
+        return records.from_json(Outcome, marker)
+    except ValueError:
         return None
-    return Outcome(**{f.name: marker[f.name] for f in dataclasses.fields(Outcome) if f.name in marker})
 
 
 @dataclass(frozen=True)
@@ -126,11 +143,11 @@ class Job:
     pinned: Attempt | None = None
 
     @property
-    def record(self) -> Json:
+    def record(self) -> JobRecord:
         """What `submit` noted: the platform, and how to ask it about this job."""
-        return files.read_json(self.directory / "job.json")
+        return cast(JobRecord, files.read_json(self.directory / "job.json"))
 
-    def save(self, record: Json) -> None:
+    def save(self, record: JobRecord) -> None:
         files.publish_json(self.directory / "job.json", {"format": FORMAT, **self.record, **record})
 
     @property
@@ -154,9 +171,9 @@ class Job:
         started = {a: self._started(a) for a in attempts}
         return max(filter(started.__getitem__, attempts), key=started.__getitem__, default=None)
 
-    def state(self) -> Json:
+    def state(self) -> JobState:
         attempt = self.attempt()
-        return files.read_json(attempt.state) if attempt else {}
+        return attempt.read_state() if attempt else JobState()
 
     def marker(self) -> Json:
         attempt = self.attempt()
@@ -165,11 +182,11 @@ class Job:
 
     def ids(self) -> set[str]:
         state, record = self.state(), self.record
-        known = [state.get("job_id"), state.get("attempt"), *state.get("aliases", ()), record.get("id")]
+        known = [state.job_id, state.attempt, *state.aliases, record.get("id")]
         return {str(name) for name in (*known, record.get("name")) if name}
 
     def created(self) -> float:
-        return float(self.record.get("submitted") or self.state().get("started") or 0)
+        return float(self.record.get("submitted") or self.state().started or 0)
 
     def exists(self) -> bool:
         with contextlib.suppress(OSError):

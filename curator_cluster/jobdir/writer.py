@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import socket
@@ -12,29 +13,31 @@ import urllib.parse
 from importlib import resources
 from pathlib import Path
 
-from curator_cluster import files
-from curator_cluster.control import channel
+from curator_cluster import files, records
+from curator_cluster.control import channel, credentials
+from curator_cluster.control.messages import StatusRequest
+from curator_cluster.control.service_messages import SchedulerUp
 from curator_cluster.errors import BadInput, Outcome
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import FORMAT, Attempt, Job, Layout, marker_of, outcome_of
+from curator_cluster.jobdir.state import JobState
 from curator_cluster.machine.placement import Placement
 
 MARKER_ROOM = 16384
-FILE_PATIENCE = 30  # seconds that a hung file system may hold up the end
+PROBE_TIMEOUT = 2  # seconds for the owner of a scheduler file to show that it lives
 
 
-class Record:
-    def __init__(self, layout: Layout, place: Placement) -> None:
-        self.layout, self.place = layout, place
-        self.write_error = ""
+class AttemptWriter:
+    def __init__(self, layout: Layout, placement: Placement) -> None:
+        self.layout, self.placement = layout, placement
         self._lock = threading.Lock()
-        self._closed = False
-        self._markers = (layout.attempt.marker, layout.done_marker)
+        self._is_finished = False
+        self._has_marked = False  # we alone may correct the marker that we wrote
 
     def make_directories(self) -> None:
         layout = self.layout
         folders = [layout.log_dir]
-        if self.place.rank == 0:
+        if self.placement.rank == 0:
             folders += [layout.attempt.directory, layout.scheduler_file.parent, layout.scheduler_log.parent]
             folders += [layout.done_marker.parent]
         for folder in folders:
@@ -44,22 +47,28 @@ class Record:
                     raise PermissionError(13, "Permission denied")
             except OSError as error:
                 raise BadInput(
-                    f"{self.place.name} cannot write to {folder} ({error.strerror}): set JOB_DIR to a place "
+                    f"{self.placement.name} cannot write to {folder} ({error.strerror}): set JOB_DIR to a place "
                     "that you can write, and mount it if this is a container."
                 ) from None
 
     def begin(self) -> None:
         """Rank 0 clears what earlier attempts left, and claims disk space for the marker."""
+        with self._lock:
+            if not self._is_finished:  # a signal may end the job while the file system is slow
+                self._begin()
+
+    def _begin(self) -> None:
         layout = self.layout
+        markers = (layout.attempt.marker, layout.done_marker)
+        for path in (*markers, layout.attempt.state, layout.attempt.samples):
+            files.remove(path)  # each earlier attempt has its own copy of its marker
         for path in (layout.done_marker, layout.scheduler_file):
             if path.is_dir():
                 raise BadInput(f"{path} is a directory: DONE_MARKER and SCHEDULER_FILE name files.")
-        for path in (*self._markers, layout.attempt.state, layout.attempt.samples):
-            files.remove(path)  # each earlier attempt has its own copy of its marker
         if not self._scheduler_file_in_use():
             files.remove(layout.scheduler_file)
         try:
-            for marker in self._markers:
+            for marker in markers:
                 self._reserved(marker).write_bytes(b" " * MARKER_ROOM)
         except OSError as error:
             raise BadInput(f"cannot write to {marker.parent} ({error.strerror}): free space, or move it.") from None
@@ -69,18 +78,43 @@ class Record:
                 layout.job_dir.mkdir(parents=True, exist_ok=True)
                 Job(layout.job_dir).save({"log_dir": os.path.relpath(layout.log_dir, layout.job_dir)})
 
-    def publish_scheduler(self, identity: Json) -> Path:
+    def share_key(self, key: bytes, is_needed: bool) -> None:
+        """For the other nodes and for `connect`; but never where the file system ignores 0600."""
+        shared = self.layout.attempt.key
+        try:
+            with self._lock:
+                if self._is_finished:
+                    return
+                files.publish(shared, b"", mode=0o600)
+                if not shared.stat().st_mode & 0o077:
+                    files.publish(shared, key, mode=0o600)
+                    return
+        except OSError as error:
+            raise BadInput(f"cannot write {shared} ({error.strerror}): free space there, or move LOGDIR.") from None
+        files.remove(shared)
+        if is_needed:
+            raise BadInput(
+                f"{self.layout.log_dir} cannot keep the job's key private (it ignores mode 0600): move LOGDIR, "
+                f"or give all nodes one {credentials.SECRET_VARIABLE} ({credentials.HOW_TO_MAKE})."
+            )
+
+    def publish_scheduler(self, scheduler: SchedulerUp) -> Path:
         """Returns the file for the command: the attempt's own, if a live job holds the usual one."""
         layout = self.layout
-        content = {**identity, "job_dir": str(layout.job_dir), "attempt": self.place.attempt}
+        services = {"dashboard": scheduler.dashboard} if scheduler.dashboard else {}
+        identity = {"type": "Scheduler", "id": scheduler.id, "address": scheduler.address, "services": services}
+        content = {**identity, "workers": {}, "job_dir": str(layout.job_dir), "attempt": self.placement.attempt}
+        paths = [layout.attempt.scheduler_file]
+        if not self._scheduler_file_in_use():
+            paths.append(layout.scheduler_file)
         try:
-            files.publish_json(layout.attempt.scheduler_file, content)
-            if self._scheduler_file_in_use():
-                return layout.attempt.scheduler_file
-            files.publish_json(layout.scheduler_file, content)
+            with self._lock:
+                if not self._is_finished:
+                    for path in paths:
+                        files.publish_json(path, content)
         except OSError as error:
             raise BadInput(f"cannot write {layout.scheduler_file} ({error.strerror}): free space there.") from None
-        return layout.scheduler_file
+        return paths[-1]
 
     def publish_client_preload(self) -> bool:
         """It stays, because what the command has queued may inherit the variable that names it."""
@@ -90,65 +124,93 @@ class Record:
             return True
         return False
 
-    def update(self, state: Json, sample: Json | None = None) -> None:
-        """A failure here is kept for a warning: the job can go on without these files."""
+    def update(self, state: JobState, with_sample: bool) -> str:
+        """Returns what went wrong, if anything did: the job can go on without these files."""
+        content = {"format": FORMAT, **records.to_json(dataclasses.replace(state, updated=time.time()))}
         with self._lock:
-            if self._closed:
-                return
+            if self._is_finished:
+                return ""
             try:
-                files.publish_json(self.layout.attempt.state, {"format": FORMAT, **state, "updated": time.time()})
-                if sample:
+                files.publish_json(self.layout.attempt.state, content)
+                if with_sample:
                     with self.layout.attempt.samples.open("a") as file:
-                        file.write(json.dumps(sample) + "\n")
+                        file.write(json.dumps(content["sample"]) + "\n")
             except OSError as error:
-                self.write_error = f"cannot write to {self.layout.log_dir} ({error.strerror})"
+                return f"cannot write to {self.layout.log_dir} ({error.strerror})"
+        return ""
+
+    def leave_note(self, outcome: Outcome) -> None:
+        """Tell rank 0 why this node will not come."""
+        attempt = self.layout.attempt
+        with contextlib.suppress(OSError):
+            if not self.verdict():
+                attempt.directory.mkdir(parents=True, exist_ok=True)
+                files.publish_json(attempt.exit_note(self.placement.rank), records.to_json(outcome))
 
     def is_marked_by_hand(self) -> bool:
         path = self.layout.done_marker
-        if not files.is_listed(path):
-            return False
-        marker = files.read_json(path)
-        if marker.get("attempt") == self.place.attempt:  # from a node that lost us, though we live
-            for wrong in self._markers:
-                files.remove(wrong)
-        return "attempt" not in marker and path.exists()
+        return files.is_listed(path) and "attempt" not in files.read_json(path) and path.exists()
 
     def verdict(self) -> Outcome | None:
         """What this attempt's marker says, if it has one yet."""
         marker = self.layout.attempt.marker
         return outcome_of(files.read_json(marker)) if files.is_listed(marker) else None
 
-    def leader_is_writing(self) -> bool:
-        return time.time() - float(files.read_json(self.layout.attempt.state).get("updated", 0)) < 15
-
-    def mark(self, outcome: Outcome) -> str:
-        """Write the marker. Returns what went wrong, if anything did."""
-        content = marker_of(outcome, self.place.job_id, self.place.attempt, self.place.name)
-        trouble = ""
-        for path in self._markers:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                files.publish_json(path, content, reserved=self._reserved(path))
-            except OSError as error:
-                if path == self.layout.done_marker:
-                    trouble = f"cannot write the done marker {path} ({error.strerror})"
-        return trouble
-
-    def retire(self) -> None:
-        """Remove what only a live job should show: its keys and its scheduler's address."""
+    def verdict_of_another(self) -> Outcome | None:
+        """From a node that lost us. DONE_MARKER may be the only file that the nodes share."""
         with self._lock:
-            self._closed = True
-        attempt = self.layout.attempt
-        if self._is_ours(files.read_json(self.layout.scheduler_file)):
-            files.remove(self.layout.scheduler_file)
-        for path in (attempt.key, attempt.token, attempt.scheduler_file):
-            files.remove(path)
+            path = self.layout.done_marker
+            marker = files.read_json(path) if files.is_listed(path) else {}
+            is_anothers = marker.get("attempt") == self.placement.attempt and not self._has_marked
+            return outcome_of(marker) if is_anothers else None
+
+    def mark_early(self, outcome: Outcome) -> None:
+        with self._lock:
+            if not self._is_finished:
+                self._mark(outcome)
+
+    def finish(self, outcome: Outcome) -> tuple[Outcome, str]:
+        """Write the marker, unless another node was first. Returns the verdict that stands, and any trouble."""
+        with self._lock:
+            self._is_finished = True
+            # What only a live job should show goes first: its keys and its scheduler's address.
+            attempt = self.layout.attempt
+            if self._is_ours(files.read_json(self.layout.scheduler_file)):
+                files.remove(self.layout.scheduler_file)
+            for path in (attempt.key, attempt.token, attempt.scheduler_file):
+                files.remove(path)
+            if self.placement.rank == 0:  # they have been read, and must not mislead a run under the same name
+                for rank in attempt.exit_notes():
+                    files.remove(attempt.exit_note(rank))
+            return self._mark(outcome)
+
+    def _mark(self, outcome: Outcome) -> tuple[Outcome, str]:
+        own, shown = self.layout.attempt.marker, self.layout.done_marker
+        content = marker_of(outcome, self.placement.job_id, self.placement.attempt, self.placement.name)
+        # Two writers must not share the space that rank 0 has claimed.
+        reserved = {path: self._reserved(path) if self.placement.rank == 0 else None for path in (own, shown)}
+        try:
+            own.parent.mkdir(parents=True, exist_ok=True)
+            files.publish_json(own, content, reserved=reserved[own], exclusive=not self._has_marked)
+            self._has_marked = True
+        except FileExistsError:
+            first = files.read_json(own)
+            if standing := outcome_of(first):
+                outcome, content = standing, first
+        except OSError:
+            pass  # DONE_MARKER may lie elsewhere, and matters more
+        try:
+            shown.parent.mkdir(parents=True, exist_ok=True)
+            files.publish_json(shown, content, reserved=reserved[shown])
+        except OSError as error:
+            return outcome, f"cannot write the done marker {shown} ({error.strerror})"
+        return outcome, ""
 
     def _reserved(self, marker: Path) -> Path:
-        return marker.with_name(f".{marker.name}.{self.place.attempt}")
+        return marker.with_name(f".{marker.name}.{self.placement.attempt}")
 
     def _is_ours(self, scheduler_file: Json) -> bool:
-        return scheduler_file.get("attempt") == self.place.attempt
+        return scheduler_file.get("attempt") == self.placement.attempt
 
     def _scheduler_file_in_use(self) -> bool:
         """Whether it names a live scheduler: another job's, wherever that keeps its files, or a stock one."""
@@ -156,17 +218,17 @@ class Record:
         if not content or self._is_ours(content):
             return False
         name = Path(str(content.get("attempt"))).name
-        with contextlib.suppress(OSError, KeyError):
+        with contextlib.suppress(OSError):
             for log_dir in (self.layout.log_dir, Job(Path(str(content.get("job_dir")))).log_dir):
                 attempt = Attempt(log_dir / "attempts" / name)
-                if os.access(attempt.key, os.R_OK):
-                    return bool(channel.ask(files.read_json(attempt.state), attempt.key, "status", timeout=2))
+                if os.access(attempt.key, os.R_OK) and (control := attempt.read_state().control):
+                    return bool(channel.ask(control, attempt.key, StatusRequest(), PROBE_TIMEOUT))
                 if attempt.marker.exists():
                     return False
         # With no key to ask with, an open port has to do.
         with contextlib.suppress(OSError, ValueError):
             address = urllib.parse.urlsplit(str(content.get("address")))
             if address.hostname and address.port:
-                socket.create_connection((address.hostname, address.port), timeout=2).close()
+                socket.create_connection((address.hostname, address.port), PROBE_TIMEOUT).close()
                 return True
         return False

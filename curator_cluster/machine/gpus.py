@@ -65,7 +65,8 @@ def inspect(device: str) -> Gpu:
     _call("nvmlDeviceGetMemoryInfo", handle, memory)
     _call("nvmlDeviceGetCpuAffinity", handle, len(mask), mask)
     busy = use[0] if _call("nvmlDeviceGetUtilizationRates", handle, use) else None
-    cpus = tuple(64 * i + bit for i, word in enumerate(mask) if word for bit in range(64) if word >> bit & 1)
+    nearest = sum(word << (64 * index) for index, word in enumerate(mask))
+    cpus = tuple(cpu for cpu in range(nearest.bit_length()) if nearest >> cpu & 1)
     return Gpu(device, uuid.value.decode() or device, name.value.decode(), memory[0], memory[1], busy, cpus)
 
 

@@ -46,6 +46,7 @@ class Placement:
     size: int = 1
     name: str = field(default_factory=hostname)
     names: tuple[str, ...] = ()  # of all nodes by rank, where known
+    step: str = ""  # the Slurm step that we run in
     directory: str = ""  # the default job directory's name, if that is not the job id
     aliases: tuple[str, ...] = ()  # other ids that people know the job by
 
@@ -67,6 +68,14 @@ class Placement:
     prints_marker: bool = False  # the submitter sees our output, but none of our files
     exit_codes: Mapping[int, int] = field(default_factory=dict)  # codes that the platform would misread
     warnings: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (rank {self.rank})"
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0 and not self.spare
 
     def name_of(self, rank: int) -> str:
         return f"{self.names[rank]} (rank {rank})" if rank < len(self.names) else f"rank {rank}"

@@ -1,1 +1,1 @@
-"""What runs on each node. Nothing here imports Dask or CUDA. Start reading at supervisor.py."""
+"""What runs on each node. Nothing here imports Dask or CUDA. Start reading at agent.py."""

@@ -7,6 +7,7 @@ sweep up what the other started. The guard also does all that PID 1 of a contain
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import traceback
@@ -26,12 +27,20 @@ def hold_signals() -> set[signal.Signals]:
     return wanted
 
 
-def guard(node: Callable[[int], int], held: set[signal.Signals], patience: float) -> int:
+def die_after(seconds: float) -> None:
+    """The last resort against a wait in the kernel, as on a hung file system: SIGALRM ends this process."""
+    signal.alarm(math.ceil(seconds))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+
+
+def guard(node: Callable[[int], int], held: set[signal.Signals], timeout: float) -> int:
     """Run `node` in a child, and return its exit code or minus the signal that killed it.
 
     `node` gets a pipe that yields one byte per signal, and end of file if the guard dies. After an
-    ending signal it has `patience` seconds.
+    ending signal it has `timeout` seconds.
     """
+    signal.alarm(0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
     strangers = processes.descendants()  # such as the `tee` of a shell that exec'd us
     processes.adopt_orphans()
     signals, forward = os.pipe()
@@ -61,6 +70,7 @@ def guard(node: Callable[[int], int], held: set[signal.Signals], patience: float
                 os.write(forward, bytes([number]))
             if number in processes.ENDING and not ending:
                 ending = True
-                signal.alarm(int(patience))
+                signal.alarm(math.ceil(timeout))
+    signal.alarm(0)
     processes.sweep(spare=strangers)
     return status

@@ -1,72 +1,85 @@
-"""`curator-cluster run`: the guard, and under it the supervisor."""
+"""`curator-cluster run`: the guard, and under it the node's agent."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
+import signal
 import sys
 from collections.abc import Mapping
 
 from curator_cluster import text
+from curator_cluster.control import timeouts
 from curator_cluster.errors import Outcome, Problem, cluster_failed, how_ended
 from curator_cluster.jobdir.job import Layout
-from curator_cluster.jobdir.writer import Record
+from curator_cluster.jobdir.state import Phase
+from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import Placement
 from curator_cluster.node import guard
+from curator_cluster.node.agent import NodeAgent
 from curator_cluster.node.context import Node
 from curator_cluster.node.scratch import Scratch
-from curator_cluster.node.supervisor import Supervisor
 from curator_cluster.plan import environment
 from curator_cluster.settings import SECRET_ENV, Settings
 
-LAST_RESORT = 90  # seconds after the grace period at which the guard kills a node that will not end
 
-
-def run(settings: Settings, place: Placement, environ: Mapping[str, str]) -> int:
+def run(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> int:
     held = guard.hold_signals()
     _open_standard_streams()
     resources.raise_open_files()
-    if place.cpu_set and sys.platform == "linux":
+    if placement.cpu_set and sys.platform == "linux":
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, place.cpu_set)
-    layout = Layout.of(settings, place)
-    job_environ = {**environ, **environment.for_job(settings, place, layout, environ)}
+            os.sched_setaffinity(0, placement.cpu_set)
+    guard.die_after(settings.start_timeout + timeouts.LAST_RESORT)  # should a file system hang already
+    layout = Layout.of(settings, placement)
+    job_environ = {**environ, **environment.for_job(settings, placement, layout, environ)}
     job_environ.pop(SECRET_ENV, None)
     try:
-        scratch = Scratch.create(settings, layout, job_environ)
-    except Problem as problem:
-        return _last_word(problem.outcome, layout, place)
+        scratch, problem = _make_scratch(settings, layout, job_environ)
+    except Problem as fatal:
+        return _last_word(fatal.outcome, layout, placement)
     job_environ.update(environment.for_caches(job_environ, scratch.spill / "caches"))
     with contextlib.suppress(OSError):  # a full scratch disk is reported when the key is written
         job_environ.update(environment.for_python(job_environ, scratch.short / "bin"))
 
-    async def live(signals: int) -> int:
-        code = await Supervisor(Node(settings, place, layout, scratch, job_environ)).live(signals)
+    async def run_agent(signals: int) -> int:
+        code = await NodeAgent(Node(settings, placement, layout, scratch, job_environ), problem).run(signals)
+        guard.die_after(timeouts.REMOVE_SCRATCH)
         scratch.remove()
         return code
 
     # Not asyncio.run: it would wait for every task and thread, and some may hang on a dead network.
     status = guard.guard(
-        lambda signals: asyncio.new_event_loop().run_until_complete(live(signals)),
+        lambda signals: asyncio.new_event_loop().run_until_complete(run_agent(signals)),
         held,
-        settings.grace_period + LAST_RESORT,
+        settings.grace_period + timeouts.LAST_RESORT,
     )
     if status < 0:
+        guard.die_after(timeouts.REMOVE_SCRATCH)
+        how = "did not end in time" if status == -signal.SIGALRM else how_ended(status)
+        status = _last_word(cluster_failed(f"the supervisor of {placement.label} {how}."), layout, placement)
         scratch.remove()
-        reason = f"the supervisor of {place.name} (rank {place.rank}) {how_ended(status)}."
-        status = _last_word(cluster_failed(reason), layout, place)
-    return place.exit_codes.get(status, status)
+    return placement.exit_codes.get(status, status)
 
 
-def _last_word(outcome: Outcome, layout: Layout, place: Placement) -> int:
-    """End without a supervisor. A marker that it wrote before it died still holds."""
-    if place.rank == 0 and not place.spare:
-        record = Record(layout, place)
-        outcome = record.verdict() or outcome
-        record.retire()
-        record.mark(outcome)
+def _make_scratch(settings: Settings, layout: Layout, environ: Mapping[str, str]) -> tuple[Scratch, Problem | None]:
+    """If the user's place fails, another serves for the key, without which the job could not be told why."""
+    try:
+        return Scratch.create(settings, layout, environ), None
+    except Problem as problem:
+        return Scratch.create(dataclasses.replace(settings, scratch_dir=None), layout, environ), problem
+
+
+def _last_word(outcome: Outcome, layout: Layout, placement: Placement) -> int:
+    """End without an agent. A marker that was written before still holds."""
+    writer = AttemptWriter(layout, placement)
+    if placement.leads:
+        outcome, _ = writer.finish(outcome)
+    elif not placement.spare and layout.attempt.read_state().phase in (None, Phase.STARTING):
+        writer.leave_note(outcome)
     text.say(str(outcome))
     return outcome.exit_code
 

@@ -3,133 +3,121 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+import dataclasses
+import importlib
 
-from curator_cluster import plan, text
-from curator_cluster.errors import Outcome
-from curator_cluster.files import Json
+from curator_cluster.control.background import off_loop
+from curator_cluster.control.messages import Done, Joined, Ready, Run, Start
+from curator_cluster.control.reports import GpuInfo, NodeInfo
+from curator_cluster.errors import Problem
 from curator_cluster.jobdir import summary
 from curator_cluster.machine import network
-from curator_cluster.node.cluster import Cluster, same_versions
 from curator_cluster.node.commands import Commands
-from curator_cluster.node.context import Node, off_loop
-from curator_cluster.node.head import Head
-from curator_cluster.node.member import Member
+from curator_cluster.node.context import Node
+from curator_cluster.node.dask_processes import DaskProcesses
 from curator_cluster.node.scratch import Disk
-from curator_cluster.plan import environment, ranks
-
-if TYPE_CHECKING:
-    Role = Head | Member
+from curator_cluster.plan import Plan, command_line, environment, ranks
 
 
-async def with_dask(node: Node, role: Role, cluster: Cluster, commands: Commands, chosen: plan.Plan) -> None:
-    await cluster.launch(chosen, role.sampled, role.warn)
-    address = await role.address(chosen)
-    scheduler = await cluster.start_scheduler(address) if node.leads else {}
+async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: Plan) -> None:
+    control, coordinator = node.control, node.coordinator
+    await dask.launch(plan)
+    if coordinator and node.settings.device == "auto":
+        node.console.say(f"using {plan.device.upper()} workers ({plan.device_why})")
+    address = await control.own_address(plan.address)
+    scheduler = await dask.start_scheduler(address) if coordinator else None
 
-    def agree(nodes: dict[int, Json]) -> Json:
-        same_versions(nodes)
-        return {"scheduler": scheduler["address"]}
-
-    loaded = await cluster.loaded()
-    facts = {**_describe(node, chosen, address), "versions": loaded["versions"]}
-    facts.update(await off_loop(_choose_spill, node, loaded["temporary_directory"], chosen.warnings))
-    agreed = await role.meet("joined", facts, agree)
-    await cluster.start_workers(agreed["scheduler"], address, Path(facts["scratch"]))
-    await role.meet("ready", facts, lambda nodes: {})
-    if not isinstance(role, Head):
+    loaded = await dask.loaded()
+    spill, scratch_warnings = await off_loop(
+        node.scratch.for_spilling, node.settings, loaded.temporary_directory, node.placement.name, node.environ
+    )
+    warnings = {**plan.warnings, **scratch_warnings}
+    info = dataclasses.replace(
+        _describe(node, plan, address, warnings),
+        versions=loaded.versions,
+        scratch=str(spill),
+        scratch_free=(await off_loop(Disk.under, spill)).free,
+    )
+    control.report(Joined(info, warnings, scheduler.address if scheduler else ""))
+    await dask.start_workers((await control.inbox.get(Start)).scheduler, address, info.scratch)
+    control.report(Ready())
+    if not coordinator or not scheduler:
         return
 
-    cluster.greet_workers()
-    scheduler_file = await role.open_to_clients(scheduler)
-    added = environment.for_client(scheduler["address"], scheduler_file, node.scratch.key)
-    added |= environment.for_dashboard(scheduler["services"].get("dashboard"))
-    if await off_loop(role.record.publish_client_preload):
-        added |= loaded["client_variables"]
-    if node.settings.serves_notebook:
-        from curator_cluster.node import notebook  # late: its HTTP client would slow every job's start
-
-        await notebook.serve(node, role, commands, added, address)
+    await control.inbox.get(Run)
+    dask.greet_workers()
+    scheduler_file = await coordinator.open_to_clients(scheduler)
+    added = environment.for_client(scheduler.address, scheduler_file, node.scratch.key)
+    added |= environment.for_dashboard(scheduler.dashboard)
+    if await off_loop(coordinator.writer.publish_client_preload):
+        added |= loaded.client_variables
+    argv = await off_loop(command_line, node.settings, scheduler_file, plan.device)
+    await coordinator.announce_running()
+    if node.settings.serves_notebook:  # imported late: its HTTP client would slow every job's start
+        notebook = await off_loop(importlib.import_module, "curator_cluster.node.notebook")
+        await notebook.serve(node, coordinator, commands, added, address)
         return
-    for line in summary.how_to_open_dashboard(role.state):
-        node.say(line)
-    words = plan.command_line(node.settings, scheduler_file, chosen.device)
-    role.command_ended(await commands.run("the command", words, added))
+    for line in summary.how_to_open_dashboard(coordinator.snapshot()):
+        node.console.say(line)
+    node.end(await commands.run("the command", argv, added))
 
 
-async def with_ranks(node: Node, role: Role, commands: Commands, chosen: plan.Plan) -> None:
-    settings, place = node.settings, node.place
-    address = await role.address(chosen)
-    facts = {
-        **_describe(node, chosen, address),
-        "processes": len(chosen.gpu_ids) if settings.mode == "per-gpu" else 1,
-        "port": settings.master_port or network.free_port(address, settings.ports),
-    }
-    agreed = await role.meet("joined", facts, functools.partial(_number_ranks, node))
-    if isinstance(role, Head):
-        await role.running()
-
-    words = plan.command_line(settings, node.layout.scheduler_file, chosen.device)
-    defaults = {"TORCHELASTIC_RUN_ID": place.job_id, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if interface := network.interface_of(address):
-        defaults["GLOO_SOCKET_IFNAME"] = interface  # Gloo's own guess is whatever the host name resolves to
-        if settings.interface:
-            defaults["NCCL_SOCKET_IFNAME"] = interface
-    if facts["processes"] > 1:
-        share = str(max(1, chosen.grant.cpus // facts["processes"]))
-        threads = node.environ.get("OMP_NUM_THREADS", "")
-        defaults |= dict.fromkeys(environment.THREAD_POOLS, threads if threads.isdecimal() else share)
-    defaults = {name: node.environ.get(name, value) for name, value in defaults.items()}
+async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
+    settings, placement, control = node.settings, node.placement, node.control
+    address = await control.own_address(plan.address)
+    processes = len(plan.gpu_ids) if settings.mode == "per-gpu" else 1
+    port = settings.master_port or network.free_port(address, settings.ports)
+    argv = await off_loop(command_line, settings, node.layout.scheduler_file, plan.device)
+    info = dataclasses.replace(_describe(node, plan, address, plan.warnings), processes=processes, port=port)
+    control.report(Joined(info, plan.warnings))
+    start = await control.inbox.get(Start)
+    if node.coordinator:
+        await node.coordinator.announce_running()
+    defaults = _defaults_for_ranks(node, address, plan.grant.cpus, processes)
 
     async def run(local: int, rank: int) -> None:
-        own = ranks.variables(
-            agreed["ranks"], agreed["addresses"], place.rank, local, agreed["port"], len(chosen.gpu_ids)
+        own = ranks.variables(start.ranks, start.addresses, placement.rank, local, start.port, len(plan.gpu_ids))
+        outcome = await commands.run_logged(
+            f"rank {rank} on {placement.name}",
+            argv,
+            {**defaults, **own},
+            log_name=f"rank_{rank}.log",
+            prefix=f"[rank {rank}] " if rank else "",
+            stdin=placement.rank == local == 0,
         )
-        who, prefix = f"rank {rank} on {place.name}", f"[rank {rank}] " if rank else ""
-        first = place.rank == local == 0
-        outcome = await commands.run_logged(who, words, {**defaults, **own}, f"rank_{rank}.log", prefix, first)
         if outcome.exit_code:
-            role.command_ended(outcome)
-        await commands.demand(outcome)
+            raise Problem.of(outcome)
 
-    await asyncio.gather(*(run(local, rank) for local, rank in enumerate(agreed["ranks"][place.rank])))
-    await role.meet("done", {}, lambda nodes: {})
-    if node.leads:
-        world = sum(map(len, agreed["ranks"]))
-        role.command_ended(Outcome("succeeded", 0, f"the command exited with code 0 on {text.count(world, 'rank')}."))
+    await asyncio.gather(*(run(local, rank) for local, rank in enumerate(start.ranks[placement.rank])))
+    control.report(Done())
 
 
-def _number_ranks(node: Node, nodes: dict[int, Json]) -> Json:
-    held = ranks.assign([facts["processes"] for facts in nodes.values()], node.settings.rank_map)
-    for facts, own in zip(nodes.values(), held, strict=True):
-        facts["ranks"] = own
-    addresses = [facts["address"] for facts in nodes.values()]
-    return {"ranks": held, "addresses": addresses, "port": nodes[ranks.master(held)]["port"]}
+def _defaults_for_ranks(node: Node, address: str, cpus: int, processes: int) -> dict[str, str]:
+    """The user's own values stay."""
+    defaults = {"TORCHELASTIC_RUN_ID": node.placement.job_id, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if interface := network.interface_of(address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface  # Gloo's own guess is whatever the host name resolves to
+        if node.settings.interface:
+            defaults["NCCL_SOCKET_IFNAME"] = interface
+    if processes > 1:
+        threads = node.environ.get("OMP_NUM_THREADS", "")
+        share = threads if threads.isdecimal() else str(max(1, cpus // processes))
+        defaults |= dict.fromkeys(environment.THREAD_POOLS, share)
+    return {name: node.environ.get(name, value) for name, value in defaults.items()}
 
 
-def _choose_spill(node: Node, configured: str | None, warnings: Sequence[str]) -> Json:
-    folder, doubts = node.scratch.for_spilling(node.settings, configured, node.place.name, node.environ)
-    return {"scratch": str(folder), "scratch_free": Disk.under(folder).free, "warnings": [*warnings, *doubts]}
-
-
-def _describe(node: Node, chosen: plan.Plan, address: str) -> Json:
-    return {
-        "name": node.place.name,
-        "rank": node.place.rank,
-        "address": address,
-        "device": chosen.device,
-        "cpus": chosen.grant.cpus,
-        "memory": chosen.grant.memory,
-        "workers": chosen.workers,
-        "memory_limit": chosen.memory_limit,
-        "scratch": str(node.scratch.spill),
-        "gpu_ids": chosen.gpu_ids,
-        "gpus": [
-            {"id": p.gpu.id, "uuid": p.gpu.uuid, "name": p.gpu.name, "memory": p.gpu.total, "pool": p.size}
-            for p in chosen.pools
-        ],
-        "warnings": chosen.warnings,
-    }
+def _describe(node: Node, plan: Plan, address: str, warnings: dict[str, str]) -> NodeInfo:
+    return NodeInfo(
+        name=node.placement.name,
+        rank=node.placement.rank,
+        address=address,
+        device=plan.device,
+        cpus=plan.grant.cpus,
+        memory=plan.grant.memory,
+        workers=plan.workers,
+        memory_limit=plan.memory_limit,
+        scratch=str(node.scratch.spill),
+        gpu_ids=list(plan.gpu_ids),
+        gpus=[GpuInfo(pool.gpu.id, pool.gpu.uuid, pool.gpu.name, pool.gpu.total, pool.size) for pool in plan.pools],
+        warnings=list(warnings.values()),
+    )

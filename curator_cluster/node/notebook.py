@@ -19,13 +19,18 @@ from pathlib import Path
 from typing import Any
 
 from curator_cluster import files, text
-from curator_cluster.errors import Outcome, Problem, how_ended
+from curator_cluster.control import timeouts
+from curator_cluster.control.background import off_loop
+from curator_cluster.coordinator.events import StopRequested
+from curator_cluster.coordinator.service import CoordinatorService
+from curator_cluster.errors import Cause, Outcome, Problem, State, how_ended
 from curator_cluster.jobdir import summary
 from curator_cluster.jobdir.job import absolute
+from curator_cluster.jobdir.state import JobState, NotebookInfo
 from curator_cluster.machine import network
 from curator_cluster.node.commands import Commands
-from curator_cluster.node.context import Log, Node, off_loop
-from curator_cluster.node.head import Head
+from curator_cluster.node.context import Node
+from curator_cluster.node.logs import Log
 
 # An image's own Jupyter configuration may turn the token off. This is read in its place, so no argument
 # list shows the token. Nor may the log: jupyter-server-proxy writes whole addresses to it.
@@ -93,42 +98,81 @@ class Jupyter:
         return time.time() - last.timestamp()
 
 
-async def serve(node: Node, head: Head, commands: Commands, added: Mapping[str, str], address: str) -> None:
+async def serve(
+    node: Node, coordinator: CoordinatorService, commands: Commands, added: Mapping[str, str], address: str
+) -> None:
     settings, jupyter = node.settings, None
-    if importlib.util.find_spec("jupyterlab"):
+    if await off_loop(importlib.util.find_spec, "jupyterlab"):
         host = address if settings.notebook_listen == "interface" else network.LOOPBACK
         ports = None if host == network.LOOPBACK else settings.ports
         jupyter = Jupyter(host, settings.notebook_port or network.free_port(host, ports))
-        await _start(node, head, commands, added, jupyter)
+        coordinator.description.notebook = await _start(node, coordinator.description, commands, added, jupyter)
     else:
-        node.say("JupyterLab is not installed (pip install 'curator-cluster[notebook]'), so there is no notebook")
-    node.say(f"SCHEDULER_ADDRESS={added['SCHEDULER_ADDRESS']}")
-    job = str(node.layout.job_dir)
+        install = "pip install 'curator-cluster[notebook]'"
+        node.console.say(f"JupyterLab is not installed ({install}), so there is no notebook")
+    await node.tasks.within(timeouts.FILE, coordinator.save())
+    node.console.say(f"SCHEDULER_ADDRESS={added['SCHEDULER_ADDRESS']}")
     token = jupyter.token if jupyter and os.isatty(2) else None  # a terminal is not a log
-    node.say(summary.how_to_connect(head.state, job, token))
-    await head.save()
+    node.console.say(summary.how_to_connect(coordinator.snapshot(), str(node.layout.job_dir), token))
 
+    health, limit = coordinator.rules.health, settings.idle_timeout
     while True:
         await asyncio.sleep(1)
-        if not jupyter and head.health.sample.get("closed"):
-            head.stop_on_request("a client's shutdown()")
-        limit = settings.idle_timeout
-        if limit and head.health.idle >= limit and (not jupyter or await off_loop(jupyter.idle_for) >= limit):
-            head.stop_on_request(f"{text.duration(limit)} of idleness ({settings.named('idle_timeout')})")
+        if not jupyter and health.sample and health.sample.closed:
+            coordinator.handle(StopRequested("a client's shutdown()"))
+        if limit and health.idle >= limit and (not jupyter or await off_loop(jupyter.idle_for) >= limit):
+            idleness = f"{text.duration(limit)} of idleness ({settings.named('idle_timeout')})"
+            coordinator.handle(StopRequested(idleness))
 
 
-async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str, str], jupyter: Jupyter) -> None:
+async def _start(
+    node: Node, job: JobState, commands: Commands, added: Mapping[str, str], jupyter: Jupyter
+) -> NotebookInfo:
+    runtime = node.scratch.short / "j"  # its files hold the token, SQLite hangs on NFS, and a socket's path is short
+    proxied = bool(await off_loop(importlib.util.find_spec, "jupyter_server_proxy"))
+    argv, environ = await off_loop(_configure, node, jupyter, runtime, proxied and bool(job.dashboard))
+    log = await Log.open(node.layout.log_dir / "jupyter.log", node.placement.attempt)
+    with open(os.devnull) as nothing:
+        streams = {0: nothing.fileno(), 1: log.descriptor, 2: log.descriptor}
+        child = await commands.spawn("JupyterLab", argv, {**added, **environ}, streams)
+
+    async def watch() -> None:
+        if status := await child.wait():
+            raise Problem(f"JupyterLab on {node.label} {how_ended(status)}.", await log.quote())
+        node.end(Outcome(State.SUCCEEDED, 0, "the job was ended by quitting JupyterLab.", cause=Cause.COMMAND))
+
+    async def until_started() -> None:
+        while not await off_loop(jupyter.has_started, runtime):
+            await asyncio.sleep(0.1)
+
+    node.tasks.start(watch())
+    try:
+        await asyncio.wait_for(until_started(), node.settings.start_timeout)
+    except asyncio.TimeoutError:
+        raise Problem(f"JupyterLab on {node.label} did not answer in time.", await log.quote()) from None
+    return NotebookInfo(
+        host=jupyter.host,
+        port=jupyter.port,
+        node=node.placement.name,
+        login=job.login,
+        user=job.user,
+        proxied=proxied,
+        base_url=jupyter.base_url,
+        secure=jupyter.secure,
+    )
+
+
+def _configure(node: Node, jupyter: Jupyter, runtime: Path, links_dashboard: bool) -> tuple[list[str], dict[str, str]]:
+    """Write its files. Returns its command line, and its own variables."""
     settings = node.settings
-    runtime = node.scratch.short / "jupyter"  # its files hold the token, and SQLite hangs on NFS
     runtime.mkdir(mode=0o700)
-    if await off_loop(node.layout.attempt.key.exists):  # else the directory cannot keep a secret
-        await off_loop(lambda: files.publish(node.layout.attempt.token, jupyter.token.encode(), mode=0o600))
-    proxied = bool(importlib.util.find_spec("jupyter_server_proxy"))
-    environ = {**added, "JUPYTER_RUNTIME_DIR": str(runtime)}
-    config = f"token = {jupyter.token!r}{CONFIG}{LINK_CONFIG if proxied and head.state['dashboard'] else ''}"
+    if node.layout.attempt.key.exists():  # else the directory cannot keep a secret
+        files.publish(node.layout.attempt.token, jupyter.token.encode(), mode=0o600)
+    config = f"token = {jupyter.token!r}{CONFIG}{LINK_CONFIG if links_dashboard else ''}"
+    files.publish(runtime / "config.py", config.encode(), mode=0o600)
+    environ = {"JUPYTER_RUNTIME_DIR": str(runtime)}
     if not os.access(os.path.expanduser("~"), os.W_OK):
         environ["HOME"] = str(runtime)
-    files.publish(runtime / "config.py", config.encode(), mode=0o600)
     options = {
         "config": runtime / "config.py",
         "ServerApp.ip": jupyter.host,
@@ -139,34 +183,7 @@ async def _start(node: Node, head: Head, commands: Commands, added: Mapping[str,
         "ServerApp.allow_root": True,  # pyxis shows the user as root
         "ServerApp.open_browser": False,
         "NotebookNotary.db_file": ":memory:",
+        # On a loopback port, any user of the node could subscribe to a kernel's cells and output.
+        "KernelManager.transport": "ipc",
     }
-    words = [sys.executable, "-m", "jupyterlab", *(f"--{name}={value}" for name, value in options.items())]
-    log = await Log.open(node.layout.log_dir / "jupyter.log", node.place.attempt)
-    with open(os.devnull) as nothing:
-        child = commands.spawn(
-            "JupyterLab", words, environ, {0: nothing.fileno(), 1: log.descriptor, 2: log.descriptor}
-        )
-    if isinstance(child, Outcome):
-        raise Problem(child.reason)
-
-    async def watch() -> None:
-        if status := await child.wait():
-            raise Problem(f"JupyterLab on {node.label} {how_ended(status)}.", await log.quote())
-        head.command_ended(Outcome("succeeded", 0, "the job was ended by quitting JupyterLab."))
-
-    node.start(watch())
-    deadline = time.monotonic() + settings.start_timeout
-    while not await off_loop(jupyter.has_started, runtime):
-        if time.monotonic() > deadline:
-            raise Problem(f"JupyterLab on {node.label} did not answer in time.", await log.quote())
-        await asyncio.sleep(0.1)
-    head.state["notebook"] = {
-        "host": jupyter.host,
-        "port": jupyter.port,
-        "node": node.place.name,
-        "login": node.place.login,
-        "user": head.state["user"],
-        "proxied": proxied,
-        "base_url": jupyter.base_url,
-        "secure": jupyter.secure,
-    }
+    return [sys.executable, "-m", "jupyterlab", *(f"--{name}={value}" for name, value in options.items())], environ

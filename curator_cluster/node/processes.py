@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import sys
 import time
@@ -13,6 +14,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import psutil
+
+from curator_cluster.control import timeouts
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 WARNING = (signal.SIGUSR1, signal.SIGUSR2)
@@ -44,16 +47,21 @@ class Processes:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._collect)
 
     def spawn(
-        self, words: Sequence[str], environ: Mapping[str, str], files: Mapping[int, int], *, shielded: bool = False
+        self,
+        program: str,
+        argv: Sequence[str],
+        environ: Mapping[str, str],
+        files: Mapping[int, int],
+        *,
+        shielded: bool = False,
     ) -> Child:
         """Start a child in a group of its own. `files` maps its descriptors to ours.
 
         A shielded child starts with the job's signals blocked: some Slurm sites signal every descendant.
         """
-        program = _on_path(words[0], environ)
         pid = os.posix_spawn(
             program,
-            list(words),
+            list(argv),
             environ,
             file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in files.items()],
             setpgroup=0,
@@ -74,8 +82,9 @@ class Processes:
 
     def kill_groups(self) -> None:
         """Where there is no subreaper (macOS), orphans can be found only through their group."""
-        for child in self.children.values() if sys.platform != "linux" else ():
-            child.signal(signal.SIGKILL)
+        if sys.platform != "linux":
+            for child in self.children.values():
+                child.signal(signal.SIGKILL)
 
     def _collect(self) -> None:
         for pid, status in reap():
@@ -88,14 +97,14 @@ class Processes:
                 del self.children[pid]  # the id is free now, and may become a stranger's
 
 
-def _on_path(program: str, environ: Mapping[str, str]) -> str:
-    """The job's PATH counts, not ours."""
-    folders = [] if os.sep in program else os.get_exec_path(environ)
-    paths = (os.path.join(folder, program) for folder in folders)
-    found = next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
-    if folders and not found:
-        raise FileNotFoundError(2, "no such program on PATH", program)
-    return found or program
+def find_program(name: str, environ: Mapping[str, str]) -> str:
+    """On the job's PATH, not ours. It may block, and spares `spawn` the wait for a slow file system."""
+    found = name if os.sep in name else shutil.which(name, path=os.pathsep.join(os.get_exec_path(environ)))
+    if not found:
+        raise FileNotFoundError(2, "no such program on PATH", name)
+    with contextlib.suppress(OSError), open(found, "rb") as program:
+        program.read(4096)
+    return found
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -115,9 +124,9 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-def sweep(spare: Collection[psutil.Process] = (), patience: float = 10) -> list[int]:
+def sweep(spare: Collection[psutil.Process] = ()) -> list[int]:
     """Kill and reap all descendants. Returns those that would not die, as in a hung file system."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeouts.SWEEP
     trackers_until = None
     while True:
         list(reap())

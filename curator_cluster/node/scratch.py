@@ -17,8 +17,8 @@ from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import Layout, absolute
 from curator_cluster.settings import HOST_DIRS, Settings
 
-# A Unix socket's path holds about 104 bytes, and multiprocessing adds up to 45 to TMPDIR.
-LONGEST_TMPDIR = 56
+# A Unix socket's path holds about 104 bytes, and Jupyter's kernels add 51 to TMPDIR.
+LONGEST_TMPDIR = 52
 USUAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 GIB = 2**30
@@ -42,14 +42,14 @@ class Disk:
     def is_nearly_full(self) -> bool:
         return self.free < GIB or self.free < min(self.total / 20, 20 * GIB)
 
-    def warnings(self, folder: Path, node: str) -> list[str]:
+    def warnings(self, folder: Path, node: str) -> dict[str, str]:
         where = f"scratch in {folder.parent} on {node}"
         cure = "set --scratch-dir to a local disk with room, and mount it if this is a container."
         if self.in_memory:
-            return [f"{where} is in memory, so spilling frees none: {cure}"]
+            return {"scratch in memory": f"{where} is in memory, so spilling frees none: {cure}"}
         if self.is_nearly_full:
-            return [f"{where} is nearly full, so there is little room to spill: {cure}"]
-        return []
+            return {"scratch full": f"{where} is nearly full, so there is little room to spill: {cure}"}
+        return {}
 
 
 @dataclass(frozen=True)
@@ -85,17 +85,17 @@ class Scratch:
 
     def for_spilling(
         self, settings: Settings, configured: str | None, node: str, environ: Mapping[str, str]
-    ) -> tuple[Path, list[str]]:
+    ) -> tuple[Path, dict[str, str]]:
         """The workers' folder, and warnings. `configured` is Dask's temporary-directory, if it has one."""
-        folder, warnings = self.spill, []
+        folder, warnings = self.spill, {}
         if configured and not settings.scratch_dir:
             if made := _first_writable([_made(configured, environ)]):
                 folder = made
                 (self.short / "elsewhere").symlink_to(folder)  # so that the guard finds it too
             else:
                 unusable = f"Dask's temporary-directory, {configured}, cannot be written on {node}"
-                warnings.append(f"{unusable}, so workers spill in {folder.parent}: correct it, or mount it.")
-        return folder, warnings + Disk.under(folder).warnings(folder, node)
+                warnings["spill"] = f"{unusable}, so workers spill in {folder.parent}: correct it, or mount it."
+        return folder, warnings | Disk.under(folder).warnings(folder, node)
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import psutil
 
+from curator_cluster.control.reports import Usage
 from curator_cluster.errors import Problem
-from curator_cluster.files import Json
 from curator_cluster.machine import gpus
 from curator_cluster.node.processes import descendants
 
@@ -19,7 +19,7 @@ class Meter:
         self._when = time.monotonic()
         self._seconds: dict[int, float] = {}
 
-    def read(self, gpu_ids: Sequence[str]) -> Json:
+    def read(self, gpu_ids: Sequence[str]) -> Usage:
         """CPUs kept busy since the last reading, and resident memory, in which shared pages count again."""
         seconds, memory = {}, 0
         for process in descendants():
@@ -28,11 +28,16 @@ class Meter:
                 memory += process.memory_info().rss
         used = sum(max(0.0, total - self._seconds.get(pid, 0)) for pid, total in seconds.items())
         now = time.monotonic()
-        usage: Json = {"cpus": round(used / max(now - self._when, 0.1), 2), "memory": memory}
+        cpus = round(used / max(now - self._when, 0.1), 2)
         self._when, self._seconds = now, seconds
-        with contextlib.suppress(Problem):
-            if devices := [gpus.inspect(device) for device in gpu_ids if gpus.has_driver()]:
-                usage["gpu_memory"] = sum(gpu.total - gpu.free for gpu in devices)
-                if busy := [gpu.busy for gpu in devices if gpu.busy is not None]:
-                    usage["gpu_busy"] = round(sum(busy) / len(busy))
-        return usage
+        devices = []
+        if gpu_ids and gpus.has_driver():
+            with contextlib.suppress(Problem):
+                devices = [gpus.inspect(device) for device in gpu_ids]
+        busy = [gpu.busy for gpu in devices if gpu.busy is not None]
+        return Usage(
+            cpus,
+            memory,
+            gpu_memory=sum(gpu.total - gpu.free for gpu in devices) if devices else None,
+            gpu_busy=round(sum(busy) / len(busy)) if busy else None,
+        )

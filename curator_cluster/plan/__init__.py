@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from curator_cluster import text
@@ -45,7 +45,7 @@ class Plan:
     pools: tuple[rmm_pools.Pool, ...] = ()
     rmm_async: bool = False
     fork: bool = False
-    warnings: tuple[str, ...] = ()
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic: a job shows one node's for each
 
 
 def survey(settings: Settings, place: Placement, environ: Mapping[str, str]) -> Machine:
@@ -72,8 +72,8 @@ def survey(settings: Settings, place: Placement, environ: Mapping[str, str]) -> 
 
 def check(settings: Settings, place: Placement) -> None:
     """Refuse settings that are wrong on any machine."""
-    if settings.mistakes:
-        raise BadInput(" ".join(settings.mistakes))
+    if settings.errors:
+        raise BadInput(" ".join(settings.errors))
     if settings.mode != "dask" and settings.serves_notebook:
         raise BadInput(f"{settings.mode} mode needs a command: put one after --, or set SCRIPT_COMMAND.")
     if settings.mode != "per-gpu" and settings.rank_map is not None:
@@ -95,7 +95,7 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {place.name} was granted {len(ids)}.")
     warnings = shortfall.warnings(place, grant)
     if ids and machine.not_granted:
-        warnings.append(
+        warnings["not granted"] = (
             f"using {text.count(len(ids), 'GPU')} that Slurm did not grant on {place.name}, and may give to "
             f"another job: ask for them with --gres=gpu:{len(ids)}."
         )
@@ -103,7 +103,7 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         if settings.mode == "per-gpu" and not ids:
             raise BadInput(f"per-gpu mode found no GPU on {place.name}: ask the platform for GPUs, or give --gpus.")
         device = "gpu" if ids else "cpu"
-        return Plan(machine.address, grant, device, f"{settings.mode} mode", ids, warnings=tuple(warnings))
+        return Plan(machine.address, grant, device, f"{settings.mode} mode", ids, warnings=warnings)
 
     device, why = _device(settings, place, machine)
     on_gpu = device == "gpu"
@@ -129,39 +129,39 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         )
 
     if settings.protocol != "tls":
-        warnings.append(
+        warnings["protocol"] = (
             f"{settings.named('protocol')}={settings.protocol} leaves the cluster open: anyone who can reach "
             "it can run code as you. Unset it to use TLS."
         )
     if not on_gpu and workers * settings.threads > max(2 * grant.cpus, 4):
-        warnings.append(
+        warnings["workers"] = (
             f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {place.name}: "
             f"unset {settings.named('workers')} for one per CPU."
         )
     if limit * workers > grant.memory:
-        warnings.append(
+        warnings["memory limit"] = (
             f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "
             f"{place.name}, so the kernel may kill them before they spill: lower {settings.named('memory_limit')}."
         )
     if not asked and not on_gpu and limit < LEAST_WORKER_MEMORY:
         # Dask counts the pages that forked workers share, so so small a limit would kill idle workers.
         limit = LEAST_WORKER_MEMORY
-        warnings.append(
+        warnings["little memory"] = (
             f"{workers} workers leave under {text.size(limit)} each of the {text.size(grant.memory)} granted on "
             f"{place.name}: ask for more memory or fewer workers."
         )
     return Plan(
-        machine.address,
-        grant,
-        device,
-        why,
-        ids if on_gpu else (),
-        workers,
-        limit,
-        rmm_pools.size_pools(settings, machine.gpus, place.name, place.rank == 0) if on_gpu else (),
-        on_gpu and rmm_pools.is_async(settings),
-        not on_gpu and (sys.platform == "linux" if settings.fork is None else settings.fork),
-        tuple(warnings),
+        address=machine.address,
+        grant=grant,
+        device=device,
+        device_why=why,
+        gpu_ids=ids if on_gpu else (),
+        workers=workers,
+        memory_limit=limit,
+        pools=rmm_pools.size_pools(settings, machine.gpus, place.name, place.rank == 0) if on_gpu else (),
+        rmm_async=on_gpu and rmm_pools.is_async(settings),
+        fork=not on_gpu and (sys.platform == "linux" if settings.fork is None else settings.fork),
+        warnings=warnings,
     )
 
 

@@ -55,7 +55,8 @@ def _step(environ: Mapping[str, str]) -> str:
 
 def noting(environ: Mapping[str, str], added: Iterable[str]) -> dict[str, str]:
     """`environ`, with a note of which variables are a job's own."""
-    return {**environ, ADDED: " ".join(_fingerprint(name, environ[name]) for name in added if name != ADDED)}
+    fingerprints = [_fingerprint(name, environ[name]) for name in added if name != ADDED]
+    return {**environ, ADDED: " ".join(fingerprints)}
 
 
 def _fingerprint(name: str, value: str) -> str:
@@ -65,8 +66,8 @@ def _fingerprint(name: str, value: str) -> str:
 def without_inherited(environ: Mapping[str, str]) -> dict[str, str]:
     """Drop what an earlier job set, unless the user has given it a new value since."""
     noted = set(environ.get(ADDED, "").split())
-    kept = {n: v for n, v in environ.items() if n in ("PATH", "HOME") or _fingerprint(n, v) not in noted}
-    return {name: value for name, value in kept.items() if name not in (ADDED, INSIDE, STEP)}
+    inherited = {name for name, value in environ.items() if _fingerprint(name, value) in noted}
+    return _without(environ, (inherited - {"PATH", "HOME"}) | {ADDED, INSIDE, STEP})
 
 
 def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
@@ -74,23 +75,23 @@ def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
     kept = without_inherited(environ)
     if INSIDE not in environ and "SLURM_JOB_ID" not in environ:
         return kept
-    dropped = {*OUTER_JOB_NAMES, *_setting_variables()}
-    return {
-        name: value
-        for name, value in kept.items()
-        if name not in dropped and (name == "SLURM_CONF" or not name.startswith(OUTER_JOB_PREFIXES))
-    }
-
-
-def _setting_variables() -> set[str]:
-    return {variable for setting in SETTINGS.values() for variable in setting.variables} - {"BASE_JOB_DIR"}
+    of_platform = {name for name in kept if name.startswith(OUTER_JOB_PREFIXES)} | set(OUTER_JOB_NAMES)
+    return _without(kept, (of_platform | _variables_of(SETTINGS)) - {"SLURM_CONF", "BASE_JOB_DIR"})
 
 
 def for_nested_run(environ: Mapping[str, str]) -> dict[str, str]:
     """The outer job's command must not be ours too, or it would start itself for ever."""
-    dropped = {v for name in ("command", "script_path", "setup", "mode") for v in SETTINGS[name].variables}
-    dropped |= {name for name in _setting_variables() if name.startswith(PREFIX)}
-    return {name: value for name, value in without_inherited(environ).items() if name not in dropped}
+    what_runs = _variables_of(["command", "script_path", "setup", "mode"])
+    ours = {name for name in _variables_of(SETTINGS) if name.startswith(PREFIX)}
+    return _without(without_inherited(environ), what_runs | ours)
+
+
+def _variables_of(settings: Iterable[str]) -> set[str]:
+    return {variable for name in settings for variable in SETTINGS[name].variables}
+
+
+def _without(environ: Mapping[str, str], dropped: set[str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if name not in dropped}
 
 
 def for_job(settings: Settings, place: Placement, layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
@@ -109,7 +110,15 @@ def for_security(protocol: str, key_file: Path) -> dict[str, str]:
     if protocol != "tls":
         return {}
     # Every key is set: a key, cipher or version from the user's own configuration would not fit our certificate.
-    files = ["CA_FILE", *(f"{role}__{kind}" for role in ("SCHEDULER", "WORKER", "CLIENT") for kind in ("CERT", "KEY"))]
+    files = [
+        "CA_FILE",
+        "SCHEDULER__CERT",
+        "SCHEDULER__KEY",
+        "WORKER__CERT",
+        "WORKER__KEY",
+        "CLIENT__CERT",
+        "CLIENT__KEY",
+    ]
     keys = {**dict.fromkeys(files, str(key_file)), "CIPHERS": "None", "MAX_VERSION": "None"}
     return {f"DASK_DISTRIBUTED__COMM__TLS__{key}": value for key, value in keys.items()}
 
@@ -178,7 +187,8 @@ def with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> d
     result["CUDA_VISIBLE_DEVICES"] = ",".join(plan.gpu_ids)
     result["CUDF_SPILL"] = "on" if settings.cudf_spill else "off"
     result.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # CUDA then counts GPUs as NVML and Slurm do
-    if values.clean(result.pop("RAPIDS_NO_INITIALIZE", "")).lower() not in ("0", "false", "off", "no"):
+    no_initialize = values.clean(result.pop("RAPIDS_NO_INITIALIZE", "")).lower()
+    if no_initialize not in ("0", "false", "off", "no"):
         result["RAPIDS_NO_INITIALIZE"] = "1"  # RAPIDS takes any value, even 0, for yes
     if policy := values.clean(result.pop("LIBCUDF_CUFILE_POLICY", "")).upper():
         result["LIBCUDF_CUFILE_POLICY"] = policy

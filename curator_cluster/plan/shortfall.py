@@ -9,23 +9,33 @@ from curator_cluster.machine.resources import Grant
 CLEARLY_LESS = 0.75
 
 
-def warnings(place: Placement, grant: Grant) -> list[str]:
-    job, found = place.job_holds, []
+def warnings(place: Placement, grant: Grant) -> dict[str, str]:
+    job, found = place.job_holds, {}
 
-    def warn(held: object, of: object, where: str, cure: str) -> None:
-        found.append(f"this step holds {held} of the job's {of}{where}, and the rest is billed unused: {cure}.")
+    def warn(topic: str, held: object, of: object, where: str, cure: str) -> None:
+        found[topic] = f"this step holds {held} of the job's {of}{where}, and the rest is billed unused: {cure}."
 
     here = f" on {place.name}"
     if place.size < job.nodes:
         flag = f"--nodes={job.nodes}" if job.cpus else "--het-group with every component"
-        warn(place.size, f"{job.nodes} nodes", "", f"pass {flag} to srun")
+        warn("unused nodes", place.size, f"{job.nodes} nodes", "", f"pass {flag} to srun")
     if place.cpus and place.cpus <= CLEARLY_LESS * job.cpus:
-        warn(place.cpus, f"{job.cpus} CPUs", here, f"pass --cpus-per-task={job.cpus} --ntasks-per-node=1 to srun")
+        warn(
+            "unused CPUs",
+            place.cpus,
+            f"{job.cpus} CPUs",
+            here,
+            f"pass --cpus-per-task={job.cpus} --ntasks-per-node=1 to srun",
+        )
     elif place.cpus and grant.cpus <= CLEARLY_LESS * place.cpus and place.is_bound:
-        warn(grant.cpus, f"{place.cpus} CPUs", here, "pass --cpu-bind=none to srun")
+        warn("unused CPUs", grant.cpus, f"{place.cpus} CPUs", here, "pass --cpu-bind=none to srun")
     held_gpus = len(place.gpu_ids or ())
     if held_gpus < job.gpus:
-        warn(held_gpus or "none", text.count(job.gpus, "GPU"), here, f"pass --gres=gpu:{job.gpus} to srun")
+        warn(
+            "unused GPUs", held_gpus or "none", text.count(job.gpus, "GPU"), here, f"pass --gres=gpu:{job.gpus} to srun"
+        )
     if grant.memory_from != "the machine" and grant.memory <= CLEARLY_LESS * job.memory:
-        warn(text.size(grant.memory), f"{text.size(job.memory)} of memory", here, "pass --mem=0 to srun")
+        warn(
+            "unused memory", text.size(grant.memory), f"{text.size(job.memory)} of memory", here, "pass --mem=0 to srun"
+        )
     return found

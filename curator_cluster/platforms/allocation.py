@@ -8,10 +8,9 @@ import re
 import subprocess
 from collections.abc import Mapping
 
+from curator_cluster.control import timeouts
 from curator_cluster.machine.placement import Holding, Placement
 from curator_cluster.platforms import hostlist
-
-SCONTROL_TIMEOUT = 5  # seconds; the job can do without the answer
 
 
 def from_variables(slurm: Mapping[str, str], node: str) -> Holding:
@@ -44,7 +43,7 @@ def ask_controller(place: Placement, environ: Mapping[str, str]) -> Placement:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=SCONTROL_TIMEOUT,
+            timeout=timeouts.SCONTROL,
         )
     except (OSError, subprocess.TimeoutExpired):
         return place

@@ -23,6 +23,7 @@ from curator_cluster.jobdir import summary
 from curator_cluster.jobdir.job import Job, marker_of, outcome_of
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import hostname
+from curator_cluster.records import StringEnum
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,18 @@ class Sending:
     refusals: list[str]  # each place that had no capacity, and why
 
 
+class PlatformState(StringEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDED = "ended"
+    UNKNOWN = "unknown"
+
+
 @dataclass(frozen=True)
-class Standing:
+class PlatformStatus:
     """A job as its platform sees it."""
 
-    state: str  # queued, running, ended or unknown
+    state: PlatformState
     reason: str = ""
     outcome: Outcome | None = None  # for a job that ended with no marker
 
@@ -60,7 +68,7 @@ class Platform(Protocol):
     def request(self, spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         """Decide what to send. This changes nothing, here or there."""
 
-    def poll(self, job: Job) -> Standing:
+    def poll(self, job: Job) -> PlatformStatus:
         """Ask about the job, and bring its output into the job directory."""
 
     def cancel(self, job: Job) -> None: ...
@@ -109,13 +117,13 @@ def marker_in(output: str) -> Outcome | None:
     return None
 
 
-def keep_outcome(job: Job, outcome: Outcome) -> Standing:
+def keep_outcome(job: Job, outcome: Outcome) -> PlatformStatus:
     """Give a job that ran elsewhere its marker here."""
     job.log_dir.mkdir(exist_ok=True)
     job_id = str(job.record.get("id"))
     files.publish_json(job.log_dir / "done.txt", marker := marker_of(outcome, job_id, job_id, "submit"))
     job.save({"marker": marker})
-    return Standing("ended", outcome=outcome)
+    return PlatformStatus(PlatformState.ENDED, outcome=outcome)
 
 
 def as_yaml(content: Json) -> str:

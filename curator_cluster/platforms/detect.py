@@ -22,6 +22,7 @@ Environ = Mapping[str, str]
 PLACEMENT = "CURATOR_CLUSTER_PLACEMENT"  # from `submit`, as JSON: fields of Placement
 CONTROL_PORT = 8785  # beside Dask's usual ports, which SkyPilot's Ray leaves alone
 SRUN_LINE = "srun --ntasks-per-node=1 curator-cluster run -- COMMAND"
+VERTEX_PORT = 2222
 VERTEX_RETRIES = (6, 11, 134, 139)  # Vertex AI answers these exit codes by running the whole job again
 
 
@@ -97,6 +98,7 @@ def _in_step(job: Placement, given: Environ, visible_gpus: str) -> Placement:
     return dataclasses.replace(
         job,
         attempt=f"{job.attempt}.{step}",
+        step=step,
         rank=_number(given, "NODEID"),
         size=size,
         names=tuple(names) if len(names) == size else (),
@@ -157,22 +159,25 @@ def vertex(environ: Environ) -> Placement | None:
         return None
     spec = json.loads(environ["CLUSTER_SPEC"])
     # With one replica the only pool is "chief", which sorts before "workerpool0" as it should.
-    members = [(pool, i, host) for pool, hosts in sorted(spec["cluster"].items()) for i, host in enumerate(hosts)]
-    own = (spec["task"]["type"], int(spec["task"].get("index", 0)))
-    host, _, port = members[0][2].rpartition(":") if ":" in members[0][2] else (members[0][2], "", "2222")
+    endpoints = {}
+    for pool, hosts in sorted(spec["cluster"].items()):
+        endpoints.update({f"{pool}-{index}": host for index, host in enumerate(hosts)})
+    names = tuple(endpoints)
+    rank = names.index(f"{spec['task']['type']}-{int(spec['task'].get('index', 0))}")
+    host, colon, port = endpoints[names[0]].rpartition(":")
+    if not colon:
+        host, port = endpoints[names[0]], VERTEX_PORT
     job_id = _file_name(environ.get("CLOUD_ML_JOB_ID") or host)
-    names = tuple(f"{pool}-{index}" for pool, index, _ in members)
-    rank = [member[:2] for member in members].index(own)
     return Placement(
         "vertex",
         job_id,
         attempt=job_id,
         rank=rank,
-        size=len(members),
+        size=len(names),
         name=names[rank],
         names=names,
         leader=(host, int((spec.get("open_ports") or [port])[0])),  # only declared ports pass through the name
-        address=members[rank][2].rpartition(":")[0],
+        address=endpoints[names[rank]].rpartition(":")[0],
         restarts_failures=True,
         prints_marker=True,
         exit_codes=dict.fromkeys(VERTEX_RETRIES, 1),

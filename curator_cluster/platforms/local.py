@@ -13,7 +13,7 @@ from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import base, detect, launcher, shipping
-from curator_cluster.platforms.base import Request, Sending, Standing
+from curator_cluster.platforms.base import PlatformState, PlatformStatus, Request, Sending
 
 
 def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
@@ -51,10 +51,14 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []), trial)
 
 
-def poll(job: Job) -> Standing:
+def poll(job: Job) -> PlatformStatus:
     if job.record.get("host") != hostname():
-        return Standing("unknown")
-    return Standing("running") if base.detached(job) else Standing("ended", "its process is gone")
+        return PlatformStatus(PlatformState.UNKNOWN)
+    return (
+        PlatformStatus(PlatformState.RUNNING)
+        if base.detached(job)
+        else PlatformStatus(PlatformState.ENDED, "its process is gone")
+    )
 
 
 def cancel(job: Job) -> None:

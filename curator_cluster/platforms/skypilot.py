@@ -21,13 +21,13 @@ from secrets import token_hex
 
 from curator_cluster import files, text
 from curator_cluster.control import credentials
-from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
+from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import accelerators, base, launcher, shipping
-from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
+from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending
 from curator_cluster.settings import ACTIVATE, values
 
 REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
@@ -109,7 +109,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         text.say(f"SkyPilot is looking for machines; its output is in {job.output}")
         for _ in base.ticks(lambda: bool(base.detached(job)) and STARTED not in _output(job), 1):
             pass
-        if (why := _no_room(job)) and not job.record["sky"].get("billing"):
+        if (why := _no_room(job)) and (result := job.record["sky"]) and not result["billing"]:
             sending.refusals.append(f"skypilot: {why}")
             text.say(sending.refusals[-1])
             raise NoCapacity(why)
@@ -145,33 +145,39 @@ def _output(job: Job) -> str:
 
 def _no_room(job: Job) -> str | None:
     """Only a launch that failed before anything ran on a node counts, whatever the command may print."""
-    output, result = _output(job), job.record.get("sky") or {}
-    if result.get("status") != 1 or result.get("stopped") or STARTED in output or base.marker_in(output):
+    output, result = _output(job), job.record.get("sky")
+    if not result or result["status"] != 1 or result["stopped"] or STARTED in output or base.marker_in(output):
         return None
     return next((line.strip() for line in reversed(output.splitlines()) if NO_ROOM.search(line)), None)
 
 
-def poll(job: Job) -> Standing:
+def poll(job: Job) -> PlatformStatus:
     record = job.record
     if record.get("host") != hostname() and not record.get("sky"):
-        return Standing("unknown", f"it was submitted from {record.get('host')}")
+        return PlatformStatus(PlatformState.UNKNOWN, f"it was submitted from {record.get('host')}")
     if base.detached(job):
-        return Standing("running") if STARTED in _output(job) else Standing("queued", "SkyPilot is provisioning")
+        return (
+            PlatformStatus(PlatformState.RUNNING)
+            if STARTED in _output(job)
+            else PlatformStatus(PlatformState.QUEUED, "SkyPilot is provisioning")
+        )
     result, output = job.record.get("sky"), _output(job)
     if not result:
-        return Standing("unknown", f"its keeper was killed, and cluster {record['id']} may be billing: run `stop`")
+        return PlatformStatus(
+            PlatformState.UNKNOWN, f"its keeper was killed, and cluster {record['id']} may be billing: run `stop`"
+        )
     outcome = base.marker_in(output)
     if not outcome or (outcome.exit_code == 0) != (result["status"] == 0):
         tail = "\n".join(output.splitlines()[-8:])
         if code := re.search(re.escape(SETUP_FAILED) + r" (\d+)", output):
-            outcome = Outcome("failed", int(code[1]), f"setup exited with code {code[1]}.")
+            outcome = Outcome(State.FAILED, int(code[1]), f"setup exited with code {code[1]}.")
         elif result["stopped"] or result["status"] == CANCELLED:
-            outcome = Outcome("interrupted", 143, "the job was cancelled.")
+            outcome = Outcome(State.INTERRUPTED, 143, "the job was cancelled.")
         else:
             outcome = cluster_failed(_no_room(job) or f"`sky launch` exited with code {result['status']}.", tail)
     if result["billing"]:
         warning = f"cluster {record['id']} could not be taken down and may be billing: run `sky down {record['id']}`"
-        outcome = Outcome("failed", outcome.exit_code or 125, f"{outcome.reason[:-1]}, but {warning}.")
+        outcome = Outcome(State.FAILED, outcome.exit_code or 125, outcome.adding(f", but {warning}").reason)
     return base.keep_outcome(job, outcome)
 
 
@@ -179,7 +185,7 @@ def cancel(job: Job) -> None:
     if keeper := base.detached(job):
         keeper.terminate()
     else:
-        job.save({"sky": {"status": CANCELLED, "stopped": True, "billing": not _take_down(job.record["id"])}})
+        job.save({"sky": {"status": CANCELLED, "stopped": True, "billing": not _take_down(str(job.record["id"]))}})
 
 
 def _take_down(cluster: str) -> bool:
@@ -195,7 +201,7 @@ def _take_down(cluster: str) -> bool:
 
 
 def keep(job: Job) -> None:
-    cluster, task = job.record["id"], job.directory / "task.yaml"
+    cluster, task = str(job.record["id"]), job.directory / "task.yaml"
     stopped = False
 
     def stop(*_: object) -> None:

@@ -27,6 +27,7 @@ from pathlib import Path
 
 from curator_cluster import files, text
 from curator_cluster.control import channel
+from curator_cluster.control.messages import StopRequest
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
 from curator_cluster.machine import gpus
@@ -165,13 +166,20 @@ class Agent:
 
     def stop(self, request: Json) -> Json:
         logs = _logs(request)
-        for state in logs.glob("attempts/*/state.json") if not request["force"] else ():
-            with contextlib.suppress(OSError, KeyError):
-                channel.ask(files.read_json(state), state.with_name("key.pem"), "stop")
-                return {"orderly": True}
+        if not request["force"] and _ask_to_stop(logs):
+            return {"orderly": True}
         if pid := _running(logs):
             os.kill(pid, signal.SIGTERM)
         return {}
+
+
+def _ask_to_stop(logs: Path) -> bool:
+    for state in logs.glob("attempts/*/state.json"):
+        with contextlib.suppress(OSError, KeyError):
+            host, port = files.read_json(state)["control"]
+            channel.ask((host, port), state.with_name("key.pem"), StopRequest())
+            return True
+    return False
 
 
 def _logs(request: Json) -> Path:

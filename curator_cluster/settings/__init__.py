@@ -178,8 +178,8 @@ class Settings:
 
     words: tuple[str, ...] = ()  # the command, where it came after `--`
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
-    mistakes: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
-    doubts: tuple[str, ...] = ()  # variables that look like ours and are not
+    errors: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
+    warnings: tuple[str, ...] = ()  # variables that look like ours and are not
 
     @property
     def serves_notebook(self) -> bool:
@@ -206,7 +206,7 @@ def parse(name: str, raw: str) -> object:
 
 def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[str, ...] = ()) -> Settings:
     given: dict[str, Any] = {}
-    origins, mistakes = {}, []
+    origins, errors = {}, []
     for name in ("env", *(name for name in SETTINGS if name != "env")):  # `env` may hold the others
         declared = SETTINGS[name]
         sources = [(declared.flag, flags.get(name, "")), *((v, environ.get(v, "")) for v in declared.variables)]
@@ -217,7 +217,7 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
             value = parse(name, raw)
         except ValueError as allowed:
             shown = "" if name == "env" else f"={raw.strip()[:80]!r}"  # `env` may hold tokens
-            mistakes.append(f"{origin}{shown} is not valid: {allowed}.")
+            errors.append(f"{origin}{shown} is not valid: {allowed}.")
             continue
         if value is not None:
             given[name], origins[name] = value, origin
@@ -225,10 +225,10 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
             environ = {**environ, **given["env"]}
     known = [declared.variables[0] for declared in SETTINGS.values()]
     strays = [name for name in environ if name.startswith(PREFIX) and name not in known]
-    doubts = [
+    warnings = [
         f"{name} is not a setting: did you mean {PREFIX}{near[0]}?"
         for name in strays
         if name.removeprefix(PREFIX) not in OTHER_VARIABLES
         and (near := difflib.get_close_matches(name.removeprefix(PREFIX), list(map(str.upper, SETTINGS)), n=1))
     ]
-    return Settings(**given, words=words, origins=origins, mistakes=tuple(mistakes), doubts=tuple(doubts))
+    return Settings(**given, words=words, origins=origins, errors=tuple(errors), warnings=tuple(warnings))

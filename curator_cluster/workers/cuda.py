@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import uuid
@@ -11,51 +12,71 @@ from unittest import mock
 import dask
 import dask_cuda
 import distributed.comm
-from dask_cuda.plugins import CPUAffinity, RMMSetup
 from distributed import Nanny, Worker, WorkerPlugin
 
 from curator_cluster import text
+from curator_cluster.control.service_messages import GpuSpec, WorkerSpec
 from curator_cluster.errors import Problem
-from curator_cluster.files import Json
 from curator_cluster.machine import resources
+from curator_cluster.workers import patches
 
 
-def nannies(orders: Json, scheduler: str, options: Json) -> list[Nanny]:
-    pools = orders["pools"]
+def nannies(spec: WorkerSpec, scheduler: str, options: dict[str, Any], report: patches.Report) -> list[Nanny]:
+    options = dict(options)
+    our_plugins = options.pop("plugins")  # dask-cuda takes none
     dask.config.set({"cudf-spill-warning": False})  # it asks for CUDF_SPILL everywhere, which we have set
-    # The lookup raises TypeError for a UUID whose CPUs NVML does not know. Its result is replaced below.
-    caller = getattr(dask_cuda, "worker_common", dask_cuda.cuda_worker)
-    with mock.patch.object(caller, "get_cpu_affinity", lambda _: []):
+    with contextlib.ExitStack() as patched:
+        with patches.CPU_AFFINITY.tried(report):
+            # The lookup raises TypeError for a UUID whose CPUs NVML does not know. Its result is replaced below.
+            caller = getattr(dask_cuda, "worker_common", dask_cuda.cuda_worker)
+            patched.enter_context(
+                mock.patch.object(caller, "get_cpu_affinity", lambda _: sorted(resources.allowed_cpus()))
+            )
         built: list[Nanny] = dask_cuda.CUDAWorker(
             scheduler,
-            rmm_async=orders["rmm_async"],
-            rmm_managed_memory=orders["rmm_managed_memory"],
-            rmm_pool_size=pools[0]["size"] or None,
-            device_memory_limit=pools[0]["gpu"]["total"],
-            enable_cudf_spill=orders["cudf_spill"],  # left out, it would turn off what CUDF_SPILL turned on
+            rmm_async=spec.rmm_async,
+            rmm_managed_memory=spec.rmm_managed_memory,
+            rmm_pool_size=spec.gpus[0].pool or None,
+            device_memory_limit=spec.gpus[0].memory,
+            enable_cudf_spill=spec.cudf_spill,  # left out, it would turn off what CUDF_SPILL turned on
             **options,
         ).nannies
-    for nanny, pool in zip(built, pools, strict=True):
-        _fit(nanny, pool, orders)
+    # dask-cuda gives worker i the CPUs and the spill limit of GPU 2i, and all workers one pool size.
+    for nanny, gpu in zip(built, spec.gpus, strict=True):
+        title = f"GPU {gpu.id} of {spec.server.node}"
+        with patches.GPU_SIZES.demanded():
+            arguments = nanny.worker_kwargs
+            plugins = _with_own_sizes(arguments, gpu, title)
+        with patches.CPU_AFFINITY.tried(report):
+            affinity = _only(plugins, dask_cuda.plugins.CPUAffinity)
+            _replace(affinity, cores=nearest_cpus(gpu.cpus, resources.allowed_cpus(), len(spec.gpus)))
+        others = [other.uuid for other in spec.gpus if other is not gpu]
+        arguments["plugins"] = [*our_plugins, Context(title, others), *plugins]  # a list: the context is checked first
+        if "port" in options:  # not as worker_port, of which dask-cuda gives each worker one fixed port
+            arguments["port"] = options["port"]
     return built
 
 
-def _fit(nanny: Nanny, pool: Json, orders: Json) -> None:
-    """dask-cuda gives worker i the CPUs and the spill limit of GPU 2i, and all workers one pool size."""
-    gpu, arguments = pool["gpu"], nanny.worker_kwargs
-    others = [other["gpu"]["uuid"] for other in orders["pools"] if other is not pool]
-    title = f"GPU {gpu['id']} of {orders['node']}"
-    plugins: list[WorkerPlugin] = [Context(title, others)]
-    for plugin in arguments["plugins"]:
-        if isinstance(plugin, CPUAffinity):
-            plugin.cores = nearest_cpus(gpu["cpus"], resources.allowed_cpus(), len(orders["pools"]))
-        elif isinstance(plugin, RMMSetup):
-            plugin.initial_pool_size, plugin.maximum_pool_size = pool["size"] or None, pool["maximum"]
-            plugin = Pool(plugin, title)
-        plugins.append(plugin)
-    arguments["plugins"] = plugins  # a list, so that the context is checked first
-    if isinstance(arguments["data"], tuple):
-        arguments["data"][1]["device_memory_limit"] = pool["spill_at"] or None
+def _with_own_sizes(arguments: dict[str, Any], gpu: GpuSpec, title: str) -> list[WorkerPlugin]:
+    """Returns the worker's plugins."""
+    setup = _only(arguments["plugins"], dask_cuda.plugins.RMMSetup)
+    _replace(setup, initial_pool_size=gpu.pool or None, maximum_pool_size=gpu.maximum_pool)
+    if isinstance(arguments["data"], tuple):  # a class that spills, and its arguments
+        del arguments["data"][1]["device_memory_limit"]  # raises if it has another name by now
+        arguments["data"][1]["device_memory_limit"] = gpu.spill_at or None
+    return [Pool(setup, title) if plugin is setup else plugin for plugin in arguments["plugins"]]
+
+
+def _only(plugins: list[WorkerPlugin], kind: type) -> WorkerPlugin:
+    (plugin,) = [plugin for plugin in plugins if isinstance(plugin, kind)]
+    return plugin
+
+
+def _replace(plugin: WorkerPlugin, **fields: object) -> None:
+    """Setting a field that it does not have would change nothing, and say nothing."""
+    for name, value in fields.items():
+        getattr(plugin, name)
+        setattr(plugin, name, value)
 
 
 def nearest_cpus(near: list[int], allowed: frozenset[int], workers: int) -> list[int]:
@@ -94,7 +115,7 @@ class Pool(WorkerPlugin):
 
     name = "curator-cluster-pool"
 
-    def __init__(self, setup: RMMSetup, title: str) -> None:
+    def __init__(self, setup: WorkerPlugin, title: str) -> None:
         self.rmm, self.title = setup, title
 
     def setup(self, worker: Worker) -> None:

@@ -2,47 +2,57 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
-from curator_cluster.workers import set_title, shield, tuning
+from curator_cluster.errors import Problem
+from curator_cluster.workers import http_port, patches, tuning
+from curator_cluster.workers.process import set_title, shield
 
-_preload_errors: list[Exception] = []
+# Dask only logs a preload's failure, and the worker then takes tasks. So a plugin raises the first of these.
+_errors: list[Exception] = []
+_has_run = _keeps_errors = False
 
 
 def dask_setup(worker: Worker) -> None:
+    global _has_run
     shield()
     set_title("dask-worker")
     tuning.shorten_closed_connections()
-    # Dask opens an HTTP port even with the dashboard off, and it would answer anyone on this node.
-    worker.http_server.stop()
-    worker.services.pop("dashboard", None)
-    if os.environ.get("DEVICE") == "cpu":
-        worker.metrics.pop("rmm", None)  # with rmm installed, each heartbeat would touch CUDA
-    for preload in worker.preloads:
-        _keep_error(preload)
+    try:
+        http_port.close(worker)
+    except Problem as problem:
+        _errors.append(problem)
+    _has_run = True
+    keep_preload_errors(lambda _: None)  # if it does not fit, the pool has said so
 
 
-def _keep_error(preload: Any) -> None:
-    start = preload.start
+def keep_preload_errors(report: patches.Report) -> None:
+    global _keeps_errors
+    if _keeps_errors:  # a forked worker has it from the pool
+        return
+    with patches.PRELOAD_ERRORS.tried(report):
+        from distributed.preloading import Preload
 
-    async def starting() -> None:
-        try:
-            await start()
-        except Exception as error:
-            _preload_errors.append(error)
-            raise
+        start = Preload.start
 
-    preload.start = starting
+        async def start_and_keep_error(preload: Any) -> None:
+            try:
+                await start(preload)
+            except Exception as error:
+                _errors.append(error)
+                raise
+
+        Preload.start, _keeps_errors = start_and_keep_error, True
 
 
 class PreloadsSucceeded(WorkerPlugin):
-    """Dask only logs a preload's failure, and the worker then takes tasks without what it was to set up."""
-
     name = "curator-cluster-preloads"
 
     def setup(self, worker: Worker) -> None:
-        if _preload_errors:
-            raise _preload_errors[0]
+        if _errors:
+            raise _errors[0]
+        with patches.HTTP_PORT.demanded():
+            if not _has_run:
+                raise RuntimeError("Dask did not run our preload")

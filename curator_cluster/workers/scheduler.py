@@ -1,4 +1,4 @@
-"""Dask's scheduler, and the sample of it that goes to rank 0 each second."""
+"""Dask's scheduler, and the sample of it that goes to the coordinator each second."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import importlib.util
 import logging
 import os
 import re
-import socket
 import traceback
 from collections import Counter, defaultdict
 from typing import Any
@@ -17,12 +16,16 @@ from typing import Any
 import dask
 from distributed import Scheduler, SchedulerPlugin, Status
 
+from curator_cluster.control import service_messages as messages
 from curator_cluster.control.channel import Link
-from curator_cluster.errors import causes, in_brief
-from curator_cluster.files import Json
-from curator_cluster.machine import network
-from curator_cluster.settings.values import Ports
-from curator_cluster.workers import next_message, scripts, tls, tuning
+from curator_cluster.control.reports import DaskSample, NodeSample
+from curator_cluster.control.service_messages import ServerSpec
+from curator_cluster.errors import Problem, causes, in_brief
+from curator_cluster.workers import http_port, patches, scripts, tls, tuning
+from curator_cluster.workers.process import AgentSocket
+
+SAMPLE_EVERY = 1  # seconds
+PORT_TRIES = 5
 
 
 class Progress(SchedulerPlugin):
@@ -36,78 +39,101 @@ class Progress(SchedulerPlugin):
             self.finished[finish] += 1
 
 
-def main(node: socket.socket, orders: Json) -> None:
-    tuning.apply(orders, polls_gpus=False)
-    if orders["protocol"] == "tls":
-        tls.load_system_certificates()  # now, rather than while the first worker waits
-    asyncio.run(_serve(node, orders, next_message(node)))
+def main(agent: AgentSocket, spec: ServerSpec) -> None:
+    tuning.apply(spec, polls_gpus=False)
+    if spec.protocol == "tls":
+        with patches.WARM_CACHES.tried(agent.send):
+            tls.load_system_certificates()  # now, rather than while the first worker waits
+    asyncio.run(_serve(agent, spec, agent.receive(messages.StartScheduler).host))
 
 
-async def _serve(node: socket.socket, orders: Json, start: Json) -> None:
-    link = await Link.over(node)
-    dashboard = bool(orders["dashboard"] and importlib.util.find_spec("bokeh"))
+async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
+    link = await Link.over(agent.socket)
+    dashboard = bool(spec.dashboard and importlib.util.find_spec("bokeh"))
     if not dashboard:
         dask.config.set({"distributed.scheduler.http.routes": []})
     for name in ("access", "application", "general"):
         logging.getLogger(f"tornado.{name}").addFilter(_without_token)
     progress = Progress()
     try:
-        scheduler = await _start(orders, start["host"], dashboard, progress)
+        scheduler = await _start(spec, host, dashboard, progress)
+        if not dashboard:
+            http_port.close(scheduler)
     except Exception as error:
         traceback.print_exc()
-        link.send("failed", reason=f"the scheduler on {orders['node']} could not start ({in_brief(error)}).")
-        await link.receive()
+        reason = f"the scheduler on {spec.node} could not start ({in_brief(error)})."
+        link.send(messages.Failed(str(error) if isinstance(error, Problem) else reason))
+        await link.receive(messages.Close)
         return
-    if not dashboard:
-        scheduler.http_server.stop()
-    tuning.find_user_modules(orders)
-    # Several notebooks share the workers, and none may pull the directory from under another.
-    scripts.ScriptFollower(
-        scheduler, lambda text: link.send("warning", text=text), changes_directory=not orders["serves_notebook"]
-    )
+    tuning.find_user_modules(spec)
+    with patches.SCRIPT_FOLDERS.tried(link.send):
+        # Several notebooks share the workers, and none may pull the directory from under another.
+        scripts.ScriptFollower(scheduler, link.send, changes_directory=not spec.serves_notebook)
     gc.freeze()
     gc.enable()
-    services = {"dashboard": scheduler.http_server.port} if dashboard else {}
-    identity = {"type": "Scheduler", "id": scheduler.id, "address": scheduler.address}
-    link.send("up", identity={**identity, "services": services, "workers": {}})
+    port = scheduler.identity()["services"].get("dashboard") if dashboard else None
+    link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port))
 
-    async def report() -> None:
-        while True:
-            link.send("sample", **_sample(scheduler, progress))
-            await asyncio.sleep(1)
+    def send_sample() -> bool:
+        sample = None
+        with patches.SAMPLES.tried(link.send):
+            sample = _sample(scheduler, progress)
+        link.send(messages.Sampled(sample))
+        return sample is not None
 
-    background = [asyncio.ensure_future(report())]
-    while (message := await link.receive()) and message["op"] != "stop":
-        if message["op"] == "greet":  # opens the connections for client.run() while the script is still importing
-            background.append(asyncio.ensure_future(scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")))
-        for address, worker in list(scheduler.workers.items()) if message["op"] == "forget" else ():
-            if _rank(worker) == str(message["rank"]):
-                await scheduler.remove_worker(address, stimulus_id="curator-cluster-node-lost")
+    async def keep_sampling() -> None:
+        while send_sample():
+            await asyncio.sleep(SAMPLE_EVERY)
+
+    background = [asyncio.ensure_future(keep_sampling())]
+    while (order := await link.receive(messages.SchedulerOrder)) and not isinstance(order, messages.Close):
+        work = _forget(scheduler, order.rank, link) if isinstance(order, messages.Forget) else _greet(scheduler, link)
+        background.append(asyncio.ensure_future(work))
     for task in background:
         task.cancel()
-    link.send("sample", **_sample(scheduler, progress))
+    send_sample()
     await link.writer.drain()
     await scheduler.close()
     os._exit(0)  # tearing the interpreter down would only keep the job waiting
 
 
-async def _start(orders: Json, host: str, dashboard: bool, progress: Progress) -> Scheduler:
-    while True:
-        port = network.free_port(host, Ports(*orders["ports"])) if orders["ports"] else 0
+async def _start(spec: ServerSpec, host: str, dashboard: bool, progress: Progress) -> Scheduler:
+    def on(port: int) -> Scheduler:
+        return Scheduler(
+            host=host,
+            port=port,
+            protocol=spec.protocol,
+            dashboard=dashboard,
+            dashboard_address=http_port.ADDRESS,
+            local_directory=spec.scratch,
+            plugins=[progress],
+            security=tls.SharedSecurity(),
+        )
+
+    if not spec.ports:
+        return await on(0)
+    from curator_cluster.machine.network import free_port  # late: most jobs need none of its imports
+    from curator_cluster.settings.values import Ports
+
+    for _ in range(PORT_TRIES):
         try:
-            return await Scheduler(
-                host=host,
-                port=port,
-                protocol=orders["protocol"],
-                dashboard=dashboard,
-                dashboard_address="127.0.0.1:0",  # HTTP knows nothing of the job's certificate
-                local_directory=orders["scratch"],
-                plugins=[progress],
-                security=tls.SharedSecurity(),
-            )
+            return await on(free_port(host, Ports(*spec.ports)))
         except Exception as error:  # someone may have taken the port since we looked
-            if not port or getattr(causes(error)[-1], "errno", None) != errno.EADDRINUSE:
+            if getattr(causes(error)[-1], "errno", None) != errno.EADDRINUSE:
                 raise
+    raise Problem(f"other programs keep taking the ports of --ports on {spec.node}: widen the range.")
+
+
+async def _greet(scheduler: Scheduler, link: Link) -> None:
+    with patches.WARM_CACHES.tried(link.send):
+        await scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")
+
+
+async def _forget(scheduler: Scheduler, rank: int, link: Link) -> None:
+    with patches.LOST_WORKERS.tried(link.send):
+        for address, worker in list(scheduler.workers.items()):
+            if _rank(worker) == str(rank):
+                await scheduler.remove_worker(address, stimulus_id="curator-cluster-node-lost")
 
 
 def _without_token(record: logging.LogRecord) -> bool:
@@ -118,31 +144,35 @@ def _without_token(record: logging.LogRecord) -> bool:
 
 def _rank(worker: Any) -> str:
     """Our workers are named NODE-RANK-INDEX. One that a user added may have any name."""
-    return "".join(str(worker.name).split("-")[-2:-1])
+    parts = str(worker.name).split("-")
+    return parts[-2] if len(parts) > 1 else ""
 
 
-def _sample(scheduler: Scheduler, progress: Progress) -> Json:
+def _sample(scheduler: Scheduler, progress: Progress) -> DaskSample:
     states: Counter[str] = Counter()
     for group in scheduler.task_groups.values():
         states.update(group.states)
-    nodes: dict[str, Counter[str]] = defaultdict(Counter)
+    nodes: dict[str, NodeSample] = defaultdict(NodeSample)
     workers = list(scheduler.workers.values())
     for worker in workers:
         node, memory = nodes[_rank(worker)], worker.memory
-        node.update(workers=1, memory=memory.process, spilled=memory.spilled)
+        node.workers += 1
+        node.memory += memory.process
+        node.spilled += memory.spilled
         if worker.memory_limit:
-            node["fullest"] = max(node["fullest"], round(100 * memory.process / worker.memory_limit))
-    return {
-        "closed": scheduler.status in (Status.closing, Status.closed),
-        "workers": len(workers),
-        "paused": sum(worker.status == Status.paused for worker in workers),
-        "clients": len(scheduler.client_comms),
-        "memory_limit": max((worker.memory_limit or 0 for worker in workers), default=0),
-        "spilled": sum(node["spilled"] for node in nodes.values()),
-        "seen": progress.finished.total() + states["processing"],
-        "done": progress.finished["memory"],
-        "erred": progress.finished["erred"],
-        "running": states["processing"],
-        "waiting": states["waiting"] + states["queued"] + states["no-worker"],
-        "nodes": nodes,
-    }
+            node.fullest = max(node.fullest or 0, round(100 * memory.process / worker.memory_limit))
+    return DaskSample(
+        closed=scheduler.status in (Status.closing, Status.closed),
+        workers=len(workers),
+        paused=sum(worker.status == Status.paused for worker in workers),
+        clients=len(scheduler.client_comms),
+        memory_limit=max((worker.memory_limit or 0 for worker in workers), default=0),
+        spilled=sum(node.spilled for node in nodes.values()),
+        seen=progress.finished.total() + states["processing"],
+        done=progress.finished["memory"],
+        erred=progress.finished["erred"],
+        running=states["processing"],
+        waiting=states["waiting"] + states["queued"] + states["no-worker"],
+        nodes=dict(nodes),
+        busy=scheduler.check_idle() is None,
+    )

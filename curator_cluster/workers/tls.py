@@ -17,7 +17,7 @@ from curator_cluster.files import Json
 class SharedSecurity(Security):
     """Dask builds a new context for every server, and several per worker. One of each kind will do."""
 
-    __slots__ = Security.__slots__
+    __slots__ = getattr(Security, "__slots__", ())  # Dask finds its fields by this name
 
     def get_connection_args(self, role: str) -> Json:
         return dict(_arguments("get_connection_args", role))

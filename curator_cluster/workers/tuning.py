@@ -10,15 +10,16 @@ from typing import Any
 import dask
 from distributed.comm import CommClosedError
 
+from curator_cluster.control.service_messages import ServerSpec
 from curator_cluster.files import Json
 
 MOST_SLACK = 5
 
 
-def apply(orders: Json, *, polls_gpus: bool) -> None:
+def apply(spec: ServerSpec, *, polls_gpus: bool) -> None:
     shorten_closed_connections()
     # Workers that share a CPU would spend it on watching themselves, so their timers slow down in step.
-    tenth = f"{100 * min(MOST_SLACK, max(1, orders['workers_per_cpu'])):.0f}ms"
+    tenth = f"{100 * min(MOST_SLACK, max(1, spec.workers_per_cpu)):.0f}ms"
     defaults: Json = {
         "admin": {"tick": {"interval": "500ms"}},  # at 20 ms, the ticks are most of an idle worker's CPU
         # A peer that holds the GIL is slow, not dead. Deaths are the control channel's to find.
@@ -31,18 +32,18 @@ def apply(orders: Json, *, polls_gpus: bool) -> None:
             "http": {"routes": []},  # the port is closed anyway
         },
     }
-    if not orders["dashboard"]:  # nothing else shows disk traffic, or reads the rest more often
+    if not spec.dashboard:  # nothing else shows disk traffic, or reads the rest more often
         defaults["admin"]["system-monitor"] = {"disk": False, "interval": "1s"}
     if not polls_gpus:
         defaults["diagnostics"] = {"nvml": False}
     dask.config.update_defaults({"distributed": defaults})
-    if orders["protocol"] == "tls":
+    if spec.protocol == "tls":
         dask.config.set({"distributed.comm.require-encryption": True})
 
 
-def find_user_modules(orders: Json) -> None:
+def find_user_modules(spec: ServerSpec) -> None:
     """Called after our own imports, which a user's file of the same name must not replace."""
-    sys.path[:0] = orders["paths"]
+    sys.path[:0] = spec.import_paths
 
 
 @functools.cache

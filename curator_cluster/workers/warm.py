@@ -15,24 +15,20 @@ import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import signal
-import socket
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import dask.sizeof
-import distributed.http.routing
-import distributed.protocol
-import distributed.system_monitor
-import distributed.utils
-import distributed.versions
+import dask
+import distributed
 import psutil
 
 from curator_cluster import text
-from curator_cluster.control import channel
-from curator_cluster.files import Json
-from curator_cluster.workers import set_title, shield, tls, tuning
+from curator_cluster.control.messages import warning
+from curator_cluster.control.service_messages import Failed, WorkerSpec
+from curator_cluster.workers import http_port, patches, tls, tuning
+from curator_cluster.workers.process import AgentSocket, set_title, shield
 
 # What a worker would otherwise import on its own. Each may be missing.
 USUAL = (
@@ -45,51 +41,77 @@ USUAL = (
 )
 
 
-def up(orders: Json, node: socket.socket) -> None:
+def up(spec: WorkerSpec, agent: AgentSocket) -> None:
     """Choose how workers start, and if they are forked, start their server."""
     multiprocessing.resource_tracker.ensure_running()
-    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver" if orders["fork"] else "spawn"})
-    if not orders["fork"]:
-        if orders["warm_imports"]:
-            _warn(node, f"--warm-imports has no effect on {orders['node']}: its workers are not forked.")
-        return
-    # Dask's first look at the context imports pandas, only to overwrite the preload list.
-    distributed.utils._forkserver_preload_set = True
-    multiprocessing.set_forkserver_preload(["distributed", *USUAL])  # used only if the server is killed
-
-    def prepare() -> None:
-        with node:  # the workers must not hold it
-            _import_all(orders, node)
-        _fill_caches(orders)
-        _skip_first_refresh()
-        gc.freeze()  # or each worker's first collection would copy every page
-        gc.enable()
-
-    _fork_the_fork_server(prepare)
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver" if spec.fork else "spawn"})
+    is_warm = False
+    if spec.fork:
+        with patches.PRELOAD_LIST.tried(agent.send):
+            # Dask's first look at the context imports pandas, only to overwrite the preload list.
+            if not distributed.utils._forkserver_preload_set:
+                distributed.utils._forkserver_preload_set = True
+        multiprocessing.set_forkserver_preload(["distributed", *USUAL])  # for a stock server, as after a kill
+        with patches.FORK_SERVER.tried(agent.send):
+            _fork_the_fork_server(lambda: _warm_up(spec, agent))
+            is_warm = True
+    if spec.warm_imports and not is_warm:
+        message = f"--warm-imports has no effect on {spec.server.node}: its workers are not forked from ours."
+        agent.send(warning("warm imports", message))
 
 
-def _import_all(orders: Json, node: socket.socket) -> None:
+def _warm_up(spec: WorkerSpec, agent: AgentSocket) -> None:
+    """Runs in the fork server, before it serves."""
     for name in USUAL:
         with contextlib.suppress(Exception):  # a broken pandas is for the script that needs it to report
             importlib.import_module(name)
-    tuning.find_user_modules(orders)
-    for name in orders["warm_imports"]:
-        _import_users(name, orders["node"], node)
-    resident, limit = psutil.Process().memory_info().rss, orders["memory_limit"]
-    if limit and resident > limit / 2 and orders["warm_imports"]:
-        taken = f"imports take {text.size(resident)} of each worker's {text.size(limit)} on {orders['node']}"
-        _warn(node, f"{taken}, as Dask counts shared memory too: raise --memory-limit.")
+    tuning.find_user_modules(spec.server)
+    for name in spec.warm_imports:
+        _import_users_module(name, spec.server.node, agent)
+    resident, limit = psutil.Process().memory_info().rss, spec.memory_limit
+    if spec.warm_imports and limit and resident > limit / 2:
+        taken = f"imports take {text.size(resident)} of each worker's {text.size(limit)} on {spec.server.node}"
+        agent.send(warning("import size", f"{taken}, as Dask counts shared memory too: raise --memory-limit."))
+    http_port.allow_open_ports()
+    with patches.WARM_CACHES.tried(agent.send):
+        _fill_caches(spec)
+        _skip_first_refresh()
+    agent.socket.close()  # the workers must not hold it
+    gc.freeze()  # or each worker's first collection would copy every page
+    gc.enable()
 
 
-def _fill_caches(orders: Json) -> None:
+def _import_users_module(name: str, node: str, agent: AgentSocket) -> None:
+    threads = psutil.Process().num_threads()
+    try:
+        importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        agent.send(Failed(f"--warm-imports: {name} failed to import on {node} ({error!r}).", quote_log=True))
+        while True:  # until the sweep: if we left, the Nannies would start another server without the module
+            signal.pause()
+    if psutil.Process().num_threads() > threads:
+        started = f"importing {name} started threads on {node}, and forked workers will not have them"
+        agent.send(
+            warning(f"threads of {name}", f"{started}: move it from --warm-imports to --preload, or set --fork off.")
+        )
+
+
+def _fill_caches(spec: WorkerSpec) -> None:
     """Do once what every worker does first. Each page that a worker need not write stays shared."""
-    distributed.versions.get_versions()
+    from dask.sizeof import sizeof
+    from distributed.http.routing import RoutingApplication
+    from distributed.protocol import dumps, loads
+    from distributed.system_monitor import SystemMonitor
+    from distributed.versions import get_versions
+
+    get_versions()
     dask.config.update({}, dask.config.config)  # its isinstance() calls walk every class that was imported
-    dask.sizeof.sizeof({"": [b"", 0.0, (), None]})
-    distributed.protocol.loads(distributed.protocol.dumps({"op": [""]}))
-    distributed.system_monitor.SystemMonitor(monitor_gil_contention=False)
-    distributed.http.routing.RoutingApplication([])
-    if orders["protocol"] == "tls":
+    sizeof({"": [b"", 0.0, (), None]})
+    loads(dumps({"op": [""]}))
+    SystemMonitor(monitor_gil_contention=False)
+    RoutingApplication([])
+    if spec.server.protocol == "tls":
         tls.rehearse()
 
 
@@ -98,70 +120,60 @@ def _skip_first_refresh() -> None:
 
     That matters only if a Nanny plugin has changed a DASK_ variable.
     """
+    refresh, variables_at_fork = dask.config.refresh, _dask_variables()
 
-    def variables() -> dict[str, str]:
-        return {name: os.environ[name] for name in os.environ if name.startswith("DASK_")}
-
-    def first(*args: Any, **kwargs: Any) -> None:
+    def first_refresh(*args: Any, **kwargs: Any) -> None:
         dask.config.refresh = refresh
-        if args or kwargs or variables() != at_fork:
+        if args or kwargs or _dask_variables() != variables_at_fork:
             refresh(*args, **kwargs)
 
-    refresh, at_fork = dask.config.refresh, variables()
-    dask.config.refresh = first
+    dask.config.refresh = first_refresh
 
 
-def _import_users(name: str, where: str, node: socket.socket) -> None:
-    threads = psutil.Process().num_threads()
-    try:
-        importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        traceback.print_exc()
-        reason = f"--warm-imports: {name} failed to import on {where} ({error!r})."
-        node.sendall(channel.encode("failed", reason=reason, quote=True))
-        while True:  # until the sweep: if we left, the Nannies would start another server without the module
-            signal.pause()
-    if psutil.Process().num_threads() > threads:
-        cure = "move it from --warm-imports to --preload, or set --fork off."
-        _warn(node, f"importing {name} started threads on {where}, and forked workers will not have them: {cure}")
+def _dask_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("DASK_")}
 
 
-def _warn(node: socket.socket, message: str) -> None:
-    node.sendall(channel.encode("note", text=f"warning: {message}"))
-
-
-def _fork_the_fork_server(prepare: Callable[[], None]) -> None:
+def _fork_the_fork_server(warm_up: Callable[[], None]) -> None:
     """multiprocessing starts its server as `python -c PROGRAM [ARGUMENTS]`, which would import `distributed` again.
 
-    For this one call, the function that starts it runs `prepare` and PROGRAM in a fork of this process.
+    For this one call, we replace the function that starts it with one that runs PROGRAM in a fork of this process.
     """
-    server = multiprocessing.forkserver._forkserver
-    spawn, inherited = multiprocessing.util.spawnv_passfds, set(_open_descriptors())
+    server, stock_spawn = multiprocessing.forkserver._forkserver, multiprocessing.util.spawnv_passfds
+    inherited = set(http_port.open_descriptors())
+    forked: list[int] = []
 
     def fork(path: Any, args: Any, passfds: Sequence[int]) -> int:
-        multiprocessing.util.spawnv_passfds = spawn
-        if pid := os.fork():
-            return pid
-        try:
-            for descriptor in set(_open_descriptors()) - inherited - set(passfds):
-                os.close(descriptor)
-            type(server).__init__(server)  # we hold its lock, which a task that uses multiprocessing will need
-            shield()
-            set_title("dask-forks")
-            prepare()
-            program, *sys.argv[1:] = args[args.index("-c") + 1 :]
-            exec(program, {})
-        except Exception:
-            traceback.print_exc()
-        finally:
-            os._exit(0)
+        multiprocessing.util.spawnv_passfds = stock_spawn
+        program, *arguments = args[args.index("-c") + 1 :]
+        pid = os.fork()
+        if pid == 0:
+            _become_fork_server(server, {*inherited, *passfds}, warm_up, program, arguments)
+        forked.append(pid)
+        return pid
 
     multiprocessing.util.spawnv_passfds = fork
-    server.ensure_running()
+    try:
+        server.ensure_running()
+    finally:
+        multiprocessing.util.spawnv_passfds = stock_spawn
+    if not forked:
+        raise RuntimeError("multiprocessing started its server in another way")
 
 
-def _open_descriptors() -> Iterator[int]:
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # the listing includes its own, which is closed by now
-            os.fstat(descriptor)
-            yield descriptor
+def _become_fork_server(
+    server: Any, kept: set[int], warm_up: Callable[[], None], program: str, arguments: list[str]
+) -> None:
+    try:
+        for descriptor in set(http_port.open_descriptors()) - kept:
+            os.close(descriptor)
+        type(server).__init__(server)  # we hold its lock, which a task that uses multiprocessing will need
+        shield()
+        set_title("dask-forks")
+        warm_up()
+        sys.argv[1:] = arguments
+        exec(program, {})
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

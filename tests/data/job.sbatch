@@ -27,7 +27,6 @@ export CURATOR_CLUSTER_ENV='{
 }'
 export CURATOR_CLUSTER_JOB_DIR=/jobs/j
 export CURATOR_CLUSTER_WORKDIR=/
-export CURATOR_CLUSTER_WARN_BEFORE=300
 
 # (the shell functions)
 
@@ -37,6 +36,9 @@ mount_scratch /tmp /var/tmp
 log_dir=$(on_host "$log_dir")
 prepare_step "$log_dir"
 use_pyxis example.com/curator:1 /
+# Warn five minutes before the time limit, but no sooner than halfway.
+half=$(((${SLURM_JOB_END_TIME:-0} - $(date +%s)) / 2))
+export CURATOR_CLUSTER_WARN_BEFORE=$((half > 0 && half < 300 ? half : 300))
 trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order
 "${srun[@]}" "${before[@]}" python3 /jobs/j/curator_cluster.zip run
 status=$?

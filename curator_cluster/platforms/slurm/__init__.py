@@ -8,12 +8,12 @@ import sys
 from collections.abc import Mapping
 
 from curator_cluster import files, settings
-from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
+from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed
 from curator_cluster.jobdir.job import Job, Layout
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import base, launcher, shipping
-from curator_cluster.platforms.base import Request, Sending, Standing
+from curator_cluster.platforms.base import PlatformState, PlatformStatus, Request, Sending
 from curator_cluster.platforms.slurm import batch_script, options
 from curator_cluster.settings import values
 
@@ -21,7 +21,6 @@ HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 STOPPED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
 ENDED = (*STOPPED, "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL")
-DEFAULT_WARNING = "300"
 
 
 def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
@@ -30,8 +29,6 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     variables = {**spec.variables(), **runtime.variables(spec), **base.places(job, spec.workdir)}
     if spec.option("slurm", "warn_before", values.seconds(1)):
         variables["CURATOR_CLUSTER_WARN_BEFORE"] = spec.sections["slurm"]["warn_before"].text()
-    elif spec.option("slurm", "requeue", values.whole(0, 1000)):
-        variables.setdefault("CURATOR_CLUSTER_WARN_BEFORE", DEFAULT_WARNING)
     asked = options.of(spec, job, environ)
     on_nodes = settings.resolve({}, {**environ, **spec.envs, **variables})
     layout = Layout.of(on_nodes, Placement("slurm", "", ""), start=spec.workdir)
@@ -92,31 +89,41 @@ def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str
     return warnings
 
 
-def poll(job: Job) -> Standing:
-    return standing(job.record["id"], job.record.get("cluster"))
+def poll(job: Job) -> PlatformStatus:
+    return ask(str(job.record["id"]), job.record.get("cluster"))
 
 
-def standing(job_id: str, cluster: str | None = None) -> Standing:
+def ask(job_id: str, cluster: str | None = None) -> PlatformStatus:
     """squeue needs no accounting database, and knows a job until a few minutes after its end."""
     words = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%r"]
     try:
         done = base.call(words + ([f"--clusters={cluster}"] if cluster else []), 30)
     except Problem as trouble:
-        return Standing("unknown", str(trouble))
+        return PlatformStatus(PlatformState.UNKNOWN, str(trouble))
     found = re.search(r"^([A-Z_]+)\|(.*)$", done.stdout, re.MULTILINE)
     if not found:
         forgotten = not done.returncode or "Invalid job id" in done.stderr
-        return Standing("ended", "Slurm no longer lists it") if forgotten else Standing("unknown", done.stderr.strip())
+        return (
+            PlatformStatus(PlatformState.ENDED, "Slurm no longer lists it")
+            if forgotten
+            else PlatformStatus(PlatformState.UNKNOWN, done.stderr.strip())
+        )
     state, reason = found.groups()
     if state not in ENDED:
         why = state if reason == "None" else f"{state} ({reason})"
-        return Standing("queued", why) if state in WAITING else Standing("running", state)
+        return (
+            PlatformStatus(PlatformState.QUEUED, why)
+            if state in WAITING
+            else PlatformStatus(PlatformState.RUNNING, state)
+        )
     said = f"Slurm ended the job as {state} before it wrote a marker."
-    return Standing("ended", state, Outcome("interrupted", 143, said) if state in STOPPED else cluster_failed(said))
+    return PlatformStatus(
+        PlatformState.ENDED, state, Outcome(State.INTERRUPTED, 143, said) if state in STOPPED else cluster_failed(said)
+    )
 
 
 def cancel(job: Job) -> None:
-    cluster, job_id = job.record.get("cluster"), job.record.get("id", job.directory.name)
+    cluster, job_id = job.record.get("cluster"), job.record.get("id") or job.directory.name
     done = base.call(["scancel", *([f"--clusters={cluster}"] if cluster else []), job_id], 60)
     if done.returncode:
         raise Problem("Slurm refused to cancel the job.", done.stderr)

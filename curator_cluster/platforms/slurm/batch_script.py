@@ -17,6 +17,10 @@ from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.slurm.options import Options, flag
 from curator_cluster.settings import values
 
+DEFAULT_WARNING = """\
+# Warn five minutes before the time limit, but no sooner than halfway.
+half=$(((${SLURM_JOB_END_TIME:-0} - $(date +%s)) / 2))
+export CURATOR_CLUSTER_WARN_BEFORE=$((half > 0 && half < 300 ? half : 300))"""
 VERDICT = """\
 # srun reports the highest code of any node. The marker has the job's own.
 marker=$log_dir/attempts/$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.0/done.json
@@ -84,6 +88,7 @@ def render(
         shell_functions("step.sh", *(["image.sh", "container.sh"] if contained else [])),
         f"log_dir={shlex.quote(str(layout.log_dir))}",
         *(_container(spec, job, layout, runtime) if contained else ['prepare_step "$log_dir"']),
+        *([DEFAULT_WARNING] if requeue and "CURATOR_CLUSTER_WARN_BEFORE" not in variables else []),
         "trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order",
         f'"${{srun[@]}}"{no_kill} "${{before[@]}}" {" ".join(entrypoint)}',
         "status=$?",

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from curator_cluster import settings, text
-from curator_cluster.errors import Outcome
-from curator_cluster.files import Json
+from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import Job, absolute
+from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, launcher
 from curator_cluster.platforms.base import Request, Sending
@@ -44,7 +44,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     ]
     if len(used) < len(listed):
         warnings.append(f"num_nodes is {len(used)}, so the other {len(listed) - len(used)} hosts are unused.")
-    record = {
+    record: JobRecord = {
         "id": job.directory.name,
         "hosts": [{"name": host.host, "ssh": _ssh_command(spec, host)} for host in used],
         "python": spec.option("ssh", "python", values.clean) or "python3",
@@ -65,7 +65,7 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         except BaseException as error:
             fleet.hang_up(job)
             if isinstance(error, KeyboardInterrupt):  # there is no job yet to detach from
-                base.keep_outcome(job, Outcome("interrupted", 130, "the launch was interrupted."))
+                base.keep_outcome(job, Outcome(State.INTERRUPTED, 130, "the launch was interrupted."))
             raise
 
     shown = "\n".join([_describe(spec, used, counts, shapes, record), "\n".join(base.exports(variables)), ""])
@@ -101,7 +101,7 @@ def _describe(
     used: Sequence[Host],
     counts: Sequence[int | None],
     shapes: Sequence[Mapping[int, links.Shape]],
-    record: Json,
+    record: JobRecord,
 ) -> str:
     if spec.mode == "per-gpu" and None not in counts:
         held = launch.number_ranks(spec, [count or 0 for count in counts])

@@ -16,7 +16,7 @@ from curator_cluster.files import Json
 from curator_cluster.jobdir.job import Job, absolute, outcome_of
 from curator_cluster.machine import resources
 from curator_cluster.platforms import base, shipping
-from curator_cluster.platforms.base import Standing
+from curator_cluster.platforms.base import PlatformState, PlatformStatus
 from curator_cluster.platforms.ssh import connection
 
 
@@ -85,7 +85,7 @@ def detach(job: Job) -> None:
     fleet.each(lambda rank: fleet.ask(rank, "detach"))
 
 
-def poll(job: Job) -> Standing:
+def poll(job: Job) -> PlatformStatus:
     fleet = of(job)
     running: set[int] = set()
 
@@ -98,6 +98,8 @@ def poll(job: Job) -> Standing:
     for name in names:
         with contextlib.suppress(OSError):
             sizes[name] = local(name).stat().st_size
+
+    stand_ins: dict[Path, bytes] = {}
 
     def sync(rank: int) -> None:
         reply = fleet.ask(rank, "sync", 30, sizes=sizes)
@@ -112,23 +114,29 @@ def poll(job: Job) -> Standing:
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                     file.seek(offset)
                     file.write(data)
-            elif rank == 0 or 0 in fleet.errors or not path.exists():
+            elif rank == 0:
                 files.publish(path, data)
+            else:
+                stand_ins[path] = data
 
     fleet.each(sync)
+    if 0 not in running:  # until then, a marker on another host shows only that it lost its way to rank 0
+        for path, data in stand_ins.items():
+            if 0 in fleet.errors or not path.exists():
+                files.publish(path, data)
     outcome = outcome_of(job.marker())
     if running and outcome and 0 not in running:  # those that never heard the verdict
         fleet.each(lambda rank: rank in running and fleet.ask(rank, "stop", force=True))
     if running:
-        return Standing("running")
+        return PlatformStatus(PlatformState.RUNNING)
     if not outcome and 0 in fleet.errors:
         hang_up(job)
-        return Standing("unknown", f"{fleet.names[0]} cannot be reached: {fleet.errors[0]}")
+        return PlatformStatus(PlatformState.UNKNOWN, f"{fleet.names[0]} cannot be reached: {fleet.errors[0]}")
     for key in job.log_dir.glob("attempts/*/key.pem"):
         files.remove(key)
     if outcome:
         job.save({"marker": job.marker()})
-        return Standing("ended", outcome=outcome)
+        return PlatformStatus(PlatformState.ENDED, outcome=outcome)
     return base.keep_outcome(job, cluster_failed(f"the job's processes on {fleet.names[0]} are gone, with no marker."))
 
 

@@ -69,7 +69,7 @@ def launch(
     fleet.each(lambda rank: fleet.ask(rank, "prepare", 600, targets=targets, links=own_links(rank)))
     fleet.demand()
 
-    secret, job_id = credentials.new_secret(), fleet.record["id"]
+    secret, job_id = credentials.new_secret(), str(fleet.record["id"])
 
     def start(rank: int) -> None:
         place = {"platform": "ssh", "job_id": job_id, "attempt": job_id, "rank": rank, "size": len(used)}

@@ -13,12 +13,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from curator_cluster import text
-from curator_cluster.errors import BadInput, Outcome, Problem, cluster_failed
+from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import Job
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, shipping
-from curator_cluster.platforms.base import NoCapacity, Request, Sending, Standing
+from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending
 from curator_cluster.platforms.vertex import custom_job
 from curator_cluster.platforms.vertex.api import Api, Refused, Unanswered
 from curator_cluster.settings import values
@@ -26,7 +26,7 @@ from curator_cluster.settings import values
 DEFAULT_REGION = "us-central1"
 LABEL = "curator-cluster-id"
 QUEUE_TIMEOUT = 900  # seconds, where there is another place to try
-PATIENCE = 300  # seconds for a cancellation to take effect, or for Google to answer again
+WAIT_TIMEOUT = 300  # seconds for a cancellation to take effect, or for Google to answer again
 CREATE_SETTLES = 30  # seconds for a job whose creation went unanswered to be listed
 LOG_DELAY = 30  # seconds by which Cloud Logging may lag
 WAITING = ("UNSPECIFIED", "QUEUED", "PENDING")
@@ -125,7 +125,7 @@ def _await_start(api: Api, name: str, timeout: float | None) -> None:
     began = heard = time.monotonic()
     cancelled, shown = None, ""
     for _ in base.ticks():
-        if time.monotonic() - (cancelled or heard) > PATIENCE:
+        if time.monotonic() - (cancelled or heard) > WAIT_TIMEOUT:
             break
         try:
             state, error, has_run = api.get(name)
@@ -147,18 +147,18 @@ def _await_start(api: Api, name: str, timeout: float | None) -> None:
     raise Problem(f"cannot tell whether {name} will run, so no other place was tried: check it with `status`.")
 
 
-def poll(job: Job) -> Standing:
+def poll(job: Job) -> PlatformStatus:
     record = job.record
     api = _api(record["project"], record["endpoint"])
     try:
         state, error, _ = api.get(record["resource"])
     except Problem as trouble:
-        return Standing("unknown", str(trouble))
+        return PlatformStatus(PlatformState.UNKNOWN, str(trouble))
     if state in WAITING:
-        return Standing("queued", state)
+        return PlatformStatus(PlatformState.QUEUED, state)
     readable = _fetch_logs(api, job)
     if state not in FINAL:
-        return Standing("running", state)
+        return PlatformStatus(PlatformState.RUNNING, state)
 
     def printed() -> Outcome | None:
         return base.marker_in(job.output.read_text(errors="replace"))
@@ -176,9 +176,9 @@ def poll(job: Job) -> Standing:
 def _outcome(state: str, error: str) -> Outcome:
     said = f"Vertex AI ended the job as {state}" + (f": {' '.join(error.split()).rstrip('.')}." if error else ".")
     if state == "SUCCEEDED":
-        return Outcome("succeeded", 0, said)
+        return Outcome(State.SUCCEEDED, 0, said)
     if state == "CANCELLED":
-        return Outcome("interrupted", 143, said)
+        return Outcome(State.INTERRUPTED, 143, said)
     code = re.search(r"non-zero status of (\d+)", error)
     return dataclasses.replace(cluster_failed(said), exit_code=int(code[1])) if code else cluster_failed(said)
 

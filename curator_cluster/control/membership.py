@@ -1,0 +1,299 @@
+"""The rules of a node other than rank 0: `handle(event) -> actions`, with no socket, file or clock.
+
+    seeking --an order arrives--> joined --`Stop`--> over
+       |                            |
+       '--- rank 0 is out of reach -'--> orphaned --the files tell--> over
+
+Silence does not show which side is gone. So an orphan stops its work at once, but writes the marker in
+rank 0's place only when state.json has stopped changing too. A node that the job went on without finds
+itself listed there as lost, and leaves.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from dataclasses import dataclass
+
+from curator_cluster import text
+from curator_cluster.control import timeouts
+from curator_cluster.control.messages import VERSION, Alive, Ended, Hello, Note, Order, Ping, Report, Stop
+from curator_cluster.control.reports import Usage
+from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, cluster_failed, exited_early
+from curator_cluster.machine.placement import Placement
+from curator_cluster.settings import Settings
+
+# Events. An `Order` from the coordinator and a `Report` of the node's own are events too.
+
+
+@dataclass(frozen=True)
+class Tick:
+    seconds: float
+    now: float = 0  # by the wall clock, which only a time limit is measured on
+
+
+@dataclass(frozen=True)
+class Connected:
+    pass
+
+
+@dataclass(frozen=True)
+class Closed:
+    """The newest connection has ended."""
+
+
+@dataclass(frozen=True)
+class DialFailed:
+    obstacle: str
+    refused: bool = False  # the host answered, and nothing listens
+
+
+@dataclass(frozen=True)
+class Looked:
+    """What the attempt's directory shows."""
+
+    marker: Outcome | None = None
+    heartbeat: float | None = None  # when state.json was written, by rank 0's clock; None if there is none
+    lists_us_as_lost: bool = False
+    coordinator_exited: bool = False
+
+
+@dataclass(frozen=True)
+class NoKey:
+    """Without the job's secret, this node can never dial."""
+
+
+Event = Tick | Connected | Closed | DialFailed | NoKey | Looked | Order | Report
+
+# Actions. An `Order` is handed to the node's agent; a `Hello` or a `Report` is sent on the newest connection.
+
+
+@dataclass(frozen=True)
+class LeaveNote:
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A node's last step, once its work has stopped."""
+
+    code: int
+    outcome: Outcome | None = None  # to print
+    is_verdict: bool = False  # this node writes it to the marker
+    nodes_left_behind: bool = False  # some may never end by themselves
+
+
+Action = Order | Hello | Report | LeaveNote | Exit
+
+
+class Stage(enum.Enum):
+    SEEKING = enum.auto()
+    JOINED = enum.auto()
+    ORPHANED = enum.auto()
+    OVER = enum.auto()
+
+
+class Membership:
+    def __init__(self, settings: Settings, placement: Placement, incarnation: str, state_file: str = "") -> None:
+        self.settings, self.placement = settings, placement
+        self.stage = Stage.SEEKING
+        self._hello = Hello(placement.rank, placement.label, incarnation, placement.spare, VERSION)
+        self._reports: list[Report] = []  # to say again on each new connection
+        self._notes: list[Note] = []  # those that the coordinator has not confirmed
+        self._notes_made = 0
+        self._usage: Usage | None = None
+        self._is_connected, self._has_key = False, True
+        self._is_backup_writer = placement.rank == 1
+        self._obstacle = f"{state_file} never appeared: is LOGDIR shared by all nodes, and mounted in the container?"
+        self._own_end: Outcome | None = None
+        self._loss: Outcome | None = None
+        self._heartbeat: float | None = None
+        self._marker_is_old: bool | None = None
+
+        self._age = 0.0  # the sum of the ticks. The rest are ages at which something happened.
+        self._heard = self._pinged = self._ended = self._orphaned = self._last_change = 0.0
+        self._failing_since: float | None = None  # dials have failed; once joined, they have been refused
+        self._signalled: float | None = None
+
+    @property
+    def wants_connection(self) -> bool:
+        is_silent = self._age - self._heard >= min(timeouts.REDIAL_AFTER, self.settings.silence_timeout)
+        return self.stage in (Stage.SEEKING, Stage.JOINED) and (is_silent or not self._is_connected)
+
+    @property
+    def wants_files(self) -> bool:
+        if self.stage is Stage.SEEKING and self.placement.leader:
+            return False  # the platform says where rank 0 is
+        return self.stage is Stage.ORPHANED or self.wants_connection
+
+    def handle(self, event: Event) -> list[Action]:
+        if self.stage is Stage.OVER:
+            return []
+        if isinstance(event, Tick):
+            return self._tick(event.seconds)
+        if isinstance(event, Order):
+            return self._obey(event)
+        if isinstance(event, Report):
+            return self._report(event)
+        if isinstance(event, Looked):
+            return self._read(event)
+        if isinstance(event, Connected):
+            self._is_connected = True
+            return [self._hello, *self._reports, *self._notes]
+        if isinstance(event, Closed):
+            self._is_connected = False
+        elif isinstance(event, NoKey):
+            self._has_key = False
+        else:
+            self._dial_failed(event)
+        return []
+
+    def _obey(self, order: Order) -> list[Action]:
+        if isinstance(order, Stop):
+            return self._leave(order.outcome, Exit(0))  # srun reports the highest code, which must be the command's
+        if self.stage is Stage.ORPHANED:
+            return []
+        self.stage, self._heard, self._failing_since, self._heartbeat = Stage.JOINED, self._age, None, None
+        self._marker_is_old = False
+        if not isinstance(order, Ping):
+            return [order]
+        self._is_backup_writer = order.backup_writer == self.placement.rank
+        if self._notes:
+            self._notes = [note for note in self._notes if note.number > order.notes_received]
+        return []
+
+    def _report(self, report: Report) -> list[Action]:
+        if isinstance(report, Alive):
+            self._usage = report.usage
+            return []
+        if isinstance(report, Note):
+            self._notes_made += 1
+            self._notes.append(dataclasses.replace(report, number=self._notes_made))
+            return [self._notes[-1]]
+        if isinstance(report, Ended):
+            return self._end(report)
+        self._reports.append(report)
+        return [report]
+
+    def _end(self, report: Ended) -> list[Action]:
+        is_first_signal = report.outcome.cause is Cause.SIGNAL and self._signalled is None
+        if is_first_signal:
+            self._signalled = self._age
+        if self.stage is Stage.ORPHANED or (self._own_end and not is_first_signal):
+            return []  # an echo
+        self._reports.append(report)
+        if self._own_end:
+            return [report]  # the signal may be what killed the command
+        self._own_end, self._ended = report.outcome, self._age
+        if self.placement.spare:
+            return self._leave(report.outcome, Exit(0))  # the node's first task speaks for it
+        return [report, LeaveNote(report.outcome)] if self.stage is Stage.SEEKING else [report]
+
+    def _dial_failed(self, failure: DialFailed) -> None:
+        self._obstacle = failure.obstacle
+        if self.stage is not Stage.SEEKING and not failure.refused:
+            self._failing_since = None
+        elif self._failing_since is None:
+            self._failing_since = self._age
+
+    def _tick(self, seconds: float) -> list[Action]:
+        self._age += seconds
+        if self.stage is Stage.SEEKING:
+            return self._keep_seeking()
+        if self.stage is Stage.ORPHANED:
+            assert self._loss
+            if self._is_out_of_time() or self._age - self._orphaned > timeouts.WATCH_FILES:
+                return self._leave_unheard(self._loss)
+            return []
+
+        coordinator = self.placement.name_of(0)
+        if self._has_failed_for(timeouts.RECONNECT):
+            return self._orphan(f"{coordinator} died: its entrypoint was killed, or its node failed.")
+        if self._age - self._heard > self.settings.silence_timeout + timeouts.COORDINATOR_FIRST:
+            return self._orphan(f"{coordinator} fell silent for {self.placement.label}: a node or the network is down.")
+        actions: list[Action] = []
+        if self._own_end and self._age - self._ended > self.settings.grace_period + timeouts.VERDICT:
+            if not self.wants_connection:
+                return self._leave_unheard(self._own_end)
+            actions.append(Stop(self._own_end))  # and wait on: the marker may fall to us
+        if self._age - self._pinged >= timeouts.PING:
+            self._pinged = self._age
+            actions.append(Alive(self._usage))
+        return actions
+
+    def _keep_seeking(self) -> list[Action]:
+        coordinator, limit = self.placement.name_of(0), self.settings.start_timeout
+        if self._own_end:
+            is_due = self._age - self._ended > self._time_to_report(self._own_end)
+            return self._leave_unheard(self._own_end) if is_due or self._is_out_of_time() else []
+        if self._age > limit:
+            waited = f"{text.duration(limit)} ({self.settings.named('start_timeout')})"
+            return self._orphan(f"{coordinator} did not appear within {waited}; {self._obstacle}")
+        # Rank 0 publishes its address only once it listens, so there is nothing more to wait for.
+        if not self.placement.leader and self._has_failed_for(self.settings.silence_timeout):
+            cure = "Check --interface, and any firewall between the nodes (--ports)."
+            return self._orphan(f"{self.placement.label} cannot reach {coordinator}: {self._obstacle} {cure}")
+        return []
+
+    def _time_to_report(self, outcome: Outcome) -> float:
+        """Unless it hears of our failure, rank 0 waits out its whole deadline for us."""
+        if not self.placement.leader:
+            return timeouts.REPORT_BY_NOTE
+        if not self._has_key:
+            return 0
+        if outcome.cause is Cause.SETTINGS:
+            return min(timeouts.REPORT_SETTINGS, self.settings.start_timeout)
+        return self.settings.start_timeout
+
+    def _is_out_of_time(self) -> bool:
+        return self._signalled is not None and self._age - self._signalled > timeouts.REPORT_SIGNAL
+
+    def _has_failed_for(self, seconds: float) -> bool:
+        return self._failing_since is not None and self._age - self._failing_since > seconds
+
+    def _orphan(self, reason: str) -> list[Action]:
+        was_seeking = self.stage is Stage.SEEKING
+        self.stage, self._orphaned = Stage.ORPHANED, self._age
+        self._loss = self._own_end or cluster_failed(reason)
+        if self.placement.spare:
+            return self._leave(self._loss, Exit(self._loss.exit_code))
+        # A rank 0 that was only frozen finds the cause on the old connection, or in the note.
+        return [LeaveNote(self._loss) if was_seeking else Ended(self._loss), Stop(self._loss)]
+
+    def _read(self, files: Looked) -> list[Action]:
+        if self._marker_is_old is None or not files.marker:
+            self._marker_is_old = files.marker is not None
+        if files.marker:
+            if self._marker_is_old and self._age <= timeouts.OLD_MARKER and not self._own_end:
+                return []
+            has_lost_rank_0 = self.stage is not Stage.SEEKING and files.marker.exit_code == CLUSTER_FAILED
+            return self._leave(files.marker, Exit(CLUSTER_FAILED if has_lost_rank_0 else 0))
+        if files.lists_us_as_lost:
+            return self._leave(cluster_failed(f"the job went on without {self.placement.label}."), Exit(0))
+        if files.heartbeat != self._heartbeat:
+            self._heartbeat, self._last_change = files.heartbeat, self._age
+        if self.stage is Stage.SEEKING and files.coordinator_exited:
+            return self._orphan(exited_early(self.placement.name_of(0)).reason)
+        return self._stand_in(files) if self.stage is Stage.ORPHANED else []
+
+    def _stand_in(self, files: Looked) -> list[Action]:
+        """Write the marker in rank 0's place, once it is clear that the job has not gone on without us."""
+        assert self._loss
+        verdict = Exit(self._loss.exit_code, self._loss, is_verdict=True, nodes_left_behind=True)
+        if files.heartbeat is None and self.placement.leader:  # no shared files: there is no more to learn
+            may_go_on = self.settings.min_nodes and not self._has_failed_for(0)
+            if self._is_backup_writer and not may_go_on:
+                return self._leave(self._loss, verdict)
+            return self._leave_unheard(self._loss)
+        place_in_line = 0 if self._is_backup_writer else self.placement.rank
+        turn = min(place_in_line * timeouts.BACKUP_STAGGER, timeouts.MOST_STAGGER)
+        is_still = files.heartbeat is None or self._age - self._last_change >= timeouts.STILLNESS + turn
+        return self._leave(self._loss, verdict) if is_still and self._age - self._orphaned >= turn else []
+
+    def _leave_unheard(self, outcome: Outcome) -> list[Action]:
+        is_news = self._is_backup_writer or outcome is self._own_end  # the others would all say the same
+        return self._leave(outcome, Exit(outcome.exit_code, outcome if is_news else None))
+
+    def _leave(self, outcome: Outcome, how: Exit) -> list[Action]:
+        self.stage = Stage.OVER
+        return [Stop(outcome), how]

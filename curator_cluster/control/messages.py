@@ -1,0 +1,130 @@
+"""The control channel's messages: one TLS connection from each node to the coordinator on rank 0.
+
+A connection may break at any moment, so each side says again, on the next one, all that still matters.
+Every message may therefore arrive twice.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from curator_cluster.control.reports import NodeInfo, NoteKind, Usage
+from curator_cluster.errors import Outcome
+
+VERSION = 2  # the first release sent none
+
+# From a node.
+
+
+@dataclass(frozen=True)
+class Hello:
+    """The first message on each connection."""
+
+    rank: int
+    label: str = ""
+    incarnation: str = ""  # tells a node that dials again from one that the platform started again
+    spare: bool = False
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class Alive:
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Joined:
+    """It has made its plan, and waits for `Start`."""
+
+    info: NodeInfo
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic
+    scheduler: str = ""  # from rank 0
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The scheduler has accepted all its workers."""
+
+
+@dataclass(frozen=True)
+class Running:
+    """From rank 0: the cluster is open to clients, and the command starts."""
+
+
+@dataclass(frozen=True)
+class Done:
+    """With no Dask: each of its commands has exited with code 0."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Something there has ended its part in the job: a failure, a signal, or rank 0's command."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: NoteKind
+    text: str
+    topic: str = ""  # of notes with one topic, the job shows the first
+    number: int = 0  # a node counts its notes from 1, so that none is lost or counted twice
+
+
+Report = Alive | Joined | Ready | Running | Done | Ended | Note
+
+# From the coordinator.
+
+
+@dataclass(frozen=True)
+class Ping:
+    backup_writer: int = 0  # the rank that writes the marker if rank 0 dies
+    notes_received: int = 0
+
+
+@dataclass(frozen=True)
+class Start:
+    """Every node has joined. Start the workers; or, with no Dask, the commands."""
+
+    scheduler: str = ""
+    ranks: list[list[int]] = field(default_factory=list)  # on each node
+    addresses: list[str] = field(default_factory=list)
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class Run:
+    """To rank 0: every worker is ready."""
+
+
+@dataclass(frozen=True)
+class Warn:
+    """The time limit is near: signal the command."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    outcome: Outcome
+
+
+Order = Ping | Start | Run | Warn | Stop
+
+# From the job's owner, in place of `Hello`. Each gets one reply: the job's state.
+
+
+@dataclass(frozen=True)
+class StatusRequest:
+    OP: ClassVar[str] = "status"
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    OP: ClassVar[str] = "stop"
+
+
+Opening = Hello | StatusRequest | StopRequest
+
+
+def warning(topic: str, text: str) -> Note:
+    return Note(NoteKind.WARNING, f"warning: {text}", topic)

@@ -1,0 +1,83 @@
+"""What nodes and the scheduler say of themselves. It travels in messages, and is kept in state.json."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from curator_cluster.records import OMIT_NONE, StringEnum
+
+
+class NoteKind(StringEnum):
+    INFO = "info"
+    WARNING = "warning"
+    NODE_LOST = "node_lost"
+    MEMORY_KILL = "memory_kill"
+    WORKER_CRASH = "worker_crash"
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    id: str = ""
+    uuid: str = ""
+    name: str = ""
+    memory: int = 0
+    pool: int = 0
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str = ""
+    rank: int = 0
+    address: str = ""
+    device: str = "cpu"
+    cpus: int = 1
+    memory: int = 0
+    workers: int = 0
+    memory_limit: int = 0
+    scratch: str = ""
+    gpu_ids: list[str] = field(default_factory=list)
+    gpus: list[GpuInfo] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # With Dask:
+    versions: dict[str, str] | None = field(default=None, metadata=OMIT_NONE)
+    scratch_free: int | None = field(default=None, metadata=OMIT_NONE)
+    # With one command for each node or GPU:
+    processes: int | None = field(default=None, metadata=OMIT_NONE)
+    port: int | None = field(default=None, metadata=OMIT_NONE)  # MASTER_PORT, should rank 0 land here
+    ranks: list[int] | None = field(default=None, metadata=OMIT_NONE)
+
+
+@dataclass(frozen=True)
+class Usage:
+    cpus: float = 0
+    memory: int = 0
+    gpu_memory: int | None = field(default=None, metadata=OMIT_NONE)
+    gpu_busy: int | None = field(default=None, metadata=OMIT_NONE)  # percent
+
+
+@dataclass
+class NodeSample:
+    """One node's workers, as the scheduler sees them."""
+
+    workers: int = 0
+    memory: int = 0
+    spilled: int = 0
+    fullest: int | None = field(default=None, metadata=OMIT_NONE)  # percent of a worker's limit
+
+
+@dataclass(frozen=True)
+class DaskSample:
+    op: str = "sample"  # format 1 has this key
+    closed: bool = False
+    workers: int = 0
+    paused: int = 0
+    clients: int = 0
+    memory_limit: int = 0
+    spilled: int = 0
+    seen: int = 0  # tasks that have ever been given to a worker
+    done: int = 0
+    erred: int = 0
+    running: int = 0
+    waiting: int = 0
+    nodes: dict[str, NodeSample] = field(default_factory=dict)  # by rank
+    busy: bool = False  # by the scheduler's own account, which covers a graph that it is still unpacking

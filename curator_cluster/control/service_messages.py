@@ -1,0 +1,128 @@
+"""Between a node's agent and its Dask processes, over a socket pair. The first message is a spec."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from curator_cluster.control.messages import Note
+from curator_cluster.control.reports import DaskSample
+
+# From the agent.
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """What the scheduler and the workers share. It is the scheduler's whole spec."""
+
+    node: str
+    protocol: str
+    import_paths: list[str]
+    scratch: str
+    ports: tuple[int, int] | None
+    workers_per_cpu: float
+    dashboard: bool
+    serves_notebook: bool
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    id: str
+    uuid: str
+    memory: int
+    cpus: list[int]  # those nearest to it
+    pool: int  # 0: none
+    maximum_pool: int | None
+    spill_at: int
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    server: ServerSpec
+    name: str  # of the workers, less their index
+    semaphore_tag: str
+    client_preload: str
+    workers: int
+    threads: int
+    memory_limit: int
+    fork: bool
+    forks_scheduler: bool
+    preload: list[str]
+    warm_imports: list[str]
+    gpus: list[GpuSpec]
+    rmm_async: bool
+    rmm_managed_memory: bool
+    cudf_spill: bool
+
+
+@dataclass(frozen=True)
+class StartScheduler:
+    host: str
+
+
+@dataclass(frozen=True)
+class StartWorkers:
+    scheduler: str
+    host: str
+    spill: str
+
+
+@dataclass(frozen=True)
+class Greet:
+    """Open the connections for client.run() while the script is still importing."""
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Dask would wait minutes for a lost node's workers before it gave their tasks to others."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Close:
+    pass
+
+
+SchedulerOrder = Greet | Forget | Close
+
+# From the processes.
+
+
+@dataclass(frozen=True)
+class Forked:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What only a process that has imported Dask knows: versions, and the user's configuration."""
+
+    versions: dict[str, str]
+    temporary_directory: str | None = None
+    client_variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SchedulerUp:
+    id: str
+    address: str
+    dashboard: int | None = None  # its port
+
+
+@dataclass(frozen=True)
+class WorkersUp:
+    pass
+
+
+@dataclass(frozen=True)
+class Sampled:
+    sample: DaskSample | None  # None: it answers, but cannot be read
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+    quote_log: bool = False
+
+
+ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | Sampled | Failed | Note

@@ -1,0 +1,50 @@
+"""Every time budget of a node that is not a setting, in seconds."""
+
+TICK = 0.25  # the rules' clock. Ticks stop while a job is suspended, so a suspension counts as no time
+PING = 1
+FILE_POLL = 1  # between rank 0's looks for a marker or a note
+HEARTBEAT = 5  # between writes of state.json, at most
+
+# A connection is not a node: it may break and be made again.
+REDIAL_AFTER = 3  # of silence. TCP backs off after a loss, so a new connection gets through long before the old
+DIAL = 2
+HANDSHAKE = 20
+REDIAL_HANDSHAKE = 5
+RECONNECT = 3  # after a connection was closed or refused. The network works then, so a live node is quick
+
+# For a node that cannot reach rank 0.
+COORDINATOR_FIRST = 2  # it waits this much longer than rank 0 does, so that rank 0's verdict comes first
+STILLNESS = 12  # state.json that has not changed for this long shows that rank 0 is gone
+BACKUP_STAGGER = 3  # each further rank waits this much longer for the one before to write the marker
+MOST_STAGGER = 15
+WATCH_FILES = 50  # for a verdict, before it leaves without one
+OLD_MARKER = 5  # for rank 0 to clear a marker that was there before the node first looked
+REPORT_BY_NOTE = 10  # a node that failed before it joined has left a note, and stays this long for the verdict
+REPORT_SETTINGS = 120  # with no shared files; the same settings have probably ended rank 0 too
+REPORT_SIGNAL = 2  # SIGKILL may follow
+
+# The end of a job, in the order in which it is spent.
+SIGNAL_RACE = 0.5  # where Slurm signals every process, the command may be gone before we hear
+TIME_TO_STOP = 8  # before the time limit, beyond the grace period, at which a warned job ends
+GRACE_AFTER_FAILURE = 1.5  # with no cluster left there is little to save
+VERDICT = 15  # beyond the grace period, for a node that has reported its end to be told to stop
+LINGER = 10  # for nodes that have yet to arrive, and could not see the marker
+WORKERS_CLOSE = 10
+WORKERS_CLOSE_AFTER_FAILURE = 1.5
+SCHEDULER_CLOSE = 1
+SWEEP = 10
+DRAIN_OUTPUT = 5
+FILE = 30  # that a hung file system may hold up the marker
+SCONTROL = 5
+FLUSH_OUTPUT = 5
+LAST_RESORT = 120  # beyond the grace period, after which a node that is ending is killed
+REMOVE_SCRATCH = 600  # after the verdict; much may have been spilled
+
+_STOPPING = max(LINGER, WORKERS_CLOSE + PING) + SCHEDULER_CLOSE + SWEEP + DRAIN_OUTPUT
+assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + SCONTROL + FLUSH_OUTPUT < LAST_RESORT
+assert 2 * HEARTBEAT < STILLNESS
+assert STILLNESS + MOST_STAGGER < WATCH_FILES
+
+
+def workers_close(succeeded: bool) -> float:
+    return WORKERS_CLOSE if succeeded else WORKERS_CLOSE_AFTER_FAILURE

@@ -1,0 +1,124 @@
+"""What the coordinator's rules are told, and what they ask for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from curator_cluster.control.membership import Tick
+from curator_cluster.control.messages import Hello, Order, Report
+from curator_cluster.control.service_messages import Forget, Sampled
+from curator_cluster.errors import Outcome
+
+# Events. A `Hello` on a new connection, a `Tick` and the scheduler's `Sampled` are events too.
+
+
+@dataclass(frozen=True)
+class Received:
+    node: int
+    report: Report
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    node: int
+
+
+@dataclass(frozen=True)
+class NoteFound:
+    """A node ended before it could join, and says so in the attempt's directory."""
+
+    node: int
+    outcome: Outcome | None  # None if only Slurm's epilog could say so
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    by: str
+
+
+@dataclass(frozen=True)
+class VerdictFound:
+    """Another node lost us and wrote the marker, as when rank 0 was frozen. The first verdict stays."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class CommandStopped:
+    """Rank 0's command no longer needs its cluster."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """All on rank 0 has stopped."""
+
+
+@dataclass(frozen=True)
+class MarkerFailed:
+    trouble: str
+
+
+Event = (
+    Tick
+    | Hello
+    | Sampled
+    | Received
+    | Disconnected
+    | NoteFound
+    | StopRequested
+    | VerdictFound
+    | CommandStopped
+    | Finished
+    | MarkerFailed
+)
+
+# Actions. `Forget` goes to the scheduler.
+
+
+@dataclass(frozen=True)
+class Accept:
+    """The connection that said hello is this node's from now on."""
+
+    node: int
+
+
+@dataclass(frozen=True)
+class Refuse:
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Send:
+    node: int
+    order: Order
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """Keep an event for `status` and the report."""
+
+    text: str
+    is_milestone: bool = False
+
+
+@dataclass(frozen=True)
+class Save:
+    """Write state.json now."""
+
+
+@dataclass(frozen=True)
+class MarkEarly:
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class OthersGone:
+    """The other nodes have left, or have had their time."""
+
+
+Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | Forget

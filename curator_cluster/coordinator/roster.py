@@ -1,0 +1,80 @@
+"""The job's nodes, each with an id and a state of its own. In the first allocation, a node's id is its rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from curator_cluster import text
+from curator_cluster.control.reports import NodeInfo, Usage
+from curator_cluster.errors import Outcome
+from curator_cluster.machine.placement import Placement
+from curator_cluster.records import StringEnum
+
+
+class NodeState(StringEnum):
+    EXPECTED = "expected"  # it has never said hello
+    JOINED = "joined"
+    READY = "ready"  # its workers are up
+    DRAINING = "draining"  # it has been told to stop
+    LEFT = "left"
+    LOST = "lost"
+
+
+ACTIVE = (NodeState.EXPECTED, NodeState.JOINED, NodeState.READY)
+
+
+@dataclass
+class RosterEntry:
+    id: int
+    label: str
+    state: NodeState = NodeState.EXPECTED
+    incarnation: str = ""
+    info: NodeInfo | None = None
+    usage: Usage | None = None
+    is_done: bool = False
+    notes_received: int = 0
+    # Times are the coordinator's age in seconds.
+    heard: float = 0
+    closed: float | None = None  # its connection ended, and it has made no other
+    signalled: float | None = None  # it got a signal that the rest may get too
+    loss: Outcome | None = None  # why it is lost, or is about to be
+    is_gone: bool = False  # its process is known to have ended, or to be ending
+
+    @property
+    def is_present(self) -> bool:
+        return self.state is NodeState.JOINED or self.state is NodeState.READY
+
+
+class Roster:
+    def __init__(self, placement: Placement) -> None:
+        self.nodes = {rank: RosterEntry(rank, placement.name_of(rank)) for rank in range(placement.size)}
+        self.nodes[0] = RosterEntry(0, placement.label, NodeState.JOINED)
+
+    def in_state(self, *states: NodeState) -> list[RosterEntry]:
+        return [node for node in self.nodes.values() if node.state in states]
+
+    def active(self) -> list[RosterEntry]:
+        return self.in_state(*ACTIVE)
+
+    def others_present(self) -> list[RosterEntry]:
+        """Those that the coordinator talks to over the network."""
+        return [node for node in self.nodes.values() if node.id and node.is_present]
+
+    def have_all_joined(self) -> bool:
+        return all(node.info for node in self.nodes.values() if node.state in ACTIVE)
+
+    def may_run_command(self) -> bool:
+        return all(node.state is NodeState.READY for node in self.nodes.values() if node.state in ACTIVE)
+
+    def are_all_done(self) -> bool:
+        return all(node.is_done for node in self.nodes.values() if node.state in ACTIVE)
+
+    def lagging(self) -> list[RosterEntry]:
+        """The nodes that the start is waiting for."""
+        if not self.have_all_joined():
+            return [node for node in self.active() if not node.info]
+        return [node for node in self.active() if node.state is not NodeState.READY]
+
+
+def labels(nodes: list[RosterEntry]) -> str:
+    return text.some(node.label for node in nodes)

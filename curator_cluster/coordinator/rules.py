@@ -1,0 +1,418 @@
+"""The rules of a job: `handle(event) -> actions`, with no socket, file or clock.
+
+    starting --rank 0 reports `Running`--> running --a verdict--> stopping --`Finished`--> ended
+
+While starting, the nodes pass two barriers: all have `Joined`, so they get `Start`; all are `Ready`, so
+rank 0 gets `Run`. Rank 0's own agent is node 0, and sends and gets the same messages as the others.
+
+The first cause gives the verdict, in `_end`, and its echoes are dropped. Three things may still correct
+it: the signal that killed a command, a marker that another node wrote first, and one that cannot be written.
+
+Time is the sum of the ticks, so a job that is suspended as a whole notices nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from curator_cluster import text
+from curator_cluster.control import messages, timeouts
+from curator_cluster.control.membership import Tick
+from curator_cluster.control.messages import Hello, Note, Order, Ping, Run, Start, Stop, Warn, warning
+from curator_cluster.control.reports import NodeInfo, NoteKind
+from curator_cluster.control.service_messages import Forget, Sampled
+from curator_cluster.coordinator import events, start
+from curator_cluster.coordinator.events import Accept, Action, Event, Record, Refuse, Save, Say, Send
+from curator_cluster.coordinator.health import Health
+from curator_cluster.coordinator.notes import Notes
+from curator_cluster.coordinator.roster import ACTIVE, NodeState, Roster, RosterEntry, labels
+from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, Problem, State, cluster_failed, exited_early
+from curator_cluster.jobdir.state import Phase
+from curator_cluster.machine.placement import Placement
+from curator_cluster.settings import Settings
+
+SPARES = -1  # stands for all further tasks on the nodes, which only wait for the end
+STOPPED = 128 + signal.SIGTERM
+
+
+class Coordinator:
+    def __init__(self, settings: Settings, placement: Placement, log_dir: str = "") -> None:
+        self.settings, self.placement, self.log_dir = settings, placement, log_dir
+        self.phase = Phase.STARTING
+        self.verdict: Outcome | None = None
+        self.roster, self.health, self.notes = Roster(placement), Health(settings), Notes()
+        self.nodes_at_start: list[NodeInfo] | None = None
+        self.deadline = settings.deadline or placement.deadline
+
+        self._actions: list[Action] = []
+        self._min_nodes = settings.min_nodes if settings.mode == "dask" else None
+        self._scheduler = ""
+        self._start: Start | None = None
+        self._may_run = self._warning_is_past = self._warned = self._are_others_gone = False
+        self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
+        self._verdict_from: int | None = None
+        self._now = 0.0
+        self._age = 0.0  # the sum of the ticks. The rest are ages.
+        self._pinged = self._ended = 0.0
+        self._start_deadline, self._next_report = settings.start_timeout, 5.0
+        self._stop_sent: float | None = None
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            Tick: self._tick,
+            Hello: self._hello,
+            Sampled: lambda event: self.health.sampled(event.sample, self._now),
+            events.Received: self._received,
+            events.Disconnected: self._disconnected,
+            events.NoteFound: self._note_found,
+            events.StopRequested: self._stop_requested,
+            events.VerdictFound: self._verdict_found,
+            events.CommandStopped: lambda _: self._broadcast_stop(),
+            events.Finished: lambda _: self._finish(),
+            events.MarkerFailed: self._marker_failed,
+        }
+
+    def handle(self, event: Event) -> list[Action]:
+        self._handlers[type(event)](event)
+        actions, self._actions = self._actions, []
+        return actions
+
+    @property
+    def has_nodes_left_behind(self) -> bool:
+        """Whether some node may still be running, frozen or out of reach."""
+        return any(node.id and not node.is_gone for node in self.roster.nodes.values())
+
+    # Connections
+
+    def _hello(self, hello: Hello) -> None:
+        node = self.roster.nodes.get(hello.rank)
+        if hello.spare:
+            self._actions += [Accept(SPARES), Send(SPARES, self._stop_order() or Ping())]
+            return
+        is_another = node is not None and node.incarnation not in ("", hello.incarnation)
+        if node is None or node.id == 0 or is_another:
+            self._actions.append(Refuse(cluster_failed(f"the job has no place for rank {hello.rank}.")))
+            return
+        self._actions.append(Accept(node.id))
+        node.incarnation, node.heard, node.closed = hello.incarnation, self._age, None
+        if node.state is NodeState.EXPECTED:
+            node.label, node.state = hello.label or node.label, NodeState.JOINED
+        if hello.version != messages.VERSION:
+            cure = "run the same image or environment on all."
+            self._lose([node], cluster_failed(f"{node.label} runs another release of curator-cluster: {cure}"))
+
+        if node.state is NodeState.LOST and node.loss:
+            self._send(node, Stop(node.loss))
+        elif stop := self._stop_order():
+            node.state = NodeState.DRAINING
+            self._send(node, stop)
+        else:
+            self._send(node, Ping(self._backup_writer(), node.notes_received))
+            if self._start:
+                self._send(node, self._start)
+            if self._warned:
+                self._send(node, Warn())
+        self._release_held()
+
+    def _disconnected(self, event: events.Disconnected) -> None:
+        node = self.roster.nodes[event.node]
+        if node.is_present:
+            node.closed = self._age  # a live node dials again at once
+            return
+        node.is_gone = True
+        if node.state is NodeState.DRAINING:
+            node.state = NodeState.LEFT
+            self._check_others_gone()
+
+    def _note_found(self, event: events.NoteFound) -> None:
+        node = self.roster.nodes.get(event.node)
+        if node and node.id and (event.outcome or node.state is NodeState.EXPECTED):
+            node.is_gone = True
+            self._lose([node], event.outcome or exited_early(node.label))
+
+    def _send(self, node: RosterEntry, order: Order) -> None:
+        self._actions.append(Send(node.id, order))
+
+    def _broadcast(self, order: Order) -> None:
+        self._actions += [Send(node.id, order) for node in self.roster.nodes.values() if node.is_present]
+
+    def _backup_writer(self) -> int:
+        heard_lately = (
+            node.id
+            for node in self.roster.nodes.values()
+            if node.id and node.is_present and self._age - node.heard < timeouts.REDIAL_AFTER
+        )
+        return next(heard_lately, 0)
+
+    # What the nodes report
+
+    def _received(self, event: events.Received) -> None:
+        node, report = self.roster.nodes[event.node], event.report
+        node.heard = self._age
+        if node.state is NodeState.LOST:
+            return
+        if isinstance(report, messages.Alive):
+            node.usage = report.usage
+        elif isinstance(report, Note):
+            if node.id == 0 or report.number > node.notes_received:
+                node.notes_received = report.number
+                self._note(report)
+        elif isinstance(report, messages.Ended):
+            self._node_ended(node, report.outcome)
+        elif not self.verdict:
+            self._progress(node, report)
+
+    def _progress(self, node: RosterEntry, report: messages.Report) -> None:
+        if isinstance(report, messages.Joined) and not node.info:
+            node.info, self._scheduler = report.info, self._scheduler or report.scheduler
+            for topic, warned in report.warnings.items():
+                self._note(warning(topic, warned))
+        elif isinstance(report, messages.Ready):
+            node.state = NodeState.READY
+        elif isinstance(report, messages.Running):
+            self.phase = Phase.RUNNING
+        elif isinstance(report, messages.Done):
+            node.is_done = True
+        self._pass_barriers()
+
+    def _pass_barriers(self) -> None:
+        if not self._start:
+            if self.roster.have_all_joined():
+                self._start_nodes([node.info for node in self.roster.active() if node.info])
+        elif self.settings.mode != "dask":
+            if self.roster.are_all_done():
+                ranks = text.count(sum(map(len, self._start.ranks)), "rank")
+                reason = f"the command exited with code 0 on {ranks}."
+                self._end(Outcome(State.SUCCEEDED, 0, reason, cause=Cause.COMMAND), reported_by=0)
+        elif not self._may_run and self.roster.may_run_command():
+            self._may_run = True
+            self.nodes_at_start = [node.info for node in self.roster.active() if node.info]
+            self._actions += [Record("all workers are ready", is_milestone=True), Send(0, Run())]
+
+    def _start_nodes(self, nodes: list[NodeInfo]) -> None:
+        try:
+            self._start = start.decide(nodes, self.settings, self._scheduler)
+        except Problem as problem:
+            self._end(problem.outcome)
+            return
+        if self.settings.mode != "dask":
+            nodes = [dataclasses.replace(node, ranks=held) for node, held in zip(nodes, self._start.ranks, strict=True)]
+        elif mixed := start.mixed_devices(nodes):
+            self._note(mixed)
+        self.nodes_at_start = nodes
+        self._actions.append(Record("all nodes have joined", is_milestone=True))
+        self._broadcast(self._start)
+
+    def _node_ended(self, node: RosterEntry, outcome: Outcome) -> None:
+        is_signal = outcome.cause is Cause.SIGNAL
+        if self.verdict:
+            was_process = self.verdict.cause in (Cause.COMMAND, Cause.SETUP) and self._verdict_from == node.id
+            is_close = self._age - self._ended <= timeouts.SIGNAL_RACE and self.phase is Phase.STOPPING
+            if is_signal and was_process and is_close:
+                self.verdict = outcome
+        elif node.id and self._min_nodes:
+            if not is_signal:
+                self._lose([node], outcome)
+            elif node.signalled is None:  # the same signal may be on its way to us; then the command keeps every node
+                node.signalled, node.loss = self._age, outcome
+        elif outcome.state is State.FAILED and not self._min_nodes and self._is_a_death_suspected():
+            self._held = self._held or (node.id, outcome)
+        else:
+            self._end(outcome, reported_by=node.id)
+
+    def _is_a_death_suspected(self) -> bool:
+        return any(node.closed is not None for node in self.roster.others_present())
+
+    def _release_held(self) -> None:
+        if self._held and not self._is_a_death_suspected():
+            self._end(self._held[1], reported_by=self._held[0])
+
+    def _note(self, note: Note) -> None:
+        self._actions += self.notes.add(note)
+
+    # Time
+
+    def _tick(self, tick: Tick) -> None:
+        self._age += tick.seconds
+        self._now = tick.now
+        if self._age - self._pinged >= timeouts.PING:
+            self._pinged = self._age
+            self._ping()
+        if self.verdict:
+            self._check_others_gone()
+            return
+        self._check_nodes()
+        self._check_time_limit()
+        if self.phase is Phase.STARTING:
+            self._check_start()
+        elif stall := self.health.tick(tick.seconds):
+            self._end(stall)
+
+    def _ping(self) -> None:
+        backup_writer = self._backup_writer()
+        for node in self.roster.others_present():
+            self._send(node, Ping(backup_writer, node.notes_received))
+        self._actions.append(Send(SPARES, Ping()))
+
+    def _check_nodes(self) -> None:
+        limit, silent = self.settings.silence_timeout, []
+        for node in self.roster.others_present():
+            if node.signalled is not None and node.loss and self._age - node.signalled > timeouts.PING:
+                self._lose([node], node.loss)
+            elif node.closed is not None and self._age - node.closed > timeouts.RECONNECT:
+                node.is_gone = True
+                self._lose([node], cluster_failed(f"{node.label} died: its process was killed, or its node failed."))
+            elif self._age - node.heard > limit:
+                silent.append(node)
+        if silent:
+            reason = f"{labels(silent)} fell silent for {text.duration(limit)}: the node or its network is down."
+            self._lose(silent, cluster_failed(reason))
+
+    def _check_start(self) -> None:
+        if self._age < min(self._start_deadline, self._next_report):
+            return
+        lagging = self.roster.lagging() or [self.roster.nodes[0]]
+        absent = [node for node in lagging if node.state is NodeState.EXPECTED]
+        if self._age < self._start_deadline:
+            self._next_report += min(self._next_report, 120)
+            waiting = f"{labels(absent)} to arrive" if absent else f"{labels(lagging)} to get ready"
+            self._actions.append(Say(f"waiting for {waiting} ({self._age:.0f} s)"))
+            return
+        limit = self.settings.start_timeout
+        self._start_deadline += limit  # for the rest, if the job may go on without these
+        within = f"within {text.duration(limit)} ({self.settings.named('start_timeout')})"
+        if absent:
+            reason = f"{labels(absent)} never arrived {within}: check that the entrypoint starts there."
+        else:
+            reason = f"{labels(lagging)} did not get ready {within}: see the logs in {self.log_dir}."
+        self._lose(absent or lagging, cluster_failed(reason))
+
+    def _check_time_limit(self) -> None:
+        warn_before = self.settings.warn_before
+        if not warn_before or self.verdict:
+            return
+        if not self.deadline:
+            cure = "Give --deadline."
+            self._note(warning("deadline", f"--warn-before has no effect: the job's time limit is unknown. {cure}"))
+            return
+        left = self.deadline - self._now
+        if left <= warn_before and not self._warning_is_past:
+            self._warning_is_past = True
+            self._note(Note(NoteKind.INFO, f"the time limit is {text.duration(max(0, left))} away"))
+            if self.phase is Phase.STARTING:  # so a crash of the command will be no answer to a warning
+                name = self.settings.named("warn_before")
+                self._note(warning("deadline", f"the command had not started, so it gets no SIGUSR1: lower {name}."))
+            elif not self.settings.serves_notebook:
+                self._warned = True
+                self._broadcast(Warn())
+        # End in good order, while there is still time to requeue.
+        if left <= min(self.settings.grace_period + timeouts.TIME_TO_STOP, warn_before / 2):
+            reason = "the job reached its time limit."
+            self._end(Outcome(State.INTERRUPTED, STOPPED, reason, out_of_time=True, cause=Cause.TIME_LIMIT))
+
+    # The end
+
+    def _lose(self, nodes: list[RosterEntry], outcome: Outcome) -> None:
+        """End the job, unless it has chosen to go on without these nodes."""
+        nodes = [node for node in nodes if node.state in ACTIVE]
+        if self.verdict or not nodes:
+            return
+        for node in nodes:
+            if node.id:
+                node.state, node.loss, node.usage = NodeState.LOST, outcome, None
+                self._send(node, Stop(outcome))
+        left = len(self.roster.active())
+        if not self._min_nodes or nodes[0].id == 0:
+            self._end(outcome)
+        elif left < self._min_nodes:
+            code = outcome.exit_code if outcome.cause is Cause.SETTINGS else CLUSTER_FAILED
+            too_few = outcome.adding(f"; that leaves fewer than the {self._min_nodes} nodes of --min-nodes")
+            self._end(Outcome(State.FAILED, code, too_few.reason, outcome.detail))
+        else:
+            self._note(Note(NoteKind.NODE_LOST, f"{outcome.reason} The job goes on with {text.count(left, 'node')}."))
+            self._actions += [Save(), *(Forget(node.id) for node in nodes)]
+            self._pass_barriers()
+
+    def _stop_requested(self, request: events.StopRequested) -> None:
+        if self.settings.serves_notebook:
+            self._end(Outcome(State.SUCCEEDED, 0, f"the job was ended by {request.by}.", cause=Cause.REQUEST))
+        else:
+            reason = f"the command was stopped by {request.by}."
+            self._end(Outcome(State.INTERRUPTED, STOPPED, reason, cause=Cause.REQUEST))
+
+    def _end(self, outcome: Outcome, reported_by: int | None = None) -> None:
+        if self.verdict:
+            return
+        self.phase, self._ended, self._verdict_from = Phase.STOPPING, self._age, reported_by
+        self.verdict = self._explained(outcome)
+        # A command that has failed needs no time to save its work, whatever the job is called for it.
+        self._actions += [Record("the job is ending", is_milestone=True), Save(), Send(0, Stop(outcome))]
+        if outcome.state is State.INTERRUPTED:  # a SIGKILL may follow at any moment
+            self._actions.append(events.MarkEarly(outcome))
+        if self.settings.mode != "dask":
+            self._broadcast_stop()
+
+    def _explained(self, outcome: Outcome) -> Outcome:
+        """A command's failure, with what the job knows of it."""
+        if outcome.cause is not Cause.COMMAND or outcome.state is not State.FAILED:
+            return outcome
+        if kills := self.notes.counts[NoteKind.MEMORY_KILL]:
+            outcome = outcome.adding(f", after workers had passed their memory limit {text.count(kills, 'time')}")
+        if self._warned:
+            outcome = outcome.adding(" after the warning that the time limit is near")
+            outcome = dataclasses.replace(outcome, state=State.INTERRUPTED, out_of_time=True)
+        return outcome
+
+    def _verdict_found(self, event: events.VerdictFound) -> None:
+        self._end(event.outcome)
+        self.verdict = event.outcome
+
+    def _stop_order(self) -> Stop | None:
+        return Stop(self.verdict) if self.verdict and self._stop_sent is not None else None
+
+    def _broadcast_stop(self) -> None:
+        if not self.verdict or self._stop_sent is not None:
+            return
+        self._stop_sent, stop = self._age, Stop(self.verdict)
+        for node in self.roster.others_present():
+            if node.closed is None:
+                node.state = NodeState.DRAINING
+                self._send(node, stop)
+        self._actions.append(Send(SPARES, stop))
+        self._check_others_gone()
+
+    def _check_others_gone(self) -> None:
+        if not self.verdict or self._stop_sent is None or self._are_others_gone:
+            return
+        if self.settings.mode == "dask":
+            time_to_stop = timeouts.workers_close(self.verdict.exit_code == 0) + timeouts.PING
+        else:
+            time_to_stop = self.settings.grace_period + 2 * timeouts.PING
+        waited = self._age - self._stop_sent
+        if waited < time_to_stop and any(node.state is NodeState.DRAINING for node in self.roster.nodes.values()):
+            return
+        # Nodes that share no files with us can hear of a failure only by arriving.
+        must_be_told = self.placement.leader and self.verdict.state is State.FAILED
+        if must_be_told and waited < timeouts.LINGER and self.roster.in_state(NodeState.EXPECTED):
+            return
+        self._are_others_gone = True
+        self._actions.append(events.OthersGone())
+
+    def _finish(self) -> None:
+        assert self.verdict
+        sample = self.health.sample
+        has_succeeded = self.verdict.exit_code == 0 and not self.settings.serves_notebook
+        if has_succeeded and sample and not sample.seen:
+            cure = "connect with Client(), or pass $SCHEDULER_FILE."
+            unused = "the scheduler never ran a task, so the script probably made its own cluster"
+            self._note(warning("unused cluster", f"{unused}: {cure}"))
+        self.phase = Phase.ENDED
+        self._actions.append(Record("all is stopped", is_milestone=True))
+
+    def _marker_failed(self, event: events.MarkerFailed) -> None:
+        assert self.verdict
+        if self.verdict.exit_code == 0:  # whoever waits for the marker would wait for ever
+            self.verdict = cluster_failed(self.verdict.adding(f", but we {event.trouble}").reason)
+        elif self.verdict.cause is not Cause.SETTINGS:  # which names the directory already
+            self._actions.append(Say(f"warning: {event.trouble}"))

@@ -1,0 +1,77 @@
+"""The coordinator's sockets. It turns connections into events, and knows no rule."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import Callable
+
+from curator_cluster.control import channel, timeouts
+from curator_cluster.control.channel import LONGEST_LINE, Link
+from curator_cluster.control.messages import Hello, Opening, Order, Report, Stop, StopRequest
+from curator_cluster.coordinator.events import Accept, Action, Disconnected, Event, Received, Refuse, StopRequested
+from curator_cluster.coordinator.rules import SPARES
+from curator_cluster.files import Json
+
+
+class ControlServer:
+    def __init__(self, handle: Callable[[Event], None], describe: Callable[[], Json]) -> None:
+        self.handle, self.describe = handle, describe
+        self._links: dict[int, Link] = {}
+        self._spares: set[Link] = set()
+        self._greeting: Link | None = None  # the connection whose hello is being handled
+        self._server: asyncio.Server | None = None
+
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext) -> int:
+        """It listens until the process ends: a port that is closed means that rank 0 is gone."""
+        self._server = await asyncio.start_server(
+            self._serve, host, port, ssl=tls, ssl_handshake_timeout=timeouts.HANDSHAKE, backlog=4096, limit=LONGEST_LINE
+        )
+        return int(self._server.sockets[0].getsockname()[1])
+
+    def answer_hello(self, answer: Action) -> None:
+        assert self._greeting
+        if isinstance(answer, Refuse):
+            self._greeting.send(Stop(answer.outcome))
+        elif isinstance(answer, Accept) and answer.node == SPARES:
+            self._spares.add(self._greeting)
+        elif isinstance(answer, Accept):
+            if earlier := self._links.get(answer.node):
+                earlier.abort()
+            self._links[answer.node] = self._greeting
+
+    def send(self, node: int, order: Order) -> None:
+        if node == SPARES:
+            for spare in self._spares:
+                spare.send(order)
+        elif link := self._links.get(node):
+            link.send(order)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        try:
+            first = await asyncio.wait_for(link.receive(Opening), timeouts.HANDSHAKE)
+            if isinstance(first, Hello):
+                await self._follow(first, link)
+            elif first:
+                if isinstance(first, StopRequest):
+                    self.handle(StopRequested("`curator-cluster stop`"))
+                link.write(channel.encode("reply", **self.describe()))
+        except (asyncio.TimeoutError, asyncio.CancelledError):
+            pass  # before Python 3.13, asyncio logs a traceback for a cancelled handler
+        finally:
+            link.close()
+
+    async def _follow(self, hello: Hello, link: Link) -> None:
+        self._greeting = link
+        self.handle(hello)
+        while link in self._spares or self._links.get(hello.rank) is link:
+            report = await link.receive(Report)
+            if self._links.get(hello.rank) is not link:  # a spare, or a connection that a newer one has replaced
+                if not report:
+                    self._spares.discard(link)
+            elif report:
+                self.handle(Received(hello.rank, report))
+            else:
+                del self._links[hello.rank]
+                self.handle(Disconnected(hello.rank))

@@ -1,0 +1,264 @@
+"""The coordinator at work: it feeds the rules from timers and files, and carries out their actions."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from curator_cluster import __version__, records, text
+from curator_cluster.control import credentials, messages, timeouts
+from curator_cluster.control.background import Inbox, Tasks, off_loop
+from curator_cluster.control.membership import Exit, Tick
+from curator_cluster.control.messages import Report
+from curator_cluster.control.service_messages import Forget, SchedulerUp
+from curator_cluster.coordinator import events
+from curator_cluster.coordinator.events import Action, Event
+from curator_cluster.coordinator.roster import NodeState
+from curator_cluster.coordinator.rules import Coordinator
+from curator_cluster.coordinator.server import ControlServer
+from curator_cluster.errors import BadInput, Outcome, Problem, State
+from curator_cluster.jobdir import keys, summary
+from curator_cluster.jobdir.job import Layout, marker_of
+from curator_cluster.jobdir.state import JobState, Phase, Sample
+from curator_cluster.jobdir.writer import AttemptWriter
+from curator_cluster.machine import network
+from curator_cluster.machine.placement import Placement, hostname, user
+from curator_cluster.settings import Settings
+
+MOST_NOTES = 200  # the last ones are kept, and all are counted
+
+
+class CoordinatorService:
+    def __init__(self, settings: Settings, placement: Placement, layout: Layout, key_file: Path, tasks: Tasks) -> None:
+        self.settings, self.placement, self.layout, self.key_file = settings, placement, layout, key_file
+        self.tasks, self.console = tasks, tasks.console
+        self.inbox = Inbox()  # of node 0
+        self.rules = Coordinator(settings, placement, str(layout.log_dir))
+        self.writer = AttemptWriter(layout, placement)
+        self.server = ControlServer(self.handle, lambda: records.to_json(self.snapshot()))
+        self.forget: Callable[[Forget], None] = lambda _: None
+        self._notes: deque[tuple[float, str]] = deque(maxlen=MOST_NOTES)
+        self._saving = asyncio.Lock()
+        self._is_writable = False
+        self._listening: asyncio.Task[None] | None = None
+        # What describes the job. The rules hold what decides it, and `snapshot` joins the two.
+        self.description = JobState(
+            job_id=placement.job_id,
+            attempt=placement.attempt,
+            aliases=list(placement.aliases),
+            platform=placement.platform,
+            size=placement.size,
+            version=__version__,
+            host=hostname(),
+            mode=settings.mode,
+            serves=settings.serves_notebook,
+            profiles_dir=os.path.relpath(layout.profiles_dir, layout.log_dir),
+            scheduler_log=os.path.relpath(layout.scheduler_log, layout.log_dir),
+            done_marker=os.path.relpath(layout.done_marker, layout.log_dir),
+            deadline=self.rules.deadline,
+            started=time.time(),
+            login=placement.login,
+        )
+        tasks.start(self._keep_time())
+
+    def handle(self, event: Event) -> None:
+        for action in self.rules.handle(event):
+            self._carry_out(action)
+
+    def _carry_out(self, action: Action) -> None:
+        match action:
+            case events.Send(0, order):
+                self.inbox.put(order)
+            case events.Send(node, order):
+                self.server.send(node, order)
+            case events.Accept() | events.Refuse():
+                self.server.answer_hello(action)
+            case events.Say(message):
+                self.console.say(message)
+            case events.Record(message, is_milestone):
+                (self.description.timeline if is_milestone else self._notes).append((time.time(), message))
+            case events.Save():
+                self.tasks.start(self.save())
+            case events.MarkEarly(outcome):
+                self.tasks.start(self._mark_early(outcome))
+            case events.OthersGone():
+                self.inbox.put(action)
+            case Forget():
+                self.forget(action)
+
+    # As node 0's way to the coordinator
+
+    def report(self, report: Report) -> None:
+        self.handle(events.Received(0, report))
+
+    async def open(self, read_secret: Callable[[], str]) -> None:
+        try:
+            await off_loop(self._claim_directory)
+        finally:  # nodes that share no files with us can hear of a failure only on the port
+            if self._is_writable or self.placement.leader:
+                self._listening = self.tasks.start(self._listen(read_secret))
+        self.tasks.start(self._keep_state())
+        self.tasks.start(self._watch_files())
+
+    async def own_address(self, planned: str) -> str:
+        assert self._listening
+        await asyncio.shield(self._listening)
+        return planned
+
+    async def wait_for_others(self) -> None:
+        self.handle(events.CommandStopped())
+        await self.inbox.get(events.OthersGone)
+
+    async def close(self) -> Exit:
+        self.handle(events.Finished())
+        await self._write_verdict()
+        verdict, placement = self.rules.verdict, self.placement
+        assert verdict
+        if placement.prints_marker:
+            marker = marker_of(verdict, placement.job_id, placement.attempt, placement.name)
+            self.console.say(summary.MARKER_LINE + json.dumps(marker))
+        return Exit(verdict.exit_code, verdict, nodes_left_behind=self.rules.has_nodes_left_behind)
+
+    # For rank 0 alone
+
+    async def open_to_clients(self, scheduler: SchedulerUp) -> Path:
+        """Returns the scheduler file for the command."""
+        usual = self.layout.scheduler_file
+        published = await off_loop(self.writer.publish_scheduler, scheduler)
+        if published != usual:
+            taken = f"another live job uses {usual}, so this one's scheduler file is {published}."
+            self.report(messages.warning("scheduler file", taken))
+        self.description.scheduler, self.description.dashboard = scheduler.address, scheduler.dashboard
+        return published
+
+    async def announce_running(self) -> None:
+        took = text.duration(time.time() - (self.description.started or 0))
+        self.console.say(summary.nodes(self.rules.nodes_at_start or []))
+        self.console.say(f"job {self.placement.job_id} is ready after {took}; logs in {self.layout.log_dir}")
+        self.report(messages.Running())
+        await self.tasks.within(timeouts.FILE, self.save())
+
+    def snapshot(self) -> JobState:
+        rules, nodes = self.rules, self.rules.roster.nodes.values()
+        usage = {str(node.id): node.usage for node in nodes if node.usage}
+        return dataclasses.replace(
+            self.description,
+            phase=rules.phase,
+            timeline=list(self.description.timeline),
+            notes=list(self._notes),
+            note_counts={str(kind): count for kind, count in rules.notes.counts.items()},
+            nodes=rules.nodes_at_start,
+            waiting_for=[node.label for node in rules.roster.lagging()] if rules.phase is Phase.STARTING else [],
+            lost=[node.id for node in nodes if node.state is NodeState.LOST],
+            last_progress=rules.health.last_progress,
+            sample=Sample(time.time(), usage, rules.health.sample),
+        )
+
+    async def save(self, *, with_sample: bool = False) -> None:
+        if not self._is_writable:
+            return
+        async with self._saving:  # so that no older state lands on a newer one
+            trouble = await off_loop(self.writer.update, self.snapshot(), with_sample)
+        if trouble:
+            self.report(messages.warning("disk", f"{trouble}: logs may be cut short. Free some space there."))
+
+    def _claim_directory(self) -> None:
+        self.description.user = user()  # a directory service may be slow
+        self.writer.make_directories()
+        earlier = self.writer.verdict() if self.placement.restarts_failures else None
+        if earlier and earlier.state is State.FAILED:
+            raise Problem.of(earlier)  # the platform is about to end the job: the command must not run twice
+        self.writer.begin()
+        self._is_writable = True
+
+    async def _listen(self, read_secret: Callable[[], str]) -> None:
+        placement, secret = self.placement, await off_loop(read_secret)
+        try:
+            address = await off_loop(network.own_address, self.settings, placement)
+        except BadInput:  # the plan reports it, and the others must still be able to hear of that
+            address = await off_loop(network.own_address, Settings(), placement)
+        key = await off_loop(credentials.derive, secret or credentials.new_secret(), placement.attempt)
+        tls = await off_loop(keys.keep, self.key_file, key, True)
+
+        host, ports = address, network.candidate_ports(self.settings.ports)
+        if placement.leader and placement.size > 1:
+            # The others' name for us may lead to any of our interfaces.
+            named = await off_loop(network.resolve, placement.leader[0])
+            host, ports = named if named and network.is_loopback(named) else "0.0.0.0", [placement.leader[1]]
+        for candidate in ports:
+            try:
+                port = await self.server.listen(host, candidate, tls)
+                break
+            except OSError as error:
+                obstacle = error.strerror
+        else:
+            where = f"{host}:{ports[0]}" if len(ports) == 1 else f"{host}, on any of --ports {self.settings.ports}"
+            raise Problem(f"{placement.label} cannot listen on {where} ({obstacle}).")
+        if self._is_writable:
+            await off_loop(self.writer.share_key, key, placement.size > 1 and not secret)
+            self.description.control = (address if host == "0.0.0.0" else host, port)
+            await self.save()
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(timeouts.TICK)
+            self.handle(Tick(timeouts.TICK, time.time()))
+
+    async def _keep_state(self) -> None:
+        """It goes on while the job stops: to a node that has lost us, a changing state.json shows that we live."""
+        next_sample = 2.0
+        for age in itertools.count(1):
+            await asyncio.sleep(1)
+            if age >= next_sample:
+                next_sample = age + max(2, age / 200)  # samples thin out as the job ages
+                await self.save(with_sample=True)
+            elif age % timeouts.HEARTBEAT == 0:
+                await self.save()
+
+    async def _watch_files(self) -> None:
+        while not self.rules.verdict:
+            await asyncio.sleep(timeouts.FILE_POLL)
+            if self.rules.phase is Phase.STARTING:
+                for rank, outcome in (await off_loop(self.layout.attempt.exit_notes)).items():
+                    self.handle(events.NoteFound(rank, outcome))
+            if found := await off_loop(self.writer.verdict_of_another):
+                self.handle(events.VerdictFound(found))
+            elif await off_loop(self.writer.is_marked_by_hand):
+                self.handle(events.StopRequested("a done marker made by hand"))
+
+    async def _mark_early(self, outcome: Outcome) -> None:
+        await self.save()  # first, so that whoever sees the marker also sees that the job is still stopping
+        if self._is_writable:
+            await off_loop(self.writer.mark_early, outcome)
+
+    async def _write_verdict(self) -> None:
+        verdict = self.rules.verdict
+        assert verdict
+
+        def write(state: JobState) -> tuple[Outcome, str]:
+            if self._is_writable:
+                self.writer.update(state, True)
+            return self.writer.finish(verdict)
+
+        try:
+            standing, trouble = await asyncio.wait_for(off_loop(write, self.snapshot()), timeouts.FILE)
+        except asyncio.TimeoutError:
+            standing, trouble = (
+                verdict,
+                f"cannot write the done marker {self.layout.done_marker} (the file system hangs)",
+            )
+        if standing is not verdict:
+            self.handle(events.VerdictFound(standing))
+        elif trouble:
+            self.handle(events.MarkerFailed(trouble))
+            if self.rules.verdict is not verdict:  # the attempt's own copy must say so too
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(off_loop(self.writer.finish, self.rules.verdict), timeouts.PING)

@@ -1,0 +1,124 @@
+"""What state.json, samples.jsonl and job.json hold. The order of the fields is that of format 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind, Usage
+from curator_cluster.files import Json
+from curator_cluster.records import NONE_IS_EMPTY, OMIT_NONE, StringEnum
+
+
+class Phase(StringEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    ENDED = "ended"
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float = 0
+    usage: dict[str, Usage] = field(default_factory=dict)  # by rank
+    dask: DaskSample | None = field(default=None, metadata=NONE_IS_EMPTY)
+
+
+@dataclass(frozen=True)
+class NotebookInfo:
+    host: str = ""
+    port: int = 0
+    node: str = ""
+    login: str | None = None
+    user: str = ""
+    proxied: bool = False  # the dashboard is served through it
+    base_url: str = "/"
+    secure: bool = False
+
+
+@dataclass
+class JobState:
+    """Rank 0's account of the job. With no `phase`, there is none yet."""
+
+    job_id: str = ""
+    attempt: str = ""
+    aliases: list[str] = field(default_factory=list)
+    platform: str = ""
+    size: int = 0
+    version: str = ""
+    host: str = ""
+    mode: str = "dask"
+    serves: bool = False
+    profiles_dir: str = ""  # these three are relative to the log directory
+    scheduler_log: str = "scheduler.log"
+    done_marker: str = "done.txt"
+    deadline: int | None = None
+    phase: Phase | None = None
+    started: float | None = None
+    timeline: list[tuple[float, str]] = field(default_factory=list)
+    notes: list[tuple[float, str]] = field(default_factory=list)  # the last ones
+    settings: list[tuple[str, str, str]] | None = field(default=None, metadata=OMIT_NONE)
+    control: tuple[str, int] | None = field(default=None, metadata=OMIT_NONE)
+    nodes: list[NodeInfo] | None = field(default=None, metadata=OMIT_NONE)
+    scheduler: str | None = field(default=None, metadata=OMIT_NONE)
+    dashboard: int | None = None
+    notebook: NotebookInfo | None = field(default=None, metadata=OMIT_NONE)
+    waiting_for: list[str] = field(default_factory=list)
+    lost: list[int] = field(default_factory=list)
+    last_progress: float | None = None
+    sample: Sample = field(default_factory=Sample)
+    login: str | None = None
+    user: str = ""
+    note_counts: dict[str, int] | None = None  # of all notes, by kind
+    updated: float | None = field(default=None, metadata=OMIT_NONE)
+
+    def count(self, kind: NoteKind) -> int:
+        if self.note_counts is not None:
+            return self.note_counts.get(kind, 0)
+        # The first release kept only the sentences.
+        words = {NoteKind.MEMORY_KILL: "passed its memory limit", NoteKind.NODE_LOST: "The job goes on with"}
+        return sum(words[kind] in note for _, note in self.notes) if kind in words else 0
+
+
+class SshHost(TypedDict):
+    name: str
+    ssh: list[str]  # the command that reaches it
+
+
+class SkyResult(TypedDict):
+    status: int
+    stopped: bool
+    billing: bool
+
+
+class JobRecord(TypedDict, total=False):
+    """job.json. It is saved a few keys at a time, and those that this release does not know are kept."""
+
+    format: int
+    submitted: float
+    name: str
+    platform: str
+    id: str | None
+    log_dir: str
+    marker: Json  # from a platform that shares no files
+    # A process that outlives the submitter:
+    pid: int
+    pid_age: float
+    host: str
+    # Slurm:
+    cluster: str | None
+    # SSH:
+    hosts: list[SshHost]
+    python: str
+    directory: str
+    # Vertex AI:
+    project: str | None
+    endpoint: str | None
+    native: bool
+    resource: str
+    log_since: str | None
+    log_seen: dict[str, str]
+    log_trouble: str
+    # SkyPilot:
+    offset: int
+    sky: SkyResult | None

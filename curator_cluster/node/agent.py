@@ -1,0 +1,155 @@
+"""A node's life: join the coordinator, start the workers, run the command, and stop in order."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import signal
+
+from curator_cluster import plan as planning
+from curator_cluster import text
+from curator_cluster.control import credentials, timeouts
+from curator_cluster.control.background import off_loop
+from curator_cluster.control.messages import Alive, Stop, Warn, warning
+from curator_cluster.errors import BadInput, Cause, Outcome, Problem, cluster_failed, command_ended, interrupted
+from curator_cluster.jobdir import keys
+from curator_cluster.jobdir.job import absolute
+from curator_cluster.node import guard, modes, processes, slurm_step
+from curator_cluster.node.commands import Commands
+from curator_cluster.node.context import Node
+from curator_cluster.node.dask_processes import DaskProcesses
+from curator_cluster.node.usage import Meter
+from curator_cluster.plan import Plan, environment
+from curator_cluster.settings import ACTIVATED, shell_text
+
+MEASURE_EVERY = 2  # seconds
+
+
+class NodeAgent:
+    def __init__(self, node: Node, early_problem: Problem | None = None) -> None:
+        """`early_problem` was met before there was a way to report it."""
+        self.node, self.early_problem = node, early_problem
+        self.dask = DaskProcesses(node)
+        self.commands = Commands(node)
+        self._interrupts = 0
+
+    async def run(self, signals: int) -> int:
+        """Returns this node's exit code. `signals` is the guard's pipe."""
+        node, loop = self.node, asyncio.get_running_loop()
+        loop.add_reader(signals, self._from_guard, signals)
+        loop.add_signal_handler(signal.SIGTERM, self._on_signal, signal.SIGTERM)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGCHLD])
+
+        work = node.tasks.start(self._work())
+        try:
+            outcome = (await node.control.inbox.get(Stop)).outcome
+            guard.die_after(node.settings.grace_period + timeouts.LAST_RESORT)
+            work.cancel()
+            await self._stop_in_order(outcome)
+        finally:
+            await self._sweep()
+            ending = await node.control.close()
+            if ending.nodes_left_behind:
+                await node.tasks.within(timeouts.SCONTROL, off_loop(slurm_step.cut_short, node.placement, node.layout))
+            if ending.outcome:
+                node.console.say(str(ending.outcome))
+            await node.console.flush()
+        return ending.code
+
+    async def _work(self) -> None:
+        node, settings, placement = self.node, self.node.settings, self.node.placement
+        secret = node.environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
+        activated = node.environ.pop(ACTIVATED, None)
+        await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
+        if placement.spare:
+            return
+        if self.early_problem:
+            raise self.early_problem
+        if node.coordinator:
+            self._warn_of_settings(has_activated=activated is not None)
+        planning.check(settings, placement)
+        if activated not in (None, "0"):
+            raise Problem.of(command_ended(f"activate on {node.label}", int(activated), cause=Cause.SETUP))
+        await off_loop(self._enter_workdir)
+        await self.commands.set_up()
+
+        plan = planning.make(settings, placement, await off_loop(planning.survey, settings, placement, node.environ))
+        node.environ = environment.with_device(node.environ, settings, plan)
+        if node.coordinator:
+            node.coordinator.description.settings = await off_loop(
+                planning.rows, settings, placement, node.layout, plan
+            )
+        node.tasks.start(self._measure(plan))
+        node.tasks.start(self._pass_on_warning())
+        if settings.mode == "dask":
+            await modes.with_dask(node, self.dask, self.commands, plan)
+        else:
+            await modes.with_ranks(node, self.commands, plan)
+
+    async def _stop_in_order(self, outcome: Outcome) -> None:
+        """With Dask: the command first, while it still has its cluster; then the workers, then the scheduler."""
+        node = self.node
+        if node.settings.mode == "dask":
+            await self.commands.stop(outcome)
+            own_part = self.dask.stop_workers(timeouts.workers_close(outcome.exit_code == 0))
+        else:
+            own_part = self.commands.stop(outcome)
+        others = node.tasks.within(node.settings.grace_period + timeouts.VERDICT, node.control.wait_for_others())
+        await asyncio.gather(own_part, others)
+        await self.dask.stop_scheduler(timeouts.SCHEDULER_CLOSE)
+
+    async def _sweep(self) -> None:
+        self.node.processes.kill_groups()
+        if stuck := processes.sweep():
+            self.node.console.say(f"warning: processes {text.some(stuck)} on {self.node.label} would not die")
+        await self.commands.drain()
+
+    def _from_guard(self, signals: int) -> None:
+        received = os.read(signals, 64)
+        for number in received:
+            self._on_signal(number)
+        if not received:
+            asyncio.get_running_loop().remove_reader(signals)
+            self.node.end(cluster_failed(f"the entrypoint of {self.node.label} was killed."))
+
+    def _on_signal(self, number: int) -> None:
+        if number in processes.WARNING:
+            self.commands.signal(number)
+            return
+        if number == signal.SIGINT:  # only Ctrl-C counts: preemption sends SIGTERM twice
+            self._interrupts += 1
+        if self._interrupts > 1 or number == signal.SIGQUIT:
+            self.node.tasks.hurry.set()
+        elif number == signal.SIGINT and self.node.coordinator:
+            self.node.console.say("stopping; press Ctrl-C again to stop at once")
+        self.node.end(interrupted(number, self.node.label))
+
+    def _warn_of_settings(self, has_activated: bool) -> None:
+        settings = self.node.settings
+        found = [*self.node.placement.warnings, *settings.warnings]
+        if not has_activated:
+            found += shell_text.lost_activation(settings.setup or "", settings.command or "")
+        for index, message in enumerate(found):
+            self.node.control.report(warning(f"settings {index}", message))
+
+    def _enter_workdir(self) -> None:
+        settings = self.node.settings
+        name = "base_dir" if settings.serves_notebook and not settings.workdir else "workdir"
+        if given := getattr(settings, name):  # the kernels run in BASE_DIR, so the workers must too
+            try:
+                os.chdir(absolute(given))
+            except OSError as error:
+                reason = f"{settings.named(name)}={given!r} cannot be entered on {self.node.placement.name}"
+                raise BadInput(f"{reason} ({error.strerror}): create it, or mount it.") from None
+            self.node.environ["PWD"] = os.getcwd()
+
+    async def _pass_on_warning(self) -> None:
+        await self.node.control.inbox.get(Warn)
+        self.commands.signal(signal.SIGUSR1)
+
+    async def _measure(self, plan: Plan) -> None:
+        meter = Meter()
+        while True:
+            await asyncio.sleep(MEASURE_EVERY)
+            self.node.control.report(Alive(await off_loop(meter.read, plan.gpu_ids)))

@@ -1,0 +1,25 @@
+"""Freeing an allocation whose job has its verdict, while a frozen node keeps the step alive."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+
+from curator_cluster.control import timeouts
+from curator_cluster.jobdir.job import Layout
+from curator_cluster.machine.placement import Placement
+
+
+def cut_short(placement: Placement, layout: Layout) -> None:
+    """Give the step the shortest time limit. If its tasks end by themselves first, that changes nothing.
+
+    Otherwise Slurm wakes them, sends SIGTERM and at last SIGKILL, so a node that can still clean up does.
+    A container has no scontrol. There, the batch script's task epilog sees the file and does the same.
+    """
+    if not placement.step:
+        return
+    with contextlib.suppress(OSError):
+        layout.attempt.cut_short.touch()
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        update = ["scontrol", "update", f"StepId={placement.job_id}.{placement.step}", "TimeLimit=1"]
+        subprocess.run(update, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeouts.SCONTROL)
