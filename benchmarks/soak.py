@@ -1,6 +1,6 @@
-"""Short two-node jobs on loopback, each with one random fault at a random moment.
+"""Short two-node jobs on real Slurm, each with one random fault at a random moment. It needs root and the testbed.
 
-    python benchmarks/soak.py [--jobs 200] [--seed 1]
+    python benchmarks/soak.py [--jobs 200] [--seed 1] [--testbeds 4]
 
 Counts hangs, wrong verdicts and leftovers, and exits 1 unless all three are 0. A fault may land in
 start-up, in the run, in the shutdown or after it, so each has a set of true verdicts.
@@ -8,107 +8,160 @@ start-up, in the run, in the shutdown or after it, so each has a set of true ver
 
 import argparse
 import contextlib
-import json
+import os
 import random
 import signal
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
 import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from harness import Sandbox, until
+import environments
+from harness import LoginSandbox, Testbed, until
 
 SCRIPT = """
     client = Client()
-    assert sum(client.gather(client.map(lambda n: time.sleep(0.02) or n, range(40)))) == 780
+    open("started", "w")
+    hold()
+    assert sum(client.gather(client.map(lambda n: time.sleep(0.05) or n, range(40)))) == 780
     open("finished", "w")
 """
+SILENCE, SHORT, LONG = 15, 6, 25  # seconds: the job's timeout, and faults well below and above it
+FLAGS = ("--workers", 1, "--interface", "ib0", "--silence-timeout", SILENCE, "--start-timeout", 60)
+FREED_WITHIN = 120  # seconds from the verdict
+HANG = 240
 FAILED, SUCCEEDED = ("failed", 125), ("succeeded", 0)
 
 
-def entrypoint(box, rank, index):
-    return box.guard_and_node(RANK_FOR_TEST=str(rank))[index : index + 1]
+def on_node(box, rank):
+    return box.processes(SLURM_NODEID=str(rank))
+
+
+def entrypoint(index):
+    return lambda box, rank: box.guard_and_node(SLURM_NODEID=str(rank))[index : index + 1]
 
 
 def titled(title):
-    return lambda box, rank: box.titled(title, RANK_FOR_TEST="0" if "scheduler" in title else str(rank))[:1]
+    return lambda box, rank: box.titled(title, SLURM_NODEID="0" if "scheduler" in title else str(rank))[:1]
 
 
 def commands(box, _):
-    return [process for process in box.processes() if process.words[0] == "python"]
+    return [process for process in on_node(box, 0) if process.words[0] == "python"]
 
 
 def everyone(box, _):
-    return box.processes()[::-1]
+    return [*on_node(box, 0), *on_node(box, 1)][::-1]
 
 
-# name: (whom, the signal, true verdicts beside success)
-FAULTS = {
-    "kill the command": (commands, signal.SIGKILL, {("failed", 137)}),
-    "kill the scheduler": (titled("dask-scheduler"), signal.SIGKILL, {FAILED}),
-    "kill a pool": (titled("dask-pool"), signal.SIGKILL, {FAILED}),
-    "kill a fork server": (titled("dask-forks"), signal.SIGKILL, {FAILED}),
-    "kill a worker": (titled("dask-worker"), signal.SIGKILL, {FAILED}),
-    "kill a guard": (lambda box, rank: entrypoint(box, rank, 0), signal.SIGKILL, {FAILED}),
-    "kill a supervisor": (lambda box, rank: entrypoint(box, rank, 1), signal.SIGKILL, {FAILED}),
-    "SIGTERM to a guard": (lambda box, rank: entrypoint(box, rank, 0), signal.SIGTERM, {("interrupted", 143)}),
-    "SIGINT to a guard": (lambda box, rank: entrypoint(box, rank, 0), signal.SIGINT, {("interrupted", 130)}),
-    "SIGTERM to everyone": (everyone, signal.SIGTERM, {("interrupted", 143)}),
+def send(victims, number):
+    for victim in victims:
+        with contextlib.suppress(psutil.Error):
+            victim.send_signal(number)
+    return victims
+
+
+def signalling(whom, number):
+    return lambda box, rank: send(whom(box, rank), number)
+
+
+def cutting(*lengths):
+    def cut(box, rank):
+        for seconds in lengths:
+            box.testbed("run", "ip", "link", "set", f"n{rank + 1}-ib0", "down")
+            time.sleep(seconds)
+            box.testbed("run", "ip", "link", "set", f"n{rank + 1}-ib0", "up")
+            time.sleep(2)
+        return True
+
+    return cut
+
+
+def freezing(seconds):
+    def freeze(box, rank):
+        frozen = send(on_node(box, rank), signal.SIGSTOP)
+        if seconds:
+            time.sleep(seconds)
+            send(frozen, signal.SIGCONT)
+        return frozen
+
+    return freeze
+
+
+# name: (what it does, true verdicts beside success)
+SIGNALS = {
+    "kill the command": (signalling(commands, signal.SIGKILL), {("failed", 137)}),
+    "kill the scheduler": (signalling(titled("dask-scheduler"), signal.SIGKILL), {FAILED}),
+    "kill a pool": (signalling(titled("dask-pool"), signal.SIGKILL), {FAILED}),
+    "kill a fork server": (signalling(titled("dask-forks"), signal.SIGKILL), {FAILED}),
+    "kill a worker": (signalling(titled("dask-worker"), signal.SIGKILL), {FAILED}),
+    "kill a guard": (signalling(entrypoint(0), signal.SIGKILL), {FAILED}),
+    "kill an agent": (signalling(entrypoint(1), signal.SIGKILL), {FAILED}),
+    "SIGTERM to a guard": (signalling(entrypoint(0), signal.SIGTERM), {("interrupted", 143)}),
+    "SIGINT to a guard": (signalling(entrypoint(0), signal.SIGINT), {("interrupted", 130)}),
+    "SIGTERM to everyone": (signalling(everyone, signal.SIGTERM), {("interrupted", 143)}),
 }
+OUTAGES = {
+    "a short cut": (cutting(SHORT), set()),
+    "a long cut": (cutting(LONG), {FAILED}),
+    "flaps": (cutting(4, 4, 4, 4), set()),
+    "a short freeze": (freezing(SHORT), set()),
+    "a long freeze": (freezing(LONG), {FAILED}),
+}
+FOR_GOOD = "a freeze for good"
+FAULTS = {**SIGNALS, **OUTAGES, FOR_GOOD: (freezing(None), {FAILED})}
+WEIGHTS = [*[1] * len(SIGNALS), *[2] * len(OUTAGES), 1]
 
 
-def run_one(fault, rank, delay):
+def run_one(testbed, fault, rank, delay, may_lose_a_node):
     """Returns the verdict, and what was wrong."""
-    box = Sandbox()
+    box = LoginSandbox(testbed, environments.CACHE / "site/bin")
     try:
-        nodes = []
-        for own in (0, 1):
-            place = json.dumps({"platform": "local", "job_id": "j", "attempt": "a", "rank": own, "size": 2})
-            environ = {"CURATOR_CLUSTER_PLACEMENT": place, "RANK_FOR_TEST": own}
-            nodes.append(box.run(SCRIPT, "--workers", 1, "--start-timeout", 20, env=environ))
+        flags = [*FLAGS, "--min-nodes", 1] if may_lose_a_node else FLAGS
+        job = box.run(SCRIPT, *flags, launcher=["srun", "-N2"])
         until(lambda: len(list(box.tmp.glob("curator-*"))) == 2, "both entrypoints")  # Python itself has started
-        time.sleep(delay)  # the random moment
+        began = time.monotonic()
+        if fault == FOR_GOOD:  # in the run: nobody is left to notice a node that freezes in its last moment
+            until((box.dir / "started").exists, "the command")
+        else:
+            box.release()
+            time.sleep(delay)  # the random moment
         if fault is None:
-            began = time.monotonic()
-            return [node.code for node in nodes] and time.monotonic() - began, []
-        whom, number, allowed = FAULTS[fault]
-        victims = []
-        with contextlib.suppress(psutil.Error, IndexError):
-            victims = whom(box, rank)
-        for victim in victims:
-            with contextlib.suppress(psutil.Error):
-                victim.send_signal(number)
-        return judge(box, nodes, allowed if victims else set())
+            job.exits(0)
+            return time.monotonic() - began, []
+        inject, allowed = FAULTS[fault]
+        is_survivable = may_lose_a_node and (rank == 1 or "cut" in fault)
+        has_landed = inject(box, rank)
+        box.release()
+        return judge(box, job, allowed if has_landed and not is_survivable else set(), fault in OUTAGES)
     finally:
-        with contextlib.redirect_stdout(None):
-            box.close()
+        box.close(show_output=False)
 
 
-def judge(box, nodes, allowed):
-    def told():
-        return "".join(node.output for node in nodes)
-
+def judge(box, job, allowed, must_agree):
     try:
-        until(lambda: not box.processes(), patience=60)
+        until(lambda: job.popen.poll() is not None and not box.processes(), patience=HANG)
     except AssertionError:
-        return "none", [("hang" if box.guard_and_node() else "leftover", told())]
+        return "none", [("hang" if box.guard_and_node() else "leftover", job.output)]
     wrong = []
-    marker = box.marker() if (box.dir / "curator-jobs/j/logs/done.txt").exists() else {}
+    marker = box.marker() if (box.job / "logs/done.txt").exists() else {}
     verdict = (marker.get("state"), marker.get("exit_code"))
     true = allowed | ({SUCCEEDED} if (box.dir / "finished").exists() else set())
-    codes_agree = nodes[0].code in (verdict[1], -signal.SIGKILL) and (
-        verdict != SUCCEEDED or nodes[1].code in (0, -9, 125)
-    )
-    if verdict not in true or not codes_agree:
-        wrong.append(("wrong verdict", f"{marker} with codes {[node.code for node in nodes]}\n{told()}"))
+    # srun reports the highest code, and an entrypoint that we hit may have its own.
+    codes = {verdict[1]} if must_agree else {verdict[1], 125, 137}
+    if verdict not in true or job.code not in codes:
+        wrong.append(("wrong verdict", f"{marker} with code {job.code}\n{job.output}"))
+    if marker and time.time() - marker["finished"] > FREED_WITHIN:
+        wrong.append(("hang", f"the allocation outlived the verdict by {time.time() - marker['finished']:.0f} s"))
     try:
         box.assert_clean()
         assert not list(box.dir.rglob("key.pem")), "a key"
     except AssertionError as error:
-        wrong.append(("leftover", f"{error} {list(box.tmp.iterdir())}"))
+        wrong.append(("leftover", f"{error} {list(box.tmp.iterdir())}\n{job.output}"))
     return verdict[0], wrong
 
 
@@ -116,19 +169,44 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--testbeds", type=int, default=4, help="side by side; most of a job is waiting")
     args = parser.parse_args()
+    environments.build("site")
     generator, verdicts, wrongs = random.Random(args.seed), Counter(), Counter()
-    semaphores = set(Path("/dev/shm").glob("sem.mp*"))
-    length, _ = run_one(None, 0, 0)
-    print(f"a job with no fault takes {length:.1f} s", flush=True)
-    for index in range(args.jobs):
-        fault, rank, delay = generator.choice(list(FAULTS)), generator.randrange(2), generator.uniform(0, length)
-        verdict, wrong = run_one(fault, rank, delay)
-        verdicts[verdict] += 1
-        for kind, story in wrong:
-            wrongs[kind] += 1
-            print(f"job {index}: {fault} (rank {rank}) after {delay:.2f} s: {kind}: {story}", flush=True)
-    wrongs["leftover"] += len(set(Path("/dev/shm").glob("sem.mp*")) - semaphores)
+    testbeds, idle = [Testbed(f"soak{os.getpid()}x{index}") for index in range(args.testbeds)], SimpleQueue()
+
+    def on_a_testbed(case):
+        testbed = idle.get()
+        try:
+            result = run_one(testbed, *case)
+            if result[1]:
+                testbed("up", 2)
+            until(lambda: not testbed("run", "squeue", "--noheader"), "an empty queue")
+            return result
+        finally:
+            idle.put(testbed)
+
+    try:
+        for testbed in testbeds:
+            testbed("up", 2)
+            idle.put(testbed)
+        with ThreadPoolExecutor(args.testbeds) as pool:
+            length = min(seconds for seconds, _ in pool.map(on_a_testbed, [(None, 0, 0, False)] * args.testbeds))
+            print(f"with all testbeds busy, a job with no fault takes {length:.1f} s", flush=True)
+            cases = []
+            for fault in generator.choices(list(FAULTS), WEIGHTS, k=args.jobs):
+                may_lose_a_node = fault not in SIGNALS and generator.random() < 0.5
+                cases.append((fault, generator.randrange(2), generator.uniform(0, length * 0.6), may_lose_a_node))
+            for index, (case, (verdict, wrong)) in enumerate(zip(cases, pool.map(on_a_testbed, cases), strict=True)):
+                verdicts[verdict] += 1
+                print(f"job {index}: {case[0]}, rank {case[1]}, at {case[2]:.1f} s, --min-nodes {case[3]}: {verdict}")
+                for kind, story in wrong:
+                    wrongs[kind] += 1
+                    print(f"{kind.upper()}: {story}")
+                sys.stdout.flush()
+    finally:
+        for testbed in testbeds:
+            testbed("down")
     print(f"{args.jobs} jobs: {dict(verdicts)}")
     print(f"{wrongs['hang']} hangs, {wrongs['wrong verdict']} wrong verdicts, {wrongs['leftover']} leftovers")
     sys.exit(any(wrongs.values()))

@@ -213,14 +213,15 @@ class Sandbox:
         for tag in re.findall(r"/curator-(\w{8})\b", said):
             assert list(Path("/dev/shm").glob(f"sem.mp-{tag}-*")) == []
 
-    def close(self):
+    def close(self, show_output=True):
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         for process in self.started:
             process.popen.kill()
             process.popen.wait()
-            print(process.popen.args, process.output[-6000:], sep="\n")  # pytest shows it after a failure
+            if show_output:
+                print(process.popen.args, process.output[-6000:], sep="\n")  # pytest shows it after a failure
             for file in process.files:
                 file.close()
         for scratch in self.tmp.glob("curator-*"):  # of a job that was killed whole, and could not clean up

@@ -323,3 +323,10 @@ def test_vertex_nodes_may_arrive_apart_under_a_name_that_resolves_late(slurm, te
         names.write("10.77.0.1 primary-0\n")
     assert primary.exits(0).stdout == "//10.77.0.1 //10.77.0.2\n"
     worker.exits(0)
+
+
+@pytest.mark.parametrize("platform", ["vertex", "skypilot"])
+def test_activate_reaches_setup_and_the_command(cloud, platform):
+    content = {"envs": {"WHO": "it's me"}, "activate": 'export MARK="$WHO"', "setup": 'echo "setup: $MARK"'}
+    file = job_file(cloud, **content, run='echo "run: $MARK"')
+    cloud.cli("submit", file, "--on", platform, "--wait").exits(0).says("setup: it's me").says("run: it's me")

@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 
 import pytest
 from harness import HOLDING, ROOT, require, until
+
+from curator_cluster.platforms.detect import PLACEMENT
 
 GRACEFUL = """
     client = Client()
@@ -293,3 +297,47 @@ def test_a_hidden_no_such_file_cache_does_not_hold_up_a_node(box):
     until(lambda: box.titled("dask-pool"), "the early node, which has looked for rank 0 by now")
     assert box.run("print(len(Client().nthreads()))", "--workers", 1, env=node(0)).exits(0).stdout == "2\n"
     early.exits(0)
+
+
+def test_a_script_may_retire_all_workers_and_go_on(box):
+    script = """
+        client = Client()
+        client.submit(abs, 1).result()
+        client.retire_workers(list(client.nthreads()))
+        time.sleep(4)  # its own work, which outlasts --stall-timeout
+    """
+    box.run(script, "--workers", 1, "--stall-timeout", 1).exits(0)
+
+
+def test_the_last_of_many_events_are_kept_and_all_are_counted(box):
+    """A warm import stands in for hours of crashes: it runs in a process that has the agent's socket."""
+    flood = """
+        import os
+        for number in range(250):
+            os.write(3, b'{"op": "note", "kind": "memory_kill", "text": "kill %d"}\\n' % number)
+    """
+    box.write("flood.py", flood)
+    box.run("sys.exit(1)", "--workers", 1, "--warm-imports", "flood").exits(1).says("memory limit 250 times")
+    seen = box.cli("status", "--json").json()
+    assert (len(seen["events"]), seen["events"][-1], seen["event_counts"]["memory_kill"]) == (200, "kill 249", 250)
+    box.cli("status").exits(0).says("in all: 250 memory kills")
+
+
+@pytest.mark.parametrize("mode", ["dask", "per-node", "notebook"])
+def test_the_loop_that_answers_pings_touches_no_shared_file(box, mode):
+    """All but scratch, /proc and /dev counts as shared, the Python installation included."""
+    require(shutil.which("strace"), "strace")
+    (box.dir / "work").mkdir()
+    flags = ["--workers", 1, "--workdir", "work", "--setup", "true", "--secret-file", box.write("secret", "x" * 40)]
+    flags += ["--idle-timeout", 1] if mode == "notebook" else ["--mode", mode, "--command", "sleep 3; exit 3"]
+    nodes = []
+    for rank in (0, 1):
+        place = {"platform": "local", "job_id": "j", "attempt": "a", "rank": rank, "size": 2}
+        strace = ["strace", "-ff", "--seccomp-bpf", "-o", f"calls-{rank}", "-e", "trace=%file,epoll_create1,setsid"]
+        nodes.append(box.start(*strace, "curator-cluster", "run", *flags, env={PLACEMENT: json.dumps(place)}))
+    assert [node.code for node in nodes] == [0 if mode == "notebook" else 3, 0]
+    for rank in (0, 1):
+        traces = [path.read_text() for path in box.dir.glob(f"calls-{rank}.*")]
+        (agent,) = [trace for trace in traces if trace.startswith("setsid") and "execve" not in trace]
+        on_loop = re.findall(r'^\w+\((?:AT_FDCWD, )?"([^"]+)"', agent.partition("epoll_create1")[2], re.MULTILINE)
+        assert [path for path in on_loop if not path.startswith(("/proc", "/dev", "/sys", str(box.tmp)))] == []

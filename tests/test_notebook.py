@@ -1,8 +1,10 @@
 """A job with no command."""
 
+import json
 import re
 import shlex
 import stat
+from pathlib import Path
 
 import environments
 import pytest
@@ -140,3 +142,29 @@ def test_without_jupyter_the_cluster_serves_clients_until_the_marker_is_touched(
     (box.job / "logs/done.txt").touch()
     job.exits(0)
     box.ended("succeeded", 0, "by hand")
+
+
+def test_a_kernel_opens_no_port_on_which_another_user_could_read_its_cells(box):
+    job = box.cli("run", "--workers", 1).says("to end the job")
+    notebook = box.cli("status", "--json").json()["notebook"]
+    cell = "import ipykernel; print(ipykernel.get_connection_info())"
+    code = {"cell_type": "code", "source": cell, "metadata": {}, "outputs": [], "execution_count": None}
+    box.write("cell.ipynb", json.dumps({"cells": [code], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}))
+    kernel = box.start("python", box.script(BROWSER), notebook["port"], notebook["token"], "cell.ipynb").json()
+    assert kernel["transport"] == "ipc"
+    iopub = Path(f"{kernel['ip']}-{kernel['iopub_port']}")
+    assert iopub.is_socket()
+    assert stat.S_IMODE(iopub.parent.stat().st_mode) & 0o077 == 0
+    box.cli("stop").exits(0)
+    job.exits(0)
+
+
+def test_a_blocked_scheduler_is_not_idle(box):
+    box.use(environments.build("skypilot"))  # no Jupyter
+    job = box.cli("run", "--workers", 1, "--idle-timeout", 12, "--job-dir", "curator-jobs/job")
+    until((box.dir / "curator-jobs/job/logs/attempts").exists, "the job directory")
+    block = "client.run_on_scheduler(lambda: __import__('time').sleep(16)); print(client.submit(abs, -1).result())"
+    script = f"import curator_cluster; client = curator_cluster.connect('{box.dir}/curator-jobs/job'); {block}"
+    assert box.start("python", "-c", script).exits(0).stdout == "1\n"
+    box.cli("stop").exits(0)
+    job.exits(0)

@@ -12,10 +12,6 @@ ODD = 'it\'s "quoted", a,b; $(touch pwned) `touch pwned` ${HOME} %j \\ *\r\n#SBA
 DUMP = 'python -c \'import json, os; json.dump(dict(os.environ), open("env-" + os.environ["RANK"], "w"))\''
 
 
-def job_file(sandbox, **content):
-    return sandbox.write("job.yaml", json.dumps(content))
-
-
 def dumped(sandbox, ranks):
     return [json.loads((sandbox.dir / f"env-{rank}").read_text()) for rank in range(ranks)]
 
@@ -29,19 +25,19 @@ def test_the_example_runs_on_this_machine(box):
 
 
 def test_without_wait_the_job_goes_on_and_can_be_stopped(box):
-    file = job_file(box, run="echo going; sleep 999", cluster={"job_dir": "mine", "mode": "per-node"})
+    file = box.job_file(run="echo going; sleep 999", cluster={"job_dir": "mine", "mode": "per-node"})
     assert box.cli("submit", file).exits(0).stdout == f"{box.dir}/mine\n"
     following = box.cli("logs", "mine", "-f", "--role", "output").says("going")
     box.cli("submit", file).exits(2).says("still using")
     box.cli("stop", "mine").exits(0)
     following.exits(0)
     box.ended("interrupted", 143, job=box.dir / "mine")
-    again = job_file(box, run="exit 4", cluster={"job_dir": "mine", "mode": "per-node"})
+    again = box.job_file(run="exit 4", cluster={"job_dir": "mine", "mode": "per-node"})
     assert "going" not in box.cli("submit", again, "--wait").exits(4).stdout
 
 
 def test_a_dry_run_prints_only_the_request_and_makes_nothing(box):
-    file = job_file(box, run="true", slurm={}, ssh={"hosts": ["a"]})
+    file = box.job_file(run="true", slurm={}, ssh={"hosts": ["a"]})
     box.cli("submit", file).exits(2).says("choose one with --on")
     box.cli("submit", file, "--on", "slrum").exits(2).says("did you mean slurm?")
     assert box.cli("submit", file, "--on", "Slurm", "--dry-run").exits(0).stdout.startswith("#!/bin/bash\n#SBATCH")
@@ -56,9 +52,9 @@ def test_setup_runs_first_and_its_failure_fails_the_job(box):
 
 
 def test_doctor_checks_a_file_and_asks_slurm(slurm):
-    slurm.cli("doctor", job_file(slurm, run="x", slurm={"partition": "main"})).exits(0).says("to start at")
-    slurm.cli("doctor", job_file(slurm, run="x", slurm={"partition": "none"})).exits(2).says("invalid partition")
-    slurm.cli("doctor", job_file(slurm, rnu="x")).exits(2).says("line 1: unknown key rnu: did you mean run?")
+    slurm.cli("doctor", slurm.job_file(run="x", slurm={"partition": "main"})).exits(0).says("to start at")
+    slurm.cli("doctor", slurm.job_file(run="x", slurm={"partition": "none"})).exits(2).says("invalid partition")
+    slurm.cli("doctor", slurm.job_file(rnu="x")).exits(2).says("line 1: unknown key rnu: did you mean run?")
 
 
 def test_the_example_runs_on_slurm(slurm):
@@ -85,7 +81,7 @@ def test_ranks_follow_the_map_and_text_arrives_unchanged(slurm):
     cluster = {"mode": "per-gpu", "rank_map": [2, 3, 1, 0], "job_dir": str(folder / "job")}
     options = {"comment": 'a "b" $(touch pwned) #c'}
     content = {"name": "$(touch pwned)\nx", "num_nodes": 2, "envs": {"ODD": ODD}, "secrets": {"TOKEN": "s3cret " + ODD}}
-    file = job_file(slurm, **content, run=DUMP, cluster=cluster, slurm={"gpus": 2, "cpus": 2, "options": options})
+    file = slurm.job_file(**content, run=DUMP, cluster=cluster, slurm={"gpus": 2, "cpus": 2, "options": options})
     slurm.cli("submit", file, "--wait").exits(0)
     seen = dumped(slurm, 4)
     assert [(env["SLURMD_NODENAME"], env["LOCAL_RANK"]) for env in seen] == [
@@ -106,7 +102,7 @@ def test_ranks_follow_the_map_and_text_arrives_unchanged(slurm):
 
 def test_the_first_rank_to_fail_stops_all_and_gives_the_job_its_code(slurm, testbed):
     run = 'if [ $SKYPILOT_NODE_RANK = 2 ]; then echo "bad shard" >&2; exit 9; fi; sleep 999'
-    file = job_file(slurm, num_nodes=3, setup='touch "set-up-$SLURMD_NODENAME"', run=run, slurm={})
+    file = slurm.job_file(num_nodes=3, setup='touch "set-up-$SLURMD_NODENAME"', run=run, slurm={})
     slurm.cli("submit", file, "--wait").exits(9).says("in per-node mode (the file has no cluster section")
     assert sorted(path.name for path in slurm.dir.glob("set-up-*")) == ["set-up-n1", "set-up-n2", "set-up-n3"]
     assert "bad shard" in slurm.marker()["detail"]
@@ -115,13 +111,13 @@ def test_the_first_rank_to_fail_stops_all_and_gives_the_job_its_code(slurm, test
 
 
 def test_slurms_refusal_is_shown_as_it_is(slurm):
-    job = slurm.cli("submit", job_file(slurm, run="true", slurm={"partition": "nowhere"})).exits(2)
+    job = slurm.cli("submit", slurm.job_file(run="true", slurm={"partition": "nowhere"})).exits(2)
     assert "sbatch: error: invalid partition specified: nowhere" in job.stderr
     assert slurm.cli("status", "--json").json()["state"] == "failed"
 
 
 def test_a_queued_job_shows_its_reason_survives_ctrl_c_and_can_be_stopped(slurm, testbed):
-    job = slurm.cli("submit", job_file(slurm, run="true", slurm={"options": ["--hold"]}), "--wait")
+    job = slurm.cli("submit", slurm.job_file(run="true", slurm={"options": ["--hold"]}), "--wait")
     job.says("queued: PENDING (JobHeldUser)")
     slurm.processes("curator-cluster submit")[-1].send_signal(signal.SIGINT)
     job.exits(130).says(f"To end it: curator-cluster stop {slurm.job}")
@@ -136,7 +132,7 @@ def test_submitting_from_inside_a_job_leaks_nothing_of_it(slurm):
     inner = slurm.write("inner.yaml", json.dumps({"name": "inner", "run": DUMP, "slurm": {"cpus": 1}}))
     outer = {"gpus": 1, "cpus": 2, "memory": "3GB"}
     content = {"envs": {"OUTER": "x"}, "secrets": {"OUTER_TOKEN": "y"}, "cluster": {"workers": 1, "device": "cpu"}}
-    file = job_file(slurm, **content, run=f"curator-cluster submit {inner} --wait", slurm=outer)
+    file = slurm.job_file(**content, run=f"curator-cluster submit {inner} --wait", slurm=outer)
     slurm.cli("submit", file, "--wait").exits(0)
     (env,) = dumped(slurm, 1)
     assert re.search(r"/inner-[^/]*$", env["JOB_DIR"])
@@ -151,7 +147,7 @@ def test_submitting_from_inside_a_job_leaks_nothing_of_it(slurm):
 def test_a_job_that_outlasts_its_limit_is_warned_and_requeued_a_bounded_number_of_times(slurm, testbed, second, code):
     slurm.copy("examples")
     run = f'python examples/resumable.py "$([ -n "$SLURM_RESTART_COUNT" ] && echo {second} || echo 999)"'
-    job = slurm.cli("submit", job_file(slurm, run=run, slurm={"time": 2, "warn_before": 110, "requeue": 1}), "--wait")
+    job = slurm.cli("submit", slurm.job_file(run=run, slurm={"time": 2, "warn_before": 110, "requeue": 1}), "--wait")
     saved = re.search(r"warned; saved at step (\d+)", job.exits(code).stdout)[1]
     assert re.findall(r"^starting at step (\d+), with \d+ s left", job.stdout, re.MULTILINE) == ["0", saved]
     assert ("finished all" in job.stdout) == (code == 0)
@@ -165,3 +161,11 @@ def test_a_command_that_ignores_the_warning_is_ended_before_the_limit(box):
     box.start("bash", "-c", line, "trap '' USR1; sleep 999").exits(143)
     assert box.marker()["out_of_time"]
     box.ended("interrupted", 143, "time limit")
+
+
+def test_a_crash_is_not_requeued_because_the_time_limit_is_short(slurm):
+    file = slurm.job_file(run="echo warning at $CURATOR_CLUSTER_WARN_BEFORE; exit 1", slurm={"time": 4, "requeue": 1})
+    job = slurm.cli("submit", file, "--wait").exits(1)
+    (warning,) = re.findall(r"warning at (\d+)", job.stdout)
+    assert 60 < int(warning) <= 120
+    slurm.ended("failed", 1)

@@ -6,7 +6,8 @@
 
 Silence does not show which side is gone. So an orphan stops its work at once, but writes the marker in
 rank 0's place only when state.json has stopped changing too. A node that the job went on without finds
-itself listed there as lost, and leaves.
+itself listed there as lost, and leaves. The backup writer watches the files after a `Stop` too, until the
+marker is there.
 """
 
 from __future__ import annotations
@@ -102,8 +103,9 @@ class Membership:
         self._notes: list[Note] = []  # those that the coordinator has not confirmed
         self._notes_made = 0
         self._usage: Usage | None = None
-        self._is_connected, self._has_key = False, True
-        self._is_backup_writer = placement.rank == 1
+        self._is_connected = self._was_told = self._was_refused = False
+        self._has_key = True
+        self.is_backup_writer = placement.rank == 1
         self._obstacle = f"{state_file} never appeared: is LOGDIR shared by all nodes, and mounted in the container?"
         self._own_end: Outcome | None = None
         self._loss: Outcome | None = None
@@ -150,17 +152,25 @@ class Membership:
 
     def _obey(self, order: Order) -> list[Action]:
         if isinstance(order, Stop):
-            return self._leave(order.outcome, Exit(0))  # srun reports the highest code, which must be the command's
+            return self._stop(order)
         if self.stage is Stage.ORPHANED:
             return []
         self.stage, self._heard, self._failing_since, self._heartbeat = Stage.JOINED, self._age, None, None
-        self._marker_is_old = False
+        self._marker_is_old = self._was_refused = False
         if not isinstance(order, Ping):
             return [order]
-        self._is_backup_writer = order.backup_writer == self.placement.rank
+        self.is_backup_writer = order.backup_writer == self.placement.rank
         if self._notes:
             self._notes = [note for note in self._notes if note.number > order.notes_received]
         return []
+
+    def _stop(self, order: Stop) -> list[Action]:
+        if not (order.is_verdict and self.is_backup_writer) or self.placement.leader or self.placement.spare:
+            return self._leave(order.outcome, Exit(0))  # srun reports the highest code, which must be the command's
+        # Rank 0 may yet die before it has written its verdict down.
+        self.stage, self._orphaned, self._loss, self._was_told = Stage.ORPHANED, self._age, order.outcome, True
+        self._marker_is_old = False
+        return [order]
 
     def _report(self, report: Report) -> list[Action]:
         if isinstance(report, Alive):
@@ -190,7 +200,7 @@ class Membership:
         return [report, LeaveNote(report.outcome)] if self.stage is Stage.SEEKING else [report]
 
     def _dial_failed(self, failure: DialFailed) -> None:
-        self._obstacle = failure.obstacle
+        self._obstacle, self._was_refused = failure.obstacle, failure.refused
         if self.stage is not Stage.SEEKING and not failure.refused:
             self._failing_since = None
         elif self._failing_since is None:
@@ -202,6 +212,10 @@ class Membership:
             return self._keep_seeking()
         if self.stage is Stage.ORPHANED:
             assert self._loss
+            # A job that cannot spare us is over, whether or not rank 0 lives.
+            must_write = self.is_backup_writer and not self._was_told and not self.settings.min_nodes
+            if self._is_out_of_time() and must_write:
+                return self._leave_with_verdict(self._loss)
             if self._is_out_of_time() or self._age - self._orphaned > timeouts.WATCH_FILES:
                 return self._leave_unheard(self._loss)
             return []
@@ -254,7 +268,11 @@ class Membership:
     def _orphan(self, reason: str) -> list[Action]:
         was_seeking = self.stage is Stage.SEEKING
         self.stage, self._orphaned = Stage.ORPHANED, self._age
-        self._loss = self._own_end or cluster_failed(reason)
+        self._loss = cluster_failed(reason)
+        # Our own end was the first cause only if it would have ended the job, and is no echo of rank 0's.
+        if self._own_end and not self.settings.min_nodes:
+            came_first = self._heard > self._ended or self._own_end.cause is Cause.SIGNAL
+            self._loss = self._own_end if came_first else self._loss
         if self.placement.spare:
             return self._leave(self._loss, Exit(self._loss.exit_code))
         # A rank 0 that was only frozen finds the cause on the old connection, or in the note.
@@ -266,8 +284,9 @@ class Membership:
         if files.marker:
             if self._marker_is_old and self._age <= timeouts.OLD_MARKER and not self._own_end:
                 return []
-            has_lost_rank_0 = self.stage is not Stage.SEEKING and files.marker.exit_code == CLUSTER_FAILED
-            return self._leave(files.marker, Exit(CLUSTER_FAILED if has_lost_rank_0 else 0))
+            has_lost_rank_0 = self.stage is not Stage.SEEKING and not self._was_told
+            is_failure = has_lost_rank_0 and files.marker.exit_code == CLUSTER_FAILED
+            return self._leave(files.marker, Exit(CLUSTER_FAILED if is_failure else 0))
         if files.lists_us_as_lost:
             return self._leave(cluster_failed(f"the job went on without {self.placement.label}."), Exit(0))
         if files.heartbeat != self._heartbeat:
@@ -279,19 +298,23 @@ class Membership:
     def _stand_in(self, files: Looked) -> list[Action]:
         """Write the marker in rank 0's place, once it is clear that the job has not gone on without us."""
         assert self._loss
-        verdict = Exit(self._loss.exit_code, self._loss, is_verdict=True, nodes_left_behind=True)
         if files.heartbeat is None and self.placement.leader:  # no shared files: there is no more to learn
-            may_go_on = self.settings.min_nodes and not self._has_failed_for(0)
-            if self._is_backup_writer and not may_go_on:
-                return self._leave(self._loss, verdict)
+            may_go_on = self.settings.min_nodes and not self._was_refused
+            if self.is_backup_writer and not may_go_on:
+                return self._leave_with_verdict(self._loss)
             return self._leave_unheard(self._loss)
-        place_in_line = 0 if self._is_backup_writer else self.placement.rank
+        place_in_line = 0 if self.is_backup_writer else self.placement.rank
         turn = min(place_in_line * timeouts.BACKUP_STAGGER, timeouts.MOST_STAGGER)
         is_still = files.heartbeat is None or self._age - self._last_change >= timeouts.STILLNESS + turn
-        return self._leave(self._loss, verdict) if is_still and self._age - self._orphaned >= turn else []
+        return self._leave_with_verdict(self._loss) if is_still and self._age - self._orphaned >= turn else []
+
+    def _leave_with_verdict(self, outcome: Outcome) -> list[Action]:
+        return self._leave(outcome, Exit(outcome.exit_code, outcome, is_verdict=True, nodes_left_behind=True))
 
     def _leave_unheard(self, outcome: Outcome) -> list[Action]:
-        is_news = self._is_backup_writer or outcome is self._own_end  # the others would all say the same
+        if self._was_told:
+            return self._leave(outcome, Exit(0))
+        is_news = self.is_backup_writer or outcome is self._own_end  # the others would all say the same
         return self._leave(outcome, Exit(outcome.exit_code, outcome if is_news else None))
 
     def _leave(self, outcome: Outcome, how: Exit) -> list[Action]:

@@ -106,6 +106,7 @@ class Warn:
 @dataclass(frozen=True)
 class Stop:
     outcome: Outcome
+    is_verdict: bool = False  # the whole job ends so, not just this node's part
 
 
 Order = Ping | Start | Run | Warn | Stop

@@ -369,12 +369,12 @@ class Coordinator:
         self.verdict = event.outcome
 
     def _stop_order(self) -> Stop | None:
-        return Stop(self.verdict) if self.verdict and self._stop_sent is not None else None
+        return Stop(self.verdict, is_verdict=True) if self.verdict and self._stop_sent is not None else None
 
     def _broadcast_stop(self) -> None:
         if not self.verdict or self._stop_sent is not None:
             return
-        self._stop_sent, stop = self._age, Stop(self.verdict)
+        self._stop_sent, stop = self._age, Stop(self.verdict, is_verdict=True)
         for node in self.roster.others_present():
             if node.closed is None:
                 node.state = NodeState.DRAINING

@@ -25,6 +25,13 @@ from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings
 
+LONGEST_PAUSE = 2  # seconds
+
+
+def _pause(began: float) -> float:
+    """Between tries. Each look loads a metadata server that the whole site shares."""
+    return min(LONGEST_PAUSE, max(0.02, (time.monotonic() - began) / 10))
+
 
 class ControlClient:
     def __init__(self, settings: Settings, placement: Placement, layout: Layout, key_file: Path, tasks: Tasks) -> None:
@@ -83,22 +90,18 @@ class ControlClient:
         """Only rank 0 waits."""
 
     async def close(self) -> Exit:
+        for link in self._links:  # which tells rank 0 that our work has stopped
+            link.abort()
         if not self.inbox.has(Exit):  # an orphan, which may have to write the marker
             await self.tasks.within(timeouts.WATCH_FILES + self.settings.silence_timeout, self.inbox.get(Exit))
         if self._writing:
             await asyncio.wait(self._writing, timeout=timeouts.FILE)
-        for link in self._links:
-            link.abort()
         return await self.inbox.get(Exit) if self.inbox.has(Exit) else Exit(CLUSTER_FAILED)
 
     async def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
             self._changed.clear()
             await self._changed.wait()
-
-    def _pause(self) -> float:
-        """Between tries. Each look loads a metadata server that the whole site shares."""
-        return min(2, max(0.02, (time.monotonic() - self._began) / 10))
 
     async def _keep_time(self) -> None:
         next_report = 60
@@ -112,14 +115,19 @@ class ControlClient:
                 self.tasks.console.say(f"{label} has waited {text.duration(waited)} for {coordinator}")
 
     async def _watch_files(self) -> None:
+        began = time.monotonic()
         while True:
-            await self._until(lambda: self.rules.wants_files)
+            if not self.rules.wants_files:
+                await self._until(lambda: self.rules.wants_files)
+                began = time.monotonic()
             looked, state = await off_loop(self._look)
             if not self.placement.leader and state.control and not looked.marker:
                 self._target = state.control
                 self._tls = self._tls or await off_loop(self._fetch_key)
             self.handle(looked)
-            await asyncio.sleep(self._pause())
+            # Many nodes may lose rank 0 at once, and only one has a reason to hurry.
+            is_urgent = self.rules.stage is Stage.SEEKING or self.rules.is_backup_writer
+            await asyncio.sleep(_pause(began) if is_urgent else LONGEST_PAUSE)
 
     def _look(self) -> tuple[Looked, JobState]:
         attempt = self.attempt
@@ -152,7 +160,7 @@ class ControlClient:
                 self.handle(membership.Connected())
                 with contextlib.suppress(asyncio.TimeoutError):  # its answer ends the silence
                     await asyncio.wait_for(self._until(lambda: not self.rules.wants_connection), timeouts.DIAL)
-            await asyncio.sleep(self._pause() if self.rules.stage is Stage.SEEKING else timeouts.TICK)
+            await asyncio.sleep(_pause(self._began) if self.rules.stage is Stage.SEEKING else timeouts.TICK)
 
     async def _dial(self, host: str, port: int, tls: ssl.SSLContext) -> Link:
         is_first = self.rules.stage is Stage.SEEKING  # when all nodes arrive at once, rank 0 may be slow

@@ -1,0 +1,112 @@
+"""A private part of Dask, dask-cuda or multiprocessing moves: each test renames one, in a copy of its package."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from test_gpu import SHOW, rig
+
+from curator_cluster.workers import patches
+
+WORKS = """
+    client = Client()
+    print("answer", client.submit(abs, -42).result())
+"""
+
+
+def rename(box, package, old, new=None):
+    python = shutil.which("python", path=box.environ["PATH"])
+    find = f"import importlib.util; print(importlib.util.find_spec({package!r}).origin)"
+    source = Path(subprocess.check_output([python, "-c", find], text=True).strip()).parent
+    copy = box.dir / "moved" / package
+    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("tests"), dirs_exist_ok=True)
+    changed = 0
+    for path in copy.rglob("*.py"):
+        content, count = re.subn(rf"\b{old}\b", new or f"{old}_moved", path.read_text())
+        if count:
+            path.write_text(content)
+            changed += count
+    assert changed, f"{package} has no {old}"
+    box.environ["PYTHONPATH"] = ":".join(filter(None, [str(copy.parent), str(box.environ.get("PYTHONPATH", ""))]))
+
+
+@pytest.mark.parametrize(
+    ("package", "part", "patch"),
+    [
+        ("multiprocessing", "_forkserver", patches.FORK_SERVER),
+        ("multiprocessing", "spawnv_passfds", patches.FORK_SERVER),
+        ("multiprocessing", "semprefix", patches.SEMAPHORE_NAMES),
+        ("multiprocessing", "_run_finalizers", patches.FINALIZERS),
+        ("distributed", "_forkserver_preload_set", patches.PRELOAD_LIST),
+        ("distributed", "RoutingApplication", patches.WARM_CACHES),
+        ("distributed", "periodic_callbacks", patches.NANNY_TIMERS),
+        ("distributed", "_on_worker_exit_sync", patches.CRASH_REPORTS),
+        ("distributed", "instantiate", patches.CRASH_REPORTS),
+        ("distributed", "Preload", patches.PRELOAD_ERRORS),
+        ("distributed", "DEFAULT_METRICS", patches.RMM_METRIC),
+        ("distributed", "client_comms", patches.SAMPLES),
+        ("distributed", "check_idle", patches.SAMPLES),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_optional_patch_that_does_not_fit_gives_one_warning_and_the_stock_path(box, package, part, patch):
+    rename(box, package, part)
+    job = box.run(WORKS, "--workers", 2).exits(0).says("answer 42")
+    (warning,) = [line for line in job.stderr.splitlines() if "warning" in line]
+    assert f"the patch for {patch.name} does not fit" in warning
+    assert warning.endswith(f"so {patch.without}.")
+
+
+def test_a_script_runs_on_if_the_workers_cannot_follow_it(box):
+    rename(box, "distributed", "register_worker_plugin")
+    box.script(WORKS, "proj/main.py")
+    job = box.cli("run", "--workers", 1, "--command", "cd proj && python main.py").exits(0).says("answer 42")
+    assert patches.SCRIPT_FOLDERS.without in job.stderr
+
+
+def test_a_job_goes_on_if_a_lost_nodes_workers_cannot_be_removed(slurm):
+    rename(slurm, "distributed", "remove_worker")
+    flags = ["--min-nodes", 1, "--silence-timeout", 8]
+    job = slurm.run("Client(); print('up', flush=True); hold()", *flags, launcher=["srun", "-N2"]).says("up\n")
+    for process in (frozen := slurm.processes(SLURM_NODEID="1")):  # so that its workers stay known to the scheduler
+        process.suspend()
+    job.says("The job goes on").says(patches.LOST_WORKERS.without)
+    for process in frozen:
+        process.resume()
+    slurm.release()
+    job.exits(0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--dashboard"]], ids=["the scheduler's", "a worker's"])
+def test_an_http_port_that_cannot_be_closed_fails_the_job(box, flags):
+    rename(box, "distributed", "http_server")
+    box.run("open('ran', 'w')", "--workers", 1, *flags).exits(125)
+    assert not (box.dir / "ran").exists()
+    box.ended("failed", 125, "HTTP port cannot be closed", "still listens")
+
+
+@pytest.mark.parametrize(
+    ("part", "new"),
+    [
+        ("RMMSetup", None),
+        (r"self\.initial_pool_size", "self.first_size"),
+        (r"self\.maximum_pool_size", "self.last_size"),
+    ],
+)
+def test_a_gpu_pool_that_cannot_be_sized_fails_the_job(box, part, new):
+    rig(box)
+    rename(box, "dask_cuda", part, new)
+    box.run("open('ran', 'w')", "--gpus", 2).exits(125)
+    assert not (box.dir / "ran").exists()
+    box.ended("failed", 125, "cannot be given the pool")
+
+
+@pytest.mark.parametrize("part", ["CPUAffinity", "get_cpu_affinity"])
+def test_gpu_workers_start_if_their_cpus_cannot_be_chosen(box, part):
+    rig(box)
+    rename(box, "dask_cuda", part)
+    job = box.run(SHOW, "--gpus", 2, "--rmm-pool-size", "50%", env={"FAKE_GPUS_CPUS": "1,1,1"})
+    assert [worker["pool"] for worker in job.json()] == [500, 1000]
+    assert job.stderr.count(patches.CPU_AFFINITY.without) == 1

@@ -1,0 +1,51 @@
+"""The real rules under seeded schedules of faults: see simulator.py."""
+
+from collections import Counter
+
+import pytest
+import simulator
+
+from curator_cluster.control import membership, timeouts
+from curator_cluster.coordinator import roster, rules
+
+SCHEDULES, PARTS = 10_000, 4
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_schedule_ends_with_one_true_verdict(part):
+    results = [simulator.run(seed) for seed in range(part, SCHEDULES, PARTS)]
+    endings = Counter(ending for ending, _ in results)
+    assert min(endings[state] for state in ("succeeded", "failed", "interrupted")) > 300
+
+
+def test_the_schedules_reach_from_one_node_to_hundreds():
+    sizes = {simulator.World(seed).size for seed in range(3000)}
+    assert min(sizes) == 1
+    assert 250 < max(sizes) <= 500
+
+
+def last_cause_wins(coordinator, node, outcome, first=rules.Coordinator._node_ended):
+    first(coordinator, node, outcome)
+    coordinator.verdict = coordinator.verdict and outcome
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "found"),
+    [
+        (rules.Coordinator, "_check_start", lambda _: None, "never ended"),
+        (rules.Coordinator, "_is_a_death_suspected", lambda _: False, "not the first cause"),
+        (rules.Coordinator, "_node_ended", last_cause_wins, "not the first cause|did not reach|did not survive"),
+        (rules.Coordinator, "_verdict_found", lambda *_: None, "the marker another"),
+        (rules.Coordinator, "has_nodes_left_behind", False, "keeps the allocation"),
+        (roster.Roster, "are_all_done", lambda self: self.nodes[0].is_done, "a success that the command did not reach"),
+        (timeouts, "REDIAL_AFTER", 999, "blames what never happened|nobody wrote"),
+        (timeouts, "STILLNESS", 0, "the job went on without wrote|blames what never"),
+        (simulator, "Looked", lambda marker, beat, _: membership.Looked(marker, beat), "the job went on without wrote"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_the_simulator_finds_a_rule_that_is_broken_on_purpose(monkeypatch, owner, name, broken, found):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=found):
+        for seed in range(SCHEDULES):
+            simulator.run(seed)
