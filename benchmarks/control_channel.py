@@ -1,7 +1,7 @@
 """Rank 0's real coordinator against simulated nodes on loopback: `control_channel.py NODES`.
 
 Each simulated node is a real ControlClient with a TLS connection of its own, and no workers. Prints rank 0's
-seconds and added memory for all to join, pass both barriers and leave.
+CPU seconds and added memory for all to join, pass both barriers and leave.
 """
 
 import asyncio
@@ -48,13 +48,13 @@ async def lead(folder, placement, secret):
     words = [sys.executable, __file__, str(placement.size), folder, str(placement.leader[1]), secret]
     others = await asyncio.create_subprocess_exec(*words, stdout=asyncio.subprocess.PIPE)
     await others.stdout.readline()
-    began, before = time.perf_counter(), psutil.Process().memory_info().rss
+    began, before = time.process_time(), psutil.Process().memory_info().rss
     await pass_barriers(coordinator)
     await coordinator.inbox.get(Run)
     memory = psutil.Process().memory_info().rss - before
     coordinator.report(Ended(command_ended("the command", 0)))
     await coordinator.wait_for_others()
-    print(json.dumps({"seconds": time.perf_counter() - began, "memory": memory}))
+    print(json.dumps({"seconds": time.process_time() - began, "memory": memory}))
     assert not coordinator.rules.has_nodes_left_behind
     assert await others.wait() == 0
 

@@ -62,6 +62,22 @@ def sizes(args):
     plot(results, args.plot)
 
 
+def release(args):
+    """Against the first release, each installed from a wheel with the same extras."""
+    import environments
+
+    bins = {"first release": environments.released(), "now": environments.build("site")}
+
+    def measure(name, workers):
+        with Cluster("ours", workers, bin_dir=bins[name]) as cluster:
+            return {"ready": cluster.seconds, "PSS": cluster.memory() / 2**20, "end": cluster.end()}
+
+    formats = {"ready": "{:.2f} s", "PSS": "{:.0f} MiB", "end": "{:.2f} s"}
+    for workers in args.sizes[:2]:
+        results = medians(3 * args.rounds, list(bins), lambda name, n=workers: measure(name, n))
+        show(f"{workers} workers", results, formats, "first release")
+
+
 def plot(results, path):
     from matplotlib.figure import Figure
 
@@ -164,7 +180,7 @@ def control(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (sizes, slurm, files, idle, work, control)}
+    parts = {part.__name__: part for part in (sizes, release, slurm, files, idle, work, control)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", type=lambda typed: typed.split(","), default=list(parts), help=",".join(parts))

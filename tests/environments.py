@@ -126,8 +126,8 @@ def released_source():
 def released():
     """The bin directory of an environment with the first release."""
     source, home = released_source(), CACHE / "released"
-    with locked(home.name), stale(CACHE / f"{home.name}.stamp", RELEASE) as needed:
+    with locked(home.name), stale(CACHE / f"{home.name}.stamp", f"{RELEASE} with extras") as needed:
         if needed:
             uv("venv", "--clear", "--python", SYSTEM_PYTHON, home)
-            uv("pip", "install", "--compile-bytecode", "--python", home, source)
+            uv("pip", "install", "--compile-bytecode", "--python", home, f"{source}[{RECIPES['site'][0]}]")
     return home / "bin"

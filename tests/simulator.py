@@ -339,6 +339,9 @@ class World:
     def write_marker(self, node, outcome):
         if node.rank in self.dropped and (self.shares_files or self.nodes[0].is_alive):
             self.wrong_writers.append(node.rank)
+        is_live_job = self.settings.min_nodes and self.nodes[0].is_running() and not self.nodes[0].frozen_until
+        if is_live_job and self.shares_files and self.nodes[0].age > timeouts.STILLNESS and self.files.writer is None:
+            self.wrong_writers.append(node.rank)
         if node.files.writer is None:
             node.files.marker, node.files.writer = outcome, node.rank
 
@@ -410,7 +413,7 @@ class World:
 
 def judge(world):
     first, verdict = world.nodes[0], world.files.marker
-    assert not world.wrong_writers, "a node that the job went on without wrote a marker"
+    assert not world.wrong_writers, "a node that the job could go on without wrote a marker"
     if first.exit:
         assert verdict is first.exit.outcome, "rank 0 says one thing, and the marker another"
         assert first.exit.nodes_left_behind or not _frozen_unseen(world), "a frozen node keeps the allocation"

@@ -253,3 +253,19 @@ def test_with_a_read_only_home_every_process_caches_in_scratch(slurm, image):
     slurm.prefix += ["env", f"HOME={slurm.dir}/home"]
     _, _, output = in_image(slurm, image, "python", slurm.script(script))
     assert "caches True True {True}" in output
+
+
+def test_a_dask_in_the_home_directory_does_not_replace_the_images(slurm, image):
+    packages = "lib/python3.11/site-packages"
+    slurm.write(f"home/.local/{packages}/distributed/__init__.py", "raise SystemExit('from the home directory')")
+    slurm.prefix += ["env", f"HOME={slurm.dir}/home"]
+    _, _, output = in_image(slurm, image, "sh", "-c", "echo hidden=$PYTHONNOUSERSITE", CURATOR_CLUSTER_MODE="per-node")
+    assert "\nhidden=\n" in output  # this image's own packages come first, so the user's may stay
+    (slurm.dir / "out.txt").unlink()
+    # Conda's Python reads the user's packages first.
+    slurm.write(f"home/.local/{packages}/first.pth", "import sys, site; sys.path.insert(0, site.USER_SITE)")
+    _, _, output = slurm.sbatch(
+        "scripts/start-slurm.sh", "python", slurm.script("Client()"), env={"CONTAINER_IMAGE": image}
+    )
+    assert "ignoring the packages in ~/.local" in output
+    assert "succeeded (exit code 0)" in output

@@ -16,6 +16,7 @@ from curator_cluster.control import credentials
 from curator_cluster.machine import network
 from curator_cluster.node.scratch import GIB, Disk
 from curator_cluster.plan import environment
+from curator_cluster.platforms import detect
 from curator_cluster.settings import resolve
 
 PROJECT = """
@@ -249,3 +250,8 @@ def test_mixed_nodes_behind_a_firewall(slurm, testbed, way):
     assert [(host, 21000 <= port <= 21005) for host, port in second] == [("10.78.0.2", True)] * 4
     slurm.release()
     job.exits(0)
+
+
+def test_rank_0s_port_on_skypilot_lies_in_the_range():
+    placement = detect.locate({"SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "a\nb"})
+    assert detect.refine(placement, resolve({"ports": "30000-30099"}, {}), {}).leader == ("a", 30000)

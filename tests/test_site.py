@@ -9,6 +9,7 @@ import sys
 import pytest
 from harness import ROOT
 from test_gpu import SHOW, rig
+from test_jobfile import request
 
 from curator_cluster.machine.placement import Holding, Placement
 from curator_cluster.platforms import allocation
@@ -298,3 +299,17 @@ def test_scontrols_account_of_gpus_is_read_in_the_script_and_on_the_node(tmp_pat
     other_element = "JobId=70 JobName=x EndTime=5 " + node_line("n1", "gpu:9(IDX:0-8)")
     place = allocation.with_answer(Placement("slurm", "7", "7.0.0", name="n1"), f"{other_element}\n{answer}\n")
     assert (place.deadline, place.job_holds) == (1800000000, Holding(gpus=on_n1, memory=2**30))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("example.com#team/curator:1", "docker://example.com/team/curator:1"),
+        ("docker:python:3.12", "docker://python:3.12"),
+        ("oras://example.com/curator", "oras://example.com/curator"),
+        ("file:///images/a.sif", "/images/a.sif"),
+    ],
+)
+def test_an_image_is_spelled_as_apptainer_wants_it(typed, meant):
+    content = json.dumps({"run": "x", "slurm": {"container": "apptainer", "image": typed}})
+    assert f"\nuse_apptainer {meant} " in request("slurm", content).text

@@ -166,6 +166,6 @@ def test_a_command_that_ignores_the_warning_is_ended_before_the_limit(box):
 def test_a_crash_is_not_requeued_because_the_time_limit_is_short(slurm):
     file = slurm.job_file(run="echo warning at $CURATOR_CLUSTER_WARN_BEFORE; exit 1", slurm={"time": 4, "requeue": 1})
     job = slurm.cli("submit", file, "--wait").exits(1)
-    (warning,) = re.findall(r"warning at (\d+)", job.stdout)
+    (warning,) = re.findall(r"^warning at (\d+)", job.stdout, re.MULTILINE)
     assert 60 < int(warning) <= 120
     slurm.ended("failed", 1)

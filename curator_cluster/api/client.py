@@ -37,15 +37,15 @@ def ready(name: str | None, timeout: float = WAIT_TIMEOUT) -> tuple[Job, Attempt
             if name and os.sep in name and waited < min(timeout, APPEARS_WITHIN):
                 continue
             raise
-        view, title = status.read_status(job), f"job {job.directory.name}"
-        if view.outcome or view.state is Condition.STOPPING:
-            raise Problem(f"{title} has ended: {view}")
-        if job.record.get("platform") in ("vertex", "skypilot") or view.account.mode != "dask":
+        job_status, title = status.read_status(job), f"job {job.directory.name}"
+        if job_status.outcome or job_status.state is Condition.STOPPING:
+            raise Problem(f"{title} has ended: {job_status}")
+        if job.record.get("platform") in ("vertex", "skypilot") or job_status.account.mode != "dask":
             raise BadInput(f"{title} has no Dask cluster that can be reached from here.")
-        attempt, address = job.attempt(), view.account.scheduler
-        if attempt and address and view.state is Condition.RUNNING:
+        attempt, address = job.attempt(), job_status.account.scheduler
+        if attempt and address and job_status.state is Condition.RUNNING:
             break
-        now = f"{title} is {view}"
+        now = f"{title} is {job_status}"
         if waited > timeout:
             raise Problem(f"after {text.duration(timeout)}, {now}.")
         if now != shown:

@@ -74,24 +74,29 @@ def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
       srun --ntasks-per-node=1 curator-cluster run --device gpu -- python pipeline.py
     """
     nested = environment.is_nested(os.environ)  # then it is on its own, whatever the platform's variables say
-    environ = (environment.for_nested_run if nested else environment.without_inherited)(os.environ)
-    place = detect.locate({} if nested else environ)
+    environ = environment.for_nested_run(os.environ) if nested else environment.without_inherited(os.environ)
+    placement = detect.locate({} if nested else environ)
     environ.pop(detect.PLACEMENT, None)
-    chosen = settings.resolve(read_flags(flags), environ, words)
-    place = detect.refine(place, chosen, environ)
-    for warning in environment.nested_run_warnings(os.environ) if nested else []:
-        text.say(f"warning: {warning}")
+    resolved = settings.resolve(read_flags(flags), environ, words)
+    placement = detect.refine(placement, resolved, environ)
+    if nested:
+        for warning in environment.nested_run_warnings(os.environ):
+            text.say(f"warning: {warning}")
     if not dry_run:
         from curator_cluster.node.main import run as run_node
 
-        code = run_node(chosen, place, environ)
+        code = run_node(resolved, placement, environ)
         sys.stdout.flush()
         os._exit(code)  # unloading the interpreter would only keep the job waiting
 
-    plan.check(chosen, place)
-    made = plan.make(chosen, place, plan.survey(chosen, place, {**environ, **(chosen.env or {})}))
-    click.echo(text.table([("setting", "value", "from"), *plan.rows(chosen, place, Layout.of(chosen, place), made)]))
-    for warning in (*place.warnings, *chosen.warnings, *made.warnings.values()):
+    plan.check(resolved, placement)
+    made = plan.make(resolved, placement, plan.survey(resolved, placement, {**environ, **(resolved.env or {})}))
+    click.echo(
+        text.table(
+            [("setting", "value", "from"), *plan.rows(resolved, placement, Layout.of(resolved, placement), made)]
+        )
+    )
+    for warning in (*placement.warnings, *resolved.warnings, *made.warnings.values()):
         text.say(f"warning: {warning}")
     return 0
 

@@ -99,32 +99,32 @@ def _platform(spec: JobFile, name: str) -> Iterator[str]:
     yield from (*spec.warnings(), *request.warnings)
 
 
-def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
-    place = detect.refine(detect.locate(os.environ), chosen, os.environ)
-    layout = Layout.of(chosen, place)
+def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
+    placement = detect.refine(detect.locate(os.environ), resolved, os.environ)
+    layout = Layout.of(resolved, placement)
 
     def given() -> Iterator[str]:
-        plan.check(chosen, place)
-        yield ", ".join(chosen.origins.values()) or "all are at their defaults"
-        yield from chosen.warnings
+        plan.check(resolved, placement)
+        yield ", ".join(resolved.origins.values()) or "all are at their defaults"
+        yield from resolved.warnings
 
     def interfaces() -> Iterator[str]:
-        address = network.own_address(chosen, place)
+        address = network.own_address(resolved, placement)
         yield f"{network.interface_of(address)} ({address}), of {', '.join(network.interfaces())}"
 
     def directories() -> Iterator[str]:
         for name, path in layout.paths().items():
             _writable(path, settings.SETTINGS[name].alias)
-        scratch = Scratch.create(chosen, layout, os.environ)
-        spill, warnings = scratch.for_spilling(chosen, _dasks_temporary_directory(), place.name, os.environ)
+        scratch = Scratch.create(resolved, layout, os.environ)
+        spill, warnings = scratch.for_spilling(resolved, _dasks_temporary_directory(), placement.name, os.environ)
         free = Disk.under(spill).free
         scratch.remove()
         yield f"jobs in {layout.job_dir.parent}; scratch in {spill.parent}, with {text.size(free)} free"
         yield from warnings.values()
 
     def workers() -> Iterator[str]:
-        valid = dataclasses.replace(chosen, errors=(), interface=None)  # those have been reported
-        made = plan.make(valid, place, plan.survey(valid, place, os.environ))
+        valid = dataclasses.replace(resolved, errors=(), interface=None)  # those have been reported
+        made = plan.make(valid, placement, plan.survey(valid, placement, os.environ))
         limit = resources.raise_open_files()
         if limit < 64 + FILES_PER_WORKER * made.workers:
             raise BadInput(f"{made.workers} workers need more than the {limit} open files allowed: raise `ulimit -Hn`.")
@@ -132,8 +132,8 @@ def _this_machine(doctor: Doctor, chosen: settings.Settings) -> None:
         each = f" with {text.size(made.memory_limit)} each" if made.memory_limit else ""
         yield f"{made.workers} on {made.device} ({made.device_why}){each}{pools}; {limit} open files allowed"
         yield from made.warnings.values()
-        if chosen.script_path and not os.path.isfile(chosen.script_path):
-            yield f"{chosen.named('script_path')}={chosen.script_path!r} does not exist here."
+        if resolved.script_path and not os.path.isfile(resolved.script_path):
+            yield f"{resolved.named('script_path')}={resolved.script_path!r} does not exist here."
 
     for title, findings in (
         ("settings", given),

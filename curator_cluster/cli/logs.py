@@ -75,20 +75,20 @@ def follow_until_end(job: Job, printer: Printer, wanted: Callable[[Log], bool]) 
         if bool(job.marker()) != marked:
             ask_at, pause, marked = 0, 0.3, not marked
         if time.monotonic() >= ask_at:
-            view = status.read_status(job)
+            job_status = status.read_status(job)
             pause = min(pause * 1.2, 2 if job.record.get("platform") == "ssh" else SLOWEST_POLL)
             ask_at = time.monotonic() + pause
         printer.catch_up(log.path for log in of(job) if wanted(log))
-        if view.settled:
-            return view
-        now = str(view) if view.state in (Condition.QUEUED, Condition.UNKNOWN) else ""
+        if job_status.settled:
+            return job_status
+        now = str(job_status) if job_status.state in (Condition.QUEUED, Condition.UNKNOWN) else ""
         if now and now != shown:
             text.say(f"job {job.record.get('id', job.directory.name)} is {now}")
         shown = now
-        if view.state is not Condition.UNKNOWN:
+        if job_status.state is not Condition.UNKNOWN:
             heard = time.monotonic()
         elif time.monotonic() - heard > UNKNOWN_TIMEOUT:
-            raise Problem(f"cannot tell how job {job.directory.name} stands: {view.reason}")
+            raise Problem(f"cannot tell how job {job.directory.name} stands: {job_status.reason}")
         time.sleep(0.2)
 
 

@@ -44,12 +44,12 @@ PLOTS: tuple[Plot, ...] = (
 
 
 def write(job: Job) -> Path:
-    view = status.read_status(job)
-    remote = job.record.get("platform") in status.REMOTE or not view.account.profiles_dir
-    folder = job.directory / "profiles" if remote else absolute(str(job.log_dir / view.account.profiles_dir))
+    job_status = status.read_status(job)
+    remote = job.record.get("platform") in status.REMOTE or not job_status.account.profiles_dir
+    folder = job.directory / "profiles" if remote else absolute(str(job.log_dir / job_status.account.profiles_dir))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        files.publish(folder / "report.html", page(job, view, _samples(job)).encode(errors="replace"))
+        files.publish(folder / "report.html", page(job, job_status, _samples(job)).encode(errors="replace"))
     except OSError as error:
         raise Problem(f"cannot write the report into {folder}: {error.strerror}.") from None
     return folder / "report.html"
@@ -64,15 +64,17 @@ def _samples(job: Job) -> list[Sample]:
     return samples
 
 
-def page(job: Job, view: status.JobStatus, samples: Sequence[Sample]) -> str:
-    info, account = as_dict(job, view), view.account
+def page(job: Job, job_status: status.JobStatus, samples: Sequence[Sample]) -> str:
+    info, account = as_dict(job, job_status), job_status.account
     began = account.started or job.created()
     lasted = (info["finished"] or account.updated or time.time()) - began
     meta = [info["platform"], time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(began)), text.duration(max(0, lasted))]
     meta += [text.count(len(info["nodes"]), "node")] if info["nodes"] else []
     meta += ["{done} tasks done, {erred} erred".format(**info["tasks"])] if info["tasks"] else []
     code = "" if info["exit_code"] is None else f", exit code {info['exit_code']}"
-    detail = f"<pre>{escape(view.outcome.detail)}</pre>" if view.outcome and view.outcome.detail else ""
+    detail = (
+        f"<pre>{escape(job_status.outcome.detail)}</pre>" if job_status.outcome and job_status.outcome.detail else ""
+    )
 
     events = sorted([(began, "rank 0 started"), *account.timeline, *account.notes])
     sections = {
@@ -102,8 +104,8 @@ def page(job: Job, view: status.JobStatus, samples: Sequence[Sample]) -> str:
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>"
         f'<div class="meta">{escape(" · ".join(filter(None, meta)))}</div>'
-        f'<div class="verdict {escape(view.state)}"><b>{escape(view.state.capitalize() + code)}</b><br>'
-        f"{escape(view.reason)}{detail}</div>"
+        f'<div class="verdict {escape(job_status.state)}"><b>{escape(job_status.state.capitalize() + code)}</b><br>'
+        f"{escape(job_status.reason)}{detail}</div>"
         + "".join(f"<h2>{heading}</h2>{body}" for heading, body in sections.items() if body)
         + "</html>\n"
     )

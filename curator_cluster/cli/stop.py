@@ -19,26 +19,26 @@ WAIT_TIMEOUT = 300
 
 
 def stop(job: Job) -> None:
-    view = status.read_status(job)
-    if view.outcome:
-        text.say(f"job {job.directory.name} has already ended: {view.state}: {view.reason}")
+    job_status = status.read_status(job)
+    if job_status.outcome:
+        text.say(f"job {job.directory.name} has already ended: {job_status.state}: {job_status.reason}")
         return
-    _request(job, view)
+    _request(job, job_status)
     deadline = time.monotonic() + WAIT_TIMEOUT
     for _ in base.ticks(lambda: time.monotonic() < deadline, 3):
-        if (view := status.read_status(job)).settled:
+        if (job_status := status.read_status(job)).settled:
             break
-    if not view.outcome:
+    if not job_status.outcome:
         after = text.duration(WAIT_TIMEOUT)
-        raise Problem(f"job {job.directory.name} was asked to stop, but is still {view.state} after {after}.")
-    text.say(f"job {job.directory.name} has ended: {view.state}: {view.reason}")
+        raise Problem(f"job {job.directory.name} was asked to stop, but is still {job_status.state} after {after}.")
+    text.say(f"job {job.directory.name} has ended: {job_status.state}: {job_status.reason}")
 
 
-def _request(job: Job, view: status.JobStatus) -> None:
+def _request(job: Job, job_status: status.JobStatus) -> None:
     """Rank 0 itself if it can be reached; else the platform; else the marker, which rank 0 watches."""
     attempt, record = job.attempt(), job.record
-    control = view.account.control
-    is_reachable = view.state is not Condition.QUEUED and record.get("platform") not in status.REMOTE
+    control = job_status.account.control
+    is_reachable = job_status.state is not Condition.QUEUED and record.get("platform") not in status.REMOTE
     if attempt and is_reachable:
         if attempt.key.exists() and not os.access(attempt.key, os.R_OK):
             raise BadInput(f"job {job.directory.name} belongs to another user, and only its owner can stop it.")
@@ -50,7 +50,7 @@ def _request(job: Job, view: status.JobStatus) -> None:
     if record.get("id") and not watches_marker:
         platforms.named(record["platform"]).cancel(job)
     elif attempt and is_reachable:
-        marker = job.log_dir / view.account.done_marker
+        marker = job.log_dir / job_status.account.done_marker
         try:
             marker.touch()
         except OSError as error:

@@ -89,19 +89,19 @@ def submit(spec: JobFile, on: str | None, *, dry_run: bool, wait: bool) -> int:
         if not wait:
             click.echo(job.directory)
             return 0
-        view = logs.follow_until_end(job, logs.Printer(headings=False), lambda log: log.role == "output")
+        job_status = logs.follow_until_end(job, logs.Printer(headings=False), lambda log: log.role == "output")
     except KeyboardInterrupt:
         if job.record.get("id") and not job.marker():
             if detach := requests[names.index(job.record["platform"])].detach:
                 detach()
             text.say(f"detached; the job goes on. To end it: curator-cluster stop {quoted}")
         raise
-    assert view.outcome
+    assert job_status.outcome
     if refusals:
         text.say("\n".join(["places that refused the job:", *(f"  {refusal}" for refusal in refusals)]))
-    if not job.output.exists() or view.reason not in job.output.read_text(errors="replace")[-20000:]:
-        text.say(str(view.outcome))
-    return view.outcome.exit_code
+    if not job.output.exists() or job_status.reason not in job.output.read_text(errors="replace")[-20000:]:
+        text.say(str(job_status.outcome))
+    return job_status.outcome.exit_code
 
 
 def _open(job: Job) -> None:

@@ -87,13 +87,13 @@ class Layout:
     attempt: Attempt
 
     @classmethod
-    def of(cls, settings: Settings, place: Placement, start: Path | None = None) -> Layout:
+    def of(cls, settings: Settings, placement: Placement, start: Path | None = None) -> Layout:
         """`start` is where the entrypoint starts, if that is not the current directory."""
 
         def path(given: str | None, default: Path) -> Path:
             return absolute(os.path.join(start or "", os.path.expanduser(given))) if given else default
 
-        job_dir = absolute(settings.base_job_dir) / (place.directory or place.job_id)
+        job_dir = absolute(settings.base_job_dir) / (placement.directory or placement.job_id)
         if settings.log_dir and "base_job_dir" not in settings.origins:
             logs = absolute(settings.log_dir)  # perhaps the only folder that the container can write
             job_dir = logs.parent if logs.name == "logs" else logs
@@ -106,7 +106,7 @@ class Layout:
             path(settings.scheduler_file, log_dir / "scheduler.json"),
             path(settings.scheduler_log, log_dir / "scheduler.log"),
             path(settings.done_marker, log_dir / "done.txt"),
-            Attempt(log_dir / "attempts" / place.attempt),
+            Attempt(log_dir / "attempts" / placement.attempt),
         )
 
     def worker_log(self, rank: int) -> Path:

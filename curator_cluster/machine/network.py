@@ -40,7 +40,7 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def own_address(settings: Settings, place: Placement) -> str:
+def own_address(settings: Settings, placement: Placement) -> str:
     """The address to offer to the others. With no INTERFACE, ranks above 0 use their route to rank 0."""
     known = interfaces()
     if settings.interface:
@@ -49,14 +49,14 @@ def own_address(settings: Settings, place: Placement) -> str:
         listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
         raise BadInput(
             f"{settings.named('interface')}={settings.interface!r} is not an interface with an address on "
-            f"{place.name}: use one of {listed}, or leave it unset."
+            f"{placement.name}: use one of {listed}, or leave it unset."
         )
-    if place.platform == "local":
+    if placement.platform == "local":
         return LOOPBACK
     own = [a for name, addresses in known.items() if not name.startswith(VIRTUAL) for a in addresses]
-    if (given := resolve(place.address)) and (given in own or is_loopback(given)):
+    if (given := resolve(placement.address)) and (given in own or is_loopback(given)):
         return given
-    guesses = [resolve(socket.gethostname()), route_to(place.neighbour), *own]
+    guesses = [resolve(socket.gethostname()), route_to(placement.neighbour), *own]
     return next((a for a in guesses if a in own and not is_loopback(a)), LOOPBACK)
 
 

@@ -24,13 +24,13 @@ class Grant:
     memory_from: str
 
 
-def granted(place: Placement, root: Path = Path("/")) -> Grant:
-    cpus = [(len(place.cpu_set or allowed_cpus()), "CPU affinity")]
+def granted(placement: Placement, root: Path = Path("/")) -> Grant:
+    cpus = [(len(placement.cpu_set or allowed_cpus()), "CPU affinity")]
     memory = [(psutil.virtual_memory().total, "the machine")]
-    if place.cpus:
-        cpus.append((place.cpus, place.platform))
-    if place.memory:
-        memory.append((place.memory, place.platform))
+    if placement.cpus:
+        cpus.append((placement.cpus, placement.platform))
+    if placement.memory:
+        memory.append((placement.memory, placement.platform))
     if (limit := resource.getrlimit(resource.RLIMIT_RSS)[1]) > 0:  # Slurm sets it even with no variable
         memory.append((limit, "RLIMIT_RSS"))
     for group in _cgroups(root):

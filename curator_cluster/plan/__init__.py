@@ -48,29 +48,29 @@ class Plan:
     warnings: dict[str, str] = field(default_factory=dict)  # by topic: a job shows one node's for each
 
 
-def survey(settings: Settings, place: Placement, environ: Mapping[str, str]) -> Machine:
+def survey(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> Machine:
     importlib.invalidate_caches()  # `setup` may have installed something
     optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp")
     installed = frozenset(name for name in optional if importlib.util.find_spec(name))
     wanted = settings.device != "cpu" or settings.mode != "dask"
     ids = gpus.granted(environ) if wanted else ()
     not_granted = 0
-    if place.gpu_ids is not None and "CUDA_VISIBLE_DEVICES" not in environ and len(ids) > len(place.gpu_ids):
+    if placement.gpu_ids is not None and "CUDA_VISIBLE_DEVICES" not in environ and len(ids) > len(placement.gpu_ids):
         # This site does not hide the devices that are other jobs'. Only a user who insists gets them.
-        not_granted = 0 if place.gpu_ids else len(ids)
-        if place.gpu_ids or not (settings.device == "gpu" or settings.gpus):
-            ids = place.gpu_ids
+        not_granted = 0 if placement.gpu_ids else len(ids)
+        if placement.gpu_ids or not (settings.device == "gpu" or settings.gpus):
+            ids = placement.gpu_ids
     ids = ids[: settings.gpus]
     driver = wanted and gpus.has_driver()
     if settings.gpus and settings.mode != "dask" and not driver and "CUDA_VISIBLE_DEVICES" not in environ:
         ids = tuple(map(str, range(settings.gpus)))  # nothing contradicts the count, and we use no GPU
     usable = driver and settings.mode == "dask" and "dask_cuda" in installed
     devices = tuple(map(gpus.inspect, ids)) if usable else ()
-    address = network.own_address(settings, place)
-    return Machine(address, resources.granted(place), ids, devices, driver, installed, not_granted)
+    address = network.own_address(settings, placement)
+    return Machine(address, resources.granted(placement), ids, devices, driver, installed, not_granted)
 
 
-def check(settings: Settings, place: Placement) -> None:
+def check(settings: Settings, placement: Placement) -> None:
     """Refuse settings that are wrong on any machine."""
     if settings.errors:
         raise BadInput(" ".join(settings.errors))
@@ -80,40 +80,40 @@ def check(settings: Settings, place: Placement) -> None:
         raise BadInput(f"{settings.named('rank_map')} numbers GPUs, so it needs --mode per-gpu.")
     if settings.min_nodes and settings.mode != "dask":
         raise BadInput(f"{settings.named('min_nodes')} needs --mode dask: other modes need every rank.")
-    if settings.min_nodes and settings.min_nodes > place.size:
+    if settings.min_nodes and settings.min_nodes > placement.size:
         raise BadInput(
             f"{settings.named('min_nodes')}={settings.min_nodes} is more than the job's "
-            f"{text.count(place.size, 'node')}: lower it."
+            f"{text.count(placement.size, 'node')}: lower it."
         )
     rmm_pools.is_async(settings)
 
 
-def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
-    check(settings, place)
+def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
+    check(settings, placement)
     grant, ids = machine.grant, machine.gpu_ids
     if settings.gpus and len(ids) < settings.gpus and (settings.device != "cpu" or settings.mode != "dask"):
-        raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {place.name} was granted {len(ids)}.")
-    warnings = shortfall.warnings(place, grant)
+        raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {placement.name} was granted {len(ids)}.")
+    warnings = shortfall.warnings(placement, grant)
     if ids and machine.not_granted:
         warnings["not granted"] = (
-            f"using {text.count(len(ids), 'GPU')} that Slurm did not grant on {place.name}, and may give to "
+            f"using {text.count(len(ids), 'GPU')} that Slurm did not grant on {placement.name}, and may give to "
             f"another job: ask for them with --gres=gpu:{len(ids)}."
         )
     if settings.mode != "dask":
         if settings.mode == "per-gpu" and not ids:
-            raise BadInput(f"per-gpu mode found no GPU on {place.name}: ask the platform for GPUs, or give --gpus.")
+            raise BadInput(f"per-gpu mode found no GPU on {placement.name}: ask the platform for GPUs, or give --gpus.")
         device = "gpu" if ids else "cpu"
         return Plan(machine.address, grant, device, f"{settings.mode} mode", ids, warnings=warnings)
 
-    device, why = _device(settings, place, machine)
+    device, why = _device(settings, placement, machine)
     on_gpu = device == "gpu"
     if settings.protocol == "ucx" and not {"distributed_ucxx", "ucp"} & machine.installed:
         raise BadInput(
-            f"{settings.named('protocol')}=ucx needs the package distributed-ucxx, which {place.name} lacks: "
+            f"{settings.named('protocol')}=ucx needs the package distributed-ucxx, which {placement.name} lacks: "
             "pip install distributed-ucxx-cu12 (or -cu13), or use tls."
         )
     # Rank 0 also holds the scheduler and the command.
-    reserve = min(grant.memory // 4, max(2**31, grant.memory // 10)) if place.rank == 0 else 0
+    reserve = min(grant.memory // 4, max(2**31, grant.memory // 10)) if placement.rank == 0 else 0
     shared = grant.memory - reserve
     workers = len(ids) if on_gpu else settings.workers or max(1, grant.cpus // settings.threads)
     asked = settings.memory_limit
@@ -121,11 +121,11 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         asked = None  # NeMo Curator's scripts set it for CPU workers only
     limit = asked.of(grant.memory) if asked else shared // workers
 
-    needed = 2 * workers + (2 if place.rank == 0 else 0)  # each worker and its Nanny; the scheduler and rank 0
+    needed = 2 * workers + (2 if placement.rank == 0 else 0)  # each worker and its Nanny; the scheduler and rank 0
     if settings.ports and len(settings.ports.all) < needed:
         raise BadInput(
-            f"{settings.named('ports')}={settings.ports} has {len(settings.ports.all)} ports, but {place.name} needs "
-            f"{needed} for its {text.count(workers, 'worker')}: widen the range, or start fewer workers."
+            f"{settings.named('ports')}={settings.ports} has {len(settings.ports.all)} ports, but {placement.name} "
+            f"needs {needed} for its {text.count(workers, 'worker')}: widen the range, or start fewer workers."
         )
 
     if settings.protocol != "tls":
@@ -135,20 +135,20 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         )
     if not on_gpu and workers * settings.threads > max(2 * grant.cpus, 4):
         warnings["workers"] = (
-            f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {place.name}: "
+            f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {placement.name}: "
             f"unset {settings.named('workers')} for one per CPU."
         )
     if limit * workers > grant.memory:
         warnings["memory limit"] = (
             f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "
-            f"{place.name}, so the kernel may kill them before they spill: lower {settings.named('memory_limit')}."
+            f"{placement.name}, so the kernel may kill them before they spill: lower {settings.named('memory_limit')}."
         )
     if not asked and not on_gpu and limit < LEAST_WORKER_MEMORY:
         # Dask counts the pages that forked workers share, so so small a limit would kill idle workers.
         limit = LEAST_WORKER_MEMORY
         warnings["little memory"] = (
             f"{workers} workers leave under {text.size(limit)} each of the {text.size(grant.memory)} granted on "
-            f"{place.name}: ask for more memory or fewer workers."
+            f"{placement.name}: ask for more memory or fewer workers."
         )
     return Plan(
         address=machine.address,
@@ -158,14 +158,14 @@ def make(settings: Settings, place: Placement, machine: Machine) -> Plan:
         gpu_ids=ids if on_gpu else (),
         workers=workers,
         memory_limit=limit,
-        pools=rmm_pools.size_pools(settings, machine.gpus, place.name, place.rank == 0) if on_gpu else (),
+        pools=rmm_pools.size_pools(settings, machine.gpus, placement.name, placement.rank == 0) if on_gpu else (),
         rmm_async=on_gpu and rmm_pools.is_async(settings),
         fork=not on_gpu and (sys.platform == "linux" if settings.fork is None else settings.fork),
         warnings=warnings,
     )
 
 
-def _device(settings: Settings, place: Placement, machine: Machine) -> tuple[str, str]:
+def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple[str, str]:
     if settings.device == "cpu":
         return "cpu", settings.named("device")
     install = "pip install 'curator-cluster[cuda12]' (or cuda13)"
@@ -189,7 +189,7 @@ def _device(settings: Settings, place: Placement, machine: Machine) -> tuple[str
     for lacking, what, fix in lacks:
         if lacking and settings.device == "gpu":
             also = "" if "dask_cuda" in machine.installed or fix == install else " (dask-cuda is missing too)"
-            raise BadInput(f"{settings.named('device')}=gpu, but on {place.name} {what}{also}: {fix}, or use cpu.")
+            raise BadInput(f"{settings.named('device')}=gpu, but on {placement.name} {what}{also}: {fix}, or use cpu.")
         if lacking:
             return "cpu", f"auto: {what}"
     granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} granted and dask-cuda is installed"
@@ -231,7 +231,7 @@ def _is_python(path: str) -> bool:
     return first.startswith(b"#!") and b"python" in first
 
 
-def rows(settings: Settings, place: Placement, layout: Layout, plan: Plan) -> list[tuple[str, str, str]]:
+def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -> list[tuple[str, str, str]]:
     """Each setting's name, its value on this node, and where that came from."""
     grant = plan.grant
     decided: dict[str, tuple[object, str]] = {
@@ -253,7 +253,7 @@ def rows(settings: Settings, place: Placement, layout: Layout, plan: Plan) -> li
         sizes = ", ".join(f"GPU {pool.gpu.id}: {text.size(pool.size)}" for pool in plan.pools)
         decided["rmm_pool_size"] = (sizes, f"default: {SETTINGS['rmm_pool_size'].shown_default}")
         decided["rmm_async"] = (plan.rmm_async, f"default: {SETTINGS['rmm_async'].shown_default}")
-    listed = [("node", f"{place.name}, rank {place.rank} of {place.size}", place.platform)]
+    listed = [("node", f"{placement.name}, rank {placement.rank} of {placement.size}", placement.platform)]
     for name, declared in SETTINGS.items():
         given = getattr(settings, name) if name in settings.origins else declared.shown_default
         value, why = decided.get(name, (given, "default"))

@@ -94,10 +94,10 @@ def _without(environ: Mapping[str, str], dropped: set[str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if name not in dropped}
 
 
-def for_job(settings: Settings, place: Placement, layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
+def for_job(settings: Settings, placement: Placement, layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
     added = {SETTINGS[name].alias: str(path) for name, path in layout.paths().items()}
-    added["WORKER_LOG"] = str(layout.worker_log(place.rank))
-    if deadline := settings.deadline or place.deadline:
+    added["WORKER_LOG"] = str(layout.worker_log(placement.rank))
+    if deadline := settings.deadline or placement.deadline:
         added[SETTINGS["deadline"].variables[0]] = str(deadline)
     secrets = values.variables(environ.get(SECRET_ENV, "{}"))
     own = settings.env or {}

@@ -9,27 +9,27 @@ from curator_cluster.machine.resources import Grant
 CLEARLY_LESS = 0.75
 
 
-def warnings(place: Placement, grant: Grant) -> dict[str, str]:
-    job, found = place.job_holds, {}
+def warnings(placement: Placement, grant: Grant) -> dict[str, str]:
+    job, found = placement.job_holds, {}
 
     def warn(topic: str, held: object, of: object, where: str, cure: str) -> None:
         found[topic] = f"this step holds {held} of the job's {of}{where}, and the rest is billed unused: {cure}."
 
-    here = f" on {place.name}"
-    if place.size < job.nodes:
+    here = f" on {placement.name}"
+    if placement.size < job.nodes:
         flag = f"--nodes={job.nodes}" if job.cpus else "--het-group with every component"
-        warn("unused nodes", place.size, f"{job.nodes} nodes", "", f"pass {flag} to srun")
-    if place.cpus and place.cpus <= CLEARLY_LESS * job.cpus:
+        warn("unused nodes", placement.size, f"{job.nodes} nodes", "", f"pass {flag} to srun")
+    if placement.cpus and placement.cpus <= CLEARLY_LESS * job.cpus:
         warn(
             "unused CPUs",
-            place.cpus,
+            placement.cpus,
             f"{job.cpus} CPUs",
             here,
             f"pass --cpus-per-task={job.cpus} --ntasks-per-node=1 to srun",
         )
-    elif place.cpus and grant.cpus <= CLEARLY_LESS * place.cpus and place.is_bound:
-        warn("unused CPUs", grant.cpus, f"{place.cpus} CPUs", here, "pass --cpu-bind=none to srun")
-    held_gpus = len(place.gpu_ids or ())
+    elif placement.cpus and grant.cpus <= CLEARLY_LESS * placement.cpus and placement.is_bound:
+        warn("unused CPUs", grant.cpus, f"{placement.cpus} CPUs", here, "pass --cpu-bind=none to srun")
+    held_gpus = len(placement.gpu_ids or ())
     if held_gpus < job.gpus:
         warn(
             "unused GPUs", held_gpus or "none", text.count(job.gpus, "GPU"), here, f"pass --gres=gpu:{job.gpus} to srun"

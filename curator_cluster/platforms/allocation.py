@@ -33,11 +33,11 @@ def _repeated(counts: str) -> list[int]:
     return [int(count) for count, times in runs for _ in range(int(times or 1))]
 
 
-def ask_controller(place: Placement, environ: Mapping[str, str]) -> Placement:
+def ask_controller(placement: Placement, environ: Mapping[str, str]) -> Placement:
     """Add what only the controller knows. In a container there is no scontrol, and nothing is added."""
     try:
         answer = subprocess.run(
-            ["scontrol", "--oneliner", "--details", "show", "job", place.job_id],
+            ["scontrol", "--oneliner", "--details", "show", "job", placement.job_id],
             env={**environ, "SLURM_TIME_FORMAT": "%s"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -46,19 +46,19 @@ def ask_controller(place: Placement, environ: Mapping[str, str]) -> Placement:
             timeout=timeouts.SCONTROL,
         )
     except (OSError, subprocess.TimeoutExpired):
-        return place
-    return with_answer(place, answer.stdout)
+        return placement
+    return with_answer(placement, answer.stdout)
 
 
-def with_answer(place: Placement, answer: str) -> Placement:
+def with_answer(placement: Placement, answer: str) -> Placement:
     """The id of an array, or of a heterogeneous job, also lists its other parts."""
-    job = next((line for line in answer.splitlines() if line.startswith(f"JobId={place.job_id} ")), "")
+    job = next((line for line in answer.splitlines() if line.startswith(f"JobId={placement.job_id} ")), "")
     if end := re.search(r" EndTime=(\d+) ", job):
-        place = dataclasses.replace(place, deadline=int(end[1]))
+        placement = dataclasses.replace(placement, deadline=int(end[1]))
     for nodes, megabytes, resources in re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", job):
         with contextlib.suppress(ValueError):
-            if place.name in hostlist.expand(nodes):
+            if placement.name in hostlist.expand(nodes):
                 gpus = sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:(,]+:)?(\d+)(?=[(,]|$)", resources)))
-                holding = dataclasses.replace(place.job_holds, gpus=gpus, memory=int(megabytes) * 2**20)
-                place = dataclasses.replace(place, job_holds=holding)
-    return place
+                holding = dataclasses.replace(placement.job_holds, gpus=gpus, memory=int(megabytes) * 2**20)
+                placement = dataclasses.replace(placement, job_holds=holding)
+    return placement

@@ -29,27 +29,27 @@ VERTEX_RETRIES = (6, 11, 134, 139)  # Vertex AI answers these exit codes by runn
 def locate(environ: Environ) -> Placement:
     for platform in (submitted, vertex, skypilot, slurm):  # SkyPilot may itself be running on Slurm
         try:
-            place = platform(environ)
-            if place and not 0 <= place.rank < place.size:
-                raise ValueError(f"rank {place.rank} of {place.size}")
+            placement = platform(environ)
+            if placement and not 0 <= placement.rank < placement.size:
+                raise ValueError(f"rank {placement.rank} of {placement.size}")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             reason = f"the variables of {platform.__name__} do not describe this node ({error!r})"
             raise BadInput(f"{reason}: unset them to run on this machine alone.") from None
-        if place:
-            return place
+        if placement:
+            return placement
     job_id = new_id()
     return Placement("local", job_id, job_id)
 
 
-def refine(place: Placement, settings: Settings, environ: Environ) -> Placement:
+def refine(placement: Placement, settings: Settings, environ: Environ) -> Placement:
     """What depends on the settings, or takes a question to the platform."""
-    if place.platform == "skypilot" and place.leader and settings.ports:
-        return dataclasses.replace(place, leader=(place.leader[0], settings.ports.low))
+    if placement.platform == "skypilot" and placement.leader and settings.ports:
+        return dataclasses.replace(placement, leader=(placement.leader[0], settings.ports.low))
     # The controller is the whole site's, so the other ranks ask only if they have a command to warn.
-    lacks_deadline = settings.warn_before and settings.mode != "dask" and not (settings.deadline or place.deadline)
-    if place.platform == "slurm" and not place.spare and (place.rank == 0 or lacks_deadline):
-        return allocation.ask_controller(place, environ)
-    return place
+    lacks_deadline = settings.warn_before and settings.mode != "dask" and not (settings.deadline or placement.deadline)
+    if placement.platform == "slurm" and not placement.spare and (placement.rank == 0 or lacks_deadline):
+        return allocation.ask_controller(placement, environ)
+    return placement
 
 
 def submitted(environ: Environ) -> Placement | None:

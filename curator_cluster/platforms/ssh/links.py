@@ -19,7 +19,8 @@ def between(network: Item | None, hosts: Sequence[Host]) -> list[dict[int, Shape
     default = _shape(keys, (0, 0))
     sites = sorted({host.site for host in hosts if host.site})
     pairs: dict[frozenset[str | None], Shape] = {}
-    for item in keys["links"].items() if "links" in keys else ():
+    listed = keys["links"].items() if "links" in keys else []
+    for item in listed:
         link = item.section(["sites", "delay_ms", "rate_gbit"])
         names = [
             name.lower()
