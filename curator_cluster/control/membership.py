@@ -27,29 +27,29 @@ from curator_cluster.settings import Settings
 # Events. An `Order` from the coordinator and a `Report` of the node's own are events too.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tick:
     seconds: float
     now: float = 0  # by the wall clock, which only a time limit is measured on
 
 
-@dataclass(frozen=True)
+@dataclass
 class Connected:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class Closed:
     """The newest connection has ended."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class DialFailed:
     obstacle: str
     refused: bool = False  # the host answered, and nothing listens
 
 
-@dataclass(frozen=True)
+@dataclass
 class Looked:
     """What the attempt's directory shows."""
 
@@ -59,7 +59,7 @@ class Looked:
     coordinator_exited: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class NoKey:
     """Without the job's secret, this node can never dial."""
 
@@ -69,12 +69,12 @@ Event = Tick | Connected | Closed | DialFailed | NoKey | Looked | Order | Report
 # Actions. An `Order` is handed to the node's agent; a `Hello` or a `Report` is sent on the newest connection.
 
 
-@dataclass(frozen=True)
+@dataclass
 class LeaveNote:
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class Exit:
     """A node's last step, once its work has stopped."""
 

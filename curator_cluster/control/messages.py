@@ -2,6 +2,9 @@
 
 A connection may break at any moment, so each side says again, on the next one, all that still matters.
 Every message may therefore arrive twice.
+
+Messages are never changed. They are not declared frozen only because that doubles what each class adds to
+every node's start.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ VERSION = 2  # the first release sent none
 # From a node.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hello:
     """The first message on each connection."""
 
@@ -28,12 +31,12 @@ class Hello:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Alive:
     usage: Usage | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Joined:
     """It has made its plan, and waits for `Start`."""
 
@@ -42,29 +45,29 @@ class Joined:
     scheduler: str = ""  # from rank 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ready:
     """The scheduler has accepted all its workers."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Running:
     """From rank 0: the cluster is open to clients, and the command starts."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Done:
     """With no Dask: each of its commands has exited with code 0."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ended:
     """Something there has ended its part in the job: a failure, a signal, or rank 0's command."""
 
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class Note:
     kind: NoteKind
     text: str
@@ -77,13 +80,13 @@ Report = Alive | Joined | Ready | Running | Done | Ended | Note
 # From the coordinator.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ping:
     backup_writer: int = 0  # the rank that writes the marker if rank 0 dies
     notes_received: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Start:
     """Every node has joined. Start the workers; or, with no Dask, the commands."""
 
@@ -93,17 +96,17 @@ class Start:
     port: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     """To rank 0: every worker is ready."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Warn:
     """The time limit is near: signal the command."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stop:
     outcome: Outcome
     is_verdict: bool = False  # the whole job ends so, not just this node's part
@@ -114,12 +117,12 @@ Order = Ping | Start | Run | Warn | Stop
 # From the job's owner, in place of `Hello`. Each gets one reply: the job's state.
 
 
-@dataclass(frozen=True)
+@dataclass
 class StatusRequest:
     OP: ClassVar[str] = "status"
 
 
-@dataclass(frozen=True)
+@dataclass
 class StopRequest:
     OP: ClassVar[str] = "stop"
 

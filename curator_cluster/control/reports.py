@@ -15,7 +15,7 @@ class NoteKind(StringEnum):
     WORKER_CRASH = "worker_crash"
 
 
-@dataclass(frozen=True)
+@dataclass
 class GpuInfo:
     id: str = ""
     uuid: str = ""
@@ -24,7 +24,7 @@ class GpuInfo:
     pool: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class NodeInfo:
     name: str = ""
     rank: int = 0
@@ -47,7 +47,7 @@ class NodeInfo:
     ranks: list[int] | None = field(default=None, metadata=OMIT_NONE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Usage:
     cpus: float = 0
     memory: int = 0
@@ -65,7 +65,7 @@ class NodeSample:
     fullest: int | None = field(default=None, metadata=OMIT_NONE)  # percent of a worker's limit
 
 
-@dataclass(frozen=True)
+@dataclass
 class DaskSample:
     op: str = "sample"  # format 1 has this key
     closed: bool = False

@@ -10,7 +10,7 @@ from curator_cluster.control.reports import DaskSample
 # From the agent.
 
 
-@dataclass(frozen=True)
+@dataclass
 class ServerSpec:
     """What the scheduler and the workers share. It is the scheduler's whole spec."""
 
@@ -24,7 +24,7 @@ class ServerSpec:
     serves_notebook: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class GpuSpec:
     id: str
     uuid: str
@@ -35,7 +35,7 @@ class GpuSpec:
     spill_at: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class WorkerSpec:
     server: ServerSpec
     name: str  # of the workers, less their index
@@ -54,31 +54,31 @@ class WorkerSpec:
     cudf_spill: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class StartScheduler:
     host: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class StartWorkers:
     scheduler: str
     host: str
     spill: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Greet:
     """Open the connections for client.run() while the script is still importing."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Forget:
     """Dask would wait minutes for a lost node's workers before it gave their tasks to others."""
 
     rank: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Close:
     pass
 
@@ -88,12 +88,12 @@ SchedulerOrder = Greet | Forget | Close
 # From the processes.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Forked:
     pid: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loaded:
     """What only a process that has imported Dask knows: versions, and the user's configuration."""
 
@@ -102,24 +102,24 @@ class Loaded:
     client_variables: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SchedulerUp:
     id: str
     address: str
     dashboard: int | None = None  # its port
 
 
-@dataclass(frozen=True)
+@dataclass
 class WorkersUp:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sampled:
     sample: DaskSample | None  # None: it answers, but cannot be read
 
 
-@dataclass(frozen=True)
+@dataclass
 class Failed:
     reason: str
     quote_log: bool = False

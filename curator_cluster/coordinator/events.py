@@ -12,18 +12,18 @@ from curator_cluster.errors import Outcome
 # Events. A `Hello` on a new connection, a `Tick` and the scheduler's `Sampled` are events too.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Received:
     node: int
     report: Report
 
 
-@dataclass(frozen=True)
+@dataclass
 class Disconnected:
     node: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class NoteFound:
     """A node ended before it could join, and says so in the attempt's directory."""
 
@@ -31,29 +31,29 @@ class NoteFound:
     outcome: Outcome | None  # None if only Slurm's epilog could say so
 
 
-@dataclass(frozen=True)
+@dataclass
 class StopRequested:
     by: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class VerdictFound:
     """Another node lost us and wrote the marker, as when rank 0 was frozen. The first verdict stays."""
 
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class CommandStopped:
     """Rank 0's command no longer needs its cluster."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finished:
     """All on rank 0 has stopped."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class MarkerFailed:
     trouble: str
 
@@ -75,30 +75,30 @@ Event = (
 # Actions. `Forget` goes to the scheduler.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Accept:
     """The connection that said hello is this node's from now on."""
 
     node: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Refuse:
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class Send:
     node: int
     order: Order
 
 
-@dataclass(frozen=True)
+@dataclass
 class Say:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Record:
     """Keep an event for `status` and the report."""
 
@@ -106,17 +106,17 @@ class Record:
     is_milestone: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Save:
     """Write state.json now."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class MarkEarly:
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class OthersGone:
     """The other nodes have left, or have had their time."""
 
