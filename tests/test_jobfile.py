@@ -261,3 +261,10 @@ def test_a_seed_means_the_same_in_every_release():
 def test_a_map_that_is_no_permutation_names_the_missing_and_repeated_ranks():
     with pytest.raises(BadInput, match=r"0 to 3 once.*missing: 2, 3; repeated: 1; out of range: 9"):
         ranks.assign([2, 2], [0, 1, 1, 9])
+
+
+def test_a_name_may_hold_any_text_but_an_sbatch_option_no_control_character():
+    name = "coder \U0001f468\u200d\U0001f4bb"
+    assert f'--job-name="{name}"' in request("slurm", json.dumps({"name": name, "run": "x"})).text
+    with pytest.raises(BadInput, match="control character"):
+        request("slurm", json.dumps({"run": "x", "slurm": {"options": {"comment": "a\nb"}}}))

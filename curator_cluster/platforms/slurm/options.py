@@ -84,7 +84,7 @@ def of(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Options:
         extra["export"] = _exported(spec, export, environ)
     options = {name: value for name, value in {**options, **extra}.items() if value != "false"}
     for name, value in options.items():
-        if value and not value.isprintable():
+        if value and re.search(r"[\x00-\x1f\x7f-\x9f]", value):
             raise BadInput(f"{spec.path}: sbatch's --{name} cannot hold a line break or a control character.")
     return options
 
