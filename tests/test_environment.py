@@ -157,6 +157,11 @@ def test_the_dashboard_link_opens_or_says_how(slurm, testbed):
     slurm.run(script).exits(0).says("start the job with --dashboard")
 
 
+def test_the_users_own_dashboard_link_stays():
+    own = {environment.DASHBOARD_LINK: "/hub/proxy/{port}/status"}
+    assert environment.for_dashboard(8787, own) == own
+
+
 def test_native_thread_pools_are_capped_unless_the_user_has_set_them(box):
     box.use(environments.build("rapids-25.4"))  # it has Numba
     script = """

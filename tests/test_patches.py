@@ -110,3 +110,8 @@ def test_gpu_workers_start_if_their_cpus_cannot_be_chosen(box, part):
     job = box.run(SHOW, "--gpus", 2, "--rmm-pool-size", "50%", env={"FAKE_GPUS_CPUS": "1,1,1"})
     assert [worker["pool"] for worker in job.json()] == [500, 1000]
     assert job.stderr.count(patches.CPU_AFFINITY.without) == 1
+
+
+def test_a_port_that_the_users_own_preload_opens_is_not_taken_for_dasks(box):
+    box.write("serves.py", "import socket\nsocket.setdefaulttimeout(99)\nport = socket.create_server(('127.0.0.1', 0))")
+    box.run(WORKS, "--workers", 1, "--preload", "serves.py").exits(0).says("answer 42")

@@ -83,7 +83,7 @@ def _client(attempt: Attempt, address: str) -> Client:
 def _variables(job: Job, attempt: Attempt, address: str) -> dict[str, str]:
     own = attempt.scheduler_file
     added = environment.for_client(address, own, attempt.key)
-    added |= environment.for_dashboard(job.state().dashboard)
+    added |= environment.for_dashboard(job.state().dashboard, environment.without_inherited(os.environ))
     if not own.exists():  # the job runs on other machines, and only its logs are here
         del added["SCHEDULER_FILE"]
     return environment.noting(added, added)

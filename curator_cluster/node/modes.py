@@ -48,7 +48,7 @@ async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: P
     dask.greet_workers()
     scheduler_file = await coordinator.open_to_clients(scheduler)
     added = environment.for_client(scheduler.address, scheduler_file, node.scratch.key)
-    added |= environment.for_dashboard(scheduler.dashboard)
+    added |= environment.for_dashboard(scheduler.dashboard, node.environ)
     if await off_loop(coordinator.writer.publish_client_preload):
         added |= loaded.client_variables
     argv = await off_loop(command_line, node.settings, scheduler_file, plan.device)

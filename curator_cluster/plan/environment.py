@@ -123,10 +123,11 @@ def for_security(protocol: str, key_file: Path) -> dict[str, str]:
     return {f"DASK_DISTRIBUTED__COMM__TLS__{key}": value for key, value in keys.items()}
 
 
-def for_dashboard(port: int | None) -> dict[str, str]:
+def for_dashboard(port: int | None, environ: Mapping[str, str]) -> dict[str, str]:
     """What `client.dashboard_link` gives. Dask's own link names an address where nothing listens."""
-    link = "http://localhost:{port}/status" if port else "none; to have a dashboard, start the job with --dashboard"
-    return {DASHBOARD_LINK: link}
+    if not port:
+        return {DASHBOARD_LINK: "none; to have a dashboard, start the job with --dashboard"}
+    return {DASHBOARD_LINK: environ.get(DASHBOARD_LINK, "http://localhost:{port}/status")}
 
 
 def for_caches(environ: Mapping[str, str], folder: Path) -> dict[str, str]:

@@ -12,21 +12,20 @@ from curator_cluster.workers import patches
 
 LOOPBACK = "127.0.0.1"
 ADDRESS = f"{LOOPBACK}:0"  # HTTP knows nothing of the job's certificate
-_not_dasks: set[int] = set()
-
-
-def allow_open_ports() -> None:
-    """Those of the user's warm imports, which each forked worker inherits."""
-    _not_dasks.update(_listening_on_loopback())
 
 
 def close(server: Any) -> None:
     with patches.HTTP_PORT.demanded():
-        with contextlib.suppress(AttributeError):  # a release may have no such server; the check below decides
+        try:
+            port = server.http_server.port
             server.http_server.stop()
             server.services.pop("dashboard", None)
-        if ports := set(_listening_on_loopback()) - _not_dasks - {server.port}:
-            raise OSError(f"port {min(ports)} still listens")
+        except AttributeError:  # then any port but the server's own may be the one
+            still_open = _listening_on_loopback() - {server.port}
+        else:  # the user's own preloads may have opened others
+            still_open = _listening_on_loopback() & {port}
+        if still_open:
+            raise OSError(f"port {min(still_open)} still listens")
 
 
 def open_descriptors() -> Iterator[int]:
@@ -36,20 +35,20 @@ def open_descriptors() -> Iterator[int]:
             yield descriptor
 
 
-def _listening_on_loopback() -> Iterator[int]:
+def _listening_on_loopback() -> set[int]:
     """From our own descriptors: the machine's table of connections is long on a large node."""
+    ports = set()
     for descriptor in open_descriptors():
         try:
-            probe = socket.socket(fileno=descriptor)
+            is_blocking, probe = os.get_blocking(descriptor), socket.socket(fileno=descriptor)
         except OSError:
             continue
-        try:
-            if probe.family == socket.AF_INET and probe.type == socket.SOCK_STREAM and not _is_connected(probe):
-                host, port = probe.getsockname()
-                if host == LOOPBACK:
-                    yield port
-        finally:
-            probe.detach()
+        if probe.family == socket.AF_INET and probe.type == socket.SOCK_STREAM and not _is_connected(probe):
+            host, port = probe.getsockname()
+            if host == LOOPBACK:
+                ports.add(port)
+        os.set_blocking(probe.detach(), is_blocking)  # a default timeout would have changed that
+    return ports
 
 
 def _is_connected(probe: socket.socket) -> bool:

@@ -72,7 +72,6 @@ def _warm_up(spec: WorkerSpec, agent: AgentSocket) -> None:
     if spec.warm_imports and limit and resident > limit / 2:
         taken = f"imports take {text.size(resident)} of each worker's {text.size(limit)} on {spec.server.node}"
         agent.send(warning("import size", f"{taken}, as Dask counts shared memory too: raise --memory-limit."))
-    http_port.allow_open_ports()
     with patches.WARM_CACHES.tried(agent.send):
         _fill_caches(spec)
         _skip_first_refresh()
