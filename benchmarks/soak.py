@@ -170,6 +170,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--testbeds", type=int, default=4, help="side by side; most of a job is waiting")
+    parser.add_argument("--only", choices=FAULTS, help="one kind of fault")
     args = parser.parse_args()
     environments.build("site")
     generator, verdicts, wrongs = random.Random(args.seed), Counter(), Counter()
@@ -194,7 +195,10 @@ def main():
             length = min(seconds for seconds, _ in pool.map(on_a_testbed, [(None, 0, 0, False)] * args.testbeds))
             print(f"with all testbeds busy, a job with no fault takes {length:.1f} s", flush=True)
             cases = []
-            for fault in generator.choices(list(FAULTS), WEIGHTS, k=args.jobs):
+            faults = generator.choices(list(FAULTS), WEIGHTS, k=args.jobs)
+            if args.only:
+                faults = [args.only] * args.jobs
+            for fault in faults:
                 may_lose_a_node = fault not in SIGNALS and generator.random() < 0.5
                 cases.append((fault, generator.randrange(2), generator.uniform(0, length * 0.6), may_lose_a_node))
             for index, (case, (verdict, wrong)) in enumerate(zip(cases, pool.map(on_a_testbed, cases), strict=True)):

@@ -44,7 +44,7 @@ class Connection:
 
     def __init__(self, node):
         self.node, self.up, self.down = node, deque(), deque()
-        self.stalled_until = 0  # TCP backs off after a loss
+        self.up_stalled_until = self.down_stalled_until = 0  # TCP backs off after a loss, each side by itself
 
 
 class Process:
@@ -179,7 +179,7 @@ class RankZero(Process):
     def receive(self):
         world, has_received = self.world, False
         for link in self.accepted:
-            while link.up and link.up[0][0] <= world.now and world.carries(link):
+            while link.up and max(link.up[0][0], link.up_stalled_until) <= world.now:
                 message, has_received = link.up.popleft()[1], True
                 if type(message) is messages.Hello:
                     self.greeting = link
@@ -264,7 +264,7 @@ class Member(Process):
     def receive(self):
         world, has_received = self.world, False
         for link in list(self.links):
-            while link in self.links and link.down and link.down[0][0] <= world.now and world.carries(link):
+            while link in self.links and link.down and max(link.down[0][0], link.down_stalled_until) <= world.now:
                 order, has_received = link.down.popleft()[1], True
                 if order:
                     while self.links[0] is not link:
@@ -327,9 +327,6 @@ class World:
         leader = None if self.shares_files else ("n0", 1)
         return Placement("simulated", "j", "a", rank, self.size, self.names[rank], self.names, leader=leader)
 
-    def carries(self, link):
-        return self.now >= link.stalled_until
-
     def note_fatal(self, node):
         """It must end the job, and nothing that comes after it may be blamed instead."""
         is_needed = node.rank == 0 or not self.settings.min_nodes
@@ -349,7 +346,9 @@ class World:
         node.cut_until = max(node.cut_until, self.now + seconds)
         for link in self.nodes[0].accepted:
             if node.rank == 0 or link.node is node:
-                link.stalled_until = max(link.stalled_until, self.now + seconds * self.random.uniform(1, 2))
+                up, down = (self.now + seconds * self.random.uniform(1, 2) for _ in range(2))
+                link.up_stalled_until = max(link.up_stalled_until, up)
+                link.down_stalled_until = max(link.down_stalled_until, down)
 
     def inject(self, fault, node):
         seconds = self.random.choice([1, 3, 5, 6, 14, 30, 70, NEVER])
@@ -475,7 +474,9 @@ def _when_its_cause_began(world, verdict):
     if " died" in reason:
         node = blamed[0]
         could_not_redial = node.was_reset and (node.longest_outage or node.delay)
-        return world.died.get(node.rank, 0 if node.exit or could_not_redial else NEVER)
+        if could_not_redial:
+            return 0
+        return world.died.get(node.rank, 0 if node.exit else NEVER)
     if "fell silent" in reason or "cannot reach" in reason:
         return 0 if all(_was_silent(node) for node in blamed if node.rank) else NEVER
     is_about_start = re.search("never arrived|did not (get ready|appear)", reason)

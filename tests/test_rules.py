@@ -101,6 +101,15 @@ def test_a_command_that_fails_while_a_node_has_hung_up_may_be_its_echo(comes_bac
     assert job.verdict == ("failed", code)
 
 
+def test_a_failure_that_waits_for_one_node_is_not_displaced_by_a_later_death():
+    job = Job()
+    job(events.Disconnected(1))
+    job.tell(2, Ended(first := cluster_failed("no pool.")))
+    job(events.Disconnected(2))
+    job.hello(1)
+    assert job.rules.verdict is first
+
+
 FAILURES = [BadInput("no driver.").outcome, command_ended("setup", 2, cause=Cause.SETUP), cluster_failed("no pool.")]
 
 
@@ -262,6 +271,14 @@ def test_the_backup_writer_keeps_a_verdict_that_rank_0_did_not_live_to_write():
     rules = member()
     rules.handle(Stop(command_ended("the command", 7), is_verdict=True))
     assert exit_of(rules, lambda _: Looked(heartbeat=5)) == (7, True)
+
+
+def test_a_node_that_hears_rank_0_but_is_not_heard_dials_again():
+    rules = member()
+    rules.handle(Ping(unheard=timeouts.REDIAL_AFTER))
+    assert rules.wants_connection
+    rules.handle(Ping())
+    assert not rules.wants_connection
 
 
 def test_a_node_says_again_all_that_has_not_been_confirmed():

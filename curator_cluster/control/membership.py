@@ -104,6 +104,7 @@ class Membership:
         self._notes_made = 0
         self._usage: Usage | None = None
         self._is_connected = self._was_told = self._was_refused = False
+        self._is_unheard = False  # we hear rank 0, but it does not hear us
         self._has_key = True
         self.is_backup_writer = placement.rank == 1
         self._obstacle = f"{state_file} never appeared: is LOGDIR shared by all nodes, and mounted in the container?"
@@ -120,7 +121,8 @@ class Membership:
     @property
     def wants_connection(self) -> bool:
         is_silent = self._age - self._heard >= min(timeouts.REDIAL_AFTER, self.settings.silence_timeout)
-        return self.stage in (Stage.SEEKING, Stage.JOINED) and (is_silent or not self._is_connected)
+        is_broken = is_silent or self._is_unheard or not self._is_connected
+        return self.stage in (Stage.SEEKING, Stage.JOINED) and is_broken
 
     @property
     def wants_files(self) -> bool:
@@ -160,6 +162,7 @@ class Membership:
         if not isinstance(order, Ping):
             return [order]
         self.is_backup_writer = order.backup_writer == self.placement.rank
+        self._is_unheard = order.unheard >= timeouts.REDIAL_AFTER
         if self._notes:
             self._notes = [note for note in self._notes if note.number > order.notes_received]
         return []

@@ -84,6 +84,7 @@ Report = Alive | Joined | Ready | Running | Done | Ended | Note
 class Ping:
     backup_writer: int = 0  # the rank that writes the marker if rank 0 dies
     notes_received: int = 0
+    unheard: float = 0  # seconds since the node was last heard. A connection may stall in one direction only.
 
 
 @dataclass

@@ -8,6 +8,7 @@ HEARTBEAT = 5  # between writes of state.json, at most
 # A connection is not a node: it may break and be made again.
 REDIAL_AFTER = 3  # of silence. TCP backs off after a loss, so a new connection gets through long before the old
 DIAL = 2
+DIAL_EVERY = 0.7  # whether or not the last dial is over: one that a cut has caught would stall past the next gap
 HANDSHAKE = 20
 REDIAL_HANDSHAKE = 5
 RECONNECT = 3  # after a connection was closed or refused. The network works then, so a live node is quick

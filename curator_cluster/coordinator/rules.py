@@ -53,6 +53,7 @@ class Coordinator:
         self._start: Start | None = None
         self._may_run = self._warning_is_past = self._warned = self._are_others_gone = False
         self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
+        self._suspects: set[int] = set()  # the nodes that had hung up when it came
         self._verdict_from: int | None = None
         self._now = 0.0
         self._age = 0.0  # the sum of the ticks. The rest are ages.
@@ -113,7 +114,7 @@ class Coordinator:
                 self._send(node, self._start)
             if self._warned:
                 self._send(node, Warn())
-        self._release_held()
+        self._clear_suspect(node)
 
     def _disconnected(self, event: events.Disconnected) -> None:
         node = self.roster.nodes[event.node]
@@ -216,16 +217,18 @@ class Coordinator:
                 self._lose([node], outcome)
             elif node.signalled is None:  # the same signal may be on its way to us; then the command keeps every node
                 node.signalled, node.loss = self._age, outcome
-        elif outcome.state is State.FAILED and not self._min_nodes and self._is_a_death_suspected():
-            self._held = self._held or (node.id, outcome)
+        elif outcome.state is State.FAILED and not self._min_nodes and (self._held or self._hung_up()):
+            if not self._held:
+                self._held, self._suspects = (node.id, outcome), self._hung_up()
         else:
             self._end(outcome, reported_by=node.id)
 
-    def _is_a_death_suspected(self) -> bool:
-        return any(node.closed is not None for node in self.roster.others_present())
+    def _hung_up(self) -> set[int]:
+        return {node.id for node in self.roster.others_present() if node.closed is not None}
 
-    def _release_held(self) -> None:
-        if self._held and not self._is_a_death_suspected():
+    def _clear_suspect(self, node: RosterEntry) -> None:
+        self._suspects.discard(node.id)
+        if self._held and not self._suspects:
             self._end(self._held[1], reported_by=self._held[0])
 
     def _note(self, note: Note) -> None:
@@ -252,7 +255,7 @@ class Coordinator:
     def _ping(self) -> None:
         backup_writer = self._backup_writer()
         for node in self.roster.others_present():
-            self._send(node, Ping(backup_writer, node.notes_received))
+            self._send(node, Ping(backup_writer, node.notes_received, self._age - node.heard))
         self._actions.append(Send(SPARES, Ping()))
 
     def _check_nodes(self) -> None:

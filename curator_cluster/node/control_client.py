@@ -146,21 +146,31 @@ class ControlClient:
         while True:
             await self._until(lambda: self.rules.wants_connection and self._target and self._tls)
             assert self._target and self._tls
-            host, port = self._target
-            try:
-                link = await self._dial(host, port, self._tls)
-            except ssl.SSLCertVerificationError:
-                self.handle(DialFailed(f"{host}:{port} has another job's key: give all nodes the same secret."))
-            except (OSError, asyncio.TimeoutError) as error:
-                obstacle = f"{host}:{port} did not answer ({str(error) or 'timed out'})."
-                self.handle(DialFailed(obstacle, refused=isinstance(error, ConnectionRefusedError)))
+            trying = self.tasks.start(self._try(*self._target, self._tls))
+            if self.rules.stage is Stage.SEEKING:  # one at a time: all nodes arrive at once
+                await asyncio.wait([trying])
+                await asyncio.sleep(_pause(self._began))
             else:
-                self._links.append(link)
-                self.tasks.start(self._listen(link))
-                self.handle(membership.Connected())
-                with contextlib.suppress(asyncio.TimeoutError):  # its answer ends the silence
-                    await asyncio.wait_for(self._until(lambda: not self.rules.wants_connection), timeouts.DIAL)
-            await asyncio.sleep(_pause(self._began) if self.rules.stage is Stage.SEEKING else timeouts.TICK)
+                await asyncio.sleep(timeouts.DIAL_EVERY)
+
+    async def _try(self, host: str, port: int, tls: ssl.SSLContext) -> None:
+        try:
+            link = await self._dial(host, port, tls)
+        except ssl.SSLCertVerificationError:
+            self.handle(DialFailed(f"{host}:{port} has another job's key: give all nodes the same secret."))
+            return
+        except (OSError, asyncio.TimeoutError) as error:
+            obstacle = f"{host}:{port} did not answer ({str(error) or 'timed out'})."
+            self.handle(DialFailed(obstacle, refused=isinstance(error, ConnectionRefusedError)))
+            return
+        if not self.rules.wants_connection:  # another try, or the old connection, got through first
+            link.abort()
+            return
+        self._links.append(link)
+        self.tasks.start(self._listen(link))
+        self.handle(membership.Connected())
+        with contextlib.suppress(asyncio.TimeoutError):  # its answer ends the silence
+            await asyncio.wait_for(self._until(lambda: not self.rules.wants_connection), timeouts.DIAL)
 
     async def _dial(self, host: str, port: int, tls: ssl.SSLContext) -> Link:
         is_first = self.rules.stage is Stage.SEEKING  # when all nodes arrive at once, rank 0 may be slow
