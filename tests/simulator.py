@@ -252,7 +252,9 @@ class Member(Process):
 
     def dial(self):
         world, target = self.world, self.world.nodes[0]
-        is_reachable = target.is_powered and world.now >= max(self.cut_until, target.cut_until)
+        mended = max(self.cut_until, target.cut_until)
+        is_caught = 0 < mended == world.now and world.random.random() < 0.5  # a dial that began during the cut
+        is_reachable = target.is_powered and world.now >= mended and not is_caught
         if is_reachable and target.is_running():
             self.links.append(link := Connection(self))
             target.accepted.append(link)
@@ -395,9 +397,9 @@ class World:
             for fault, node in self.schedule.pop(self.now, ()):
                 self.inject(fault, node)
             running = [node for node in self.nodes if node.is_running()]
-            first_is_there = first.is_running() and self.now >= first.cut_until
+            first_is_there = first.is_running() and self.now > first.cut_until  # a dial may miss a cut's first step
             for node in others:
-                is_there = first_is_there and self.now >= node.cut_until and node.is_running()
+                is_there = first_is_there and self.now > node.cut_until and node.is_running()
                 if is_there:
                     node.outage = 0
                 elif node.age and self.files.heartbeat is not None:
