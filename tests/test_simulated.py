@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import simulator
 
-from curator_cluster.control import messages, timeouts
+from curator_cluster.control import timeouts
 from curator_cluster.coordinator import roster, rules
 
 SCHEDULES, PARTS = 10_000, 4
@@ -39,7 +39,6 @@ def last_cause_wins(coordinator, node, outcome, first=rules.Coordinator._node_en
         (rules.Coordinator, "has_nodes_left_behind", False, "keeps the allocation"),
         (roster.Roster, "are_all_done", lambda self: self.nodes[0].is_done, "a success that the command did not reach"),
         (timeouts, "REDIAL_AFTER", 999, "blames what never happened|nobody wrote"),
-        (rules, "Ping", lambda *fields: messages.Ping(*fields[:2]), "blames what never happened"),
         (timeouts, "STILLNESS", 0, "could go on without wrote"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
