@@ -12,7 +12,7 @@ import yaml
 from harness import ROOT
 
 from curator_cluster import cli, jobfile, settings
-from curator_cluster.cli import submit
+from curator_cluster.cli import commands, submit
 from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import marker_of
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
@@ -49,7 +49,7 @@ def test_shell_commands_parse(block):
             name, *rest = words[words.index("curator-cluster") + 1 :]
             parsed = cli.main.commands[name].make_context(name, rest).params
             flags = {key: value for key, value in parsed.items() if name == "run" and key in settings.SETTINGS}
-            assert not settings.resolve(cli.read_flags(flags), {}).errors
+            assert not settings.resolve(commands.read_flags(flags), {}).errors
 
 
 @pytest.mark.parametrize("block", blocks("python"))
@@ -113,7 +113,7 @@ def test_links_and_paths_lead_somewhere(page):
 def test_flags_in_the_text_exist(page):
     ours = {flag for command in cli.main.commands.values() for option in command.params for flag in option.opts}
     of_other_programs = {"--exclusive", "--cpus-per-task", "--no-kill", "--down", "--gres", "--only", "--nworkers"}
-    of_other_programs |= {"--mem-per-cpu", "--mem-per-gpu", "--hint", "--export", "--nv"}
+    of_other_programs |= {"--mem-per-cpu", "--mem-per-gpu", "--hint", "--export", "--nv", "--testbeds"}
     assert set(re.findall(r"(?<=[ (|]`)--[a-z-]+", page.read_text())) <= ours | of_other_programs
 
 

@@ -19,7 +19,6 @@ def close(server: Any) -> None:
         try:
             port = server.http_server.port
             server.http_server.stop()
-            server.services.pop("dashboard", None)
         except AttributeError:  # then any port but the server's own may be the one
             still_open = _listening_on_loopback() - {server.port}
         else:  # the user's own preloads may have opened others

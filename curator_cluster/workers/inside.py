@@ -22,6 +22,8 @@ def dask_setup(worker: Worker) -> None:
     tuning.shorten_closed_connections()
     try:
         http_port.close(worker)
+        # The dashboard would link to that port. The scheduler keeps its entry, without which `dashboard_link` raises.
+        getattr(worker, "services", {}).pop("dashboard", None)
     except Problem as problem:
         _errors.append(problem)
     _has_run = True
