@@ -8,8 +8,24 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from distributed import Client
 
+    from curator_cluster.api.job import Job, JobStatus, open_job, submit
+    from curator_cluster.errors import Problem
+
 __version__ = "0.1.0"
-__all__ = ["__version__", "connect"]
+__all__ = ["Job", "JobStatus", "Problem", "__version__", "connect", "open_job", "submit"]
+
+
+def __getattr__(name: str) -> object:
+    """The API is imported at its first use, because every node imports this package and needs none of it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from curator_cluster.api import job
+
+    return getattr(job, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def connect(job: str | os.PathLike[str] | None = None, *, timeout: float = 3600) -> Client:

@@ -61,12 +61,12 @@ class Problem(Exception):
     cause = Cause.CLUSTER
 
     def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(reason)
+        super().__init__(f"{reason}\n{detail.rstrip()}" if detail.strip() else reason)
         self.outcome = Outcome(State.FAILED, self.exit_code, reason, detail, cause=self.cause)
 
     @classmethod
     def of(cls, outcome: Outcome) -> Problem:
-        problem = cls(outcome.reason)
+        problem = cls(outcome.reason, outcome.detail)
         problem.outcome, problem.exit_code = outcome, outcome.exit_code
         return problem
 
@@ -74,6 +74,12 @@ class Problem(Exception):
 class BadInput(Problem):
     exit_code = BAD_INPUT
     cause = Cause.SETTINGS
+
+
+class StillRunning(Problem, TimeoutError):
+    """A wait reached its timeout. The job goes on."""
+
+    exit_code = 124  # as timeout(1) has it
 
 
 def cluster_failed(reason: str, detail: str = "") -> Outcome:

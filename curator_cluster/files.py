@@ -53,13 +53,38 @@ def publish_json(path: Path, content: Json, *, reserved: Path | None = None, exc
     publish(path, json.dumps(content, indent=2).encode() + b"\n", reserved=reserved, exclusive=exclusive)
 
 
-def read_json(path: Path) -> Json:
-    """The file's object. One that is missing, half written or not ours reads as empty."""
+class Damaged(Exception):
+    """A file is there, but cannot be read. Unlike one that is missing, it may have held something."""
+
+
+def load_json(path: Path) -> Json:
+    """The file's object, which is empty if there is no such file. Raises `Damaged`."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (FileNotFoundError, NotADirectoryError):
         return {}
-    return content if isinstance(content, dict) else {}
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read ({error.strerror})") from None
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} is damaged")
+    return content
+
+
+def read_json(path: Path) -> Json:
+    """For a file that we can do without: a damaged one reads as empty too."""
+    try:
+        return load_json(path)
+    except Damaged:
+        return {}
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
 def is_listed(path: Path) -> bool:
@@ -85,13 +110,26 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
-def tail(path: Path, start: int = 0, lines: int = 8) -> list[str]:
-    """A log's last lines after offset `start`, less Dask's routine chatter."""
+def read_end(path: Path, size: int, start: int = 0) -> str:
+    """At most the last `size` bytes after offset `start`. A file that cannot be read has none."""
     try:
         with path.open("rb") as file:
-            file.seek(max(start, os.fstat(file.fileno()).st_size - 32768))
-            content = file.read(32768).decode(errors="replace")
+            file.seek(max(start, os.fstat(file.fileno()).st_size - size))
+            return file.read(size).decode(errors="replace")
     except OSError:
-        return []
+        return ""
+
+
+def read_start(path: Path, size: int) -> str:
+    try:
+        with path.open("rb") as file:
+            return file.read(size).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def tail(path: Path, start: int = 0, lines: int = 8) -> list[str]:
+    """A log's last lines after offset `start`, less Dask's routine chatter."""
+    content = read_end(path, 32768, start)
     telling = [line[:300] for line in content.splitlines() if line.strip() and " - INFO - " not in line]
     return telling[-lines:]

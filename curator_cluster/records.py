@@ -6,6 +6,7 @@ so that releases can meet. Only a field with no default is demanded.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -63,9 +64,21 @@ def from_json(kind: type[T], content: object) -> T:
     return kind(**given)
 
 
+def valid_keys(kind: Any, content: Json) -> Json:
+    """`content` less the keys whose values are not what the TypedDict `kind` says. Unknown keys stay."""
+    annotations, kept = _annotations(kind), {}
+    for name, value in content.items():
+        with contextlib.suppress(ValueError):
+            kept[name] = _typed(annotations.get(name, Any), value)
+    return kept
+
+
+_annotations = functools.cache(typing.get_type_hints)
+
+
 @functools.cache
 def _fields(kind: Any) -> list[tuple[str, Any, bool]]:
-    annotations = typing.get_type_hints(kind)
+    annotations = _annotations(kind)
     return [
         (field.name, annotations[field.name], field.default is field.default_factory is dataclasses.MISSING)
         for field in dataclasses.fields(kind)
@@ -73,6 +86,8 @@ def _fields(kind: Any) -> list[tuple[str, Any, bool]]:
 
 
 def _typed(annotation: Any, value: Any) -> Any:
+    if annotation is Any or (isinstance(value, dict) and typing.is_typeddict(annotation)):
+        return value
     container, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if container in (types.UnionType, typing.Union):  # X | None
         is_none = value is None or (value == {} and dataclasses.is_dataclass(parts[0]))

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Sequence
 
 PREFIX = "curator-cluster: "
+
+# What the library has to say. The command line shows it; in Python, only the caller's own logging does.
+log = logging.getLogger("curator_cluster")
+log.addHandler(logging.NullHandler())
 
 
 def size(count: float) -> str:
@@ -16,8 +21,8 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def duration(seconds: float) -> str:
-    if seconds < 120:
+def duration(seconds: float, in_seconds_below: float = 120) -> str:
+    if seconds < in_seconds_below:
         return f"{seconds:.1f}".removesuffix(".0") + " s" if seconds < 10 else f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
@@ -33,10 +38,10 @@ def some(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(listed[:most]) + rest
 
 
-def table(rows: Sequence[Sequence[object]]) -> str:
+def table(rows: Sequence[Sequence[object]], widest: int = 40) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     # One long cell, such as a command, must not push its whole column off the screen.
-    widths = [max((len(c) for c in column if len(c) <= 40), default=0) for column in zip(*cells, strict=True)]
+    widths = [max((len(c) for c in column if len(c) <= widest), default=0) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
@@ -44,6 +49,17 @@ def say(message: str) -> None:
     """Write to standard error. A closed pipe or a full disk there must not change how a job ends."""
     lines = "".join(f"{PREFIX}{line}\n" for line in message.splitlines())
     write_all(2, lines.encode(errors="replace"))
+
+
+class _Saying(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
+
+
+def show_log() -> None:
+    """For our own programs: say whatever the library logs."""
+    log.handlers, log.propagate = [_Saying()], False
+    log.setLevel(logging.INFO)
 
 
 def write_all(descriptor: int, data: bytes) -> None:

@@ -26,6 +26,8 @@ export BASE_JOB_DIR=${BASE_JOB_DIR:-$BASE_DIR/curator-jobs}
 # own command into `before`, and the number of the job's GPUs into `job_gpus`.
 prepare_step() {
   local job nodes=$SLURM_JOB_NUM_NODES
+  unset SLURM_CLUSTERS "${!SCONTROL_@}" # they would send scontrol to another cluster
+  note_outputs
   # The id of an array, or of a heterogeneous job, also lists its other parts.
   job=$(SLURM_TIME_FORMAT=%s scontrol --oneliner --details show job "$SLURM_JOB_ID" |
     grep "^JobId=$SLURM_JOB_ID ") || job=
@@ -41,6 +43,12 @@ prepare_step() {
   note_early_exits "$1"
 }
 
+# For `logs`, once Slurm has forgotten the job. In a container, rank 0 could not ask for them.
+note_outputs() {
+  CURATOR_CLUSTER_BATCH_OUTPUTS=$(readlink "/proc/$$/fd/1" "/proc/$$/fd/2" | grep ^/ | uniq) || true
+  export CURATOR_CLUSTER_BATCH_OUTPUTS
+}
+
 # srun reads these as if they were flags. They would shrink the step, refuse it or divert its output.
 hide_from_srun() {
   local name
@@ -52,7 +60,7 @@ hide_from_srun() {
   unset "${!SRUN_@}" "${!SLURM_NTASKS@}" "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" "${!SLURM_TRES_@}" \
     SLURM_{NPROCS,GPUS_PER_SOCKET,GPU_BIND,GRES,STEP_GRES,HINT,DISTRIBUTION,DIST_PLANESIZE,HOSTFILE} \
     SLURM_{EXACT,EXCLUSIVE,OVERCOMMIT,IMMEDIATE,DEPENDENCY,TIMELIMIT,CONTAINER,BCAST,SEND_LIBS,TEST_EXEC} \
-    SLURM_{LABELIO,STDINMODE,STDOUTMODE,STDERRMODE,REMOTE_CWD,WORKING_DIR,CLUSTERS}
+    SLURM_{LABELIO,STDINMODE,STDOUTMODE,STDERRMODE,REMOTE_CWD,WORKING_DIR}
   # A job that was queued from inside another inherits that one's way to count memory.
   case $1 in
     *' MemPerTres='*) unset SLURM_MEM_PER_{NODE,CPU} ;;

@@ -12,7 +12,8 @@ import yaml
 from harness import ROOT
 
 from curator_cluster import cli, jobfile, settings
-from curator_cluster.cli import commands, submit
+from curator_cluster.api import submit
+from curator_cluster.cli import commands
 from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import marker_of
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
@@ -60,7 +61,7 @@ def test_python_snippets_run_in_a_job(box, block):
 
 def requests_of(path):
     spec = jobfile.read(path, {})
-    return submit.plan_job(spec, list(spec.sections) or ["local"])[1]
+    return [submit.plan(spec, [name]).requests[name] for name in spec.sections or ["local"]]
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))

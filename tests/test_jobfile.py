@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from curator_cluster import jobfile, platforms, settings
 from curator_cluster.errors import BadInput
-from curator_cluster.jobdir.job import Job
+from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.plan import ranks
 from curator_cluster.platforms.slurm import batch_script
 from curator_cluster.platforms.ssh import hosts
@@ -52,7 +52,7 @@ def parse(content, **environ):
 
 
 def request(platform, content):
-    return platforms.named(platform).request(parse(content), Job(Path("/jobs/j")), {})
+    return platforms.named(platform).request(parse(content), JobDirectory(Path("/jobs/j")), {})
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_file_reads_like_a_clean_one(tmp_path, saved):
     spec = jobfile.read(tmp_path / "job", {})
     assert (spec.name, spec.num_nodes, spec.accelerator, spec.gpus) == ("dedup", 2, "A100-80GB", 8)
     assert (spec.envs, spec.run, spec.cluster) == (AS_JSON["envs"], AS_JSON["run"], AS_JSON["cluster"])
-    assert "#SBATCH --time=4:00:00\n" in platforms.named("slurm").request(spec, Job(tmp_path), {}).text
+    assert "#SBATCH --time=4:00:00\n" in platforms.named("slurm").request(spec, JobDirectory(tmp_path), {}).text
 
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))

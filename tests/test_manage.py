@@ -162,10 +162,12 @@ def test_unknown_and_ambiguous_jobs_list_the_candidates(box):
         environ = {"SLURM_JOB_ID": 9, "SLURM_STEP_ID": step, "SLURM_STEP_NUM_NODES": 1, "INTERFACE": "lo"}
         box.cli("run", "--mode", "per-node", "sh", "-c", f"exit {step}", env=environ).exits(step)
     box.cli("status", "8").exits(2).says("one of 9.2, 9.1")
-    box.cli("logs", "9").exits(2).says("fits several jobs: name one of 9.2, 9.1")
+    box.cli("status", "9").exits(0).says("failed (exit code 1): step 1: ")
     assert box.cli("status", "--json").json()["exit_code"] == 2
     assert [job["exit_code"] for job in box.cli("list", "--json").json()] == [2, 1]
-    assert re.search(r"9\.1 +slurm .* failed", box.cli("list").exits(0).stdout)
+    assert re.search(r"9\.1 +slurm +9 .* s +failed", box.cli("list").exits(0).stdout)
+    names = [box.cli("submit", box.job_file(name="twin", run="true"), "--wait", "--json").json()["name"] for _ in "ab"]
+    box.cli("logs", "twin").exits(2).says(f"fits several jobs: name one of {names[1]}, {names[0]}")
 
 
 @pytest.mark.parametrize(

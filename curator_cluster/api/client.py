@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import shlex
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from curator_cluster import plan, text
-from curator_cluster.api import status
-from curator_cluster.api.status import Condition
+from curator_cluster.api import asking
+from curator_cluster.api.facts import Condition, JobStatus, Scope
+from curator_cluster.api.search import Search
+from curator_cluster.api.target import Target
+from curator_cluster.api.watch import Watcher
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.jobdir.job import INSIDE, Attempt, Job
+from curator_cluster.jobdir.attempts import AttemptFiles
+from curator_cluster.jobdir.job import INSIDE
 from curator_cluster.plan import environment
 from curator_cluster.platforms import base
 
@@ -26,36 +31,49 @@ WAIT_TIMEOUT = 3600
 APPEARS_WITHIN = 5  # seconds: a job that was started a moment ago has not made its directory yet
 
 
-def ready(name: str | None, timeout: float = WAIT_TIMEOUT) -> tuple[Job, Attempt, str]:
-    """Wait until the job's cluster is up. The last item is its scheduler's address."""
-    began, shown = time.monotonic(), ""
-    for _ in base.ticks(longest=3):
-        waited = time.monotonic() - began
-        try:
-            job = status.locate(name, os.environ)
-        except BadInput:
-            if name and os.sep in name and waited < min(timeout, APPEARS_WITHIN):
-                continue
-            raise
-        job_status, title = status.read_status(job), f"job {job.directory.name}"
-        if job_status.outcome or job_status.state is Condition.STOPPING:
-            raise Problem(f"{title} has ended: {job_status}")
-        if job.record.get("platform") in ("vertex", "skypilot") or job_status.account.mode != "dask":
-            raise BadInput(f"{title} has no Dask cluster that can be reached from here.")
-        attempt, address = job.attempt(), job_status.account.scheduler
-        if attempt and address and job_status.state is Condition.RUNNING:
-            break
-        now = f"{title} is {job_status}"
-        if waited > timeout:
-            raise Problem(f"after {text.duration(timeout)}, {now}.")
+def find(name: str | None, timeout: float = WAIT_TIMEOUT) -> Target:
+    deadline = time.monotonic() + min(timeout, APPEARS_WITHIN)
+    for _ in base.ticks(lambda: os.sep in (name or "") and time.monotonic() < deadline):
+        with contextlib.suppress(BadInput):
+            return Search(os.environ).find(name)
+    return Search(os.environ).find(name)
+
+
+def ready(target: Target, timeout: float = WAIT_TIMEOUT, say: Callable[[str], None] = text.log.info) -> AttemptFiles:
+    """Wait until the job's cluster is up."""
+    watcher, began, shown = Watcher([target], slowest_look=2), time.monotonic(), ""
+    while not (live := _cluster_of(target, status := watcher.look(with_rank_0=True)[0])):
+        now, left = f"job {target.name} is {status}", timeout - (time.monotonic() - began)
+        if left <= 0:
+            raise Problem(f"after {text.duration(timeout)}, {now.removesuffix('.')}.")
         if now != shown:
-            text.say(now)
+            say(now)
             shown = now
-    assert attempt and address
-    if address.startswith("tls://") and not os.access(attempt.key, os.R_OK):
-        why = "belongs to another user" if attempt.key.exists() else "keeps its key only on its nodes"
-        raise BadInput(f"{title} {why}, so its cluster cannot be joined from here.")
-    return job, attempt, address
+        watcher.pause(left)
+    key = live.attempt.key
+    if str(live.account.scheduler).startswith("tls://") and not os.access(key, os.R_OK):
+        why = "belongs to another user" if key.exists() else "keeps its key only on its nodes"
+        raise BadInput(f"job {target.name} {why}, so its cluster cannot be joined from here.")
+    return live
+
+
+def _cluster_of(target: Target, status: JobStatus) -> AttemptFiles | None:
+    """None if one may still come."""
+    may_come_again = target.scope is not Scope.CLUSTER and status.facts.platform.may_requeue
+    if status.outcome or (status.state is Condition.STOPPING and not may_come_again):
+        raise Problem(f"job {target.name} has ended: {status}")
+    parts = {**status.elements, **status.attempts}
+    live = {name: part.files for name, part in parts.items() if part.state is Condition.RUNNING and part.files}
+    live = {name: files for name, files in live.items() if not files.marker}
+    if asking.traits_of(status.facts.record).is_cloud or any(files.account.mode != "dask" for files in live.values()):
+        raise BadInput(f"job {target.name} has no Dask cluster that can be reached from here.")
+    up = [files for files in live.values() if files.account.scheduler]
+    # Of several, the one in the job's own directory is meant.
+    own = [files for files in up if files.job == target.job] or up
+    if len({files.job for files in own}) > 1:
+        names = text.some(files.job.directory.name for files in own)
+        raise BadInput(f"job {target.name} has several clusters: name one of {names}.")
+    return own[-1] if own and status.state is Condition.RUNNING else None
 
 
 def connect(name: str | None, timeout: float) -> Client:
@@ -63,13 +81,17 @@ def connect(name: str | None, timeout: float) -> Client:
         from distributed import Client
 
         return Client(os.environ["DASK_SCHEDULER_ADDRESS"])
-    return _client(*ready(name, timeout)[1:])
+    return _client(ready(find(name, timeout), timeout, text.say))
 
 
-def _client(attempt: Attempt, address: str) -> Client:
+def connect_to(target: Target, timeout: float) -> Client:
+    return _client(ready(target, timeout))
+
+
+def _client(live: AttemptFiles) -> Client:
     from distributed import Client, Security
 
-    key = str(attempt.key)
+    key, address = str(live.attempt.key), str(live.account.scheduler)
     tls = address.startswith("tls://")
     # What is left out here would come from the user's Dask configuration, and not fit our certificate.
     ours = {"tls_ca_file": key, "tls_client_cert": key, "tls_client_key": key, "tls_ciphers": None}
@@ -80,25 +102,25 @@ def _client(attempt: Attempt, address: str) -> Client:
         raise Problem(f"the scheduler at {address} cannot be reached from here ({error}).") from None
 
 
-def _variables(job: Job, attempt: Attempt, address: str) -> dict[str, str]:
-    own = attempt.scheduler_file
-    added = environment.for_client(address, own, attempt.key)
-    added |= environment.for_dashboard(job.state().dashboard, environment.without_inherited(os.environ))
+def _variables(live: AttemptFiles) -> dict[str, str]:
+    own = live.attempt.scheduler_file
+    added = environment.for_client(str(live.account.scheduler), own, live.attempt.key)
+    added |= environment.for_dashboard(live.account.dashboard, environment.without_inherited(os.environ))
     if not own.exists():  # the job runs on other machines, and only its logs are here
         del added["SCHEDULER_FILE"]
     return environment.noting(added, added)
 
 
 def exports(name: str | None) -> str:
-    return "\n".join(f"export {key}={shlex.quote(value)}" for key, value in _variables(*ready(name)).items())
+    return "\n".join(f"export {key}={shlex.quote(value)}" for key, value in _variables(ready(find(name))).items())
 
 
 def execute(name: str | None, words: Sequence[str], *, restart: bool) -> int:
-    job, attempt, address = ready(name)
+    live = ready(find(name))
     paths = plan.import_paths(list(words))
-    with _client(attempt, address) as client:
+    with _client(live) as client:
         if restart:
-            text.say("restarting the workers")
+            text.log.info("restarting the workers")
             client.restart()
 
         def find_modules() -> None:  # a local function, so that it travels by value
@@ -117,10 +139,10 @@ def execute(name: str | None, words: Sequence[str], *, restart: bool) -> int:
         client.run_on_scheduler(find_modules)
         if restart:
             client.run_on_scheduler(forget_modules)
-    added = {**_variables(job, attempt, address), "JOB_DIR": str(job.directory)}
+    added = {**_variables(live), "JOB_DIR": str(live.job.directory)}
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvpe(words[0], list(words), {**os.environ, **environment.noting(added, added)})
     except OSError as error:
-        text.say(f"{words[0]}: {error.strerror}")
+        text.log.info(f"{words[0]}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126

@@ -6,15 +6,21 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from curator_cluster import __version__, plan, settings, text
 from curator_cluster.errors import Problem
-from curator_cluster.jobdir.job import Job, Layout, find
+from curator_cluster.jobdir.job import Layout
+from curator_cluster.machine import resources
 from curator_cluster.plan import environment
 from curator_cluster.platforms import detect
+
+if TYPE_CHECKING:
+    from curator_cluster.api.target import Target
+
+LISTED = 50  # the jobs that `list` shows by default
 
 
 class Commands(click.Group):
@@ -22,7 +28,7 @@ class Commands(click.Group):
         try:
             code = super().invoke(ctx)
         except Problem as problem:
-            text.say("\n".join(filter(None, [problem.outcome.detail.rstrip(), str(problem)])))
+            text.say("\n".join(filter(None, [problem.outcome.detail.rstrip(), problem.outcome.reason])))
             code = problem.exit_code
         except KeyboardInterrupt:
             code = 130
@@ -31,13 +37,17 @@ class Commands(click.Group):
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="curator-cluster")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Turn an allocation of machines into a Dask or RAPIDS cluster, and run a script on it.
 
     \b
     Example:
       curator-cluster run -- python pipeline.py
     """
+    text.show_log()
+    if ctx.invoked_subcommand not in ("run", "exec"):
+        resources.raise_open_files()  # an SSH fleet takes a few for each host
 
 
 def setting_flags(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,19 +114,34 @@ def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
 job_argument = click.argument("job", required=False)
 
 
-def found(job: str | None) -> Job:
-    return find(job, os.environ)
+def found(job: str | None) -> Target:
+    from curator_cluster.api.search import Search
+
+    return Search(os.environ).find(job)
 
 
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--on", metavar="PLATFORM", help="slurm, ssh, vertex, skypilot or local; or several, to try in order.")
-@click.option("--dry-run", is_flag=True, help="Print what would be sent; send nothing.")
-@click.option("--wait", is_flag=True, help="Stream the output and exit with the job's code. Ctrl-C detaches.")
+@click.option("--after", multiple=True, metavar="JOB", help="Start once JOB has succeeded; fail if it does not.")
+@click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Set any key of the file, as in slurm.time=2h.")
 @click.option("--env", "envs", multiple=True, metavar="NAME=VALUE", help="Set one of the job's variables.")
 @click.option("--project", help="In place of vertex.project.")
 @click.option("--region", "regions", metavar="REGIONS", help="In place of vertex.regions, separated by commas.")
-def submit(file: Path, on: str | None, dry_run: bool, wait: bool, envs: tuple[str, ...], **vertex: str | None) -> int:
+@click.option("--dry-run", is_flag=True, help="Print what would be sent; send nothing.")
+@click.option("--wait", is_flag=True, help="Stream the output and exit with the job's code. Ctrl-C detaches.")
+@click.option("--json", "as_json", is_flag=True, help="Print what `status --json` does, and nothing else.")
+def submit(
+    file: Path,
+    on: str | None,
+    after: tuple[str, ...],
+    sets: tuple[str, ...],
+    envs: tuple[str, ...],
+    dry_run: bool,
+    wait: bool,
+    as_json: bool,
+    **vertex: str | None,
+) -> int:
     """Send a job file to a platform, and print the job's directory.
 
     --on may be left out if the file has one platform's section. With none, the job runs on this machine.
@@ -125,11 +150,30 @@ def submit(file: Path, on: str | None, dry_run: bool, wait: bool, envs: tuple[st
     Examples:
       curator-cluster submit job.yaml --wait
       curator-cluster submit job.yaml --on skypilot,vertex
+      curator-cluster submit merge.yaml --after 4711 --after 4712 --set slurm.time=2h
     """
     from curator_cluster.cli import submit as submitting
 
-    spec = submitting.read(file, envs, vertex)
-    return submitting.submit(spec, on, dry_run=dry_run, wait=wait)
+    submission = submitting.plan(submitting.read(file, envs, vertex, sets), on, after)
+    if dry_run:
+        submitting.show(submission, as_json=as_json)
+        return 0
+    return submitting.send(submission, wait=wait, as_json=as_json)
+
+
+@main.command()
+@click.argument("jobs", nargs=-1, metavar="[JOB...]")
+@click.option("--timeout", metavar="TIME", help="Give up after this long, with exit code 124. The jobs go on.")
+def wait(jobs: tuple[str, ...], timeout: str | None) -> int:
+    """Wait until jobs have ended for good, and exit with the code of the first one named that failed.
+
+    \b
+    Example:
+      curator-cluster wait 4711 4712 --timeout 2h
+    """
+    from curator_cluster.cli import wait as waiting
+
+    return waiting.wait([found(job) for job in jobs or [None]], timeout)
 
 
 @main.command()
@@ -139,31 +183,32 @@ def submit(file: Path, on: str | None, dry_run: bool, wait: bool, envs: tuple[st
 def status(job: str | None, as_json: bool, watch: bool) -> None:
     """Show a job's state, nodes, workers and tasks.
 
-    JOB is a job directory, a scheduler file or a job id. Left out, it is the job that we run in, else
-    the newest one here. The same holds for the other commands.
+    JOB is a name from `list`, an id, a job directory or a scheduler file. Left out, it is the job that
+    we run in, else the newest one here. The same holds for the other commands.
 
     \b
     Example:
       curator-cluster status 4711 --watch
     """
-    from curator_cluster.api.status import locate
     from curator_cluster.cli import status as showing
 
-    showing.show(locate(job, os.environ), as_json=as_json, watch=watch)
+    showing.show(found(job), as_json=as_json, watch=watch)
 
 
 @main.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-def list_jobs(as_json: bool) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, by default of all.")
+@click.option("-n", "--limit", type=click.IntRange(1), help=f"Only this many.  [default: {LISTED}]")
+@click.option("-a", "--all", "everything", is_flag=True, help="All of them.")
+def list_jobs(as_json: bool, limit: int | None, everything: bool) -> None:
     """List the jobs here, newest first.
 
     \b
     Example:
       BASE_JOB_DIR=/scratch/jobs curator-cluster list
     """
-    from curator_cluster.cli import status as showing
+    from curator_cluster.cli import listing
 
-    showing.show_all(os.environ, as_json=as_json)
+    listing.show(limit or (None if everything or as_json else LISTED), as_json=as_json)
 
 
 @main.command()
@@ -193,10 +238,9 @@ def stop(job: str | None) -> None:
     Example:
       curator-cluster stop 4711
     """
-    from curator_cluster.api.status import locate
-    from curator_cluster.cli import stop as stopping
+    from curator_cluster.cli import wait as waiting
 
-    stopping.stop(locate(job, os.environ))
+    waiting.stop(found(job))
 
 
 @main.command()

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import click
 
-from curator_cluster import __version__, plan, settings, text
-from curator_cluster.cli import submit
+from curator_cluster import __version__, jobfile, plan, settings, text
+from curator_cluster.api import submit
 from curator_cluster.errors import BAD_INPUT, BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.jobfile import JobFile
@@ -38,7 +38,7 @@ class Doctor:
                 self._print("warn" if index else "ok", title, finding)
         except Problem as problem:
             self.failed = True
-            self._print("FAIL", title, f"{problem}\n{problem.outcome.detail}".strip())
+            self._print("FAIL", title, str(problem))
 
     @staticmethod
     def _print(verdict: str, title: str, finding: str) -> None:
@@ -53,7 +53,7 @@ def examine(file: Path | None, on: str | None) -> int:
 
     def job_file() -> Iterator[str]:
         assert file
-        specs.append(spec := submit.read(file))
+        specs.append(spec := jobfile.read(file, os.environ))
         yield f"{spec.name}, in {spec.mode} mode ({spec.mode_why})"
 
     if not file:
@@ -85,8 +85,9 @@ def _versions() -> Iterator[str]:
 
 
 def _platform(spec: JobFile, name: str) -> Iterator[str]:
-    job, (request,) = submit.plan_job(spec, [name])
-    _writable(job.directory, "BASE_JOB_DIR")
+    submission = submit.plan(spec, [name])
+    request = submission.requests[name]
+    _writable(submission.job.directory, "BASE_JOB_DIR")
     if name in PROGRAMS and not shutil.which(PROGRAMS[name]):
         raise BadInput(
             f"the file is valid, but there is no `{PROGRAMS[name]}` here: submit from a machine that has it."
@@ -96,7 +97,7 @@ def _platform(spec: JobFile, name: str) -> Iterator[str]:
     ):
         raise BadInput("the file is valid, but Google's client is missing: pip install 'curator-cluster[vertex]'.")
     yield request.trial() if request.trial else "the request is valid"
-    yield from (*spec.warnings(), *request.warnings)
+    yield from submission.warnings
 
 
 def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:

@@ -10,12 +10,14 @@ from html import escape
 from pathlib import Path
 
 from curator_cluster import files, records, text
-from curator_cluster.api import status
+from curator_cluster.api import gather
+from curator_cluster.api.facts import JobStatus
+from curator_cluster.api.target import Target
 from curator_cluster.cli import advice, charts
-from curator_cluster.cli.status import as_dict
-from curator_cluster.errors import Problem
+from curator_cluster.cli.status import as_dict, time_run
+from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir import summary
-from curator_cluster.jobdir.job import Job, absolute
+from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobdir.state import JobState, Sample
 
 STYLE = """
@@ -43,32 +45,39 @@ PLOTS: tuple[Plot, ...] = (
 )
 
 
-def write(job: Job) -> Path:
-    job_status = status.read_status(job)
-    remote = job.record.get("platform") in status.REMOTE or not job_status.account.profiles_dir
-    folder = job.directory / "profiles" if remote else absolute(str(job.log_dir / job_status.account.profiles_dir))
+def write(target: Target) -> Path:
+    job_status = gather.read_status(target)
+    shown, folder = job_status.files, target.job.directory / "profiles"
+    if not shown and not target.job.exists():
+        raise BadInput(f"job {target.name} has no directory to report from: it is {job_status.state}.")
+    if shown and shown.account.profiles_dir and not job_status.facts.is_remote:
+        folder = absolute(str(shown.log_dir / shown.account.profiles_dir))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        files.publish(folder / "report.html", page(job, job_status, _samples(job)).encode(errors="replace"))
+        files.publish(folder / "report.html", page(target, job_status, _samples(job_status)).encode(errors="replace"))
     except OSError as error:
         raise Problem(f"cannot write the report into {folder}: {error.strerror}.") from None
     return folder / "report.html"
 
 
-def _samples(job: Job) -> list[Sample]:
+def _samples(job_status: JobStatus) -> list[Sample]:
     samples = []
-    if (attempt := job.attempt()) and attempt.samples.exists():
-        for line in attempt.samples.read_bytes().splitlines():
+    with contextlib.suppress(OSError):
+        for line in job_status.files.attempt.samples.read_bytes().splitlines() if job_status.files else []:
             with contextlib.suppress(ValueError):  # a killed job may have written half a line
                 samples.append(records.from_json(Sample, json.loads(line)))
     return samples
 
 
-def page(job: Job, job_status: status.JobStatus, samples: Sequence[Sample]) -> str:
-    info, account = as_dict(job, job_status), job_status.account
-    began = account.started or job.created()
-    lasted = (info["finished"] or account.updated or time.time()) - began
-    meta = [info["platform"], time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(began)), text.duration(max(0, lasted))]
+def page(target: Target, job_status: JobStatus, samples: Sequence[Sample]) -> str:
+    info, account = as_dict(target, job_status), job_status.account
+    began = account.started or target.created
+    meta = [
+        info["platform"],
+        time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(info["started"] or began)),
+        time_run(job_status),
+    ]
+    meta += [text.count(len(job_status.attempts), "attempt")] if len(job_status.attempts) > 1 else []
     meta += [text.count(len(info["nodes"]), "node")] if info["nodes"] else []
     meta += ["{done} tasks done, {erred} erred".format(**info["tasks"])] if info["tasks"] else []
     code = "" if info["exit_code"] is None else f", exit code {info['exit_code']}"
@@ -98,7 +107,7 @@ def page(job: Job, job_status: status.JobStatus, samples: Sequence[Sample]) -> s
     if account.phase:
         versions = (account.nodes[0].versions if account.nodes else None) or {"curator-cluster": account.version}
         sections["Versions"] = _table(versions, [versions.values()])
-    title = escape(f"Job {info['job_id']}")
+    title = escape(f"Job {target.name}")
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"

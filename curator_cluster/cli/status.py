@@ -1,4 +1,4 @@
-"""`status` and `list`: a job's state as text and as JSON."""
+"""`status`: a job's state as text and as JSON."""
 
 from __future__ import annotations
 
@@ -10,35 +10,42 @@ from collections.abc import Mapping
 
 import click
 
-from curator_cluster import records, text
-from curator_cluster.api.status import REMOTE, Condition, JobStatus, read_status
+from curator_cluster import files, records, text
+from curator_cluster.api import gather
+from curator_cluster.api.facts import Condition, JobStatus
+from curator_cluster.api.target import Target
+from curator_cluster.api.watch import Watcher
 from curator_cluster.control.reports import NodeInfo, NodeSample, NoteKind, Usage
 from curator_cluster.files import Json
 from curator_cluster.jobdir import summary
-from curator_cluster.jobdir.job import Job, jobs_here
 from curator_cluster.jobdir.state import JobState
-from curator_cluster.platforms.base import PlatformState, PlatformStatus
 
 LAST_EVENTS = 5
+MOST_PARTS = 30  # rows of attempts or elements
 WATCH_EVERY = 2  # seconds
 
 
-def as_dict(job: Job, status: JobStatus) -> Json:
-    account, record = status.account, job.record
-    dask, is_live = account.sample.dask, not status.outcome
+def as_dict(target: Target, status: JobStatus) -> Json:
+    account, facts = status.account, status.facts
+    dask, is_live = account.sample.dask, is_up(status)
     tasks = dask and {"done": dask.done, "running": dask.running, "waiting": dask.waiting, "erred": dask.erred}
-    notebook = account.notebook and {**records.to_json(account.notebook), "token": _token(job)}
+    notebook = account.notebook and {**records.to_json(account.notebook), "token": _token(status)}
+    parts = [status, *status.elements.values()]
+    starts = [attempt.account.started for part in parts for attempt in part.facts.attempts if attempt.account.started]
     return {
-        "job_id": account.job_id or record.get("id") or job.directory.name,
-        "job_dir": str(job.directory),
-        "platform": record.get("platform") or account.platform or None,
-        "attempt": account.attempt or None,
-        "state": str(status.state),
-        "reason": status.reason,
-        "exit_code": status.outcome.exit_code if status.outcome and status.state is not Condition.KILLED else None,
-        "started": account.started,
-        "finished": None if is_live else job.marker().get("finished"),
-        "time_left": max(0, account.deadline - time.time()) if is_live and account.deadline else None,
+        "name": target.name,
+        "title": facts.title or None,
+        "job_id": facts.job_id if status.elements else account.job_id or facts.job_id,
+        "job_dir": str(target.job.directory),
+        "platform": platform_of(target, status) or None,
+        "attempt": status.files.name if status.files else None,
+        **_verdict(status),
+        "has_ended": status.has_ended,
+        "started": min(starts, default=None),
+        "finished": status.finished,
+        "time_left": status.time_left,
+        "attempts": [{"name": name, **_verdict(attempt)} for name, attempt in status.attempts.items()],
+        "elements": [{"name": name, **_verdict(element)} for name, element in status.elements.items()],
         "nodes": [_node_as_dict(node, account, is_live) for node in account.nodes or []],
         "workers": dask.workers if dask and is_live else 0,
         "tasks": tasks,
@@ -47,7 +54,37 @@ def as_dict(job: Job, status: JobStatus) -> Json:
         "notebook": notebook if is_live else None,
         "events": [note for _, note in account.notes],
         "event_counts": {str(kind): account.count(kind) for kind in NoteKind},
+        "warnings": list(facts.damage),
     }
+
+
+def _verdict(status: JobStatus) -> Json:
+    code = None if status.state is Condition.KILLED else status.exit_code
+    return {"state": str(status.state), "reason": status.reason, "exit_code": code, "duration": status.duration}
+
+
+def platform_of(target: Target, status: JobStatus) -> str:
+    return status.facts.record.get("platform") or ("slurm" if target.is_on_slurm else status.account.platform)
+
+
+def is_up(status: JobStatus) -> bool:
+    """Whether `status.account` is that of a cluster that is still there, and not of the one before."""
+    parts = [status, *status.elements.values()]
+    shown = [attempt for part in parts for attempt in part.attempts.values() if attempt.files is status.files]
+    return not status.outcome and any(not attempt.outcome for attempt in shown)
+
+
+def in_words(status: JobStatus) -> str:
+    code = _verdict(status)["exit_code"]
+    return (
+        str(status.state)
+        + ("" if code is None else f" (exit code {code})")
+        + (f": {status.reason}" if status.reason else "")
+    )
+
+
+def time_run(status: JobStatus) -> str:
+    return "" if status.duration is None else text.duration(status.duration, in_seconds_below=600)
 
 
 def _readings(node: NodeInfo, account: JobState) -> tuple[Usage | None, NodeSample | None]:
@@ -67,39 +104,72 @@ def _node_as_dict(node: NodeInfo, account: JobState, is_live: bool) -> Json:
     }
 
 
-def _token(job: Job) -> str | None:
-    attempt = job.attempt()
-    return attempt.token.read_text() if attempt and os.access(attempt.token, os.R_OK) else None
+def _token(status: JobStatus) -> str | None:
+    path = status.files.attempt.token if status.files else None
+    return files.read_start(path, 4096) or None if path and os.access(path, os.R_OK) else None
 
 
-def as_text(job: Job, status: JobStatus) -> str:
+def as_text(target: Target, status: JobStatus) -> str:
     account = status.account
-    parts = [_overview(job, status)]
+    parts = [_overview(target, status)]
+    if status.elements:
+        return "\n\n".join([*parts, _parts_table("element", status.elements)])
+    if len(status.attempts) > 1 or (status.attempts and not status.outcome and not is_up(status)):
+        parts.append(_attempts_table(status))
     if status.outcome:
         parts += [status.outcome.detail, summary.nodes(account.nodes) if account.nodes else ""]
-    elif account.nodes:
+    elif account.nodes and is_up(status):
         parts.append(_usage_table(account))
     parts.append(_last_events(account))
-    if status.state is Condition.RUNNING and account.serves:
-        parts.append(summary.how_to_connect(account, str(job.directory), _token(job)))
-    elif status.state is Condition.RUNNING:
-        parts.append("\n".join(summary.how_to_open_dashboard(account)))
+    if status.files and status.state is Condition.RUNNING and is_up(status):
+        directory = str(status.files.job.directory)
+        connecting = summary.how_to_connect(account, directory, _token(status))
+        parts.append(connecting if account.serves else "\n".join(summary.how_to_open_dashboard(account)))
     return "\n\n".join(filter(None, parts))
 
 
-def _overview(job: Job, status: JobStatus) -> str:
-    info, now = as_dict(job, status), time.time()
-    code = "" if info["exit_code"] is None else f" (exit code {info['exit_code']})"
-    reason = f": {status.reason}" if status.reason else ""
-    rows = [("job", f"{info['job_id']} in {job.directory}"), ("state", f"{status.state}{code}{reason}")]
-    if info["started"] and status.state is not Condition.KILLED:
-        left = "" if info["time_left"] is None else f"; {text.duration(info['time_left'])} left"
-        rows.append(("time", text.duration((info["finished"] or now) - info["started"]) + left))
-    if info["tasks"]:
-        progress = f"{text.duration(max(0, now - info['last_progress']))} ago" if info["last_progress"] else "none yet"
+def _overview(target: Target, status: JobStatus) -> str:
+    info, facts = as_dict(target, status), status.facts
+    is_named_by_id = target.name.startswith(facts.job_id)
+    title = target.name if is_named_by_id else f"{target.name} ({info['platform']} job {facts.job_id})"
+    rows = [
+        ("job", f"{title} in {target.job.directory}" if target.job.exists() else title),
+        ("state", in_words(status)),
+    ]
+    tries = len({attempt.restart for attempt in facts.attempts}) if not status.elements else 0
+    ran = time_run(status) + (f" in {tries} attempts" if tries > 1 and status.duration is not None else "")
+    left = "" if status.time_left is None else f"{text.duration(status.time_left)} left"
+    requeued = (
+        f"requeued {text.count(facts.platform.restarts, 'time')}" if facts.platform.restarts >= max(tries, 1) else ""
+    )
+    if times := "; ".join(filter(None, [ran, "" if status.elements else requeued, left])):
+        rows.append(("time", times))
+    if info["tasks"] and not status.elements:
+        last = info["last_progress"]
+        progress = f"{text.duration(max(0, facts.now - last))} ago" if last else "none yet"
         tasks = ", ".join(f"{count} {key}" for key, count in info["tasks"].items())
-        rows.append(("tasks", tasks if status.outcome else f"{tasks}; last progress {progress}"))
+        rows.append(("tasks", f"{tasks}; last progress {progress}" if is_up(status) else tasks))
+    rows += [("warning", problem) for problem in facts.damage[:LAST_EVENTS]]
     return text.table(rows)
+
+
+def _attempts_table(status: JobStatus) -> str:
+    """Steps go by the names that Slurm and our commands take, unless a requeue has used those twice."""
+    attempts = status.facts.attempts
+    if status.facts.platform.restarts or any(one.restart or not one.step for one in attempts):
+        return _parts_table("attempt", status.attempts)
+    steps = {f"{one.element or one.job_id}.{one.step}": status.attempts[one.name] for one in attempts}
+    return _parts_table("step", steps)
+
+
+def _parts_table(kind: str, parts: Mapping[str, JobStatus]) -> str:
+    """Of many, those that have not succeeded come first."""
+    kept = set(
+        sorted(parts, key=lambda name: (parts[name].exit_code == 0, parts[name].state is Condition.QUEUED))[:MOST_PARTS]
+    )
+    rows = [(name, time_run(part), in_words(part)) for name, part in parts.items() if name in kept]
+    rest = f"\nand {len(parts) - len(kept)} more: --json has all" if len(parts) > len(kept) else ""
+    return text.table([(kind, "time", "state"), *rows]) + rest
 
 
 def _last_events(account: JobState) -> str:
@@ -131,37 +201,18 @@ def _usage_table(account: JobState) -> str:
     return text.table(rows)
 
 
-def show(job: Job, *, as_json: bool, watch: bool) -> None:
+def show(target: Target, *, as_json: bool, watch: bool) -> None:
+    watcher = Watcher([target])
     while True:
-        status = read_status(job)
+        (status,) = watcher.look(with_rank_0=True) if watch else gather.read_all([target])
         if as_json:
-            click.echo(json.dumps(as_dict(job, status), indent=None if watch else 2))
+            click.echo(json.dumps(as_dict(target, status), indent=None if watch else 2))
         elif watch:
             if sys.stdout.isatty():
                 click.clear()
-            click.echo(as_text(job, status) + "\n")
+            click.echo(as_text(target, status) + "\n")
         else:
-            click.echo(as_text(job, status))
-        if status.outcome or not watch:
+            click.echo(as_text(target, status))
+        if status.has_ended or not watch:
             return
         time.sleep(WATCH_EVERY)
-
-
-def show_all(environ: Mapping[str, str], *, as_json: bool) -> None:
-    jobs = jobs_here(environ)
-    listed = [as_dict(job, _quick_status(job)) for job in jobs]
-    if as_json:
-        click.echo(json.dumps(listed, indent=2))
-        return
-    rows = [("job", "platform", "started", "state", "reason")]
-    for job, info in zip(jobs, listed, strict=True):
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.created()))
-        rows.append((job.directory.name, info["platform"] or "", started, info["state"], info["reason"][:80]))
-    click.echo(text.table(rows) if jobs else "no jobs here")
-
-
-def _quick_status(job: Job) -> JobStatus:
-    """From the files alone where a platform is slow to ask."""
-    if job.marker() or job.record.get("platform") in REMOTE:
-        return read_status(job, PlatformStatus(PlatformState.UNKNOWN, "`status` asks its platform"))
-    return read_status(job)

@@ -58,8 +58,14 @@ class MarkerFailed:
     trouble: str
 
 
+@dataclass
+class DeadlineChecked:
+    deadline: int | None  # None if the job has no limit any more
+
+
 Event = (
     Tick
+    | DeadlineChecked
     | Hello
     | Sampled
     | Received
@@ -121,4 +127,9 @@ class OthersGone:
     """The other nodes have left, or have had their time."""
 
 
-Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | Forget
+@dataclass
+class CheckDeadline:
+    """Ask the platform for the time limit again. `DeadlineChecked` must follow."""
+
+
+Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | CheckDeadline | Forget

@@ -46,6 +46,9 @@ class Coordinator:
         self.roster, self.health, self.notes = Roster(placement), Health(settings), Notes()
         self.nodes_at_start: list[NodeInfo] | None = None
         self.deadline = settings.deadline or placement.deadline
+        # Slurm's moves when the limit is raised or the job suspended, so it is asked again before we act on it.
+        self._is_deadline_sure = bool(settings.deadline) or placement.platform != "slurm"
+        self._is_checking_deadline = False
 
         self._actions: list[Action] = []
         self._min_nodes = settings.min_nodes if settings.mode == "dask" else None
@@ -63,6 +66,7 @@ class Coordinator:
         self._handlers: dict[type, Callable[[Any], None]] = {
             Tick: self._tick,
             Hello: self._hello,
+            events.DeadlineChecked: self._deadline_checked,
             Sampled: lambda event: self.health.sampled(event.sample, self._now),
             events.Received: self._received,
             events.Disconnected: self._disconnected,
@@ -295,11 +299,18 @@ class Coordinator:
         warn_before = self.settings.warn_before
         if not warn_before or self.verdict:
             return
+        if not self.deadline and self.placement.deadline:  # it has been lifted
+            return
         if not self.deadline:
             cure = "Give --deadline."
             self._note(warning("deadline", f"--warn-before has no effect: the job's time limit is unknown. {cure}"))
             return
         left = self.deadline - self._now
+        if left <= warn_before and not self._is_deadline_sure:
+            if not self._is_checking_deadline:
+                self._actions.append(events.CheckDeadline())
+            self._is_checking_deadline = True
+            return
         if left <= warn_before and not self._warning_is_past:
             self._warning_is_past = True
             self._note(Note(NoteKind.INFO, f"the time limit is {text.duration(max(0, left))} away"))
@@ -313,6 +324,18 @@ class Coordinator:
         if left <= min(self.settings.grace_period + timeouts.TIME_TO_STOP, warn_before / 2):
             reason = "the job reached its time limit."
             self._end(Outcome(State.INTERRUPTED, STOPPED, reason, out_of_time=True, cause=Cause.TIME_LIMIT))
+
+    def _deadline_checked(self, event: events.DeadlineChecked) -> None:
+        self._is_deadline_sure, self._is_checking_deadline = event.deadline == self.deadline, False
+        if event.deadline and not self._is_deadline_sure:
+            self._note(
+                Note(
+                    NoteKind.INFO,
+                    f"the time limit has moved, and is {text.duration(max(0, event.deadline - self._now))} away",
+                )
+            )
+        self.deadline = event.deadline
+        self._check_time_limit()
 
     # The end
 

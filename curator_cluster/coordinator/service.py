@@ -31,6 +31,7 @@ from curator_cluster.jobdir.state import JobState, Phase, Sample
 from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import Placement, hostname, user
+from curator_cluster.plan import controller
 from curator_cluster.settings import Settings
 
 MOST_NOTES = 200  # the last ones are kept, and all are counted
@@ -66,6 +67,9 @@ class CoordinatorService:
             deadline=self.rules.deadline,
             started=time.time(),
             login=placement.login,
+            cluster=placement.cluster,
+            array_size=placement.array_size,
+            outputs=list(placement.outputs),
         )
         tasks.start(self._keep_time())
 
@@ -91,6 +95,8 @@ class CoordinatorService:
                 self.tasks.start(self._mark_early(outcome))
             case events.OthersGone():
                 self.inbox.put(action)
+            case events.CheckDeadline():
+                self.tasks.start(self._check_deadline())
             case Forget():
                 self.forget(action)
 
@@ -119,10 +125,10 @@ class CoordinatorService:
 
     async def close(self) -> Exit:
         self.handle(events.Finished())
-        await self._write_verdict()
+        is_marked = await self._write_verdict()
         verdict, placement = self.rules.verdict, self.placement
         assert verdict
-        if placement.prints_marker:
+        if placement.prints_marker or (self._is_writable and not is_marked):
             marker = marker_of(verdict, placement.job_id, placement.attempt, placement.name)
             self.console.say(summary.MARKER_LINE + json.dumps(marker))
         return Exit(verdict.exit_code, verdict, nodes_left_behind=self.rules.has_nodes_left_behind)
@@ -142,7 +148,7 @@ class CoordinatorService:
     async def announce_running(self) -> None:
         took = text.duration(time.time() - (self.description.started or 0))
         self.console.say(summary.nodes(self.rules.nodes_at_start or []))
-        self.console.say(f"job {self.placement.job_id} is ready after {took}; logs in {self.layout.log_dir}")
+        self.console.say(summary.ready(self.placement.job_id, took, self.layout.log_dir))
         self.report(messages.Running())
         await self.tasks.within(timeouts.FILE, self.save())
 
@@ -234,12 +240,17 @@ class CoordinatorService:
             elif await off_loop(self.writer.is_marked_by_hand):
                 self.handle(events.StopRequested("a done marker made by hand"))
 
+    async def _check_deadline(self) -> None:
+        self.description.deadline = await off_loop(controller.deadline, self.placement.job_id, self.rules.deadline)
+        self.handle(events.DeadlineChecked(self.description.deadline))
+
     async def _mark_early(self, outcome: Outcome) -> None:
         await self.save()  # first, so that whoever sees the marker also sees that the job is still stopping
         if self._is_writable:
             await off_loop(self.writer.mark_early, outcome)
 
-    async def _write_verdict(self) -> None:
+    async def _write_verdict(self) -> bool:
+        """Returns whether the marker could be written."""
         verdict = self.rules.verdict
         assert verdict
 
@@ -262,3 +273,4 @@ class CoordinatorService:
             if self.rules.verdict is not verdict:  # the attempt's own copy must say so too
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(off_loop(self.writer.finish, self.rules.verdict), timeouts.PING)
+        return not trouble

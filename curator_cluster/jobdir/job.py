@@ -1,25 +1,24 @@
-"""The job directory: where each file lies, and how to find a job again. See docs/job-directory.md."""
+"""The job directory: where each file lies. See docs/job-directory.md."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from curator_cluster import files, records, text
-from curator_cluster.errors import BadInput, Outcome
+from curator_cluster import files, records
+from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
 from curator_cluster.jobdir.state import JobRecord, JobState
 from curator_cluster.machine.placement import Placement
-from curator_cluster.settings import Settings, resolve
+from curator_cluster.settings import Settings
 
 FORMAT = 1
 INSIDE = "CURATOR_CLUSTER_JOB"  # set for the command: the attempt directory of the job that it runs in
+SLURM_ENDING = "slurm.json"  # Slurm's last word on the job, kept by whoever first heard it
 STALE_AFTER = 90  # seconds without a new state.json; NFS may show an old one for 60
 
 
@@ -61,14 +60,16 @@ class Attempt:
     def cut_short(self) -> Path:
         return self.directory / "cut_short"
 
+    @property
+    def slurm_ending(self) -> Path:
+        return self.directory / SLURM_ENDING
+
     def exit_note(self, rank: int) -> Path:
         """A node that ends while the job is starting leaves its outcome here. Slurm's epilog leaves it empty."""
         return self.directory / f"exited_{rank}"
 
     def exit_notes(self) -> dict[int, Outcome | None]:
-        names = []
-        with contextlib.suppress(OSError):
-            names = os.listdir(self.directory)
+        names = files.names_in(self.directory)
         ranks = [int(found[1]) for name in names if (found := re.fullmatch(r"exited_(\d+)", name))]
         return {rank: outcome_of(files.read_json(self.exit_note(rank))) for rank in ranks}
 
@@ -136,109 +137,69 @@ def outcome_of(marker: Json) -> Outcome | None:
 
 
 @dataclass(frozen=True)
-class Job:
-    """A job as seen from outside."""
+class JobDirectory:
+    """A job's files, as seen from outside."""
 
     directory: Path
-    pinned: Attempt | None = None
 
     @property
-    def record(self) -> JobRecord:
-        """What `submit` noted: the platform, and how to ask it about this job."""
-        return cast(JobRecord, files.read_json(self.directory / "job.json"))
-
-    def save(self, record: JobRecord) -> None:
-        files.publish_json(self.directory / "job.json", {"format": FORMAT, **self.record, **record})
+    def record(self) -> Path:
+        return self.directory / "job.json"
 
     @property
     def output(self) -> Path:
         return self.directory / "output.log"
 
     @property
+    def stop_request(self) -> Path:
+        """From `stop`, for a submitter that has not sent the job yet."""
+        return self.directory / "stop_requested"
+
+    @property
+    def log_dir_note(self) -> Path:
+        """From rank 0, if LOGDIR is elsewhere and job.json is the submitter's."""
+        return self.directory / "log_dir.json"
+
+    @property
     def log_dir(self) -> Path:
-        if self.pinned:
-            return self.pinned.directory.parent.parent
-        if (self.directory / "attempts").is_dir():
+        names = files.names_in(self.directory)
+        if "attempts" in names:
             return self.directory
-        return self.directory / str(self.record.get("log_dir", "logs"))
+        notes = [files.read_json(path) for path in (self.log_dir_note, self.record) if path.name in names]
+        named = [note["log_dir"] for note in notes if isinstance(note.get("log_dir"), str)]
+        return self.directory / (named[0] if named else "logs")
 
-    def attempt(self) -> Attempt | None:
-        """The newest one."""
-        if self.pinned:
-            return self.pinned
+    def read_record(self) -> JobRecord:
+        """What `submit` noted: the platform, and how to ask it about this job. Raises `files.Damaged`."""
+        return cast(JobRecord, records.valid_keys(JobRecord, files.load_json(self.record)))
+
+    def write_record(self, record: JobRecord, *, exclusive: bool = False) -> None:
+        """Always the whole of it: nothing is read back and merged, so a failed read can erase nothing."""
+        files.publish_json(self.record, {"format": FORMAT, **record}, exclusive=exclusive)
+
+    def note_log_dir(self, log_dir: Path) -> None:
+        """Leave the way to LOGDIR, or remove one that an earlier job left."""
+        is_usual = log_dir in (self.directory / "logs", self.directory)
+        way = os.path.relpath(log_dir, self.directory)
+        try:
+            is_submitters = "submitted" in self.read_record()
+        except files.Damaged:
+            is_submitters = True
+        files.remove(self.log_dir_note)
+        if is_usual:
+            if not is_submitters and files.is_listed(self.record):
+                files.remove(self.record)
+            return
+        self.directory.mkdir(parents=True, exist_ok=True)
+        if is_submitters:
+            files.publish_json(self.log_dir_note, {"log_dir": way})
+        else:
+            self.write_record({"log_dir": way})
+
+    def attempts(self) -> list[Attempt]:
         folder = self.log_dir / "attempts"
-        attempts = [Attempt(path) for path in folder.iterdir()] if files.is_listed(folder) else []
-        started = {a: self._started(a) for a in attempts}
-        return max(filter(started.__getitem__, attempts), key=started.__getitem__, default=None)
-
-    def state(self) -> JobState:
-        attempt = self.attempt()
-        return attempt.read_state() if attempt else JobState()
-
-    def marker(self) -> Json:
-        attempt = self.attempt()
-        own = files.read_json(attempt.marker) if attempt and files.is_listed(attempt.marker) else {}
-        return own or self.record.get("marker") or {}  # the latter from a platform that shares no files
-
-    def ids(self) -> set[str]:
-        state, record = self.state(), self.record
-        known = [state.job_id, state.attempt, *state.aliases, record.get("id")]
-        return {str(name) for name in (*known, record.get("name")) if name}
-
-    def created(self) -> float:
-        return float(self.record.get("submitted") or self.state().started or 0)
+        return [Attempt(folder / name) for name in files.names_in(folder)] if files.is_listed(folder) else []
 
     def exists(self) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(self.record) or (self.log_dir / "attempts").is_dir()
-        return False
-
-    @staticmethod
-    def _started(attempt: Attempt) -> float:
-        if not files.is_listed(attempt.state):
-            return float(files.read_json(attempt.marker).get("finished", 0))
-        return float(files.read_json(attempt.state).get("started", 0))
-
-
-def jobs_here(environ: Mapping[str, str]) -> list[Job]:
-    """Newest first."""
-    bases = dict.fromkeys(map(absolute, (resolve({}, environ).base_job_dir, "curator-jobs", "nemo-curator-jobs")))
-    found = [Job(path) for base in bases if base.is_dir() for path in base.iterdir()]
-    return sorted(filter(Job.exists, found), key=Job.created, reverse=True)
-
-
-def find(name: str | None, environ: Mapping[str, str]) -> Job:
-    if not name and environ.get(INSIDE):
-        return Job(Path(environ.get("JOB_DIR", "")), Attempt(Path(environ[INSIDE])))
-    if name and (job := _at(absolute(name))):
-        return job
-    if not name and (given := resolve({}, environ).job_dir) and (job := _at(absolute(given))):
-        return job
-    jobs = jobs_here(environ)
-    if name:
-        matches = [j for j in jobs if j.directory.name == name] or [j for j in jobs if name in j.ids()]
-    else:
-        matches = jobs[:1]
-    if len(matches) == 1:
-        return matches[0]
-    listed = text.some(job.directory.name for job in matches or jobs)
-    if matches:
-        raise BadInput(f"{name!r} fits several jobs: name one of {listed}.")
-    if jobs:
-        raise BadInput(f"there is no job {name!r}: give a job directory, a scheduler file or one of {listed}.")
-    raise BadInput(
-        f"there is no job {f'{name!r} ' if name else ''}here: give a job directory or a scheduler file, "
-        "or set BASE_JOB_DIR to where the jobs are."
-    )
-
-
-def _at(path: Path) -> Job | None:
-    """The job that a directory or a scheduler file belongs to."""
-    if path.is_dir():
-        folders = [path.parent, path] if path.name == "logs" else [path]
-    else:
-        named = files.read_json(path).get("job_dir")
-        # The file may be gone with its job, and the path in it may be a container's.
-        beside = [path.parent.parent, path.parent] if path.suffix == ".json" else []
-        folders = [Path(named), *beside] if named else beside
-    return next((job for job in map(Job, folders) if job.exists()), None)
+        names = files.names_in(self.directory)
+        return self.record.name in names or "attempts" in names or "attempts" in files.names_in(self.log_dir)

@@ -70,6 +70,9 @@ class JobState:
     login: str | None = None
     user: str = ""
     note_counts: dict[str, int] | None = None  # of all notes, by kind
+    cluster: str = ""  # these three are Slurm's, which forgets a job soon after its end
+    array_size: int = 0
+    outputs: list[str] = field(default_factory=list)
     updated: float | None = field(default=None, metadata=OMIT_NONE)
 
     def count(self, kind: NoteKind) -> int:
@@ -91,8 +94,19 @@ class SkyResult(TypedDict):
     billing: bool
 
 
-class JobRecord(TypedDict, total=False):
-    """job.json. It is saved a few keys at a time, and those that this release does not know are kept."""
+class Process(TypedDict, total=False):
+    pid: int
+    pid_age: float  # seconds from the machine's boot to its start, because an id may be used again
+    host: str
+
+
+class Predecessor(TypedDict):
+    name: str
+    directory: str
+
+
+class JobRecord(Process, total=False):
+    """job.json. The process at its top is one that outlives the submitter."""
 
     format: int
     submitted: float
@@ -100,13 +114,14 @@ class JobRecord(TypedDict, total=False):
     platform: str
     id: str | None
     log_dir: str
-    marker: Json  # from a platform that shares no files
-    # A process that outlives the submitter:
-    pid: int
-    pid_age: float
-    host: str
+    submitter: Process | None  # while it is still sending the job, or waiting to
+    after: list[Predecessor]
+    is_deferred: bool  # the submitter is a process of ours, which waits for those jobs
+    marker: Json  # of a job that was refused, or ran where no files are shared
     # Slurm:
     cluster: str | None
+    script: str
+    sent: float
     # SSH:
     hosts: list[SshHost]
     python: str
@@ -116,9 +131,9 @@ class JobRecord(TypedDict, total=False):
     endpoint: str | None
     native: bool
     resource: str
-    log_since: str | None
-    log_seen: dict[str, str]
-    log_trouble: str
     # SkyPilot:
     offset: int
+    # The first release had its pollers write these here. Now each has a file of its own.
+    log_since: str | None
+    log_seen: dict[str, str]
     sky: SkyResult | None

@@ -19,7 +19,7 @@ from curator_cluster.control.messages import StatusRequest
 from curator_cluster.control.service_messages import SchedulerUp
 from curator_cluster.errors import BadInput, Outcome
 from curator_cluster.files import Json
-from curator_cluster.jobdir.job import FORMAT, Attempt, Job, Layout, marker_of, outcome_of
+from curator_cluster.jobdir.job import FORMAT, Attempt, JobDirectory, Layout, marker_of, outcome_of
 from curator_cluster.jobdir.state import JobState
 from curator_cluster.machine.placement import Placement
 
@@ -60,7 +60,7 @@ class AttemptWriter:
     def _begin(self) -> None:
         layout = self.layout
         markers = (layout.attempt.marker, layout.done_marker)
-        for path in (*markers, layout.attempt.state, layout.attempt.samples):
+        for path in (*markers, layout.attempt.state, layout.attempt.samples, layout.attempt.slurm_ending):
             files.remove(path)  # each earlier attempt has its own copy of its marker
         for path in (layout.done_marker, layout.scheduler_file):
             if path.is_dir():
@@ -72,11 +72,12 @@ class AttemptWriter:
                 self._reserved(marker).write_bytes(b" " * MARKER_ROOM)
         except OSError as error:
             raise BadInput(f"cannot write to {marker.parent} ({error.strerror}): free space, or move it.") from None
-        with contextlib.suppress(OSError):  # the job needs neither, and a container may lack them
+        with contextlib.suppress(OSError):  # the job needs none of these, and a container may lack JOB_DIR
+            JobDirectory(layout.job_dir).note_log_dir(layout.log_dir)
+        with contextlib.suppress(OSError):
             layout.profiles_dir.mkdir(parents=True, exist_ok=True)
-            if layout.log_dir not in (layout.job_dir / "logs", layout.job_dir):
-                layout.job_dir.mkdir(parents=True, exist_ok=True)
-                Job(layout.job_dir).save({"log_dir": os.path.relpath(layout.log_dir, layout.job_dir)})
+        with contextlib.suppress(OSError):
+            os.utime(layout.job_dir)  # `list` looks first at the directories that changed last
 
     def share_key(self, key: bytes, is_needed: bool) -> None:
         """For the other nodes and for `connect`; but never where the file system ignores 0600."""
@@ -219,7 +220,7 @@ class AttemptWriter:
             return False
         name = Path(str(content.get("attempt"))).name
         with contextlib.suppress(OSError):
-            for log_dir in (self.layout.log_dir, Job(Path(str(content.get("job_dir")))).log_dir):
+            for log_dir in (self.layout.log_dir, JobDirectory(Path(str(content.get("job_dir")))).log_dir):
                 attempt = Attempt(log_dir / "attempts" / name)
                 if os.access(attempt.key, os.R_OK) and (control := attempt.read_state().control):
                     return bool(channel.ask(control, attempt.key, StatusRequest(), PROBE_TIMEOUT))

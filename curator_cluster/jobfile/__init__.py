@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from curator_cluster.jobfile import document, sections, task, worker_pools
+from curator_cluster.jobfile import changes, document, sections, task, worker_pools
+from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import JobFile
 
-__all__ = ["JobFile", "parse", "read"]
+__all__ = ["JobFile", "from_mapping", "parse", "read"]
 
 
-def read(path: Path, environ: Mapping[str, str], overrides: Mapping[str, str] | None = None) -> JobFile:
-    """`environ` fills variables that the file leaves empty; `overrides` beat the file's."""
-    return parse(document.read_text(path), path, environ, overrides or {})
+def read(
+    path: Path, environ: Mapping[str, str], overrides: Mapping[str, str] | None = None, sets: Sequence[str] = ()
+) -> JobFile:
+    """`environ` fills variables that the file leaves empty, and `overrides` beat the file's. `sets` are KEY=VALUE."""
+    root = document.load(document.read_text(path), str(path))
+    for entry in sets:
+        root = changes.apply(root, entry)
+    return _of(root, path, environ, overrides or {})
 
 
 def parse(content: str, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
-    root = document.load(content, str(path))
+    return _of(document.load(content, str(path)), path, environ, overrides)
+
+
+def from_mapping(content: Mapping[str, Any], environ: Mapping[str, str]) -> JobFile:
+    """It is read like a file called `job` in the current directory."""
+    return _of(changes.from_python(content, "job"), Path("job"), environ, {})
+
+
+def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
     form = worker_pools if worker_pools.fits(root) else task
     keys = root.section((*form.KEYS, "activate", "cluster", *sections.PLATFORM_KEYS))
     job = form.read(path, {key: item for key, item in keys.items() if key in form.KEYS}, environ, overrides)

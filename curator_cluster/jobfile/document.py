@@ -30,17 +30,22 @@ YAML_TAG = "tag:yaml.org,2002:"
 @dataclass(frozen=True)
 class Item:
     file: str
-    line: int
+    line: int  # 0 if it comes from no file
     path: str  # such as resources.cpus
     value: str | list[Item] | dict[str, Item] | None
     tag: str = "str"
 
     def error(self, message: str) -> BadInput:
-        return BadInput(f"{self.where}{message}")
+        key = "" if self.line or self.path in message else f"{self.path}: "
+        return BadInput(f"{self.where}{key}{message}")
+
+    def twice(self, first: Item) -> BadInput:
+        where = f"on line {first.line}" if first.line else f"as {first.path}"
+        return self.error(f"{self.path} is given twice, first {where}: keep one.")
 
     @property
     def where(self) -> str:
-        return f"{self.file}, line {self.line}: "
+        return f"{self.file}, line {self.line}: " if self.line else f"{self.file}: "
 
     def text(self) -> str:
         if isinstance(self.value, dict | list):
@@ -60,18 +65,19 @@ class Item:
 
     def mapping(self) -> dict[str, Item]:
         if self.value is not None and not isinstance(self.value, dict):
-            raise self.error(f"{self.path or 'the file'} must hold `key: value` lines, with a space after each colon.")
+            wanted = "hold `key: value` lines, with a space after each colon" if self.line else "be a mapping"
+            raise self.error(f"{self.path or 'the file'} must {wanted}.")
         return self.value or {}
 
     def section(self, known: Collection[str]) -> dict[str, Item]:
         """A mapping with fixed keys, in any letter case and with - or _. Empty values are left out."""
-        spellings = {_bare(key): key for key in known}
+        spellings = {bare(key): key for key in known}
         found: dict[str, Item] = {}
         for key, item in self.mapping().items():
-            if _bare(key) not in spellings:
+            if bare(key) not in spellings:
                 raise item.error(f"unknown key {item.path}: {suggestion(key, known)}")
-            if (name := spellings[_bare(key)]) in found:
-                raise item.error(f"{item.path} is given twice, first on line {found[name].line}: keep one.")
+            if (name := spellings[bare(key)]) in found:
+                raise item.twice(found[name])
             found[name] = item
         return {name: item for name, item in found.items() if item.value not in (None, "")}
 
@@ -87,7 +93,7 @@ class Item:
         return self.value
 
 
-def _bare(key: str) -> str:
+def bare(key: str) -> str:
     return key.strip().lower().replace("-", "").replace("_", "")
 
 
@@ -125,7 +131,11 @@ def load(content: str, file: str) -> Item:
         raise BadInput(f"{file} is empty: a job file needs at least `run: COMMAND`.")
     if len(documents) > 1:
         raise BadInput(f"{file}, line {documents[1].start_mark.line + 1}: a second document. A file holds one job.")
-    return _Walk(file).item(documents[0], "", documents[0].start_mark.line + 1, 0)
+    return from_node(documents[0], file, "")
+
+
+def from_node(node: yaml.Node, file: str, path: str) -> Item:
+    return _Walk(file).item(node, path, node.start_mark.line + 1, 0)
 
 
 def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
@@ -190,6 +200,6 @@ class _Walk:
             if name.startswith("\u00a0"):
                 raise item.error("indented with non-breaking spaces, as pasted from a page: retype them.")
             if name in own:
-                raise item.error(f"{item.path} is given twice, first on line {own[name].line}: keep one.")
+                raise item.twice(own[name])
             own[name] = item
         return {**merged, **own}

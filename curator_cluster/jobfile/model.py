@@ -68,6 +68,7 @@ class JobFile:
     given: Section = field(default_factory=dict)  # every key that a platform has to honour, or report
     task: Json = field(default_factory=dict)  # the file less our sections, for SkyPilot
     vertex_spec: Json | None = None  # the same, where the file is Vertex AI's
+    after: tuple[str, ...] = ()  # from `submit`: the platform's ids of the jobs that must succeed first
 
     @property
     def slug(self) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from curator_cluster.errors import BadInput
-from curator_cluster.jobfile.document import Item
+from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import JobFile, Mount, Section
 from curator_cluster.settings import values
 
@@ -34,7 +34,7 @@ MACHINE_KEYS = (
 
 
 def fits(root: Item) -> bool:
-    return any(re.sub("[_-]", "", key).lower() == "workerpoolspecs" for key in root.mapping())
+    return any(bare(key) == "workerpoolspecs" for key in root.mapping())
 
 
 def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:

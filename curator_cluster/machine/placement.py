@@ -24,7 +24,7 @@ def user() -> str:
 
 
 def new_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class Placement:
     step: str = ""  # the Slurm step that we run in
     directory: str = ""  # the default job directory's name, if that is not the job id
     aliases: tuple[str, ...] = ()  # other ids that people know the job by
+    cluster: str = ""  # Slurm's name for the cluster, within which the id is unique
+    array_size: int = 0
+    outputs: tuple[str, ...] = ()  # the files that the batch script writes to
 
     leader: tuple[str, int] | None = None  # rank 0's host and port; None: see the shared job directory
     address: str | None = None  # how the other nodes know this one

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 
 from curator_cluster.control import timeouts
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine.placement import Placement
+from curator_cluster.plan import environment
 
 
 def cut_short(placement: Placement, layout: Layout) -> None:
@@ -22,4 +24,5 @@ def cut_short(placement: Placement, layout: Layout) -> None:
         layout.attempt.cut_short.touch()
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         update = ["scontrol", "update", f"StepId={placement.job_id}.{placement.step}", "TimeLimit=1"]
-        subprocess.run(update, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeouts.SCONTROL)
+        environ = environment.for_slurm_commands(os.environ)
+        subprocess.run(update, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeouts.SCONTROL)

@@ -12,13 +12,26 @@ from pathlib import Path
 from curator_cluster.jobdir.job import INSIDE, Layout
 from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import Plan
-from curator_cluster.settings import ACTIVATED, PREFIX, PYTHON, SECRET_ENV, SETTINGS, Settings, shell_text, values
+from curator_cluster.settings import (
+    ACTIVATED,
+    BATCH_OUTPUTS,
+    PREFIX,
+    PYTHON,
+    SECRET_ENV,
+    SETTINGS,
+    Settings,
+    shell_text,
+    values,
+)
 
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
 STEP = "CURATOR_CLUSTER_STEP"
 DASHBOARD_LINK = "DASK_DISTRIBUTED__DASHBOARD__LINK"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
-OUTER_JOB_NAMES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC")
+OUTER_JOB_NAMES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC", BATCH_OUTPUTS)
+# Slurm's commands read these as if they were flags: filters, another cluster, another format.
+SLURM_FLAG_PREFIXES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_")
+SLURM_FLAG_NAMES = ("SLURM_CLUSTERS", "SLURM_BITSTR_LEN", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML")
 
 # Each of these libraries would otherwise start a thread for every CPU of the machine, in every process.
 THREAD_POOLS = (
@@ -77,6 +90,12 @@ def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
         return kept
     of_platform = {name for name in kept if name.startswith(OUTER_JOB_PREFIXES)} | set(OUTER_JOB_NAMES)
     return _without(kept, (of_platform | _variables_of(SETTINGS)) - {"SLURM_CONF", "BASE_JOB_DIR"})
+
+
+def for_slurm_commands(environ: Mapping[str, str]) -> dict[str, str]:
+    """For whatever asks Slurm about a job or ends one: `environ` less all that would change the question."""
+    flags = {name for name in environ if name.startswith(SLURM_FLAG_PREFIXES)} | set(SLURM_FLAG_NAMES)
+    return {**_without(environ, flags), "SLURM_TIME_FORMAT": "%s"}
 
 
 def for_nested_run(environ: Mapping[str, str]) -> dict[str, str]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-import subprocess
 from collections.abc import Mapping
 
-from curator_cluster.control import timeouts
 from curator_cluster.machine.placement import Holding, Placement
+from curator_cluster.plan import controller
 from curator_cluster.platforms import hostlist
 
 
@@ -35,26 +34,14 @@ def _repeated(counts: str) -> list[int]:
 
 def ask_controller(placement: Placement, environ: Mapping[str, str]) -> Placement:
     """Add what only the controller knows. In a container there is no scontrol, and nothing is added."""
-    try:
-        answer = subprocess.run(
-            ["scontrol", "--oneliner", "--details", "show", "job", placement.job_id],
-            env={**environ, "SLURM_TIME_FORMAT": "%s"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeouts.SCONTROL,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return placement
-    return with_answer(placement, answer.stdout)
+    return with_answer(placement, controller.show_job(placement.job_id, environ))
 
 
 def with_answer(placement: Placement, answer: str) -> Placement:
-    """The id of an array, or of a heterogeneous job, also lists its other parts."""
-    job = next((line for line in answer.splitlines() if line.startswith(f"JobId={placement.job_id} ")), "")
-    if end := re.search(r" EndTime=(\d+) ", job):
-        placement = dataclasses.replace(placement, deadline=int(end[1]))
+    job = controller.line_on(placement.job_id, answer)
+    placement = dataclasses.replace(placement, deadline=controller.end_time(job) or placement.deadline)
+    if named := re.search(r" StdErr=(/.*) StdIn=.* StdOut=(/.*?)(?: [A-Z]\w*=|\s*$)", job):
+        placement = dataclasses.replace(placement, outputs=placement.outputs or tuple(dict.fromkeys(named.group(2, 1))))
     for nodes, megabytes, resources in re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", job):
         with contextlib.suppress(ValueError):
             if placement.name in hostlist.expand(nodes):

@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import re
+import os
 import shlex
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
 import yaml
 
-from curator_cluster import files, text
-from curator_cluster.errors import BadInput, Outcome, Problem
+from curator_cluster import text
+from curator_cluster.errors import BadInput, Outcome, Problem, State
 from curator_cluster.files import Json
 from curator_cluster.jobdir import summary
-from curator_cluster.jobdir.job import Job, marker_of, outcome_of
+from curator_cluster.jobdir.job import JobDirectory, Layout, outcome_of
+from curator_cluster.jobdir.state import JobRecord, Process
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import hostname
 from curator_cluster.records import StringEnum
+
+STOPPED_EARLY = Outcome(State.INTERRUPTED, 143, "the job was stopped before it started.")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the rest of the program may know of a platform. Nothing outside it goes by its name."""
+
+    slowest_poll: float  # seconds between two questions, once a job has run for a while
+    is_remote: bool = False  # its nodes do not write to the job directory, and its rank 0 is not ours to dial
+    is_cloud: bool = False  # only its output comes back, and it reports a lack of capacity
+    has_queue: bool = False  # Slurm's, which is asked about many jobs at once and lets one wait for another
 
 
 @dataclass(frozen=True)
@@ -37,18 +50,35 @@ class Request:
     detach: Callable[[], None] | None = None  # where a job would end with the submitter: let it go on
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sending:
-    wait: bool  # the submitter stays until the job ends
-    has_fallback: bool  # another platform is next, so stay until it is clear that this one took the job
-    refusals: list[str]  # each place that had no capacity, and why
+    """One submission. While it lasts, it is the one writer of job.json."""
+
+    job: JobDirectory
+    wait: bool = False  # the submitter stays until the job ends
+    has_fallback: bool = False  # another platform is next, so stay until it is clear that this one took the job
+    refusals: list[str] = field(default_factory=list)  # each place that had no capacity, and why
+    record: JobRecord = field(default_factory=JobRecord)
+
+    def note(self, keys: JobRecord) -> None:
+        self.record.update(keys)
+        self.job.write_record(self.record)
+
+    def check_not_stopped(self) -> None:
+        """Call it before each new place is tried."""
+        if self.job.stop_request.name in os.listdir(self.job.directory):
+            raise Problem.of(STOPPED_EARLY)
 
 
 class PlatformState(StringEnum):
     QUEUED = "queued"
     RUNNING = "running"
+    SUSPENDED = "suspended"
+    ENDING = "ending"  # it is stopping the job's processes
     ENDED = "ended"
-    UNKNOWN = "unknown"
+    FORGOTTEN = "forgotten"  # it answers, and does not know the job
+    UNKNOWN = "unknown"  # it does not answer
+    ABSENT = "absent"  # there is none to ask from here
 
 
 @dataclass(frozen=True)
@@ -58,6 +88,14 @@ class PlatformStatus:
     state: PlatformState
     reason: str = ""
     outcome: Outcome | None = None  # for a job that ended with no marker
+    # The rest is Slurm's alone.
+    script: Outcome | None = None  # how the batch script ended
+    exit_code: int | None = None  # of a failure that was no signal
+    unmet: str = ""  # the dependency for which it ended the job
+    restarts: int = 0
+    may_requeue: bool = False
+    time_left: float | None = None
+    ended: float | None = None
 
 
 class NoCapacity(Problem):
@@ -65,13 +103,17 @@ class NoCapacity(Problem):
 
 
 class Platform(Protocol):
-    def request(self, spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+    """Slurm has no `poll` or `cancel`: it is asked about many jobs at once, in `slurm/queue.py`."""
+
+    TRAITS: Traits
+
+    def request(self, spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
         """Decide what to send. This changes nothing, here or there."""
 
-    def poll(self, job: Job) -> PlatformStatus:
+    def poll(self, job: JobDirectory, record: JobRecord) -> PlatformStatus:
         """Ask about the job, and bring its output into the job directory."""
 
-    def cancel(self, job: Job) -> None: ...
+    def cancel(self, job: JobDirectory, record: JobRecord) -> None: ...
 
 
 def call(words: Sequence[str], timeout: float, **options: Any) -> subprocess.CompletedProcess[str]:
@@ -86,21 +128,29 @@ def call(words: Sequence[str], timeout: float, **options: Any) -> subprocess.Com
         raise Problem(f"`{words[0]}` gave no answer in {text.duration(timeout)}.") from None
 
 
-def detach(words: Sequence[str], job: Job, environ: Mapping[str, str], cwd: Path | None = None) -> None:
-    """Start a process that outlives us, writing to the job's output, and note which one it is."""
+def detach(
+    words: Sequence[str], job: JobDirectory, environ: Mapping[str, str], stdin: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
+    """Start a process that outlives us, writing to the job's output."""
     with job.output.open("ab") as output:
-        child = subprocess.Popen(
-            words, env=environ, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-    job.save({"pid": child.pid, "pid_age": _birth(psutil.Process(child.pid)), "host": hostname()})
+        child = subprocess.Popen(words, env=environ, stdin=stdin, stdout=output, stderr=output, start_new_session=True)
+    threading.Thread(target=child.wait, daemon=True).start()  # or a notebook would collect zombies
+    return child
 
 
-def detached(job: Job) -> psutil.Process | None:
-    """That process, if it still runs. Its id alone might be a stranger's by now."""
-    record = job.record
-    with contextlib.suppress(psutil.Error, KeyError):
-        process = psutil.Process(record["pid"])
-        if abs(_birth(process) - record["pid_age"]) < 1 and process.status() != psutil.STATUS_ZOMBIE:
+def identify(pid: int) -> JobRecord:
+    """The keys by which `running` knows a process again."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return {"pid": pid, "pid_age": _birth(psutil.Process(pid)), "host": hostname()}
+    return {"host": hostname()}
+
+
+def running(noted: Process) -> psutil.Process | None:
+    """That process, if it still runs here. Its id alone might be a stranger's by now."""
+    with contextlib.suppress(psutil.Error, KeyError, ValueError):
+        process = psutil.Process(noted["pid"])
+        is_same = noted["host"] == hostname() and abs(_birth(process) - noted["pid_age"]) < 1
+        if is_same and process.status() != psutil.STATUS_ZOMBIE:
             return process
     return None
 
@@ -109,21 +159,14 @@ def _birth(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()  # setting the clock moves both
 
 
-def marker_in(output: str) -> Outcome | None:
-    """The verdict that rank 0 printed, where its files are out of reach."""
-    for line in reversed(re.findall(re.escape(text.PREFIX + summary.MARKER_LINE) + r"(\{.*\})", output)):
-        with contextlib.suppress(ValueError, TypeError):
-            return outcome_of(json.loads(line))
-    return None
+def printed_verdict(job: JobDirectory, start: int = 0) -> Outcome | None:
+    """The one in the job's output, where rank 0's files are out of reach."""
+    return next(filter(None, map(outcome_of, summary.markers_in(job.output, start))), None)
 
 
-def keep_outcome(job: Job, outcome: Outcome) -> PlatformStatus:
-    """Give a job that ran elsewhere its marker here."""
-    job.log_dir.mkdir(exist_ok=True)
-    job_id = str(job.record.get("id"))
-    files.publish_json(job.log_dir / "done.txt", marker := marker_of(outcome, job_id, job_id, "submit"))
-    job.save({"marker": marker})
-    return PlatformStatus(PlatformState.ENDED, outcome=outcome)
+def way_to_logs(layout: Layout) -> JobRecord:
+    is_usual = layout.log_dir in (layout.job_dir / "logs", layout.job_dir)
+    return {} if is_usual else {"log_dir": os.path.relpath(layout.log_dir, layout.job_dir)}
 
 
 def as_yaml(content: Json) -> str:
@@ -146,7 +189,7 @@ def needs_run(spec: JobFile) -> None:
         raise item.error("this pool differs from the first, but here all nodes are alike: make them the same.")
 
 
-def places(job: Job, workdir: Path | None) -> dict[str, str]:
+def places(job: JobDirectory, workdir: Path | None) -> dict[str, str]:
     """For nodes that see the submitter's files."""
     return {"CURATOR_CLUSTER_JOB_DIR": str(job.directory), "CURATOR_CLUSTER_WORKDIR": str(workdir or Path.cwd())}
 
@@ -155,9 +198,9 @@ def exports(variables: Mapping[str, str]) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
 
 
-def ticks(wanted: Callable[[], bool] = lambda: True, longest: float = 10) -> Iterator[None]:
+def ticks(wanted: Callable[[], bool] = lambda: True, longest: float = 10, first: float = 0.2) -> Iterator[None]:
     """Paces the polling of a platform while `wanted`: quickly at first, then sparingly."""
-    pause = 0.2
+    pause = first
     while wanted():
         yield
         if wanted():

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from curator_cluster.errors import BadInput
 from curator_cluster.machine.placement import Placement, hostname, new_id
 from curator_cluster.platforms import allocation, hostlist
-from curator_cluster.settings import Settings, values
+from curator_cluster.settings import BATCH_OUTPUTS, Settings, values
 
 Environ = Mapping[str, str]
 
@@ -72,6 +72,9 @@ def slurm(environ: Environ) -> Placement | None:
         attempt=f"{given['JOB_ID']}.{given.get('RESTART_COUNT') or 0}",
         name=environ.get("SLURMD_NODENAME") or hostname(),
         aliases=(array,) if given.get("ARRAY_TASK_ID") else (),
+        cluster=given.get("CLUSTER_NAME", ""),
+        array_size=_number(given, "ARRAY_TASK_COUNT") if given.get("ARRAY_TASK_ID") else 0,
+        outputs=tuple(environ.get(BATCH_OUTPUTS, "").splitlines()),
         neighbour=given.get("LAUNCH_NODE_IPADDR"),
         login=given.get("SUBMIT_HOST"),
         deadline=_number(given, "JOB_END_TIME") or None,

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shlex
 import sys
 from collections.abc import Mapping
 
-from curator_cluster import files
+import psutil
+
+from curator_cluster import files, settings
 from curator_cluster.errors import BadInput
-from curator_cluster.jobdir.job import Job
+from curator_cluster.jobdir.job import JobDirectory, Layout
+from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
-from curator_cluster.machine.placement import hostname
+from curator_cluster.machine.placement import Placement, hostname
 from curator_cluster.platforms import base, detect, launcher, shipping
-from curator_cluster.platforms.base import PlatformState, PlatformStatus, Request, Sending
+from curator_cluster.platforms.base import PlatformState, PlatformStatus, Request, Sending, Traits
+
+TRAITS = Traits(slowest_poll=2)
 
 
-def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
     if (spec.num_nodes or 1) > 1:
         raise BadInput(
@@ -41,26 +47,26 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     def trial() -> str:
         return launcher.try_python(spec, "python3" if spec.activate else sys.executable, {**environ, **variables})
 
-    def send(_: Sending) -> None:
-        job.save({"id": name})
+    def send(sending: Sending) -> None:
+        layout = Layout.of(settings.resolve({}, {**environ, **variables}), Placement("local", name, name))
         if spec.activate:
             files.publish(package, shipping.package())
-        base.detach(words, job, {**environ, **spec.secret_variables(), **variables})
+        child = base.detach(words, job, {**environ, **spec.secret_variables(), **variables})
+        sending.note({"id": name, **base.identify(child.pid), **base.way_to_logs(layout)})
 
     script = "\n".join([*base.exports(variables), f"exec {shlex.join(words)}", ""])
     return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []), trial)
 
 
-def poll(job: Job) -> PlatformStatus:
-    if job.record.get("host") != hostname():
-        return PlatformStatus(PlatformState.UNKNOWN)
-    return (
-        PlatformStatus(PlatformState.RUNNING)
-        if base.detached(job)
-        else PlatformStatus(PlatformState.ENDED, "its process is gone")
-    )
+def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
+    if record.get("host") != hostname():
+        return PlatformStatus(PlatformState.ABSENT)
+    if base.running(record):
+        return PlatformStatus(PlatformState.RUNNING)
+    return PlatformStatus(PlatformState.ENDED, "its process is gone")
 
 
-def cancel(job: Job) -> None:
-    if process := base.detached(job):
-        process.terminate()
+def cancel(job: JobDirectory, record: JobRecord) -> None:
+    if process := base.running(record):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()

@@ -13,7 +13,7 @@ from importlib import resources
 from pathlib import Path
 
 from curator_cluster.errors import BadInput
-from curator_cluster.jobdir.job import Job
+from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobfile import JobFile
 
 # What `run` imports on a node, by module: the package that brings it.
@@ -49,7 +49,7 @@ def package() -> bytes:
 
 
 @contextlib.contextmanager
-def packed(spec: JobFile, job: Job, *, with_package: bool) -> Iterator[Path]:
+def packed(spec: JobFile, job: JobDirectory, *, with_package: bool) -> Iterator[Path]:
     """A tar file: the workdir as `work` and the local mounts by number, less what `NOT_SHIPPED` names."""
 
     def add(archive: tarfile.TarFile, name: str, source: Path) -> None:

@@ -18,23 +18,30 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from secrets import token_hex
+from typing import cast
+
+import psutil
 
 from curator_cluster import files, text
 from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed
 from curator_cluster.files import Json
-from curator_cluster.jobdir.job import Job
+from curator_cluster.jobdir.job import JobDirectory
+from curator_cluster.jobdir.state import JobRecord, SkyResult
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import accelerators, base, launcher, shipping
-from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending
+from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending, Traits
 from curator_cluster.settings import ACTIVATE, values
 
+TRAITS = Traits(slowest_poll=2, is_remote=True, is_cloud=True)  # a question reads only files here
+RESULT = "sky.json"  # from the keeper, once it is done
 REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
 STARTED = "curator-cluster: the nodes are up"
 SETUP_FAILED = "curator-cluster: setup exited with code"
 NO_ROOM = re.compile(r"ResourcesUnavailableError|Failed to provision all possible|No launchable resource found")
 CANCELLED = 103
+CHUNK = 2**20  # bytes of the output that are read at once
 # Printed in two parts, so that SkyPilot's echo of the script is not taken for the event.
 SETUP = """\
 printf '%s%s\\n' {started}
@@ -55,7 +62,7 @@ exec {python} -m curator_cluster run
 """
 
 
-def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
     named_python = spec.option("skypilot", "python", values.clean)
     python = " ".join([*map(shlex.quote, launcher.wrapper(spec)), shipping.quoted(named_python or "python3")])
@@ -102,16 +109,17 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         files.publish(job.directory / shipping.PACKAGE, shipping.package())
         files.publish(job.directory / "task.yaml", base.as_yaml(task).encode(), mode=0o600)
         offset = job.output.stat().st_size if job.output.exists() else 0
-        job.save({"id": cluster, "offset": offset, "sky": None})
-        base.detach([sys.executable, "-m", __name__, str(job.directory)], job, environ)
+        keeper = base.detach([sys.executable, "-m", __name__, str(job.directory), cluster, str(offset)], job, environ)
+        sending.note({"id": cluster, "offset": offset, **base.identify(keeper.pid)})
         if not (sending.wait or sending.has_fallback):
             return
-        text.say(f"SkyPilot is looking for machines; its output is in {job.output}")
-        for _ in base.ticks(lambda: bool(base.detached(job)) and STARTED not in _output(job), 1):
+        text.log.info(f"SkyPilot is looking for machines; its output is in {job.output}")
+        for _ in base.ticks(lambda: bool(base.running(sending.record)) and not _has_started(job, offset), 1):
             pass
-        if (why := _no_room(job)) and (result := job.record["sky"]) and not result["billing"]:
+        result = _result(job, sending.record)
+        if result and not result["billing"] and (why := _no_room(job, offset, result)):
             sending.refusals.append(f"skypilot: {why}")
-            text.say(sending.refusals[-1])
+            text.log.info(sending.refusals[-1])
             raise NoCapacity(why)
 
     shown = {**task, "secrets": {**secrets, **spec.with_secrets_hidden().secrets}} if spec.secrets else task
@@ -137,55 +145,74 @@ def _from_vertex(spec: JobFile) -> Json:
     return {"name": spec.slug, "resources": resources, "file_mounts": mounts}
 
 
-def _output(job: Job) -> str:
-    with job.output.open("rb") as file:
-        file.seek(job.record["offset"])
-        return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", file.read().decode(errors="replace"))
+def _last_output(job: JobDirectory, offset: int) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", files.read_end(job.output, CHUNK, offset))
 
 
-def _no_room(job: Job) -> str | None:
+def _has_started(job: JobDirectory, offset: int) -> bool:
+    words, seen = STARTED.encode(), b""
+    with contextlib.suppress(FileNotFoundError), job.output.open("rb") as file:
+        file.seek(offset)
+        while words not in seen and (chunk := file.read(CHUNK)):
+            seen = seen[-len(words) :] + chunk
+    return words in seen
+
+
+def _result(job: JobDirectory, record: JobRecord) -> SkyResult | None:
+    found = files.read_json(job.directory / RESULT)
+    return cast(SkyResult, found) if found.keys() >= SkyResult.__required_keys__ else record.get("sky")
+
+
+def _no_room(job: JobDirectory, offset: int, result: SkyResult) -> str | None:
     """Only a launch that failed before anything ran on a node counts, whatever the command may print."""
-    output, result = _output(job), job.record.get("sky")
-    if not result or result["status"] != 1 or result["stopped"] or STARTED in output or base.marker_in(output):
+    if result["status"] != 1 or result["stopped"] or _has_started(job, offset) or base.printed_verdict(job, offset):
         return None
-    return next((line.strip() for line in reversed(output.splitlines()) if NO_ROOM.search(line)), None)
+    lines = reversed(_last_output(job, offset).splitlines())
+    return next((line.strip() for line in lines if NO_ROOM.search(line)), None)
 
 
-def poll(job: Job) -> PlatformStatus:
-    record = job.record
-    if record.get("host") != hostname() and not record.get("sky"):
+def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
+    offset = record.get("offset", 0)
+    if base.running(record):
+        if _has_started(job, offset):
+            return PlatformStatus(PlatformState.RUNNING)
+        return PlatformStatus(PlatformState.QUEUED, "SkyPilot is provisioning")
+    # The first release's keeper leaves its result in job.json, perhaps since that was read.
+    result = _result(job, job.read_record())
+    if not result and record.get("host") != hostname():
         return PlatformStatus(PlatformState.UNKNOWN, f"it was submitted from {record.get('host')}")
-    if base.detached(job):
-        return (
-            PlatformStatus(PlatformState.RUNNING)
-            if STARTED in _output(job)
-            else PlatformStatus(PlatformState.QUEUED, "SkyPilot is provisioning")
-        )
-    result, output = job.record.get("sky"), _output(job)
     if not result:
         return PlatformStatus(
             PlatformState.UNKNOWN, f"its keeper was killed, and cluster {record['id']} may be billing: run `stop`"
         )
-    outcome = base.marker_in(output)
+    outcome, output = base.printed_verdict(job, offset), _last_output(job, offset)
     if not outcome or (outcome.exit_code == 0) != (result["status"] == 0):
-        tail = "\n".join(output.splitlines()[-8:])
+        tail = "\n".join(line[:300] for line in output.splitlines()[-8:])
         if code := re.search(re.escape(SETUP_FAILED) + r" (\d+)", output):
             outcome = Outcome(State.FAILED, int(code[1]), f"setup exited with code {code[1]}.")
         elif result["stopped"] or result["status"] == CANCELLED:
             outcome = Outcome(State.INTERRUPTED, 143, "the job was cancelled.")
         else:
-            outcome = cluster_failed(_no_room(job) or f"`sky launch` exited with code {result['status']}.", tail)
+            why = _no_room(job, offset, result) or f"`sky launch` exited with code {result['status']}."
+            outcome = cluster_failed(why, tail)
     if result["billing"]:
         warning = f"cluster {record['id']} could not be taken down and may be billing: run `sky down {record['id']}`"
         outcome = Outcome(State.FAILED, outcome.exit_code or 125, outcome.adding(f", but {warning}").reason)
-    return base.keep_outcome(job, outcome)
+    return PlatformStatus(PlatformState.ENDED, outcome=outcome)
 
 
-def cancel(job: Job) -> None:
-    if keeper := base.detached(job):
-        keeper.terminate()
-    else:
-        job.save({"sky": {"status": CANCELLED, "stopped": True, "billing": not _take_down(str(job.record["id"]))}})
+def cancel(job: JobDirectory, record: JobRecord) -> None:
+    if keeper := base.running(record):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            keeper.terminate()
+    elif not _result(job, record):
+        _finish(job, str(record["id"]), CANCELLED, stopped=True)
+
+
+def _finish(job: JobDirectory, cluster: str, status: int, *, stopped: bool) -> None:
+    files.remove(job.directory / "task.yaml")  # it holds the secrets
+    result: SkyResult = {"status": status, "stopped": stopped, "billing": not _take_down(cluster)}
+    files.publish_json(job.directory / RESULT, dict(result))
 
 
 def _take_down(cluster: str) -> bool:
@@ -196,12 +223,12 @@ def _take_down(cluster: str) -> bool:
             listed = base.call(["sky", "status", "--output", "json"], 300)
             if f'"{cluster}"' not in listed.stdout and not (listed.returncode and done.returncode):
                 return True
-            text.say(f"`sky down {cluster}` left the cluster up: {(done.stderr or done.stdout).strip()}")
+            text.log.warning(f"`sky down {cluster}` left the cluster up: {(done.stderr or done.stdout).strip()}")
     return False
 
 
-def keep(job: Job) -> None:
-    cluster, task = str(job.record["id"]), job.directory / "task.yaml"
+def keep(job: JobDirectory, cluster: str, offset: int) -> None:
+    task = job.directory / "task.yaml"
     stopped = False
 
     def stop(*_: object) -> None:
@@ -217,15 +244,15 @@ def keep(job: Job) -> None:
             pass
         if launch.poll() is None:
             with contextlib.suppress(Problem, subprocess.TimeoutExpired):
-                if STARTED in _output(job):  # let the command have its grace period
+                if _has_started(job, offset):  # let the command have its grace period
                     base.call(["sky", "cancel", "--yes", "--all", cluster], 120)
                     launch.wait(60)
             launch.kill()
         status = launch.wait()
     finally:
-        files.remove(task)  # it holds the secrets
-        job.save({"sky": {"status": status, "stopped": stopped, "billing": not _take_down(cluster)}})
+        _finish(job, cluster, status, stopped=stopped)
 
 
 if __name__ == "__main__":
-    keep(Job(Path(sys.argv[1])))
+    text.show_log()
+    keep(JobDirectory(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]))

@@ -20,8 +20,9 @@ SECRET_ENV = PREFIX + "SECRET_ENV"  # like `env`, for a job file's `secrets`
 PYTHON = PREFIX + "PYTHON"  # the user has named the nodes' Python, so it is the command's too
 ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's `activate`, and its exit code
 HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
+BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
 OTHER_VARIABLES = (
-    *("ACTIVATE", "ACTIVATED", "ADDED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
+    *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STEP", "VERTEX_ENDPOINT"),
 )
 LONGEST_VALUE = 100_000

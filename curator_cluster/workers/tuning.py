@@ -53,7 +53,9 @@ def shorten_closed_connections() -> None:
 
     def record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         made = make(*args, **kwargs)
-        if made.exc_info and isinstance(made.exc_info[1], CommClosedError):
+        error = made.exc_info[1] if made.exc_info else None
+        is_late_heartbeat = isinstance(error, RuntimeError) and error.args == ("ConnectionPool is closed",)
+        if isinstance(error, CommClosedError) or is_late_heartbeat:
             made.msg, made.args, made.exc_info = f"{made.getMessage()} (the connection is closed)", (), None
         return made
 

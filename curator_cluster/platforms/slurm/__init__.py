@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 
 from curator_cluster import files, settings
-from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed
-from curator_cluster.jobdir.job import Job, Layout
+from curator_cluster.errors import BadInput
+from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import base, launcher, shipping
-from curator_cluster.platforms.base import PlatformState, PlatformStatus, Request, Sending
-from curator_cluster.platforms.slurm import batch_script, options
+from curator_cluster.platforms.base import Request, Sending, Traits
+from curator_cluster.platforms.slurm import batch_script, options, sbatch
 from curator_cluster.settings import values
 
+TRAITS = Traits(slowest_poll=30, has_queue=True)  # the whole site shares one controller
 HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
-WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
-STOPPED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
-ENDED = (*STOPPED, "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL")
 
 
-def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
     runtime = batch_script.Runtime.of(spec)
     variables = {**spec.variables(), **runtime.variables(spec), **base.places(job, spec.workdir)}
@@ -48,18 +45,13 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
         python = os.path.expanduser(runtime.interpreter)
         return f"{opinion}; {launcher.try_python(spec, python, {**environ, **variables})}"
 
-    def send(_: Sending) -> None:
+    def send(sending: Sending) -> None:
         path = job.directory / "job.sbatch"
         files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
         if runtime.brings_package:
             files.publish(job.directory / shipping.PACKAGE, shipping.package())
-        done = base.call(["sbatch", "--parsable", *flags, str(path)], 120, env=for_sbatch)
-        found = re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
-        if done.returncode or not found:
-            raise BadInput(f"Slurm refused the job, whose script is {path}.", done.stderr or done.stdout)
-        sys.stderr.write(done.stderr)
-        elsewhere = "clusters" in asked or {"SBATCH_CLUSTERS", "SLURM_CLUSTERS"} & for_sbatch.keys()
-        job.save({"id": found[1], "cluster": found[2] if elsewhere else None})
+        sending.note({"cluster": options.clusters(spec, environ), **base.way_to_logs(layout)})
+        sbatch.send(path, flags, for_sbatch, sending)
 
     return Request(script, send, _warnings(spec, runtime.container, asked), trial)
 
@@ -87,43 +79,3 @@ def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str
     if re.fullmatch(r"\d+:\d+", asked.get("time") or ""):
         warnings.append(f"Slurm reads the time {asked['time']} as minutes and seconds. For hours, add :00.")
     return warnings
-
-
-def poll(job: Job) -> PlatformStatus:
-    return ask(str(job.record["id"]), job.record.get("cluster"))
-
-
-def ask(job_id: str, cluster: str | None = None) -> PlatformStatus:
-    """squeue needs no accounting database, and knows a job until a few minutes after its end."""
-    words = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%r"]
-    try:
-        done = base.call(words + ([f"--clusters={cluster}"] if cluster else []), 30)
-    except Problem as trouble:
-        return PlatformStatus(PlatformState.UNKNOWN, str(trouble))
-    found = re.search(r"^([A-Z_]+)\|(.*)$", done.stdout, re.MULTILINE)
-    if not found:
-        forgotten = not done.returncode or "Invalid job id" in done.stderr
-        return (
-            PlatformStatus(PlatformState.ENDED, "Slurm no longer lists it")
-            if forgotten
-            else PlatformStatus(PlatformState.UNKNOWN, done.stderr.strip())
-        )
-    state, reason = found.groups()
-    if state not in ENDED:
-        why = state if reason == "None" else f"{state} ({reason})"
-        return (
-            PlatformStatus(PlatformState.QUEUED, why)
-            if state in WAITING
-            else PlatformStatus(PlatformState.RUNNING, state)
-        )
-    said = f"Slurm ended the job as {state} before it wrote a marker."
-    return PlatformStatus(
-        PlatformState.ENDED, state, Outcome(State.INTERRUPTED, 143, said) if state in STOPPED else cluster_failed(said)
-    )
-
-
-def cancel(job: Job) -> None:
-    cluster, job_id = job.record.get("cluster"), job.record.get("id") or job.directory.name
-    done = base.call(["scancel", *([f"--clusters={cluster}"] if cluster else []), job_id], 60)
-    if done.returncode:
-        raise Problem("Slurm refused to cancel the job.", done.stderr)

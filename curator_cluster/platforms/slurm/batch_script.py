@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from curator_cluster.errors import BadInput
-from curator_cluster.jobdir.job import Job, Layout, absolute
+from curator_cluster.jobdir.job import JobDirectory, Layout, absolute
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.slurm.options import Options, flag
@@ -71,7 +71,7 @@ def shell_functions(*names: str) -> str:
 
 
 def render(
-    spec: JobFile, job: Job, layout: Layout, runtime: Runtime, options: Options, variables: Mapping[str, str]
+    spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtime, options: Options, variables: Mapping[str, str]
 ) -> str:
     contained = runtime.container != "none"
     program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
@@ -100,7 +100,7 @@ def render(
     return "\n".join(lines)
 
 
-def _container(spec: JobFile, job: Job, layout: Layout, runtime: Runtime) -> list[str]:
+def _container(spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtime) -> list[str]:
     workdir = str(spec.workdir or Path.cwd())
     listed = spec.sections.get("slurm", {}).get("mounts")
     typed = [mount for item in (listed.items() if listed else ()) for mount in item.parse(values.names)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from curator_cluster import settings
 from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
-from curator_cluster.jobdir.job import Job
+from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobfile import JobFile, task
 from curator_cluster.jobfile.sections import SBATCH_KEYS
 from curator_cluster.settings import values
@@ -44,7 +44,7 @@ RIVALS = {
 }
 
 
-def of(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Options:
+def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
     section = spec.sections.get("slurm", {})
     options: Options = {
         "job-name": " ".join(spec.name.split()),
@@ -80,6 +80,10 @@ def of(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Options:
         options["no-kill"] = None
     if {"ntasks", "ntasks-per-gpu", "ntasks-per-core", "ntasks-per-socket"} & extra.keys():
         del options["ntasks-per-node"]  # they size the allocation; the step still has one task on each node
+    if spec.after:
+        extra["dependency"] = ",".join(filter(None, [f"afterok:{':'.join(spec.after)}", extra.get("dependency")]))
+    if extra.get("dependency"):
+        options["kill-on-invalid-dep"] = "yes"  # by default, Slurm keeps such a job queued for ever
     if export := extra.get("export") or environ.get("SBATCH_EXPORT"):
         extra["export"] = _exported(spec, export, environ)
     options = {name: value for name, value in {**options, **extra}.items() if value != "false"}
@@ -87,6 +91,13 @@ def of(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Options:
         if value and re.search(r"[\x00-\x1f\x7f-\x9f]", value):
             raise BadInput(f"{spec.path}: sbatch's --{name} cannot hold a line break or a control character.")
     return options
+
+
+def clusters(spec: JobFile, environ: Mapping[str, str]) -> str | None:
+    """Where sbatch will send the job, unless that is this machine's own cluster."""
+    extra = _extra_options(spec)
+    named = (extra.get("clusters"), extra.get("cluster"), environ.get("SLURM_CLUSTERS"), environ.get("SBATCH_CLUSTERS"))
+    return next(filter(None, named), None)
 
 
 def _extra_options(spec: JobFile) -> Options:

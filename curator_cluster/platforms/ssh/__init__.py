@@ -7,25 +7,25 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from curator_cluster import settings, text
-from curator_cluster.errors import Outcome, State
-from curator_cluster.jobdir.job import Job, absolute
+from curator_cluster.jobdir.job import JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, launcher
-from curator_cluster.platforms.base import Request, Sending
+from curator_cluster.platforms.base import Request, Sending, Traits
 from curator_cluster.platforms.ssh import connection, fleet, hosts, launch, links
 from curator_cluster.platforms.ssh.fleet import cancel, poll
 from curator_cluster.platforms.ssh.hosts import Host
 from curator_cluster.settings import values
 
-__all__ = ["cancel", "poll", "request"]
+__all__ = ["TRAITS", "cancel", "poll", "request"]
 
+TRAITS = Traits(slowest_poll=2, is_remote=True)  # a question also fetches the logs
 DIRECTORY = "~/.curator-cluster"
 FIXED_PATHS = ("job_dir", "base_job_dir", "log_dir", "scheduler_log", "done_marker")  # so that they can be fetched
 PORTS = range(20000, 32768)  # above SkyPilot's Ray and below the kernel's own picks
 
 
-def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
     listed = hosts.of(spec)
     used = listed[: spec.num_nodes]
@@ -45,7 +45,6 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     if len(used) < len(listed):
         warnings.append(f"num_nodes is {len(used)}, so the other {len(listed) - len(used)} hosts are unused.")
     record: JobRecord = {
-        "id": job.directory.name,
         "hosts": [{"name": host.host, "ssh": _ssh_command(spec, host)} for host in used],
         "python": spec.option("ssh", "python", values.clean) or "python3",
         "directory": f"{spec.option('ssh', 'directory', values.clean) or DIRECTORY}/{job.directory.name}",
@@ -56,20 +55,20 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     variables = {**spec.variables(without=FIXED_PATHS), **launcher.variables(spec, python)}
 
     def send(sending: Sending) -> None:
-        job.save(record)
+        sending.note(record)
         job.log_dir.mkdir(exist_ok=True)
         try:
-            launch.launch(fleet.of(job), spec, used, counts, shapes, variables, port)
+            launch.launch(fleet.of(job, record), spec, used, counts, shapes, variables, port)
+            sending.note({"id": job.directory.name})  # only now, or a poll would find no process and end the job
             if not sending.wait:
-                fleet.detach(job)
-        except BaseException as error:
+                fleet.detach(job, record)
+        except BaseException:
             fleet.hang_up(job)
-            if isinstance(error, KeyboardInterrupt):  # there is no job yet to detach from
-                base.keep_outcome(job, Outcome(State.INTERRUPTED, 130, "the launch was interrupted."))
+            sending.record["id"] = None
             raise
 
     shown = "\n".join([_describe(spec, used, counts, shapes, record), "\n".join(base.exports(variables)), ""])
-    return Request(shown, send, warnings, detach=lambda: fleet.detach(job))
+    return Request(shown, send, warnings, detach=lambda: fleet.detach(job, record))
 
 
 def _ssh_command(spec: JobFile, host: Host) -> list[str]:

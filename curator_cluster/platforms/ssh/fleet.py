@@ -6,6 +6,8 @@ import atexit
 import base64
 import contextlib
 import os
+import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,9 +15,10 @@ from pathlib import Path
 from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Problem, cluster_failed
 from curator_cluster.files import Json
-from curator_cluster.jobdir.job import Job, absolute, outcome_of
-from curator_cluster.machine import resources
-from curator_cluster.platforms import base, shipping
+from curator_cluster.jobdir import attempts
+from curator_cluster.jobdir.job import JobDirectory, absolute
+from curator_cluster.jobdir.state import JobRecord
+from curator_cluster.platforms import shipping
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
 from curator_cluster.platforms.ssh import connection
 
@@ -23,12 +26,11 @@ from curator_cluster.platforms.ssh import connection
 class Fleet:
     """Open connections to a job's hosts, by rank."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.record = job, job.record
+    def __init__(self, job: JobDirectory, record: JobRecord) -> None:
+        self.job, self.record = job, record
         self.names: list[str] = [host["name"] for host in self.record["hosts"]]
         self.connections: dict[int, connection.Connection] = {}
         self.errors: dict[int, str] = {}
-        resources.raise_open_files()
         package = shipping.package()
 
         def connect(rank: int) -> None:
@@ -60,33 +62,43 @@ class Fleet:
             raise BadInput(f"{len(self.errors)} of {len(self.names)} hosts cannot run the job: {bad}.", listed)
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         for opened in self.connections.values():
             opened.close()
 
 
 _fleets: dict[Path, Fleet] = {}  # kept between polls: one connection to each host serves the whole command
+_turns: dict[Path, threading.Lock] = defaultdict(threading.Lock)  # a connection takes one question at a time
 
 
-def of(job: Job) -> Fleet:
+def of(job: JobDirectory, record: JobRecord) -> Fleet:
     if job.directory not in _fleets:
-        _fleets[job.directory] = Fleet(job)
+        _fleets[job.directory] = Fleet(job, record)
     return _fleets[job.directory]
 
 
-def hang_up(job: Job) -> None:
+def hang_up(job: JobDirectory) -> None:
     """A job that is still attached ends."""
     if fleet := _fleets.pop(job.directory, None):
         fleet.close()
 
 
-def detach(job: Job) -> None:
+def detach(job: JobDirectory, record: JobRecord) -> None:
     """From here on the job outlives our connections."""
-    fleet = of(job)
+    fleet = of(job, record)
     fleet.each(lambda rank: fleet.ask(rank, "detach"))
+    hang_up(job)
 
 
-def poll(job: Job) -> PlatformStatus:
-    fleet = of(job)
+def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
+    with _turns[job.directory]:
+        status = _fetch(job, of(job, record))
+        if status.state is not PlatformState.RUNNING:
+            hang_up(job)
+        return status
+
+
+def _fetch(job: JobDirectory, fleet: Fleet) -> PlatformStatus:
     running: set[int] = set()
 
     def local(name: str) -> Path:
@@ -124,27 +136,27 @@ def poll(job: Job) -> PlatformStatus:
         for path, data in stand_ins.items():
             if 0 in fleet.errors or not path.exists():
                 files.publish(path, data)
-    outcome = outcome_of(job.marker())
+    found = [attempts.read(job, attempt) for attempt in job.attempts()]
+    outcome = next((attempt.marker.outcome for attempt in found if attempt and attempt.marker), None)
     if running and outcome and 0 not in running:  # those that never heard the verdict
         fleet.each(lambda rank: rank in running and fleet.ask(rank, "stop", force=True))
     if running:
         return PlatformStatus(PlatformState.RUNNING)
     if not outcome and 0 in fleet.errors:
-        hang_up(job)
         return PlatformStatus(PlatformState.UNKNOWN, f"{fleet.names[0]} cannot be reached: {fleet.errors[0]}")
     for key in job.log_dir.glob("attempts/*/key.pem"):
         files.remove(key)
-    if outcome:
-        job.save({"marker": job.marker()})
-        return PlatformStatus(PlatformState.ENDED, outcome=outcome)
-    return base.keep_outcome(job, cluster_failed(f"the job's processes on {fleet.names[0]} are gone, with no marker."))
+    gone = cluster_failed(f"the job's processes on {fleet.names[0]} are gone, with no marker.")
+    return PlatformStatus(PlatformState.ENDED, outcome=outcome or gone)
 
 
-def cancel(job: Job) -> None:
-    fleet = of(job)
-    with contextlib.suppress(Problem, KeyError):
-        if fleet.ask(0, "stop", force=False).get("orderly"):
-            return
-    fleet.each(lambda rank: fleet.ask(rank, "stop", force=True))
-    if len(fleet.errors) == len(fleet.names):
-        raise Problem(f"no host can be reached: {fleet.errors[0]}")
+def cancel(job: JobDirectory, record: JobRecord) -> None:
+    with _turns[job.directory]:
+        fleet = of(job, record)
+        with contextlib.suppress(Problem, KeyError):
+            if fleet.ask(0, "stop", force=False).get("orderly"):
+                return
+        fleet.each(lambda rank: fleet.ask(rank, "stop", force=True))
+        if len(fleet.errors) == len(fleet.names):
+            hang_up(job)
+            raise Problem(f"no host can be reached: {fleet.errors[0]}")

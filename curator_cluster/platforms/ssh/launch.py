@@ -58,7 +58,7 @@ def launch(
         number_ranks(spec, [count or 0 for count in counts])
 
     with shipping.packed(spec, fleet.job, with_package=False) as archive:
-        text.say(f"copying {text.size(archive.stat().st_size)} to {text.count(len(used), 'host')}")
+        text.log.info(f"copying {text.size(archive.stat().st_size)} to {text.count(len(used), 'host')}")
 
         def supply(rank: int) -> None:
             with archive.open("rb") as file:
@@ -69,7 +69,7 @@ def launch(
     fleet.each(lambda rank: fleet.ask(rank, "prepare", 600, targets=targets, links=own_links(rank)))
     fleet.demand()
 
-    secret, job_id = credentials.new_secret(), str(fleet.record["id"])
+    secret, job_id = credentials.new_secret(), fleet.job.directory.name
 
     def start(rank: int) -> None:
         place = {"platform": "ssh", "job_id": job_id, "attempt": job_id, "rank": rank, "size": len(used)}

@@ -12,17 +12,20 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from curator_cluster import text
+from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed
 from curator_cluster.files import Json
-from curator_cluster.jobdir.job import Job
+from curator_cluster.jobdir.job import JobDirectory
+from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, shipping
-from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending
+from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending, Traits
 from curator_cluster.platforms.vertex import custom_job
 from curator_cluster.platforms.vertex.api import Api, Refused, Unanswered
 from curator_cluster.settings import values
 
+TRAITS = Traits(slowest_poll=10, is_remote=True, is_cloud=True)
+LOG_CURSOR = "vertex_log.json"  # how far the logs have been fetched
 DEFAULT_REGION = "us-central1"
 LABEL = "curator-cluster-id"
 QUEUE_TIMEOUT = 900  # seconds, where there is another place to try
@@ -39,7 +42,7 @@ NO_ROOM = re.compile(
 _api = functools.cache(Api)
 
 
-def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
+def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     section, name = spec.sections.get("vertex", {}), job.directory.name
     native = custom_job.is_native(spec)
     staging = None if native else spec.option("vertex", "staging", _bucket)
@@ -65,22 +68,25 @@ def request(spec: JobFile, job: Job, environ: Mapping[str, str]) -> Request:
     def send(sending: Sending) -> None:
         api = _api(spec.option("vertex", "project", values.clean), endpoint)
         checked = api.job_spec(job_spec)
-        job.save({"project": api.project, "endpoint": endpoint, "native": native})
+        sending.note({"project": api.project, "endpoint": endpoint, "native": native})
         if archive:
             with shipping.packed(spec, job, with_package=True) as path:
                 api.upload(path, archive)
         for region in regions:
+            sending.check_not_stopped()
             last = region == regions[-1] and not sending.has_fallback
             try:
                 created = _create(api, region, spec.name, checked, {**labels, LABEL: name[-63:].lower()})
-                job.save({"id": created.split("/")[-1], "resource": created, "log_since": None})
-                text.say(f"Vertex AI accepted the job in {region}")
+                files.remove(job.directory / LOG_CURSOR)
+                sending.note({"id": created.split("/")[-1], "resource": created})
+                text.log.info(f"Vertex AI accepted the job in {region}")
                 if sending.wait or not last or queue_timeout:
                     _await_start(api, created, queue_timeout or (None if last else QUEUE_TIMEOUT))
                 return
             except NoCapacity as refusal:
+                sending.note({"id": None})
                 sending.refusals.append(f"vertex {region}: {refusal}")
-                text.say(sending.refusals[-1])
+                text.log.info(sending.refusals[-1])
         raise NoCapacity("no region of Vertex AI has room")
 
     shown = custom_job.build(spec.with_secrets_hidden(), name, archive) if spec.secrets else job_spec
@@ -139,7 +145,8 @@ def _await_start(api: Api, name: str, timeout: float | None) -> None:
         if state in FINAL or (state not in WAITING and not cancelled):
             return
         if state != shown:
-            text.say(f"the job is {(shown := state)} on Vertex AI")
+            shown = state
+            text.log.info(f"the job is {state} on Vertex AI")
         if timeout and not cancelled and heard - began > timeout:
             cancelled = heard
             with contextlib.suppress(Problem):  # it may have just ended, which the next look shows
@@ -147,8 +154,7 @@ def _await_start(api: Api, name: str, timeout: float | None) -> None:
     raise Problem(f"cannot tell whether {name} will run, so no other place was tried: check it with `status`.")
 
 
-def poll(job: Job) -> PlatformStatus:
-    record = job.record
+def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
     api = _api(record["project"], record["endpoint"])
     try:
         state, error, _ = api.get(record["resource"])
@@ -156,21 +162,18 @@ def poll(job: Job) -> PlatformStatus:
         return PlatformStatus(PlatformState.UNKNOWN, str(trouble))
     if state in WAITING:
         return PlatformStatus(PlatformState.QUEUED, state)
-    readable = _fetch_logs(api, job)
+    readable = _fetch_logs(api, job, record)
     if state not in FINAL:
         return PlatformStatus(PlatformState.RUNNING, state)
 
-    def printed() -> Outcome | None:
-        return base.marker_in(job.output.read_text(errors="replace"))
-
     if readable and not record["native"] and job.output.stat().st_size and state != "CANCELLED":
         deadline = time.monotonic() + LOG_DELAY
-        for _ in base.ticks(lambda: not printed() and time.monotonic() < deadline):
-            _fetch_logs(api, job)
-    outcome = printed()
+        for _ in base.ticks(lambda: not base.printed_verdict(job) and time.monotonic() < deadline):
+            _fetch_logs(api, job, record)
+    outcome = base.printed_verdict(job)
     if not outcome or (outcome.exit_code == 0) != (state == "SUCCEEDED"):
         outcome = _outcome(state, error)
-    return base.keep_outcome(job, outcome)
+    return PlatformStatus(PlatformState.ENDED, outcome=outcome)
 
 
 def _outcome(state: str, error: str) -> Outcome:
@@ -183,18 +186,19 @@ def _outcome(state: str, error: str) -> Outcome:
     return dataclasses.replace(cluster_failed(said), exit_code=int(code[1])) if code else cluster_failed(said)
 
 
-def _fetch_logs(api: Api, job: Job) -> bool:
+def _fetch_logs(api: Api, job: JobDirectory, record: JobRecord) -> bool:
     """Append new entries to the job's output. Entries arrive late and out of order, so windows overlap."""
     with job.output.open("a") as output:
         fcntl.flock(output, fcntl.LOCK_EX)  # `logs -f` and `submit --wait` may both be here
-        record = job.record
-        seen: dict[str, str] = record.get("log_seen", {})
+        path = job.directory / LOG_CURSOR
+        cursor = files.read_json(path) or {"since": record.get("log_since"), "seen": record.get("log_seen", {})}
+        seen: dict[str, str] = cursor.get("seen", {})
         try:
-            entries = api.log_entries(record["resource"], record.get("log_since") or _stamp(record["submitted"] - 600))
+            entries = api.log_entries(record["resource"], cursor.get("since") or _stamp(record["submitted"] - 600))
         except Problem as trouble:
-            if record.get("log_trouble") != str(trouble):
-                job.save({"log_trouble": str(trouble)})
-                text.say(f"warning: {trouble}")
+            if cursor.get("trouble") != str(trouble):
+                files.publish_json(path, {**cursor, "trouble": str(trouble)})
+                text.log.warning(trouble)
             return False
         for entry in entries:
             if entry["insertId"] not in seen:
@@ -206,7 +210,8 @@ def _fetch_logs(api: Api, job: Job) -> bool:
             newest = datetime.datetime.fromisoformat(entries[-1]["timestamp"][:19] + "+00:00").timestamp()
             # After a full batch there is more to come, and an overlap might never get past it.
             since = _stamp(newest - (LOG_DELAY if len(entries) < 10_000 else 0))
-            job.save({"log_since": since, "log_seen": {key: at for key, at in seen.items() if at[:19] >= since[:19]}})
+            recent = {key: at for key, at in seen.items() if at[:19] >= since[:19]}
+            files.publish_json(path, {"since": since, "seen": recent})
     return True
 
 
@@ -214,6 +219,5 @@ def _stamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
-def cancel(job: Job) -> None:
-    record = job.record
+def cancel(job: JobDirectory, record: JobRecord) -> None:
     _api(record["project"], record["endpoint"]).cancel(record["resource"])

@@ -1,0 +1,150 @@
+"""The Python API: `submit`, `open_job` and the `Job` that they give. See docs/python.md."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from curator_cluster import jobfile, text
+from curator_cluster.api import client, gather, logs, stop, watch
+from curator_cluster.api import submit as submitting
+from curator_cluster.api.facts import JobStatus, Scope
+from curator_cluster.api.search import Search
+from curator_cluster.api.target import Target
+from curator_cluster.errors import BadInput, Problem
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+__all__ = ["Job", "JobStatus", "Problem", "open_job", "submit"]
+
+Name = str | int | os.PathLike[str]
+
+
+class Job:
+    """A job, queued, live or ended. Get one from `submit` or `open_job`.
+
+    It holds no connection, and the job goes on without it. Any thread may use it.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    @property
+    def name(self) -> str:
+        """What `curator-cluster list` calls it. `open_job` and every command take it."""
+        return self._target.name
+
+    @property
+    def id(self) -> str:
+        """Its platform's id, such as Slurm's job id. Until it has one, its name."""
+        return self._target.find_id()
+
+    @property
+    def directory(self) -> Path:
+        """Its job directory."""
+        return self._target.job.directory
+
+    def status(self) -> JobStatus:
+        """How it stands now: an object with `state`, `exit_code` and `reason`.
+
+        Each call asks the platform, so use `wait` rather than a loop over this.
+        """
+        return gather.read_status(self._target)
+
+    def wait(self, timeout: float | None = None, *, follow: bool = False) -> JobStatus:
+        """Wait until it has ended for good, through any requeue, and return its status.
+
+        A failed job raises nothing: look at `exit_code`. After `timeout` seconds this raises
+        `curator_cluster.errors.StillRunning`, which is a `TimeoutError`, and the job goes on.
+        With `follow`, the job's output is printed meanwhile.
+        """
+        if not follow:
+            return watch.wait([self._target], timeout)[0]
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        reader = logs.Reader(
+            lambda data: print(decoder.decode(data), end="", file=sys.stdout, flush=True), headings=False
+        )
+        return logs.follow(self._target, reader, lambda log: log.role == "output", timeout)
+
+    def logs(self, *, role: str | None = None, node: str | int | None = None, lines: int | None = None) -> str:
+        """Its logs so far, as `curator-cluster logs` prints them. A single log comes with no heading.
+
+        `role` is output, scheduler, worker, rank, setup or jupyter, and `node` a name or a number.
+        `lines` keeps only the end of each log; without it, all is read into memory.
+        """
+        if lines is not None and lines < 0:
+            raise BadInput(f"lines={lines} is not valid: use 0 or more.")
+        status, content = self.status(), io.BytesIO()
+        chosen = list(filter(logs.choice(status, role, node), logs.of(self._target, status)))
+        logs.Reader(content.write, headings=len(chosen) > 1, lines=lines).catch_up(chosen)
+        return content.getvalue().decode(errors="replace")
+
+    def connect(self, timeout: float = client.WAIT_TIMEOUT) -> Client:
+        """A `distributed.Client` for its cluster. A job that is queued or starting is waited for."""
+        return client.connect_to(self._target, timeout)
+
+    def stop(self) -> JobStatus:
+        """End it, wait until it has ended, and return its status. One that has ended is left as it is."""
+        return stop.stop(self._target)[0]
+
+    def __fspath__(self) -> str:
+        return str(self.directory)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name}>"
+
+
+def open_job(name: Name | None = None) -> Job:
+    """The job with this name, id, directory or scheduler file.
+
+    With none, it is the job that this process runs in, else the newest one here. Raises
+    `curator_cluster.errors.Problem` if there is no such job.
+    """
+    return name if isinstance(name, Job) else Job(Search(os.environ).find(_as_text(name)))
+
+
+def submit(
+    spec: str | os.PathLike[str] | Mapping[str, Any],
+    on: str | Sequence[str] | None = None,
+    after: Job | Name | Iterable[Job | Name] | None = None,
+) -> Job:
+    """Send a job to a platform, and return once that has taken it.
+
+    `spec` is the path of a job file, or a mapping with a job file's keys. `on` is slurm, ssh, vertex,
+    skypilot or local, or several to try in order; it may be left out if `spec` has at most one
+    platform's section. The job starts only once all the jobs in `after` have succeeded, and fails
+    with 125 if one of them does not.
+
+    Raises `curator_cluster.errors.Problem` if `spec` is not valid or the platform refuses the job.
+    """
+    if isinstance(spec, Mapping):
+        read = jobfile.from_mapping(spec, os.environ)
+    elif isinstance(spec, str | os.PathLike):
+        read = jobfile.read(Path(spec), os.environ)
+    else:
+        raise BadInput(f"spec must be the path of a job file or a mapping with its keys, not a {type(spec).__name__}.")
+    listed = [] if after is None else [after] if isinstance(after, str | int | os.PathLike) else list(after)
+    names = submitting.choose(read, on if on is None or isinstance(on, str) else ",".join(on))
+    submission = submitting.plan(read, names, [_predecessor(other) for other in listed])
+    for warning in submission.warnings:
+        text.log.warning(warning)
+    sending = submitting.begin(submission)
+    submitting.send(submission, sending)
+    return Job(submitting.target_of(sending))
+
+
+def _predecessor(name: Job | Name) -> Target:
+    if isinstance(name, Job):
+        is_whole = name._target.scope is not Scope.CLUSTER or not name._target.is_on_slurm or name._target.step
+        return name._target if is_whole else submitting.predecessor(name.id)
+    return submitting.predecessor(_as_text(name))
+
+
+def _as_text(name: Name | None) -> str:
+    return os.fspath(name) if isinstance(name, os.PathLike) else "" if name is None else str(name)

@@ -1,0 +1,91 @@
+"""What Slurm said of a job that it no longer lists, and whether one that it lists is ours at all."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from curator_cluster import files, records
+from curator_cluster.api import asking
+from curator_cluster.api.asking import Answer
+from curator_cluster.api.facts import Scope
+from curator_cluster.api.target import Target
+from curator_cluster.jobdir.attempts import AttemptFiles
+from curator_cluster.jobdir.job import SLURM_ENDING
+from curator_cluster.platforms.base import PlatformState
+from curator_cluster.platforms.slurm import queue, sbatch
+from curator_cluster.platforms.slurm.queue import SlurmJob
+
+CLOCK_SKEW = 60  # seconds between a node and the controller
+
+
+def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, thorough: bool) -> list[SlurmJob]:
+    """The best that is known of each element: from the controller, else from our note, else from accounting."""
+    by_id: dict[str, list[AttemptFiles]] = {}
+    for attempt in found:
+        by_id.setdefault(attempt.job_id, []).append(attempt)
+
+    def ours(jobs: Sequence[SlurmJob]) -> dict[str, SlurmJob]:
+        return {job.label: job for job in jobs if _is_ours(job, target, answer, by_id.get(job.id, []))}
+
+    known = ours(answer.listed)
+    elsewhere = found[-1].account.cluster if found and target.scope is not Scope.SUBMITTED else ""
+    may_go_on = any(not attempt.marker or attempt.marker.outcome.exit_code for attempt in found)
+    if not known and thorough and elsewhere and may_go_on and answer.is_fresh:  # several clusters may share the files
+        other = Answer(slurm_id=answer.slurm_id)
+        asking.ask_slurm([other], elsewhere)
+        if known := ours(other.listed):
+            answer.listed, answer.cluster = other.listed, elsewhere
+
+    places = _places(target, by_id)
+    kept = {job.label: job for job_id, paths in places.items() if (job := _read(paths, by_id.get(job_id, [])))}
+    if thorough and answer.is_fresh and answer.platform.state is PlatformState.FORGOTTEN:
+        accounted = {job.id for job in (*known.values(), *kept.values())}
+        # A marker says all about a job that `submit` sent, unless it was requeued afterwards.
+        is_told = target.scope is not Scope.ALLOCATION and not may_go_on and bool(found)
+        if not is_told and (not accounted or by_id.keys() - accounted):
+            answer.accounted = queue.history(str(answer.slurm_id), answer.cluster or elsewhere or None)
+    answer.is_fresh = False
+    known = {**ours(answer.accounted), **kept, **known}
+
+    for job in known.values():
+        if job != kept.get(job.label):
+            _keep(job, places.get(job.id if target.scope is not Scope.SUBMITTED else "", []))
+    return list(known.values())
+
+
+def _is_ours(job: SlurmJob, target: Target, answer: Answer, attempts: Sequence[AttemptFiles]) -> bool:
+    """An id alone proves nothing: Slurm uses ids again, and each cluster has its own."""
+    if target.scope is Scope.SUBMITTED:
+        return sbatch.is_same_job(job, target.job.directory, answer.record)
+    if not attempts:
+        return True
+    cluster = attempts[0].account.cluster
+    is_older = job.submitted <= attempts[-1].started + CLOCK_SKEW or job.restarts > attempts[-1].restart
+    return is_older and (not cluster or not job.cluster or cluster == job.cluster)
+
+
+def _places(target: Target, by_id: dict[str, list[AttemptFiles]]) -> dict[str, list[Path]]:
+    """Where the note on each job may lie. Jobs of the user's own can share a directory, so it lies with an attempt."""
+    if target.scope is Scope.SUBMITTED:
+        return {"": [target.job.directory / SLURM_ENDING]}
+    return {job_id: [one.attempt.slurm_ending for one in attempts] for job_id, attempts in by_id.items()}
+
+
+def _read(paths: Sequence[Path], attempts: Sequence[AttemptFiles]) -> SlurmJob | None:
+    for path in reversed(paths):
+        with contextlib.suppress(ValueError):
+            job = records.from_json(SlurmJob, files.read_json(path) if files.is_listed(path) else {})
+            return job if all(attempt.restart <= job.restarts for attempt in attempts) else None
+    return None
+
+
+def _keep(job: SlurmJob, paths: Sequence[Path]) -> None:
+    """Slurm forgets a job within minutes, and the answer must not change then."""
+    if job.state not in queue.ENDED:  # one that has ended can be requeued
+        for path in filter(files.is_listed, paths):
+            files.remove(path)
+    elif paths:
+        with contextlib.suppress(OSError):  # in another user's directory, we can only read
+            files.publish_json(paths[-1], records.to_json(job))

@@ -1,0 +1,207 @@
+"""`submit`: a dry run for each platform, and then sending the first that has room."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from curator_cluster import platforms, settings, text
+from curator_cluster.api import asking, gather
+from curator_cluster.api.facts import JobStatus, Scope
+from curator_cluster.api.judgement import unmet_dependency
+from curator_cluster.api.search import Search
+from curator_cluster.api.target import Target
+from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed, in_brief, suggestion
+from curator_cluster.jobdir.job import SLURM_ENDING, JobDirectory, absolute
+from curator_cluster.jobdir.state import JobRecord
+from curator_cluster.jobfile import JobFile
+from curator_cluster.machine.placement import new_id
+from curator_cluster.plan import environment
+from curator_cluster.platforms import base, skypilot, vertex
+from curator_cluster.platforms.base import NoCapacity, Request, Sending
+from curator_cluster.platforms.slurm import options
+from curator_cluster.settings import values
+
+
+@dataclass(frozen=True)
+class Submission:
+    """All that is decided before anything is sent or written."""
+
+    spec: JobFile
+    job: JobDirectory
+    requests: Mapping[str, Request]  # by platform, in the order in which they are tried
+    after: Sequence[Target] = ()  # the jobs that must succeed first, less those that have
+    is_deferred: bool = False  # the platform cannot wait for them, so a process of ours does
+    unmet: Outcome | None = None  # one of them has failed already
+
+    @property
+    def warnings(self) -> list[str]:
+        of_platforms = (warning for request in self.requests.values() for warning in request.warnings)
+        return list(dict.fromkeys([*self.spec.warnings(), *of_platforms]))
+
+
+def choose(spec: JobFile, on: str | None) -> list[str]:
+    names = list(dict.fromkeys(values.names(on.lower()) if on else spec.sections))
+    if not on and len(names) > 1:
+        raise BadInput(f"{spec.path} has sections for {' and '.join(names)}: choose one with --on.")
+    for name in names:
+        if name not in platforms.NAMES:
+            raise BadInput(f"--on {name!r} is not a platform: {suggestion(name, platforms.NAMES)}")
+    for name in names[:-1]:
+        if not platforms.named(name).TRAITS.is_cloud:
+            raise BadInput(f"--on: {name} never reports a lack of capacity, so it can only come last.")
+    return names or ["vertex" if spec.vertex_spec else "local"]
+
+
+def predecessor(name: str) -> Target:
+    """A job may be queued behind the Slurm job that submits it, so that one is seen as from outside."""
+    if not values.clean(name):
+        raise BadInput("--after needs a job, and was given an empty name.")
+    return Search({key: value for key, value in os.environ.items() if not key.startswith("SLURM_")}).find(name)
+
+
+def plan(
+    spec: JobFile, names: Sequence[str], after: Sequence[Target] = (), job: JobDirectory | None = None
+) -> Submission:
+    """Every platform's request is made first, so that a mistake shows now and not after an hour's queue."""
+    environ = environment.outside_any_job(os.environ)
+    own = settings.resolve(spec.cluster, {**environ, **spec.envs})
+    if own.errors:
+        raise BadInput(" ".join(own.errors))
+    traits = [platforms.named(name).TRAITS for name in names]
+    on_cloud = any(platform.is_cloud for platform in traits)  # there, cluster.job_dir is a path on the nodes
+    parent = settings.resolve({}, environ).base_job_dir if on_cloud else own.base_job_dir
+    fresh = absolute(parent) / f"{spec.slug}-{new_id()}"
+    job = job or JobDirectory(absolute(own.job_dir) if own.job_dir and not on_cloud else fresh)
+
+    judged = list(zip(after, gather.read_all(after), strict=True))
+    failed = [
+        gather.describe_failure(target, status) for target, status in judged if status.has_ended and status.exit_code
+    ]
+    pending = [(target, status) for target, status in judged if not status.has_ended or status.exit_code]
+    cluster = options.clusters(spec, environ)
+    is_native = traits[0].has_queue and all(_can_queue_behind(*entry, cluster) for entry in pending)
+    if is_native:
+        spec = dataclasses.replace(spec, after=tuple(status.facts.job_id for _, status in pending))
+    return Submission(
+        spec,
+        job,
+        {name: platforms.named(name).request(spec, job, environ) for name in names},
+        after=[target for target, _ in pending],
+        is_deferred=bool(pending) and not is_native,
+        unmet=unmet_dependency(failed[0]) if failed else None,
+    )
+
+
+def _can_queue_behind(target: Target, status: JobStatus, cluster: str | None) -> bool:
+    """Slurm waits for whole jobs on the same cluster, once they have an id."""
+    record = status.facts.record
+    is_in_queue = bool(record.get("id")) and asking.traits_of(record).has_queue if record else target.is_on_slurm
+    return is_in_queue and target.scope is not Scope.CLUSTER and status.facts.cluster == cluster
+
+
+def begin(submission: Submission, *, wait: bool = False) -> Sending:
+    """Claim the job's directory. With `wait`, the caller stays with the job until it ends."""
+    job, spec = submission.job, submission.spec
+    sending = Sending(job, wait)
+    record: JobRecord = {"submitted": time.time(), "name": spec.name, "platform": next(iter(submission.requests))}
+    record |= {"id": None, "submitter": base.identify(os.getpid())}
+    if submission.after:
+        record["after"] = [{"name": one.name, "directory": str(one.job.directory)} for one in submission.after]
+    if job.exists() and not gather.read_status(Target.of_directory(job)).has_ended:
+        raise BadInput(f"a job is still using {job.directory}: stop it, or choose another job_dir.")
+    try:
+        if job.exists():
+            _move_aside(job)
+        job.directory.mkdir(parents=True, exist_ok=True)
+        job.write_record(record, exclusive=True)
+    except FileExistsError:
+        raise BadInput(f"another job or a file has taken {job.directory}: choose another job_dir.") from None
+    except OSError as error:
+        raise BadInput(f"cannot write to {job.directory} ({error.strerror}): set BASE_JOB_DIR.") from None
+    sending.record = record
+    return sending
+
+
+def target_of(sending: Sending) -> Target:
+    when = sending.record["submitted"]
+    return Target(sending.job.directory.name, sending.job, Scope.SUBMITTED, submitted=when, created=when)
+
+
+def _move_aside(job: JobDirectory) -> None:
+    """A directory that the file names may hold an earlier job, whose files must not pass for this one's."""
+    earlier = job.directory / f"earlier-{new_id()}"
+    earlier.mkdir()
+    names = ("logs", SLURM_ENDING, skypilot.RESULT, vertex.LOG_CURSOR)
+    for path in (job.output, job.stop_request, job.log_dir_note, *(job.directory / name for name in names), job.record):
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(earlier / path.name)
+
+
+def send(submission: Submission, sending: Sending) -> None:
+    """Whatever happens here, job.json is left saying whether anything is out there."""
+    try:
+        if submission.unmet:
+            _close(sending, submission.unmet)
+        elif submission.is_deferred:
+            _defer(submission, sending)
+        else:
+            _try_each(submission, sending)
+            sending.note({"submitter": None})
+    except BaseException as error:
+        give_up(sending, error)
+        if isinstance(error, OSError):
+            raise Problem(f"the job could not be sent ({in_brief(error)}).") from None
+        raise
+
+
+def give_up(sending: Sending, error: BaseException) -> None:
+    may_be_out_there = sending.record.get("id") or "sent" in sending.record
+    with contextlib.suppress(OSError):
+        if may_be_out_there and not isinstance(error, BadInput):
+            sending.note({"submitter": None})
+        elif isinstance(error, Problem):
+            _close(sending, error.outcome)
+        elif isinstance(error, KeyboardInterrupt):
+            _close(sending, Outcome(State.INTERRUPTED, 130, "the launch was interrupted."))
+        else:
+            _close(sending, cluster_failed(f"the job could not be sent ({in_brief(error)})."))
+
+
+def _close(sending: Sending, outcome: Outcome) -> None:
+    sending.note({"marker": asking.show_verdict(sending.job, sending.record, outcome), "submitter": None})
+
+
+def _try_each(submission: Submission, sending: Sending) -> None:
+    names = list(submission.requests)
+    for name in names:
+        sending.check_not_stopped()
+        sending.has_fallback = name != names[-1]
+        sending.note({"platform": name, "id": None})
+        try:
+            submission.requests[name].send(sending)
+            return
+        except NoCapacity:
+            sending.note({"id": None})
+    raise Problem("no place had room for the job.", "\n".join(f"  {refusal}" for refusal in sending.refusals))
+
+
+def _defer(submission: Submission, sending: Sending) -> None:
+    """Hand the submission to a process that outlives us. It goes through a pipe, because it holds the secrets."""
+    child = base.detach(
+        [sys.executable, "-m", "curator_cluster.api.deferred"], sending.job, os.environ, subprocess.PIPE
+    )
+    assert child.stdin
+    with child.stdin as pipe:  # the child writes nothing until it has read all, so job.json has one writer at a time
+        sending.note({"submitter": base.identify(child.pid), "is_deferred": True})
+        pickle.dump((submission.spec, list(submission.requests), submission.after, sending), pipe)
+    text.log.info(
+        f"a process on this machine waits for {text.some(one.name for one in submission.after)}, and then sends the job"
+    )

@@ -1,0 +1,33 @@
+"""`list`: the jobs here, newest first."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import time
+
+import click
+
+from curator_cluster import text
+from curator_cluster.api import gather
+from curator_cluster.api.search import Search
+from curator_cluster.cli.status import as_dict, platform_of, time_run
+
+
+def show(limit: int | None, *, as_json: bool) -> None:
+    newest = Search(os.environ).newest_first()
+    targets = list(itertools.islice(newest, limit))
+    jobs = list(zip(targets, gather.read_all(targets, thorough=False), strict=True))
+    if as_json:
+        click.echo(json.dumps([as_dict(*job) for job in jobs], indent=2))
+        return
+    rows = [("job", "platform", "id", "started", "time", "state", "reason")]
+    for target, status in jobs:
+        job_id = "" if status.facts.job_id == target.name and not target.is_on_slurm else status.facts.job_id
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(target.created))
+        platform, reason = platform_of(target, status), " ".join(status.reason.split())[:80]
+        rows.append((target.name, platform, job_id, started, time_run(status), status.state, reason))
+    click.echo(text.table(rows, widest=60) if jobs else "no jobs here")
+    if next(newest, None):
+        text.say(f"these are the newest {len(jobs)}; --all lists the older ones too")

@@ -1,0 +1,40 @@
+"""`wait` and `stop`: both return once a job has ended for good, and say how it did."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from curator_cluster import text
+from curator_cluster.api import stop as stopping
+from curator_cluster.api import watch
+from curator_cluster.api.facts import JobStatus
+from curator_cluster.api.target import Target
+from curator_cluster.cli.status import in_words
+from curator_cluster.errors import BadInput
+from curator_cluster.platforms.base import PlatformState
+from curator_cluster.settings import values
+
+
+def wait(targets: Sequence[Target], timeout: str | None) -> int:
+    try:
+        seconds = None if timeout is None else values.seconds(0)(timeout)
+    except ValueError as allowed:
+        raise BadInput(f"--timeout={timeout!r} is not valid: {allowed}.") from None
+    told: set[int] = set()
+
+    def tell(statuses: Sequence[JobStatus]) -> bool:
+        for index, status in enumerate(statuses):
+            if status.has_ended and index not in told:
+                told.add(index)
+                text.say(f"job {targets[index].name} {in_words(status)}")
+        return False
+
+    return next((status.exit_code for status in watch.wait(targets, seconds, tell) if status.exit_code), 0)
+
+
+def stop(target: Target) -> None:
+    status, had_ended = stopping.stop(target)
+    text.say(f"job {target.name} has {'already ended' if had_ended else 'ended'}: {status}")
+    if status.facts.platform.state is PlatformState.RUNNING:
+        job_id = status.facts.job_id
+        text.say(f"Slurm job {job_id} still holds its nodes. To end it too: scancel {job_id}")

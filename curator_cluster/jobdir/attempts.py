@@ -1,0 +1,101 @@
+"""Reading what an attempt has left. Each file is read by itself, so a damaged one hides no other."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from curator_cluster import files, records
+from curator_cluster.errors import Outcome
+from curator_cluster.files import Json
+from curator_cluster.jobdir.job import Attempt, JobDirectory, outcome_of
+from curator_cluster.jobdir.state import JobState, Phase
+
+SLURM_ATTEMPT = re.compile(r"(?P<job>\d+)\.(?P<restart>\d+)\.(?P<step>\d+|shell\d+)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Marker:
+    outcome: Outcome
+    finished: float | None = None
+    written_by: str = ""
+
+    @classmethod
+    def of(cls, content: Json) -> Marker | None:
+        outcome, finished = outcome_of(content), content.get("finished")
+        finished = finished if isinstance(finished, int | float) else None
+        return cls(outcome, finished, str(content.get("written_by", ""))) if outcome else None
+
+
+@dataclass(frozen=True)
+class AttemptFiles:
+    job: JobDirectory
+    attempt: Attempt
+    account: JobState  # empty if rank 0 wrote none
+    marker: Marker | None = None
+    seen: float = 0  # its last sign of life
+    damage: tuple[str, ...] = ()
+    job_id: str = ""
+    restart: int = 0
+    step: str = ""  # empty if it did not run on Slurm
+
+    @property
+    def name(self) -> str:
+        return self.attempt.directory.name
+
+    @property
+    def log_dir(self) -> Path:
+        return self.attempt.directory.parent.parent
+
+    @property
+    def element(self) -> str | None:
+        """Its name in a Slurm array, as in 4711_3."""
+        return self.account.aliases[0] if self.step and self.account.aliases else None
+
+    @property
+    def started(self) -> float:
+        return self.account.started or self.seen
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its files will never change again."""
+        return bool(self.marker) and self.account.phase is Phase.ENDED
+
+
+def read(job: JobDirectory, attempt: Attempt) -> AttemptFiles | None:
+    """None if it has neither a state nor a marker, as in its first moment."""
+    names, damage = files.names_in(attempt.directory), []
+    if attempt.state.name not in names and attempt.marker.name not in names:
+        return None
+
+    def load(path: Path) -> Json:
+        try:
+            return files.load_json(path) if path.name in names else {}
+        except files.Damaged as error:
+            damage.append(str(error))
+            return {}
+
+    content = load(attempt.marker)  # first, so that the state is no older than the marker
+    account = records.from_json(JobState, load(attempt.state))
+    marker = Marker.of(content)
+    if not marker and files.is_listed(shown := attempt.directory.parent.parent / account.done_marker):
+        content = files.read_json(shown)
+        marker = Marker.of(content) if content.get("attempt") == attempt.directory.name else None
+    seen = account.updated or (marker and marker.finished) or _changed(attempt)
+    on_slurm = SLURM_ATTEMPT.fullmatch(attempt.directory.name)
+    if on_slurm and account.platform in ("slurm", ""):
+        job_id, restart, step = on_slurm["job"], int(on_slurm["restart"]), on_slurm["step"]
+    else:
+        job_id, restart, step = account.job_id or attempt.directory.name, 0, ""
+    return AttemptFiles(job, attempt, account, marker, seen, tuple(damage), job_id, restart, step)
+
+
+def _changed(attempt: Attempt) -> float:
+    for path in (attempt.state, attempt.marker):
+        with contextlib.suppress(OSError):
+            return os.stat(path).st_mtime
+    return time.time()  # a file system that fails now says nothing about the job

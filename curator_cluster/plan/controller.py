@@ -1,0 +1,43 @@
+"""A node's question to Slurm's controller about its own job. In a container there is no scontrol, and no answer."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+
+from curator_cluster.control import timeouts
+from curator_cluster.plan import environment
+
+
+def show_job(job_id: str, environ: Mapping[str, str]) -> str:
+    try:
+        answer = subprocess.run(
+            ["scontrol", "--oneliner", "--details", "show", "job", job_id],
+            env=environment.for_slurm_commands(environ),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeouts.SCONTROL,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return answer.stdout
+
+
+def line_on(job_id: str, answer: str) -> str:
+    """The id of an array, or of a heterogeneous job, also lists its other parts."""
+    return next((line for line in answer.splitlines() if line.startswith(f"JobId={job_id} ")), "")
+
+
+def end_time(job: str) -> int | None:
+    found = re.search(r" EndTime=(\d+) ", job)
+    return int(found[1]) if found else None
+
+
+def deadline(job_id: str, otherwise: int | None) -> int | None:
+    """The job's time limit as it is now."""
+    job = line_on(job_id, show_job(job_id, os.environ))
+    return None if " TimeLimit=UNLIMITED " in job else end_time(job) or otherwise

@@ -1,0 +1,82 @@
+"""Handing a batch script to Slurm, and finding the job again if sbatch could not say what became of it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from curator_cluster import text
+from curator_cluster.errors import BadInput, Problem
+from curator_cluster.jobdir.state import JobRecord
+from curator_cluster.platforms import base
+from curator_cluster.platforms.base import Sending
+from curator_cluster.platforms.slurm import queue
+from curator_cluster.platforms.slurm.queue import SlurmJob
+
+SBATCH_TIMEOUT = 120
+SEARCH_TIMEOUT = 60
+CLOCK_SKEW = 5  # seconds between this machine and the controller
+# After these the request may have arrived all the same, so sending it again could run the job twice.
+IN_DOUBT = re.compile(
+    r"timed out|Zero Bytes|(send|receive|shutdown) failure|Connection reset|Unexpected message|Transport endpoint"
+)
+
+
+def send(script: Path, flags: Sequence[str], environ: Mapping[str, str], sending: Sending) -> None:
+    sending.note({"script": str(script), "sent": time.time()})
+    try:
+        done = base.call(["sbatch", "--parsable", *flags, str(script)], SBATCH_TIMEOUT, env=environ)
+    except BadInput:
+        raise
+    except Problem as silence:
+        _look_for(sending, str(silence))
+        return
+    if found := re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE):
+        sending.note({"id": found[1], "cluster": found[2] if sending.record.get("cluster") else None})
+        if done.stderr.strip():
+            text.log.info(done.stderr.strip())
+    elif done.returncode <= 0 or IN_DOUBT.search(done.stderr):
+        _look_for(sending, (done.stderr or done.stdout).strip())
+    else:
+        raise BadInput(f"Slurm refused the job, whose script is {script}.", done.stderr or done.stdout)
+
+
+def _look_for(sending: Sending, said: str) -> None:
+    text.log.info(f"{said}\nSlurm may have taken the job all the same, so it is being looked for".strip())
+    deadline = time.monotonic() + SEARCH_TIMEOUT
+    for _ in base.ticks(lambda: time.monotonic() < deadline, first=1):
+        with contextlib.suppress(Problem):
+            if found := find(sending.record):
+                sending.note(found)
+                return
+    raise Problem(
+        "Slurm has not confirmed the job. It may still appear, so it was not sent again: `curator-cluster status "
+        f"{sending.job.directory.name}` looks for it.",
+        said,
+    )
+
+
+def find(record: JobRecord) -> JobRecord:
+    """The id of a job that was sent, if Slurm lists it. Raises `Problem` if Slurm does not answer."""
+    for job in queue.jobs_of(os.getuid(), record.get("cluster")):
+        if _is_in(job, Path(record.get("script", "")).parent) and job.submitted >= record.get("sent", 0) - CLOCK_SKEW:
+            return {"id": job.id, "cluster": job.cluster if record.get("cluster") else None}
+    return {}
+
+
+def is_same_job(job: SlurmJob, directory: Path, record: JobRecord) -> bool:
+    """An id alone proves nothing: Slurm uses ids again, and each cluster has its own."""
+    folder = Path(record["script"]).parent if "script" in record else directory
+    waited = job.submitted - record.get("sent", record.get("submitted", 0))
+    is_timely = job.restarts > 0 or -CLOCK_SKEW <= waited <= SBATCH_TIMEOUT
+    is_alike = is_timely and job.name.split() == record.get("name", "").split()
+    return _is_in(job, folder) or is_alike  # accounting keeps no paths
+
+
+def _is_in(job: SlurmJob, folder: Path) -> bool:
+    """A site's wrapper may hand sbatch a copy of the script, so the output counts too."""
+    return any(path.parent.name == folder.name for path in (Path(job.script), *job.outputs()))
