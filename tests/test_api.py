@@ -3,6 +3,7 @@
 import datetime
 import inspect
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -161,7 +162,7 @@ CIRCLE.append(CIRCLE)
         ({"slurm": {"tmie": 1}}, "unknown key slurm.tmie: did you mean time?"),
         ({"slurm": {"time": "soon"}}, "slurm.time: 'soon' is not valid"),
         ({"slurm": "gpu"}, "slurm must be a mapping"),
-        ({"cluster": {"workers": -1}}, "cluster.workers: '-1' is not valid"),
+        ({"cluster": {"workers": -2}}, "cluster.workers: '-2' is not valid"),
         ({"num_nodes": 1.5}, "num_nodes: '1.5' is not valid"),
         ({"run": ["python", "a.py"]}, "run takes one value"),
         ({"run": print}, "run cannot be a builtin_function_or_method"),
@@ -173,7 +174,9 @@ CIRCLE.append(CIRCLE)
         ({"run": None}, "job has no `run`"),
     ],
 )
-def test_a_mappings_errors_name_the_key(content, words):
+def test_a_mappings_errors_name_the_key(content, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_CONF", os.devnull)  # should a mistake get through, sbatch looks for no controller
     with pytest.raises(cc.Problem) as raised:
         cc.submit({"run": "x", **content}, on="slurm")
     assert words in str(raised.value)

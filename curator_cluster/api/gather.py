@@ -91,7 +91,7 @@ def _facts(
         examined.append(attempt)
 
     is_submitted, never_ran = target.scope is Scope.SUBMITTED, not found and platform.state in ENDED
-    damage = [answer.damage, *(problem for attempt in found for problem in attempt.damage)]
+    damage = [answer.damage, target.damage, *(problem for attempt in found for problem in attempt.damage)]
     own_id = listed.label if listed else (found[-1].element or found[-1].job_id) if found else target.job_id
     return Facts(
         now,

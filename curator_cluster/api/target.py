@@ -50,6 +50,7 @@ class Target:
     attempt: Attempt | None = None  # the only one that counts
     bases: Sequence[Path] = ()  # where its other steps and elements would have their directories
     created: float = 0
+    damage: str = ""  # why job.json could not be read, so that the job is known by its attempts alone
     _directories: set[Path] = field(default_factory=set)  # further ones in which it was found
     _strangers: set[Path] = field(default_factory=set)
     _over: dict[Attempt, AttemptFiles] = field(default_factory=dict)  # these need not be read again
@@ -62,10 +63,11 @@ class Target:
         newest = found[-1] if found else None
         try:
             record = job.read_record()
-        except files.Damaged:
-            record = {}
+        except files.Damaged as damage:
             if not newest:
+                target.created = changed(job.directory)
                 return target
+            record, target.damage = {}, str(damage)
         if "submitted" in record:
             is_reused = (
                 newest and record.get("id") not in (None, newest.job_id) and newest.started > record["submitted"]

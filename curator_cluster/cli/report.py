@@ -64,7 +64,7 @@ def _samples(job_status: JobStatus) -> list[Sample]:
     samples = []
     with contextlib.suppress(OSError):
         for line in job_status.files.attempt.samples.read_bytes().splitlines() if job_status.files else []:
-            with contextlib.suppress(ValueError):  # a killed job may have written half a line
+            with contextlib.suppress(ValueError, RecursionError):  # a killed job may have written half a line
                 samples.append(records.from_json(Sample, json.loads(line)))
     return samples
 
