@@ -115,3 +115,23 @@ def test_gpu_workers_start_if_their_cpus_cannot_be_chosen(box, part):
 def test_a_port_that_the_users_own_preload_opens_is_not_taken_for_dasks(box):
     box.write("serves.py", "import socket\nsocket.setdefaulttimeout(99)\nport = socket.create_server(('127.0.0.1', 0))")
     box.run(WORKS, "--workers", 1, "--preload", "serves.py").exits(0).says("answer 42")
+
+
+@pytest.mark.parametrize(
+    ("error", "has_traceback"),
+    [("CommClosedError()", False), ("RuntimeError('ConnectionPool is closed')", False), ("RuntimeError('bug')", True)],
+)
+def test_only_a_closed_connection_loses_its_traceback_in_the_logs(box, error, has_traceback):
+    script = f"""
+        import logging
+        from distributed.comm import CommClosedError
+        from curator_cluster.workers import tuning
+
+        tuning.shorten_closed_connections()
+        try:
+            raise {error}
+        except Exception:
+            logging.getLogger("distributed.worker").exception("no %s", "heartbeat")
+    """
+    said = box.start("python", box.script(script)).exits(0).says("no heartbeat").stderr
+    assert ("Traceback" in said) == has_traceback

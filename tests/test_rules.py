@@ -26,8 +26,9 @@ SIGTERM = interrupted(signal.SIGTERM, "n1")
 class Job:
     """Three nodes, which answer every ping unless they are in `silent`."""
 
-    def __init__(self, *, started=True, **settings):
-        self.rules = Coordinator(Settings(**{"command": "x", **settings}), Placement("t", "j", "a", 0, 3, "n1", NAMES))
+    def __init__(self, *, started=True, slurms_limit=None, **settings):
+        placement = Placement("slurm" if slurms_limit else "t", "j", "a", 0, 3, "n1", NAMES, deadline=slurms_limit)
+        self.rules = Coordinator(Settings(**{"command": "x", **settings}), placement)
         self.actions, self.now, self.silent = [], 0, set()
         if started:
             self.start()
@@ -180,6 +181,25 @@ def test_a_failure_is_out_of_time_only_after_a_warning_that_the_command_got(warn
     job.tell(0, Ended(command_ended("the command", code)))
     assert (job.verdict, job.rules.verdict.out_of_time) == (verdict, out_of_time)
     assert (events.Send(0, Warn()) in job.actions) == (warn_before == 60)
+
+
+@pytest.mark.parametrize(
+    ("limit_now", "warned_at"),
+    [(120, 60), (200, 140), (100, 60), (None, None)],
+    ids=["the same", "raised", "lowered", "lifted"],
+)
+def test_slurm_is_asked_for_the_time_limit_again_before_the_warning(limit_now, warned_at):
+    job, warnings = Job(slurms_limit=120, warn_before=60), []
+    for _ in range(150):
+        job.actions.clear()
+        job.wait(1)
+        while events.CheckDeadline() in job.actions:
+            assert events.Send(0, Warn()) not in job.actions
+            job.actions.clear()
+            job(events.DeadlineChecked(limit_now))
+        warnings += [job.now] * job.actions.count(events.Send(0, Warn()))
+    assert warnings == ([warned_at] if warned_at else [])
+    assert job.verdict == (("interrupted", 143) if limit_now in (100, 120) else None)
 
 
 @pytest.mark.parametrize(
