@@ -27,7 +27,7 @@ test-newest-slurm: .venv/has-dev
 	[ -d "$(NEWEST_SLURM)/usr" ] || tests/testbed/testbed fetch sid "$(NEWEST_SLURM)"
 	TESTBED_SLURM="$(NEWEST_SLURM)" "$(BIN)/pytest" -n 3 --dist worksteal $(ARGS) \
 		tests/test_slurm.py tests/test_site.py tests/test_submit.py tests/test_container.py tests/test_activate.py \
-		tests/test_partitions.py
+		tests/test_partitions.py tests/test_status_slurm.py
 
 # In an environment that has pytest, its two plugins, and the cuda12 or cuda13 extra.
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))

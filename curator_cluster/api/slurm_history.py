@@ -29,23 +29,24 @@ def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, t
     def ours(jobs: Sequence[SlurmJob]) -> dict[str, SlurmJob]:
         return {job.label: job for job in jobs if _is_ours(job, target, answer, by_id.get(job.id, []))}
 
-    known = ours(answer.listed)
+    known, places = ours(answer.listed), _places(target, by_id)
+    kept = {job.label: job for job_id, paths in places.items() if (job := _read(paths, by_id.get(job_id, [])))}
+    # A marker of success says all about a cluster. A script of the user's own may have gone on after it.
+    is_told = target.scope is not Scope.ALLOCATION and bool(found)
+    is_told = is_told and all(attempt.marker and not attempt.marker.outcome.exit_code for attempt in found)
+    may_ask_further = thorough and answer.is_fresh and not is_told
+
     elsewhere = found[-1].account.cluster if found and target.scope is not Scope.SUBMITTED else ""
-    may_go_on = any(not attempt.marker or attempt.marker.outcome.exit_code for attempt in found)
-    if not known and thorough and elsewhere and may_go_on and answer.is_fresh:  # several clusters may share the files
+    if may_ask_further and not known and elsewhere:  # several clusters may share the files
         other = Answer(slurm_id=answer.slurm_id)
         asking.ask_slurm([other], elsewhere)
         if known := ours(other.listed):
             answer.listed, answer.cluster = other.listed, elsewhere
 
-    places = _places(target, by_id)
-    kept = {job.label: job for job_id, paths in places.items() if (job := _read(paths, by_id.get(job_id, [])))}
-    if thorough and answer.is_fresh and answer.platform.state is PlatformState.FORGOTTEN:
-        accounted = {job.id for job in (*known.values(), *kept.values())}
-        # A marker says all about a job that `submit` sent, unless it was requeued afterwards.
-        is_told = target.scope is not Scope.ALLOCATION and not may_go_on and bool(found)
-        if not is_told and (not accounted or by_id.keys() - accounted):
-            answer.accounted = queue.history(str(answer.slurm_id), answer.cluster or elsewhere or None)
+    accounted = {job.id for job in (*known.values(), *kept.values())}
+    is_missing = not accounted or bool(by_id.keys() - accounted)
+    if may_ask_further and is_missing and answer.platform.state is PlatformState.FORGOTTEN:
+        answer.accounted = queue.history(str(answer.slurm_id), answer.cluster or elsewhere or None)
     answer.is_fresh = False
     known = {**ours(answer.accounted), **kept, **known}
 
