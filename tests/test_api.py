@@ -86,9 +86,9 @@ def test_output_and_messages_come_when_asked_for(box):
 
 def test_a_job_stays_itself_when_its_directory_is_used_again(box):
     body = """
-        jobs = []
+        jobs, settings = [], {"job_dir": "j", "mode": "per-node"}
         for code in (3, 4):
-            jobs.append(cc.submit({"run": f"echo run {code}; exit {code}", "cluster": {"job_dir": "j", "mode": "per-node"}}))
+            jobs.append(cc.submit({"run": f"echo run {code}; exit {code}", "cluster": settings}))
             jobs[-1].wait()
         print([(job.status().exit_code, job.logs(role="rank").strip()) for job in jobs])
     """

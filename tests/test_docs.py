@@ -106,7 +106,9 @@ def test_links_and_paths_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
     for path in re.findall(r"\b(?:examples|scripts|benchmarks|container|tests)/[\w/.-]*\w", content):
         assert (ROOT / path).exists(), path
-    for path in re.findall(r"`((?:api|node|workers|platforms|jobfile|control|coordinator|plan|jobdir)/\w+\.py)`", content):
+    for path in re.findall(
+        r"`((?:api|node|workers|platforms|jobfile|control|coordinator|plan|jobdir)/\w+\.py)`", content
+    ):
         assert (ROOT / "curator_cluster" / path).exists(), path
 
 

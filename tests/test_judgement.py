@@ -59,39 +59,53 @@ CASES = {
     "it failed": (ALONE, NOBODY, [ended(7)], {}, "failed", 7, FINAL),
     "its marker is on its way": (ALONE, NOBODY, [live(phase=Phase.ENDED)], {}, "stopping", None, OPEN),
     "an early marker": (ALONE, NOBODY, [ended(SIGTERM, 1, Phase.STOPPING)], {}, "interrupted", 143, OPEN),
-    "killed after its early marker": (ALONE, NOBODY, [ended(SIGTERM, 200, Phase.STOPPING)], {}, "interrupted", 143, FINAL),
+    "killed after its early marker": (
+        ALONE, NOBODY, [ended(SIGTERM, 200, Phase.STOPPING)], {}, "interrupted", 143, FINAL
+    ),
     "long silent": (ALONE, NOBODY, [stale()], {}, "killed", 125, FINAL),
     "silent on disk, but it answers": (ALONE, NOBODY, [stale()], {"alive": {"7.0.0"}}, "running", None, OPEN),
     "its port is closed": (ALONE, NOBODY, [live()], {"gone": {"7.0.0"}}, "killed", 125, FINAL),
     "no state, and a marker": (ALONE, NOBODY, [ended(7, phase=None)], {}, "failed", 7, FINAL),
-    "a new try in the same place": (ALONE, NOBODY, [ended(1, folder="/j"), ended(0, 5, step=1, folder="/j")], {}, "succeeded", 0, FINAL),
+    "a new try in the same place": (
+        ALONE, NOBODY, [ended(1, folder="/j"), ended(0, 5, step=1, folder="/j")], {}, "succeeded", 0, FINAL
+    ),
 
     # From `submit`, on Slurm
     "queued": (SENT, slurm("PENDING"), [], {}, "queued", None, OPEN),
     "Slurm has started it": (SENT, slurm("RUNNING"), [], {}, "starting", None, OPEN),
     "silent, but Slurm runs it": (SENT, slurm("RUNNING"), [stale()], {}, "running", None, OPEN),
     "it may yet requeue itself": (SENT, slurm("RUNNING"), [ended(SIGTERM)], {}, "stopping", None, OPEN),
-    "Slurm may yet requeue a lost node's job": (SENT, slurm("RUNNING"), [ended(cluster_failed("x."))], {}, "stopping", None, OPEN),
+    "Slurm may yet requeue a lost node's job": (
+        SENT, slurm("RUNNING"), [ended(cluster_failed("x."))], {}, "stopping", None, OPEN
+    ),
     "Slurm is cleaning up": (SENT, slurm("COMPLETING"), [ended(0)], {}, "succeeded", 0, OPEN),
     "cancelled, with no marker yet": (SENT, slurm("COMPLETING"), [live()], {}, "stopping", None, OPEN),
-    "requeued, and being cleaned up": (SENT, slurm("COMPLETING", restarts=1), [ended(SIGTERM)], {}, "queued", None, OPEN),
+    "requeued, and being cleaned up": (
+        SENT, slurm("COMPLETING", restarts=1), [ended(SIGTERM)], {}, "queued", None, OPEN
+    ),
     "requeued": (SENT, slurm("PENDING", restarts=1), [ended(SIGTERM)], {}, "queued", None, OPEN),
     "requeued and held": (SENT, slurm("SPECIAL_EXIT", restarts=1), [ended(3)], {}, "queued", None, OPEN),
     "started again": (SENT, slurm("RUNNING", restarts=1), [ended(SIGTERM)], {}, "starting", None, OPEN),
     "running again": (SENT, slurm("RUNNING", restarts=1), [ended(SIGTERM), live(restart=1)], {}, "running", None, OPEN),
-    "the last attempt decides": (SENT, slurm("COMPLETED", restarts=1), [ended(SIGTERM), ended(0, 5, restart=1)], {}, "succeeded", 0, FINAL),
+    "the last attempt decides": (
+        SENT, slurm("COMPLETED", restarts=1), [ended(SIGTERM), ended(0, 5, restart=1)], {}, "succeeded", 0, FINAL
+    ),
     "cancelled between attempts": (SENT, slurm("CANCELLED", restarts=1), [ended(0)], {}, "interrupted", 143, FINAL),
     "cancelled in the queue": (SENT, slurm("CANCELLED"), [], {}, "interrupted", 143, FINAL),
     "the marker beats Slurm's code": (SENT, slurm("FAILED", status=1), [ended(0)], {}, "succeeded", 0, FINAL),
     "out of time, with no marker": (SENT, slurm("TIMEOUT"), [live()], {}, "interrupted", 143, FINAL),
     "its node failed": (SENT, slurm("NODE_FAIL", status=1), [live()], {}, "failed", 125, FINAL),
     "the marker could not be written": (SENT, slurm("FAILED", status=7), [live()], {}, "failed", 7, FINAL),
-    "a code from before the command": (SENT, slurm("FAILED", status=1), [live(phase=Phase.STARTING)], {}, "failed", 125, FINAL),
+    "a code from before the command": (
+        SENT, slurm("FAILED", status=1), [live(phase=Phase.STARTING)], {}, "failed", 125, FINAL
+    ),
     "its entrypoint never started": (SENT, slurm("FAILED", status=127), [], {}, "failed", 125, FINAL),
     "its entrypoint was killed": (SENT, slurm("FAILED", status=137), [live()], {}, "failed", 125, FINAL),
     "an unmet dependency": (SENT, slurm("CANCELLED", reason="DependencyNeverSatisfied"), [], {}, "failed", 125, FINAL),
     "the same, forgotten": (SENT, FORGOTTEN, [], {"failed_predecessor": "job a failed."}, "failed", 125, FINAL),
-    "stopped, and then the other failed": (SENT, slurm("CANCELLED"), [], {"failed_predecessor": "x."}, "interrupted", 143, FINAL),
+    "stopped, and then the other failed": (
+        SENT, slurm("CANCELLED"), [], {"failed_predecessor": "x."}, "interrupted", 143, FINAL
+    ),
     "forgotten, with a marker": (SENT, FORGOTTEN, [ended(7)], {}, "failed", 7, FINAL),
     "forgotten, with nothing": (SENT, FORGOTTEN, [], {}, "killed", 125, FINAL),
     "unknown here, but alive": (SENT, FORGOTTEN, [live()], {}, "running", None, OPEN),
@@ -113,16 +127,26 @@ CASES = {
     "the second step runs": (OWN, slurm("RUNNING"), [ended(0), live(1)], {}, "running", None, OPEN),
     "it runs after the first has failed": (OWN, slurm("RUNNING"), [ended(3), live(1)], {}, "running", None, OPEN),
     "between two steps": (OWN, slurm("RUNNING"), [ended(0)], {}, "running", None, OPEN),
-    "a step was killed, and the script goes on": (OWN, slurm("RUNNING"), [stale()], {"gone": {"7.0.0"}}, "running", None, OPEN),
+    "a step was killed, and the script goes on": (
+        OWN, slurm("RUNNING"), [stale()], {"gone": {"7.0.0"}}, "running", None, OPEN
+    ),
     "the second step failed": (OWN, slurm("FAILED", status=5), [ended(0), ended(5, 5, step=1)], {}, "failed", 5, FINAL),
-    "the first failed, unseen by Slurm": (OWN, slurm("COMPLETED"), [ended(3), ended(0, 5, step=1)], {}, "failed", 3, FINAL),
+    "the first failed, unseen by Slurm": (
+        OWN, slurm("COMPLETED"), [ended(3), ended(0, 5, step=1)], {}, "failed", 3, FINAL
+    ),
     "side by side, the first to fail": (OWN, FORGOTTEN, [ended(3, 5), ended(4, 9, step=1)], {}, "failed", 4, FINAL),
     "the script failed afterwards": (OWN, slurm("FAILED", status=9), [ended(0)], {}, "failed", 9, FINAL),
     "the same, being cleaned up": (OWN, slurm("COMPLETING", status=9), [ended(0)], {}, "failed", 9, OPEN),
     "out of time afterwards": (OWN, slurm("TIMEOUT", status=-15), [ended(0)], {}, "interrupted", 143, FINAL),
-    "srun reports a node that was done without": (OWN, slurm("FAILED", status=137), [ended(0, lost=[1])], {}, "succeeded", 0, FINAL),
-    "the kernel killed a worker that was replaced": (OWN, slurm("OUT_OF_MEMORY", status=125), [ended(0)], {}, "succeeded", 0, FINAL),
-    "a bare srun has no script": (OWN, slurm("FAILED", status=1, is_batch=False), [ended(0)], {}, "succeeded", 0, FINAL),
+    "srun reports a node that was done without": (
+        OWN, slurm("FAILED", status=137), [ended(0, lost=[1])], {}, "succeeded", 0, FINAL
+    ),
+    "the kernel killed a worker that was replaced": (
+        OWN, slurm("OUT_OF_MEMORY", status=125), [ended(0)], {}, "succeeded", 0, FINAL
+    ),
+    "a bare srun has no script": (
+        OWN, slurm("FAILED", status=1, is_batch=False), [ended(0)], {}, "succeeded", 0, FINAL
+    ),
     "it failed before its first step": (OWN, slurm("FAILED", status=2), [], {}, "failed", 2, FINAL),
     "it ran no cluster": (OWN, slurm("COMPLETED"), [], {}, "succeeded", 0, FINAL),
     "all was killed": (OWN, slurm("FAILED", status=-9), [live()], {}, "killed", 125, FINAL),
