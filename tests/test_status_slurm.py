@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 
+import psutil
 import pytest
 from harness import HOLDING, until
 
@@ -160,6 +161,25 @@ def test_a_job_that_requeues_itself_is_waited_for_and_its_attempts_add_up(slurm)
     slurm.cli("status", job).exits(0).says(f"{seen['duration']:.0f} s in 3 attempts")
 
 
+def test_a_suspended_job_is_not_killed_and_its_time_left_is_slurms(slurm, testbed):
+    job = batch(slurm, f"{STEP} '{HOLD}'", flags=["--time=5"])
+    assert once(slurm, job, state="running")["time_left"] <= 300
+    testbed("run", "scontrol", "update", f"JobId={job}", "TimeLimit=60")
+    assert 3000 < status(slurm, job)["time_left"] <= 3600
+
+    testbed("run", "scontrol", "suspend", job)
+    until(lambda: {process.status() for process in slurm.guard_and_node()} == {"stopped"}, "the suspension")
+    (state,) = slurm.job.glob("logs/attempts/*/state.json")
+    state.write_text(json.dumps({**slurm.state(), "updated": time.time() - 1000}))  # as after a long one
+    assert [status(slurm, job)["state"], slurm.cli("list", "--json").json()[0]["state"]] == ["suspended"] * 2
+    testbed("run", "scontrol", "resume", job)
+    assert status(slurm, job)["state"] == "running"
+    testbed("run", "scontrol", "suspend", job)
+    slurm.cli("stop", job).exits(0).says("has ended")
+    assert queued(testbed) == []
+    testbed.damaged = True  # Slurm kills a suspended job outright
+
+
 def test_a_raised_time_limit_moves_the_warning(slurm, testbed):
     job = submit(slurm, run=f"trap 'exit 1' USR1; {HOLD}", slurm={"cpus": 1, "time": 2, "warn_before": 105})["job_id"]
     once(slurm, job, state="running")
@@ -185,6 +205,44 @@ def test_no_variable_of_the_users_changes_what_slurm_is_asked(slurm, testbed):
     assert queued(testbed) == []
 
 
+def test_a_job_on_another_cluster_is_asked_for_and_cancelled_there(slurm, testbed):
+    testbed.become(accounting=1)
+    stranger = slurm.queue("--hold", "--wrap=true")
+    seen = submit(slurm, run=HOLD, env={"SBATCH_CLUSTERS": "other"})
+    assert seen["job_id"] == stranger
+    once(slurm, seen["name"], state="running")
+    later = submit(slurm, "--after", seen["name"], run="true", env={"SLURM_CLUSTERS": "other"})
+    assert later["reason"].startswith("PENDING")
+    testbed("run", "scontrol", "--clusters=other", "suspend", seen["job_id"])
+    assert status(slurm, seen["name"])["state"] == "suspended"
+    testbed("run", "scontrol", "--clusters=other", "resume", seen["job_id"])
+    slurm.cli("stop", seen["name"]).exits(0)
+    slurm.cli("wait", later["name"]).exits(125)
+
+    # The first release did not keep the cluster. Its job must at least not pass for the one with that id here.
+    record = slurm.dir / "curator-jobs" / seen["name"] / "job.json"
+    record.write_text(json.dumps({**json.loads(record.read_text()), "cluster": None}))
+    slurm.cli("stop", seen["name"]).exits(0).says("already ended")
+    assert queued(testbed) == [stranger]
+
+    plain = batch(slurm, f"{STEP} true", HOLD, flags=["--clusters=other"]).partition(";")[0]
+    slurm.batch_says("holding")
+    assert status(slurm, plain)["state"] == "running"
+    slurm.cli("stop", plain).exits(0)
+    assert (queued(testbed, "--clusters=other"), queued(testbed)) == ([], [stranger])
+
+
+def test_accounting_tells_how_a_job_ended_that_nobody_watched(slurm, testbed):
+    testbed.become(accounting=1, conf="MinJobAge=2")
+    failed = batch(slurm, f"{STEP} true", "exit 9")
+    never_ran = submit(slurm, run="true", slurm={"options": ["--hold"]})
+    testbed("run", "scancel", never_ran["job_id"])
+    until(lambda: not queued(testbed, "--states=all"), "Slurm to forget the jobs")
+    once(slurm, failed, state="failed", exit_code=9)
+    once(slurm, never_ran["name"], state="interrupted", exit_code=143)
+    assert {job["exit_code"] for job in slurm.cli("list", "--json").json()} == {9, 143}
+
+
 def test_a_new_job_with_an_old_jobs_id_is_not_taken_for_it(slurm, testbed):
     testbed("up", 3)
     plain, sent = batch(slurm, f"{STEP} true"), submit(slurm, run="true")
@@ -198,6 +256,23 @@ def test_a_new_job_with_an_old_jobs_id_is_not_taken_for_it(slurm, testbed):
     for name in (slurm.dir / "curator-jobs" / plain, sent["name"]):
         slurm.cli("stop", name).exits(0).says("already ended: succeeded")
     assert len(queued(testbed)) == 2
+
+
+@pytest.mark.parametrize("submitter", ["stays", "is killed"])
+def test_a_job_that_slurm_took_without_an_answer_is_looked_for(slurm, testbed, submitter):
+    testbed.become(conf="MessageTimeout=3")
+    login = psutil.Process(int((testbed.state / "login/pid").read_text()))
+    controller = next(child for child in login.children() if child.name() == "slurmctld")
+    controller.suspend()
+    job = slurm.cli("submit", slurm.job_file(run="echo ran >> runs; exit 7", slurm={}), "--wait")
+    job.says("timed out").says("being looked for")
+    if submitter == "is killed":
+        slurm.processes("curator-cluster submit")[-1].kill()
+        assert slurm.cli("status", "--json").json()["state"] == "unknown"
+    controller.resume()
+    (job if submitter == "stays" else slurm.cli("wait")).exits(7)
+    assert (slurm.dir / "runs").read_text() == "ran\n"
+    assert json.loads((slurm.job / "job.json").read_text())["id"] == "1"
 
 
 @pytest.mark.parametrize("how", ["submit", "job script", "JOB_DIR"])
