@@ -63,7 +63,7 @@ def ask_slurm(answers: Sequence[Answer], cluster: str | None) -> None:
     by_id = defaultdict(list)
     try:
         for job in queue.list_jobs({answer.slurm_id for answer in answers if answer.slurm_id}, cluster):
-            for name in {job.id, job.element, job.element.partition("_")[0]}:
+            for name in job.names:
                 by_id[name].append(job)
         otherwise = PlatformStatus(PlatformState.FORGOTTEN, "Slurm no longer lists it")
     except queue.NoSlurm:

@@ -95,6 +95,11 @@ class JobStatus:
         return self.outcome.detail if self.outcome else ""
 
     @property
+    def parts(self) -> list[JobStatus]:
+        """Itself, and an array's elements."""
+        return [self, *self.elements.values()]
+
+    @property
     def account(self) -> JobState:
         return self.files.account if self.files else JobState()
 

@@ -23,7 +23,7 @@ from curator_cluster.control import channel
 from curator_cluster.control.messages import StatusRequest
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir import attempts, summary
-from curator_cluster.jobdir.attempts import AttemptFiles, Marker
+from curator_cluster.jobdir.attempts import CLOCK_SKEW, AttemptFiles, Marker
 from curator_cluster.jobdir.job import STALE_AFTER, JobDirectory
 from curator_cluster.jobdir.state import JobState, Phase
 from curator_cluster.machine.placement import hostname
@@ -32,7 +32,6 @@ from curator_cluster.platforms.slurm import queue
 from curator_cluster.platforms.slurm.queue import SlurmJob
 
 ENDED = (PlatformState.ENDED, PlatformState.FORGOTTEN)
-CLOCK_SKEW = 60  # seconds by which a node's clock may be behind the submitter's
 
 
 def read_status(target: Target) -> JobStatus:
@@ -92,7 +91,7 @@ def _facts(
 
     is_submitted, never_ran = target.scope is Scope.SUBMITTED, not found and platform.state in ENDED
     damage = [answer.damage, target.damage, *(problem for attempt in found for problem in attempt.damage)]
-    own_id = listed.label if listed else (found[-1].element or found[-1].job_id) if found else target.job_id
+    own_id = listed.label if listed else found[-1].label if found else target.job_id
     return Facts(
         now,
         target.scope,

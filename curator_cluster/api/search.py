@@ -60,7 +60,7 @@ class Search:
             job, attempt = JobDirectory(Path(self.environ.get("JOB_DIR", ""))), Attempt(Path(self.environ[INSIDE]))
             target = Target(job.directory.name, job, Scope.CLUSTER, attempt=attempt)
             for own in target.read(job):
-                target.job_id, target.is_on_slurm = own.element or own.job_id, bool(own.step)
+                target.job_id, target.is_on_slurm = own.label, bool(own.step)
                 target.created = own.started
             return target
         given = self.settings.job_dir and self._at(absolute(self.settings.job_dir))
@@ -114,7 +114,7 @@ class Search:
                 if fitting := [one for one in target.read(job) if name in (one.job_id, one.name, one.element)]:
                     target = Target.of_directory(job, self.inside)
                     if target.scope is not Scope.SUBMITTED:  # other jobs may have used this JOB_DIR since
-                        target.job_id = fitting[-1].element or fitting[-1].job_id
+                        target.job_id = fitting[-1].label
                     matches.append(target)
         matches.sort(key=lambda target: -target.created)
         if len({(target.job_id, target.submitted) for target in matches}) > 1:

@@ -11,13 +11,11 @@ from curator_cluster.api import asking
 from curator_cluster.api.asking import Answer
 from curator_cluster.api.facts import Scope
 from curator_cluster.api.target import Target
-from curator_cluster.jobdir.attempts import AttemptFiles
+from curator_cluster.jobdir.attempts import CLOCK_SKEW, AttemptFiles
 from curator_cluster.jobdir.job import SLURM_ENDING
 from curator_cluster.platforms.base import PlatformState
 from curator_cluster.platforms.slurm import queue, sbatch
 from curator_cluster.platforms.slurm.queue import SlurmJob
-
-CLOCK_SKEW = 60  # seconds between a node and the controller
 
 
 def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, thorough: bool) -> list[SlurmJob]:

@@ -80,7 +80,7 @@ class Target:
         named = [SLURM_ATTEMPT.fullmatch(attempt.directory.name) for attempt in ([] if newest else job.attempts())]
         early = next(filter(None, named), None)
         target.scope = Scope.CLUSTER
-        target.job_id = (newest.element or newest.job_id) if newest else early and early["job"]
+        target.job_id = newest.label if newest else early and early["job"]
         own = [attempt for attempt in found if target.owns(attempt)]
         target.created = own[0].started if own else changed(job.directory)
         target.is_on_slurm = bool(newest.step if newest else early)

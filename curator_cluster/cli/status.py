@@ -30,8 +30,7 @@ def as_dict(target: Target, status: JobStatus) -> Json:
     dask, is_live = account.sample.dask, is_up(status)
     tasks = dask and {"done": dask.done, "running": dask.running, "waiting": dask.waiting, "erred": dask.erred}
     notebook = account.notebook and {**records.to_json(account.notebook), "token": _token(status)}
-    parts = [status, *status.elements.values()]
-    starts = [attempt.account.started for part in parts for attempt in part.facts.attempts if attempt.account.started]
+    starts = [attempt.account.started for part in status.parts for attempt in part.facts.attempts]
     return {
         "name": target.name,
         "title": facts.title or None,
@@ -41,7 +40,7 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "attempt": status.files.name if status.files else None,
         **_verdict(status),
         "has_ended": status.has_ended,
-        "started": min(starts, default=None),
+        "started": min(filter(None, starts), default=None),
         "finished": status.finished,
         "time_left": status.time_left,
         "attempts": [{"name": name, **_verdict(attempt)} for name, attempt in status.attempts.items()],
@@ -69,8 +68,7 @@ def platform_of(target: Target, status: JobStatus) -> str:
 
 def is_up(status: JobStatus) -> bool:
     """Whether `status.account` is that of a cluster that is still there, and not of the one before."""
-    parts = [status, *status.elements.values()]
-    shown = [attempt for part in parts for attempt in part.attempts.values() if attempt.files is status.files]
+    shown = [attempt for part in status.parts for attempt in part.attempts.values() if attempt.files is status.files]
     return not status.outcome and any(not attempt.outcome for attempt in shown)
 
 
@@ -158,7 +156,7 @@ def _attempts_table(status: JobStatus) -> str:
     attempts = status.facts.attempts
     if status.facts.platform.restarts or any(one.restart or not one.step for one in attempts):
         return _parts_table("attempt", status.attempts)
-    steps = {f"{one.element or one.job_id}.{one.step}": status.attempts[one.name] for one in attempts}
+    steps = {f"{one.label}.{one.step}": status.attempts[one.name] for one in attempts}
     return _parts_table("step", steps)
 
 

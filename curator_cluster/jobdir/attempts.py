@@ -15,6 +15,7 @@ from curator_cluster.files import Json
 from curator_cluster.jobdir.job import Attempt, JobDirectory, outcome_of
 from curator_cluster.jobdir.state import JobState, Phase
 
+CLOCK_SKEW = 60  # seconds by which the times that a node writes may be behind another machine's
 SLURM_ATTEMPT = re.compile(r"(?P<job>\d+)\.(?P<restart>\d+)\.(?P<step>\d+|shell\d+)", re.ASCII)
 
 
@@ -22,13 +23,12 @@ SLURM_ATTEMPT = re.compile(r"(?P<job>\d+)\.(?P<restart>\d+)\.(?P<step>\d+|shell\
 class Marker:
     outcome: Outcome
     finished: float | None = None
-    written_by: str = ""
 
     @classmethod
     def of(cls, content: Json) -> Marker | None:
         outcome, finished = outcome_of(content), content.get("finished")
         finished = finished if isinstance(finished, int | float) else None
-        return cls(outcome, finished, str(content.get("written_by", ""))) if outcome else None
+        return cls(outcome, finished) if outcome else None
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,17 @@ class AttemptFiles:
 
     @property
     def log_dir(self) -> Path:
-        return self.attempt.directory.parent.parent
+        return self.attempt.log_dir
 
     @property
     def element(self) -> str | None:
         """Its name in a Slurm array, as in 4711_3."""
         return self.account.aliases[0] if self.step and self.account.aliases else None
+
+    @property
+    def label(self) -> str:
+        """What names its job alone, like `SlurmJob.label`."""
+        return self.element or self.job_id
 
     @property
     def started(self) -> float:
@@ -82,7 +87,7 @@ def read(job: JobDirectory, attempt: Attempt) -> AttemptFiles | None:
     content = load(attempt.marker)  # first, so that the state is no older than the marker
     account = records.from_json(JobState, load(attempt.state))
     marker = Marker.of(content)
-    if not marker and files.is_listed(shown := attempt.directory.parent.parent / account.done_marker):
+    if not marker and files.is_listed(shown := attempt.log_dir / account.done_marker):
         content = files.read_json(shown)
         marker = Marker.of(content) if content.get("attempt") == attempt.directory.name else None
     seen = account.updated or (marker and marker.finished) or _changed(attempt)

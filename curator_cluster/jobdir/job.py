@@ -29,6 +29,10 @@ class Attempt:
     directory: Path
 
     @property
+    def log_dir(self) -> Path:
+        return self.directory.parent.parent
+
+    @property
     def state(self) -> Path:
         return self.directory / "state.json"
 
@@ -177,24 +181,28 @@ class JobDirectory:
         """Always the whole of it: nothing is read back and merged, so a failed read can erase nothing."""
         files.publish_json(self.record, {"format": FORMAT, **record}, exclusive=exclusive)
 
+    def way_to(self, log_dir: Path) -> JobRecord:
+        """What a record needs to lead to LOGDIR: nothing, if that is in a usual place."""
+        is_usual = log_dir in (self.directory / "logs", self.directory)
+        return {} if is_usual else {"log_dir": os.path.relpath(log_dir, self.directory)}
+
     def note_log_dir(self, log_dir: Path) -> None:
         """Leave the way to LOGDIR, or remove one that an earlier job left."""
-        is_usual = log_dir in (self.directory / "logs", self.directory)
-        way = os.path.relpath(log_dir, self.directory)
+        way = self.way_to(log_dir)
         try:
             is_submitters = "submitted" in self.read_record()
         except files.Damaged:
             is_submitters = True
         files.remove(self.log_dir_note)
-        if is_usual:
+        if not way:
             if not is_submitters and files.is_listed(self.record):
                 files.remove(self.record)
             return
         self.directory.mkdir(parents=True, exist_ok=True)
         if is_submitters:
-            files.publish_json(self.log_dir_note, {"log_dir": way})
+            files.publish_json(self.log_dir_note, dict(way))
         else:
-            self.write_record({"log_dir": way})
+            self.write_record(way)
 
     def attempts(self) -> list[Attempt]:
         folder = self.log_dir / "attempts"

@@ -18,14 +18,16 @@ def read(
     path: Path, environ: Mapping[str, str], overrides: Mapping[str, str] | None = None, sets: Sequence[str] = ()
 ) -> JobFile:
     """`environ` fills variables that the file leaves empty, and `overrides` beat the file's. `sets` are KEY=VALUE."""
-    root = document.load(document.read_text(path), str(path))
+    return parse(document.read_text(path), path, environ, overrides or {}, sets)
+
+
+def parse(
+    content: str, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str], sets: Sequence[str] = ()
+) -> JobFile:
+    root = document.load(content, str(path))
     for entry in sets:
         root = changes.apply(root, entry)
-    return _of(root, path, environ, overrides or {})
-
-
-def parse(content: str, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
-    return _of(document.load(content, str(path)), path, environ, overrides)
+    return _of(root, path, environ, overrides)
 
 
 def from_mapping(content: Mapping[str, Any], environ: Mapping[str, str]) -> JobFile:

@@ -20,7 +20,7 @@ from curator_cluster import text
 from curator_cluster.errors import BadInput, Outcome, Problem, State
 from curator_cluster.files import Json
 from curator_cluster.jobdir import summary
-from curator_cluster.jobdir.job import JobDirectory, Layout, outcome_of
+from curator_cluster.jobdir.job import JobDirectory, outcome_of
 from curator_cluster.jobdir.state import JobRecord, Process
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import hostname
@@ -162,11 +162,6 @@ def _birth(process: psutil.Process) -> float:
 def printed_verdict(job: JobDirectory, start: int = 0) -> Outcome | None:
     """The one in the job's output, where rank 0's files are out of reach."""
     return next(filter(None, map(outcome_of, summary.markers_in(job.output, start))), None)
-
-
-def way_to_logs(layout: Layout) -> JobRecord:
-    is_usual = layout.log_dir in (layout.job_dir / "logs", layout.job_dir)
-    return {} if is_usual else {"log_dir": os.path.relpath(layout.log_dir, layout.job_dir)}
 
 
 def as_yaml(content: Json) -> str:

@@ -52,7 +52,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         if spec.activate:
             files.publish(package, shipping.package())
         child = base.detach(words, job, {**environ, **spec.secret_variables(), **variables})
-        sending.note({"id": name, **base.identify(child.pid), **base.way_to_logs(layout)})
+        sending.note({"id": name, **base.identify(child.pid), **JobDirectory(layout.job_dir).way_to(layout.log_dir)})
 
     script = "\n".join([*base.exports(variables), f"exec {shlex.join(words)}", ""])
     return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []), trial)

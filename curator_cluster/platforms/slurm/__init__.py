@@ -50,7 +50,9 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
         if runtime.brings_package:
             files.publish(job.directory / shipping.PACKAGE, shipping.package())
-        sending.note({"cluster": options.clusters(spec, environ), **base.way_to_logs(layout)})
+        sending.note(
+            {"cluster": options.clusters(spec, environ), **JobDirectory(layout.job_dir).way_to(layout.log_dir)}
+        )
         sbatch.send(path, flags, for_sbatch, sending)
 
     return Request(script, send, _warnings(spec, runtime.container, asked), trial)

@@ -26,7 +26,7 @@ MOST_IDS = 5000  # in one call, because an argument holds 128 KiB
 FIELD, ROW = "\x1f", "\x1e"  # names and paths may hold any printable character
 SQUEUE_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "exit_code", "RestartCnt", "BatchFlag"),
-    *("SubmitTime", "StartTime", "EndTime", "TimeLeft", "Cluster", "Name", "UserName", "BatchHost"),
+    *("SubmitTime", "EndTime", "TimeLeft", "Cluster", "Name", "UserName", "BatchHost"),
     *("WorkDir", "StdOut", "StdErr", "Command", "Dependency"),
 )
 SACCT_FIELDS = (
@@ -60,7 +60,6 @@ class SlurmJob:
     restarts: int = 0
     is_batch: bool = True
     submitted: int = 0  # a requeue sets it anew
-    started: int = 0
     ended: int = 0
     time_left: int | None = None
     cluster: str = ""
@@ -77,6 +76,11 @@ class SlurmJob:
     def label(self) -> str:
         """What names it alone. One element's `id` is also that of its whole array."""
         return self.element or self.id
+
+    @property
+    def names(self) -> set[str]:
+        """The ids that lead to it: its own, and that of its array."""
+        return {self.id, self.element, self.element.partition("_")[0]}
 
     def outputs(self, named: Sequence[str] = ()) -> list[Path]:
         """The files that its batch script writes to."""
@@ -143,7 +147,7 @@ def list_jobs(ids: Collection[str], cluster: str | None = None) -> list[SlurmJob
 
 def with_id(jobs: Iterable[SlurmJob], job_id: str) -> list[SlurmJob]:
     """That job or element, or all the elements of that array."""
-    return [job for job in jobs if job_id in (job.id, job.element, job.element.partition("_")[0])]
+    return [job for job in jobs if job_id in job.names]
 
 
 def jobs_of(user_id: int, cluster: str | None) -> list[SlurmJob]:
@@ -173,7 +177,6 @@ def parse_squeue(answer: str) -> list[SlurmJob]:
                 restarts=_number(row["RestartCnt"]),
                 is_batch=row["BatchFlag"] != "0",
                 submitted=_number(row["SubmitTime"]),
-                started=_number(row["StartTime"]),
                 ended=_number(row["EndTime"]),
                 time_left=_seconds(row["TimeLeft"]),
                 cluster=row["Cluster"],
@@ -222,7 +225,6 @@ def parse_sacct(answer: str) -> list[SlurmJob]:
             restarts=earlier.restarts + (earlier.state != "RESIZING") if earlier and goes_on else 0,
             is_batch=bool(earlier and goes_on and earlier.is_batch),
             submitted=_number(row["Submit"]),
-            started=_number(row["Start"]),
             ended=_number(row["End"]),
             cluster=row["Cluster"],
             name=row["JobName"],
