@@ -293,6 +293,15 @@ def test_the_backup_writer_keeps_a_verdict_that_rank_0_did_not_live_to_write():
     assert exit_of(rules, lambda _: Looked(heartbeat=5)) == (7, True)
 
 
+def test_rank_0_tells_each_node_how_long_it_has_not_heard_it():
+    job = Job()
+    job.silent = {1}
+    job.wait(10)
+    sent = [action for action in job.actions if isinstance(action, events.Send)]
+    unheard = {send.node: send.order.unheard for send in sent if isinstance(send.order, Ping)}
+    assert unheard[2] < timeouts.REDIAL_AFTER < unheard[1]
+
+
 def test_a_node_that_hears_rank_0_but_is_not_heard_dials_again():
     rules = member()
     rules.handle(Ping(unheard=timeouts.REDIAL_AFTER))
