@@ -9,6 +9,8 @@ import psutil
 import pytest
 from harness import HOLDING, until
 
+from curator_cluster import text
+
 STEP = "srun curator-cluster run --mode per-node -- sh -c"
 HOLD = "echo holding; until [ -e release ]; do sleep 0.05; done"
 
@@ -158,7 +160,7 @@ def test_a_job_that_requeues_itself_is_waited_for_and_its_attempts_add_up(slurm)
     assert [attempt["state"] for attempt in seen["attempts"]] == ["interrupted", "interrupted", "failed"]
     lasted = [json.loads(path.read_text()) for path in slurm.job.glob("logs/attempts/*/state.json")]
     assert seen["duration"] == pytest.approx(sum(state["updated"] - state["started"] for state in lasted))
-    slurm.cli("status", job).exits(0).says(f"{seen['duration']:.0f} s in 3 attempts")
+    slurm.cli("status", job).exits(0).says(f"time   {text.duration(seen['duration'], 600)} in 3 attempts")
 
 
 def test_a_suspended_job_is_not_killed_and_its_time_left_is_slurms(slurm, testbed):
