@@ -38,6 +38,15 @@ def some(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(listed[:most]) + rest
 
 
+def short(words: str, most: int) -> str:
+    """Anyone's text as part of one line. What is too long loses its middle, and nothing in it can steer a terminal."""
+    if len(words) > most:
+        words = f"{words[: most // 2]}...{words[-(most // 2 - 3) :]}"
+    if words.isprintable():
+        return words
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in " ".join(words.split()))
+
+
 def table(rows: Sequence[Sequence[object]], widest: int = 40) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     # One long cell, such as a command, must not push its whole column off the screen.

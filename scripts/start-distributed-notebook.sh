@@ -33,6 +33,10 @@ prepare_step() {
     grep "^JobId=$SLURM_JOB_ID ") || job=
   # Slurm sets this itself only from 23.02.
   if [[ $job =~ \ EndTime=([0-9]+)\  ]]; then export SLURM_JOB_END_TIME=${BASH_REMATCH[1]}; fi
+  # For the bill. Run by hand inside an allocation, this script accounts for its own time only.
+  if [[ ${0##*/} == slurm_script && $job =~ \ StartTime=([0-9]+)\  ]]; then
+    export CURATOR_CLUSTER_BATCH_STARTED=${BASH_REMATCH[1]}
+  fi
 
   # Sites change srun's defaults, so each one that matters is spelled out. The nodes end each other
   # in good order, so Slurm need not.

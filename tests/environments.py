@@ -54,7 +54,8 @@ def digest(*patterns):
 
 
 def source_digest():
-    return digest("pyproject.toml", "curator_cluster/**/*.py", "curator_cluster/**/*.sh", "scripts/*", "container/*")
+    package = [f"curator_cluster/**/*.{suffix}" for suffix in ("py", "sh", "html")]
+    return digest("pyproject.toml", *package, "scripts/*", "container/*")
 
 
 @contextlib.contextmanager

@@ -100,6 +100,11 @@ class JobStatus:
         return [self, *self.elements.values()]
 
     @property
+    def all_attempts(self) -> list[AttemptFiles]:
+        """The files of each, those of an array's elements included."""
+        return list({attempt.name: attempt for part in self.parts for attempt in part.facts.attempts}.values())
+
+    @property
     def account(self) -> JobState:
         return self.files.account if self.files else JobState()
 

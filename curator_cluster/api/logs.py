@@ -63,8 +63,7 @@ def choice(status: JobStatus, role: str | None, node: str | int | None) -> Calla
     if role and role not in ROLES:
         raise BadInput(f"there is no role {role!r}: {suggestion(role, ROLES)}")
     wanted = "" if node is None else str(node).strip().lower()
-    attempts = [attempt for part in status.parts for attempt in part.facts.attempts]
-    names = dict.fromkeys(one.name.lower() for attempt in attempts for one in attempt.account.nodes or [])
+    names = dict.fromkeys(one.name.lower() for attempt in status.all_attempts for one in attempt.account.nodes or [])
     if wanted and not wanted.isdecimal() and wanted not in names:
         known = f" or one of {text.some(names)}" if names else ""
         raise BadInput(f"the job has no node {node!r}: use a number{known}.")

@@ -1,26 +1,30 @@
-"""What a job's samples say that its owner should change."""
+"""What a job's figures say that its owner should change, beyond the sizes of `next_time`."""
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Sequence
 
 from curator_cluster import text
 from curator_cluster.control.reports import NoteKind
+from curator_cluster.jobdir.bill import Bill
 from curator_cluster.jobdir.state import JobState, Sample
 
 LONG_ENOUGH = 20  # seconds; a shorter job is mostly start-up, and its averages mean nothing
 
 
-def advise(account: JobState, samples: Sequence[Sample]) -> list[str]:
-    nodes = {str(node.rank): node for node in account.nodes or []}
+def advise(account: JobState, samples: Sequence[Sample], bill: Bill) -> list[str]:
+    nodes = {node.rank: node for node in account.nodes or [] if node.memory_limit}
     dask = [sample.dask for sample in samples if sample.dask]
-    fills = [(seen.fullest or 0, rank) for sample in dask for rank, seen in sample.nodes.items() if rank in nodes]
-    usage = [(nodes[rank], used) for sample in samples for rank, used in sample.usage.items() if rank in nodes]
+    fills = [
+        (round(100 * peak / nodes[one.rank].memory_limit), one.rank)
+        for one in bill.nodes
+        for peak in one.worker_peaks
+        if one.rank in nodes
+    ]
     advice = []
 
     killed = account.count(NoteKind.MEMORY_KILL)
-    fullest, rank = max(fills, default=(0, ""))
+    fullest, rank = max(fills, default=(0, 0))
     cure = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
     if killed:
         advice.append(f"Workers were restarted {text.count(killed, 'time')} for passing their memory limit. {cure}")
@@ -33,16 +37,17 @@ def advise(account: JobState, samples: Sequence[Sample]) -> list[str]:
         )
     if dask and not dask[-1].seen and account.scheduler:
         advice.append("The scheduler never ran a task. If the script made its own cluster, use Client() instead.")
-    elif usage and samples[-1].time - samples[0].time >= LONG_ENOUGH:
-        gpus = [used.gpu_busy for _, used in usage if used.gpu_busy is not None]
-        cpus = statistics.mean(used.cpus / node.cpus for node, used in usage)
-        if gpus and statistics.mean(gpus) < 20:
+    elif any(node.seconds >= LONG_ENOUGH and node.peak_memory for node in bill.nodes):
+        gpus, cpus = bill.gpu_share, bill.cpu_share or 0
+        if gpus is not None and gpus < 0.2:
             advice.append(
-                f"The GPUs were mostly idle ({statistics.mean(gpus):.0f}% busy on average). Check that the script "
+                f"The GPUs were mostly idle ({gpus:.0%} busy on average). Check that the script "
                 "uses cuDF, give it larger partitions, or ask for fewer GPUs."
             )
-        elif not gpus and cpus < 0.25 and not killed and fullest < 80:  # short of memory, fewer nodes would not help
-            advice.append(
-                f"The CPUs were mostly idle ({cpus:.0%} busy on average). Use more partitions, or fewer nodes."
+        elif gpus is None and cpus < 0.25 and not killed and fullest < 80:  # short of memory, fewer would not help
+            waited = (bill.busy_share or 0) >= 0.5
+            cure = (
+                "The tasks mostly waited, so try more --threads." if waited else "Use more partitions, or fewer nodes."
             )
+            advice.append(f"The CPUs were mostly idle ({cpus:.0%} busy on average). {cure}")
     return advice

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -195,6 +196,23 @@ def status(job: str | None, as_json: bool, watch: bool) -> None:
     showing.show(found(job), as_json=as_json, watch=watch)
 
 
+@main.command()
+@job_argument
+@click.option("--errors", is_flag=True, help="Show those that failed instead, grouped by function and error.")
+@click.option("--stacks", is_flag=True, help="Show where each one is, even while it holds the GIL.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def tasks(job: str | None, errors: bool, stacks: bool, as_json: bool) -> None:
+    """List a job's running tasks, oldest first, with their inputs.
+
+    \b
+    Example:
+      curator-cluster tasks 4711 --stacks
+    """
+    from curator_cluster.cli import tasks as listing
+
+    listing.show(found(job), errors=errors, stacks=stacks, as_json=as_json)
+
+
 @main.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, by default of all.")
 @click.option("-n", "--limit", type=click.IntRange(1), help=f"Only this many.  [default: {LISTED}]")
@@ -245,16 +263,25 @@ def stop(job: str | None) -> None:
 
 @main.command()
 @job_argument
-def report(job: str | None) -> None:
-    """Write a job's report, one HTML page, and print its path.
+@click.option("--text", "as_text", is_flag=True, help="Print it, and write no page.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and write no page.")
+def report(job: str | None, as_text: bool, as_json: bool) -> None:
+    """Report what a job did and cost, and what to ask for next time.
+
+    It writes one HTML page, and prints its path.
 
     \b
     Example:
-      curator-cluster report 4711
+      curator-cluster report 4711 --text
     """
     from curator_cluster.cli import report as reporting
 
-    click.echo(reporting.write(found(job)))
+    if as_text and as_json:
+        raise click.UsageError("give --text or --json, not both")
+    if as_json:
+        click.echo(json.dumps(reporting.as_dict(reporting.read(found(job))), indent=2))
+    else:
+        click.echo(reporting.as_text(reporting.read(found(job))) if as_text else reporting.write(found(job)))
 
 
 @main.command()

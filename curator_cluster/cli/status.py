@@ -16,13 +16,16 @@ from curator_cluster.api.facts import Condition, JobStatus
 from curator_cluster.api.target import Target
 from curator_cluster.api.watch import Watcher
 from curator_cluster.control.reports import NodeInfo, NodeSample, NoteKind, Usage
+from curator_cluster.control.work import Kind, Work
 from curator_cluster.files import Json
-from curator_cluster.jobdir import summary
+from curator_cluster.jobdir import summary, work_summary
 from curator_cluster.jobdir.state import JobState
 
 LAST_EVENTS = 5
 MOST_PARTS = 30  # rows of attempts or elements
 WATCH_EVERY = 2  # seconds
+MOST_KINDS = 10
+BAR_WIDTH = 30
 
 
 def as_dict(target: Target, status: JobStatus) -> Json:
@@ -30,7 +33,7 @@ def as_dict(target: Target, status: JobStatus) -> Json:
     dask, is_live = account.sample.dask, is_up(status)
     tasks = dask and {"done": dask.done, "running": dask.running, "waiting": dask.waiting, "erred": dask.erred}
     notebook = account.notebook and {**records.to_json(account.notebook), "token": _token(status)}
-    starts = [attempt.account.started for part in status.parts for attempt in part.facts.attempts]
+    starts = [attempt.account.started for attempt in status.all_attempts]
     return {
         "name": target.name,
         "title": facts.title or None,
@@ -39,6 +42,7 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "platform": platform_of(target, status) or None,
         "attempt": status.files.name if status.files else None,
         **_verdict(status),
+        "detail": status.detail,
         "has_ended": status.has_ended,
         "started": min(filter(None, starts), default=None),
         "finished": status.finished,
@@ -48,6 +52,8 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "nodes": [_node_as_dict(node, account, is_live) for node in account.nodes or []],
         "workers": dask.workers if dask and is_live else 0,
         "tasks": tasks,
+        "kinds": list(map(records.to_json, account.work.kinds if account.work else [])),
+        "errors": list(map(records.to_json, work_summary.by_blame(account.work.errors) if account.work else [])),
         "last_progress": account.last_progress,
         "scheduler": account.scheduler if is_live else None,
         "notebook": notebook if is_live else None,
@@ -107,7 +113,7 @@ def _token(status: JobStatus) -> str | None:
     return files.read_start(path, 4096) or None if path and os.access(path, os.R_OK) else None
 
 
-def as_text(target: Target, status: JobStatus) -> str:
+def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> str:
     account = status.account
     parts = [_overview(target, status)]
     if status.elements:
@@ -117,7 +123,7 @@ def as_text(target: Target, status: JobStatus) -> str:
     if status.outcome:
         parts += [status.outcome.detail, summary.nodes(account.nodes) if account.nodes else ""]
     elif account.nodes and is_up(status):
-        parts.append(_usage_table(account))
+        parts += [_usage_table(account), *(_work(account.work, with_bars) if account.work else [])]
     parts.append(_last_events(account))
     if status.files and status.state is Condition.RUNNING and is_up(status):
         directory = str(status.files.job.directory)
@@ -149,6 +155,18 @@ def _overview(target: Target, status: JobStatus) -> str:
         rows.append(("tasks", f"{tasks}; last progress {progress}" if is_up(status) else tasks))
     rows += [("warning", problem) for problem in facts.damage[:LAST_EVENTS]]
     return text.table(rows)
+
+
+def _work(work: Work, with_bars: bool) -> list[str]:
+    def bar(kind: Kind) -> list[str]:
+        filled = BAR_WIDTH * (kind.done + kind.failed) // (kind.total or 1)
+        return ["\N{FULL BLOCK}" * filled + "\N{LIGHT SHADE}" * (BAR_WIDTH - filled)] * with_bars
+
+    kinds = sorted(work.kinds, key=lambda kind: bool(kind.pending))[-MOST_KINDS:]  # then the latest that are done
+    rows = [(kind.name, *bar(kind), work_summary.done_of_total(kind)) for kind in work.kinds if kind in kinds]
+    oldest = [f"oldest task: {work_summary.on_node(one)}, for {text.duration(one.seconds)}" for one in work.oldest[:1]]
+    failures = work_summary.failures(work.errors, work_summary.GROUPS_IN_A_VERDICT, 1)
+    return [text.table(rows), "\n".join([*oldest, *failures])]
 
 
 def _attempts_table(status: JobStatus) -> str:
@@ -208,7 +226,7 @@ def show(target: Target, *, as_json: bool, watch: bool) -> None:
         elif watch:
             if sys.stdout.isatty():
                 click.clear()
-            click.echo(as_text(target, status) + "\n")
+            click.echo(as_text(target, status, with_bars=sys.stdout.isatty()) + "\n")
         else:
             click.echo(as_text(target, status))
         if status.has_ended or not watch:

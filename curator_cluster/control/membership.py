@@ -82,6 +82,7 @@ class Exit:
     outcome: Outcome | None = None  # to print
     is_verdict: bool = False  # this node writes it to the marker
     nodes_left_behind: bool = False  # some may never end by themselves
+    bill: str = ""  # to print after the outcome
 
 
 Action = Order | Hello | Report | LeaveNote | Exit

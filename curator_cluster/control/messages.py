@@ -128,7 +128,15 @@ class StopRequest:
     OP: ClassVar[str] = "stop"
 
 
-Opening = Hello | StatusRequest | StopRequest
+@dataclass
+class TasksRequest:
+    """Its reply is a `TaskList`."""
+
+    OP: ClassVar[str] = "tasks"
+    with_stacks: bool = False
+
+
+Opening = Hello | StatusRequest | StopRequest | TasksRequest
 
 
 def warning(topic: str, text: str) -> Note:

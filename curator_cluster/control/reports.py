@@ -13,6 +13,8 @@ class NoteKind(StringEnum):
     NODE_LOST = "node_lost"
     MEMORY_KILL = "memory_kill"
     WORKER_CRASH = "worker_crash"
+    TASK_ERROR = "task_error"  # the first of its kind
+    STALL = "stall"
 
 
 @dataclass
@@ -38,9 +40,11 @@ class NodeInfo:
     gpu_ids: list[str] = field(default_factory=list)
     gpus: list[GpuInfo] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    gpus_held: int | None = field(default=None, metadata=OMIT_NONE)  # and so paid for, used or not
     # With Dask:
     versions: dict[str, str] | None = field(default=None, metadata=OMIT_NONE)
     scratch_free: int | None = field(default=None, metadata=OMIT_NONE)
+    threads: int | None = field(default=None, metadata=OMIT_NONE)  # of all its workers
     # With one command for each node or GPU:
     processes: int | None = field(default=None, metadata=OMIT_NONE)
     port: int | None = field(default=None, metadata=OMIT_NONE)  # MASTER_PORT, should rank 0 land here

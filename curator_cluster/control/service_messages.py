@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from curator_cluster.control.messages import Note
 from curator_cluster.control.reports import DaskSample
+from curator_cluster.control.work import NodeLoad, TaskList, Work
 
 # From the agent.
 
@@ -52,6 +53,8 @@ class WorkerSpec:
     rmm_async: bool
     rmm_managed_memory: bool
     cudf_spill: bool
+    resources: dict[str, float]
+    log_level: str
 
 
 @dataclass
@@ -79,11 +82,32 @@ class Forget:
 
 
 @dataclass
+class RestartWorker:
+    """Its tasks run again elsewhere, and lose none of their lives."""
+
+    worker: str
+    can_hand_over: bool = False  # it answers, so its results can move to other workers first
+    overdue: str = ""  # the key of a task that fails instead
+    why: str = ""  # the message of that task's TimeoutError
+
+
+@dataclass
+class ListTasks:
+    number: int
+    with_stacks: bool = False
+
+
+@dataclass
+class Ending:
+    """The workers are about to close, which is no news for the log."""
+
+
+@dataclass
 class Close:
     pass
 
 
-SchedulerOrder = Greet | Forget | Close
+SchedulerOrder = Greet | Forget | RestartWorker | ListTasks | Ending | Close
 
 # From the processes.
 
@@ -117,6 +141,14 @@ class WorkersUp:
 @dataclass
 class Sampled:
     sample: DaskSample | None  # None: it answers, but cannot be read
+    work: Work | None = None
+    loads: dict[str, NodeLoad] = field(default_factory=dict)  # by rank
+
+
+@dataclass
+class TasksListed:
+    number: int  # that of the request
+    found: TaskList
 
 
 @dataclass
@@ -125,4 +157,4 @@ class Failed:
     quote_log: bool = False
 
 
-ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | Sampled | Failed | Note
+ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | Sampled | TasksListed | Failed | Note

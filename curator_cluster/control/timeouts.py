@@ -3,6 +3,8 @@
 TICK = 0.25  # the rules' clock. Ticks stop while a job is suspended, so a suspension counts as no time
 PING = 1
 FILE_POLL = 1  # between rank 0's looks for a marker or a note
+MEASURE = 2  # between a node's readings of what it uses
+LIST_TASKS = 10  # for the scheduler to say what runs, with stacks
 HEARTBEAT = 5  # between writes of state.json, at most
 
 # A connection is not a node: it may break and be made again.

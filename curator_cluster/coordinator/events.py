@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from curator_cluster.control.membership import Tick
 from curator_cluster.control.messages import Hello, Order, Report
-from curator_cluster.control.service_messages import Forget, Sampled
+from curator_cluster.control.service_messages import Forget, RestartWorker, Sampled
 from curator_cluster.errors import Outcome
 
 # Events. A `Hello` on a new connection, a `Tick` and the scheduler's `Sampled` are events too.
@@ -78,7 +78,7 @@ Event = (
     | MarkerFailed
 )
 
-# Actions. `Forget` goes to the scheduler.
+# Actions. `Forget` and `RestartWorker` go to the scheduler.
 
 
 @dataclass
@@ -132,4 +132,4 @@ class CheckDeadline:
     """Ask the platform for the time limit again. `DeadlineChecked` must follow."""
 
 
-Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | CheckDeadline | Forget
+Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | CheckDeadline | Forget | RestartWorker

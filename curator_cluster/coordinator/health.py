@@ -23,6 +23,10 @@ class Health:
         """Only time between two idle samples counts: a scheduler that sends none is at work."""
         return self._idle if self._unheard <= FRESH else 0
 
+    @property
+    def fresh_sample(self) -> DaskSample | None:
+        return self.sample if self._unheard <= FRESH else None
+
     def sampled(self, sample: DaskSample | None, now: float) -> None:
         before, gap = self.sample or DaskSample(), self._unheard
         self.sample, self._unheard = sample, 0

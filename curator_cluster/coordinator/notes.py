@@ -9,7 +9,7 @@ from curator_cluster.control.reports import NoteKind
 from curator_cluster.coordinator.events import Action, Record, Say
 
 MOST_PRINTED = 200
-ALWAYS_PRINTED = (NoteKind.NODE_LOST, NoteKind.INFO)  # there are only so many
+ALWAYS_PRINTED = (NoteKind.NODE_LOST, NoteKind.INFO, NoteKind.TASK_ERROR)  # there are only so many
 
 
 class Notes:

@@ -7,6 +7,7 @@ rank 0 gets `Run`. Rank 0's own agent is node 0, and sends and gets the same mes
 
 The first cause gives the verdict, in `_end`, and its echoes are dropped. Three things may still correct
 it: the signal that killed a command, a marker that another node wrote first, and one that cannot be written.
+What the tasks did is added last, once the scheduler has given its final account.
 
 Time is the sum of the ticks, so a job that is suspended as a whole notices nothing.
 """
@@ -27,7 +28,9 @@ from curator_cluster.control.service_messages import Forget, Sampled
 from curator_cluster.coordinator import events, start
 from curator_cluster.coordinator.events import Accept, Action, Event, Record, Refuse, Save, Say, Send
 from curator_cluster.coordinator.health import Health
+from curator_cluster.coordinator.ledger import Ledger
 from curator_cluster.coordinator.notes import Notes
+from curator_cluster.coordinator.oversight import Oversight
 from curator_cluster.coordinator.roster import ACTIVE, NodeState, Roster, RosterEntry, labels
 from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, Problem, State, cluster_failed, exited_early
 from curator_cluster.jobdir.state import Phase
@@ -39,11 +42,12 @@ STOPPED = 128 + signal.SIGTERM
 
 
 class Coordinator:
-    def __init__(self, settings: Settings, placement: Placement, log_dir: str = "") -> None:
+    def __init__(self, settings: Settings, placement: Placement, log_dir: str = "", billed_before: float = 0) -> None:
         self.settings, self.placement, self.log_dir = settings, placement, log_dir
         self.phase = Phase.STARTING
         self.verdict: Outcome | None = None
         self.roster, self.health, self.notes = Roster(placement), Health(settings), Notes()
+        self.oversight, self.ledger = Oversight(settings), Ledger(self.roster, billed_before)
         self.nodes_at_start: list[NodeInfo] | None = None
         self.deadline = settings.deadline or placement.deadline
         # Slurm's moves when the limit is raised or the job suspended, so it is asked again before we act on it.
@@ -54,7 +58,7 @@ class Coordinator:
         self._min_nodes = settings.min_nodes if settings.mode == "dask" else None
         self._scheduler = ""
         self._start: Start | None = None
-        self._may_run = self._warning_is_past = self._warned = self._are_others_gone = False
+        self._may_run = self._warning_is_past = self._warned = self._are_others_gone = self._is_anothers = False
         self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
         self._suspects: set[int] = set()  # the nodes that had hung up when it came
         self._verdict_from: int | None = None
@@ -67,7 +71,7 @@ class Coordinator:
             Tick: self._tick,
             Hello: self._hello,
             events.DeadlineChecked: self._deadline_checked,
-            Sampled: lambda event: self.health.sampled(event.sample, self._now),
+            Sampled: self._sampled,
             events.Received: self._received,
             events.Disconnected: self._disconnected,
             events.NoteFound: self._note_found,
@@ -159,6 +163,8 @@ class Coordinator:
             return
         if isinstance(report, messages.Alive):
             node.usage = report.usage
+            if report.usage:
+                self.ledger.measured(node.id, report.usage)
         elif isinstance(report, Note):
             if node.id == 0 or report.number > node.notes_received:
                 node.notes_received = report.number
@@ -238,11 +244,19 @@ class Coordinator:
     def _note(self, note: Note) -> None:
         self._actions += self.notes.add(note)
 
+    def _sampled(self, event: Sampled) -> None:
+        self.health.sampled(event.sample, self._now)
+        self.ledger.loaded(event.loads)
+        for note in self.oversight.sampled(event.work, self.nodes_at_start or []):
+            if not self.verdict:  # which will say it all
+                self._note(note)
+
     # Time
 
     def _tick(self, tick: Tick) -> None:
         self._age += tick.seconds
         self._now = tick.now
+        self.ledger.tick(tick.seconds, tick.now)
         if self._age - self._pinged >= timeouts.PING:
             self._pinged = self._age
             self._ping()
@@ -255,6 +269,17 @@ class Coordinator:
             self._check_start()
         elif stall := self.health.tick(tick.seconds):
             self._end(stall)
+        elif not self.verdict:
+            self._check_work(tick.seconds)
+
+    def _check_work(self, seconds: float) -> None:
+        for found in self.oversight.tick(seconds, self.health.fresh_sample):
+            if isinstance(found, Outcome):
+                self._end(found)
+            elif isinstance(found, Note):
+                self._note(found)
+            else:
+                self._actions.append(found)
 
     def _ping(self) -> None:
         backup_writer = self._backup_writer()
@@ -357,7 +382,10 @@ class Coordinator:
             self._end(Outcome(State.FAILED, code, too_few.reason, outcome.detail))
         else:
             self._note(Note(NoteKind.NODE_LOST, f"{outcome.reason} The job goes on with {text.count(left, 'node')}."))
-            self._actions += [Save(), *(Forget(node.id) for node in nodes)]
+            self._actions.append(Save())
+            for node in nodes:
+                self.ledger.lost(node.id)
+                self._actions.append(Forget(node.id))
             self._pass_barriers()
 
     def _stop_requested(self, request: events.StopRequested) -> None:
@@ -372,10 +400,11 @@ class Coordinator:
             return
         self.phase, self._ended, self._verdict_from = Phase.STOPPING, self._age, reported_by
         self.verdict = self._explained(outcome)
+        self.oversight.ending(self.verdict)
         # A command that has failed needs no time to save its work, whatever the job is called for it.
         self._actions += [Record("the job is ending", is_milestone=True), Save(), Send(0, Stop(outcome))]
         if outcome.state is State.INTERRUPTED:  # a SIGKILL may follow at any moment
-            self._actions.append(events.MarkEarly(outcome))
+            self._actions.append(events.MarkEarly(self.oversight.explained(outcome, self.nodes_at_start or [])))
         if self.settings.mode != "dask":
             self._broadcast_stop()
 
@@ -392,7 +421,7 @@ class Coordinator:
 
     def _verdict_found(self, event: events.VerdictFound) -> None:
         self._end(event.outcome)
-        self.verdict = event.outcome
+        self.verdict, self._is_anothers = event.outcome, True
 
     def _stop_order(self) -> Stop | None:
         return Stop(self.verdict, is_verdict=True) if self.verdict and self._stop_sent is not None else None
@@ -427,12 +456,10 @@ class Coordinator:
 
     def _finish(self) -> None:
         assert self.verdict
-        sample = self.health.sample
-        has_succeeded = self.verdict.exit_code == 0 and not self.settings.serves_notebook
-        if has_succeeded and sample and not sample.seen:
-            cure = "connect with Client(), or pass $SCHEDULER_FILE."
-            unused = "the scheduler never ran a task, so the script probably made its own cluster"
-            self._note(warning("unused cluster", f"{unused}: {cure}"))
+        for note in self.oversight.last_warnings(self.verdict, self.health.sample):
+            self._note(note)
+        if not self._is_anothers:
+            self.verdict = self.oversight.explained(self.verdict, self.nodes_at_start or [])
         self.phase = Phase.ENDED
         self._actions.append(Record("all is stopped", is_milestone=True))
 

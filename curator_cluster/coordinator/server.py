@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
+from curator_cluster import records
 from curator_cluster.control import channel, timeouts
 from curator_cluster.control.channel import LONGEST_LINE, Link
-from curator_cluster.control.messages import Hello, Opening, Order, Report, Stop, StopRequest
+from curator_cluster.control.messages import Hello, Opening, Order, Report, Stop, StopRequest, TasksRequest
+from curator_cluster.control.work import TaskList
 from curator_cluster.coordinator.events import Accept, Action, Disconnected, Event, Received, Refuse, StopRequested
 from curator_cluster.coordinator.rules import SPARES
 from curator_cluster.files import Json
 
 
 class ControlServer:
-    def __init__(self, handle: Callable[[Event], None], describe: Callable[[], Json]) -> None:
-        self.handle, self.describe = handle, describe
+    def __init__(
+        self,
+        handle: Callable[[Event], None],
+        describe: Callable[[], Json],
+        list_tasks: Callable[[bool], Awaitable[TaskList]],
+    ) -> None:
+        self.handle, self.describe, self.list_tasks = handle, describe, list_tasks
         self._links: dict[int, Link] = {}
         self._spares: set[Link] = set()
         self._greeting: Link | None = None  # the connection whose hello is being handled
@@ -53,6 +60,8 @@ class ControlServer:
             first = await asyncio.wait_for(link.receive(Opening), timeouts.HANDSHAKE)
             if isinstance(first, Hello):
                 await self._follow(first, link)
+            elif isinstance(first, TasksRequest):
+                link.write(channel.encode("reply", **records.to_json(await self.list_tasks(first.with_stacks))))
             elif first:
                 if isinstance(first, StopRequest):
                     self.handle(StopRequested("`curator-cluster stop`"))

@@ -18,13 +18,14 @@ from curator_cluster.control import credentials, messages, timeouts
 from curator_cluster.control.background import Inbox, Tasks, off_loop
 from curator_cluster.control.membership import Exit, Tick
 from curator_cluster.control.messages import Report
-from curator_cluster.control.service_messages import Forget, SchedulerUp
+from curator_cluster.control.service_messages import Forget, ListTasks, RestartWorker, SchedulerUp, TasksListed
+from curator_cluster.control.work import TaskList
 from curator_cluster.coordinator import events
 from curator_cluster.coordinator.events import Action, Event
 from curator_cluster.coordinator.roster import NodeState
 from curator_cluster.coordinator.rules import Coordinator
 from curator_cluster.coordinator.server import ControlServer
-from curator_cluster.errors import BadInput, Outcome, Problem, State
+from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
 from curator_cluster.jobdir import keys, summary
 from curator_cluster.jobdir.job import Layout, marker_of
 from curator_cluster.jobdir.state import JobState, Phase, Sample
@@ -42,10 +43,13 @@ class CoordinatorService:
         self.settings, self.placement, self.layout, self.key_file = settings, placement, layout, key_file
         self.tasks, self.console = tasks, tasks.console
         self.inbox = Inbox()  # of node 0
-        self.rules = Coordinator(settings, placement, str(layout.log_dir))
+        billed_before = max(0, time.time() - placement.billed_since) if placement.billed_since else 0
+        self.rules = Coordinator(settings, placement, str(layout.log_dir), billed_before)
         self.writer = AttemptWriter(layout, placement)
-        self.server = ControlServer(self.handle, lambda: records.to_json(self.snapshot()))
-        self.forget: Callable[[Forget], None] = lambda _: None
+        self.server = ControlServer(self.handle, lambda: records.to_json(self.snapshot()), self._list_tasks)
+        self.tell_scheduler: Callable[[object], None] = lambda _: None
+        self._listings: dict[int, asyncio.Future[TaskList]] = {}
+        self._listing_numbers = itertools.count()
         self._notes: deque[tuple[float, str]] = deque(maxlen=MOST_NOTES)
         self._saving = asyncio.Lock()
         self._is_writable = False
@@ -97,8 +101,22 @@ class CoordinatorService:
                 self.inbox.put(action)
             case events.CheckDeadline():
                 self.tasks.start(self._check_deadline())
-            case Forget():
-                self.forget(action)
+            case Forget() | RestartWorker():
+                self.tell_scheduler(action)
+
+    async def _list_tasks(self, with_stacks: bool) -> TaskList:
+        """Raises `asyncio.TimeoutError` if the scheduler is too busy."""
+        number = next(self._listing_numbers)
+        self._listings[number] = asyncio.get_running_loop().create_future()
+        self.tell_scheduler(ListTasks(number, with_stacks))
+        try:
+            return await asyncio.wait_for(self._listings[number], timeouts.LIST_TASKS)
+        finally:
+            del self._listings[number]
+
+    def tasks_listed(self, answer: TasksListed) -> None:
+        if (waiting := self._listings.get(answer.number)) and not waiting.done():
+            waiting.set_result(answer.found)
 
     # As node 0's way to the coordinator
 
@@ -124,6 +142,7 @@ class CoordinatorService:
         await self.inbox.get(events.OthersGone)
 
     async def close(self) -> Exit:
+        self.rules.ledger.tick(0, time.time())
         self.handle(events.Finished())
         is_marked = await self._write_verdict()
         verdict, placement = self.rules.verdict, self.placement
@@ -131,7 +150,8 @@ class CoordinatorService:
         if placement.prints_marker or (self._is_writable and not is_marked):
             marker = marker_of(verdict, placement.job_id, placement.attempt, placement.name)
             self.console.say(summary.MARKER_LINE + json.dumps(marker))
-        return Exit(verdict.exit_code, verdict, nodes_left_behind=self.rules.has_nodes_left_behind)
+        bill = "" if verdict.cause is Cause.SETTINGS else self.rules.ledger.bill().of_one_attempt()
+        return Exit(verdict.exit_code, verdict, nodes_left_behind=self.rules.has_nodes_left_behind, bill=bill)
 
     # For rank 0 alone
 
@@ -166,6 +186,9 @@ class CoordinatorService:
             lost=[node.id for node in nodes if node.state is NodeState.LOST],
             last_progress=rules.health.last_progress,
             sample=Sample(time.time(), usage, rules.health.sample),
+            work=rules.oversight.work,
+            unfinished=rules.oversight.unfinished,
+            bill=rules.ledger.bill(),
         )
 
     async def save(self, *, with_sample: bool = False) -> None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind, Usage
+from curator_cluster.control.work import Work
 from curator_cluster.files import Json
+from curator_cluster.jobdir.bill import Bill
 from curator_cluster.records import NONE_IS_EMPTY, OMIT_NONE, StringEnum
 
 
@@ -73,6 +75,9 @@ class JobState:
     cluster: str = ""  # these three are Slurm's, which forgets a job soon after its end
     array_size: int = 0
     outputs: list[str] = field(default_factory=list)
+    work: Work | None = field(default=None, metadata=OMIT_NONE)
+    unfinished: int = 0  # tasks that were still to do when the work stopped
+    bill: Bill | None = field(default=None, metadata=OMIT_NONE)
     updated: float | None = field(default=None, metadata=OMIT_NONE)
 
     def count(self, kind: NoteKind) -> int:

@@ -70,11 +70,13 @@ def _moved_up(job: JobFile, name: str, item: Item) -> JobFile:
 
 
 def _as_text(name: str, item: Item) -> str:
-    """A list, in the spelling that the setting's flag takes."""
+    """A list or a mapping, in the spelling that the setting's flag takes."""
     if name == "rank_map" and isinstance(item.value, dict):
         return "".join(seed.text() for seed in item.section(["seed"]).values())
     if name == "rank_map" and isinstance(item.value, list):
         return f"[{','.join(entry.text() for entry in item.value)}]"
+    if name == "resources" and isinstance(item.value, dict):
+        return ",".join(f"{resource}={amount.text()}" for resource, amount in item.value.items())
     if name == "ports" and isinstance(item.value, list):
         return "-".join(entry.text() for entry in item.value)
     if (settings.SETTINGS[name].is_list or name == "interface") and isinstance(item.value, list):

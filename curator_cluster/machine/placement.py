@@ -65,6 +65,7 @@ class Placement:
     gpu_ids: tuple[str, ...] | None = None  # as the whole machine numbers them; None if it hands out no GPUs
     job_holds: Holding = Holding()  # of which the fields above may be only a part
     deadline: int | None = None
+    billed_since: int | None = None  # if the allocation began before us, and is ours alone
 
     spare: bool = False  # a further task on a node that already has one: it only waits for the end
     restarts_failures: bool = False  # the platform starts a failed node again under the same attempt

@@ -21,9 +21,7 @@ from curator_cluster.node.context import Node
 from curator_cluster.node.dask_processes import DaskProcesses
 from curator_cluster.node.usage import Meter
 from curator_cluster.plan import Plan, environment
-from curator_cluster.settings import ACTIVATED, shell_text
-
-MEASURE_EVERY = 2  # seconds
+from curator_cluster.settings import ACTIVATED, BATCH_STARTED, shell_text
 
 
 class NodeAgent:
@@ -53,7 +51,7 @@ class NodeAgent:
             if ending.nodes_left_behind:
                 await node.tasks.within(timeouts.SCONTROL, off_loop(slurm_step.cut_short, node.placement, node.layout))
             if ending.outcome:
-                node.console.say(str(ending.outcome))
+                node.console.say(f"{ending.outcome} {ending.bill}".rstrip())
             await node.console.flush()
         return ending.code
 
@@ -61,6 +59,7 @@ class NodeAgent:
         node, settings, placement = self.node, self.node.settings, self.node.placement
         secret = node.environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
         activated = node.environ.pop(ACTIVATED, None)
+        node.environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
         if placement.spare:
             return
@@ -151,5 +150,5 @@ class NodeAgent:
     async def _measure(self, plan: Plan) -> None:
         meter = Meter()
         while True:
-            await asyncio.sleep(MEASURE_EVERY)
+            await asyncio.sleep(timeouts.MEASURE)
             self.node.control.report(Alive(await off_loop(meter.read, plan.gpu_ids)))

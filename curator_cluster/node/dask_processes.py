@@ -74,6 +74,8 @@ class ServiceProcess:
                 self.node.control.report(message)
             elif isinstance(message, messages.Sampled) and self.node.coordinator:
                 self.node.coordinator.handle(message)
+            elif isinstance(message, messages.TasksListed) and self.node.coordinator:
+                self.node.coordinator.tasks_listed(message)
             else:
                 self.inbox.put(message)
 
@@ -104,7 +106,7 @@ class DaskProcesses:
         self.pool = await ServiceProcess.prepare(node, "pool", node.layout.worker_log(node.placement.rank), spec)
         if node.coordinator:
             self.scheduler = await ServiceProcess.prepare(node, "scheduler", node.layout.scheduler_log, spec.server)
-            node.coordinator.forget = self.scheduler.link.send
+            node.coordinator.tell_scheduler = self.scheduler.link.send
         self.pool.spawn(environ, forks=self.scheduler if spec.forks_scheduler else None)
         if self.scheduler and not spec.forks_scheduler:
             self.scheduler.spawn({**environ, **environment.for_scheduler(settings, plan)})
@@ -143,6 +145,8 @@ class DaskProcesses:
             rmm_async=plan.rmm_async,
             rmm_managed_memory=settings.rmm_managed_memory,
             cudf_spill=settings.cudf_spill,
+            resources=settings.resources or {},
+            log_level=settings.log_level,
         )
 
     async def start_scheduler(self, address: str) -> SchedulerUp:
@@ -165,6 +169,8 @@ class DaskProcesses:
         self.scheduler.link.send(messages.Greet())
 
     async def stop_workers(self, seconds: float) -> None:
+        if self.scheduler and self.scheduler.inbox.has(SchedulerUp):
+            self.scheduler.link.send(messages.Ending())
         if self.pool:
             await self.pool.stop(WorkersUp, seconds)
 

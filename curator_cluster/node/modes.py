@@ -35,6 +35,7 @@ async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: P
     info = dataclasses.replace(
         _describe(node, plan, address, warnings),
         versions=loaded.versions,
+        threads=plan.workers * node.settings.threads,
         scratch=str(spill),
         scratch_free=(await off_loop(Disk.under, spill)).free,
     )
@@ -120,4 +121,5 @@ def _describe(node: Node, plan: Plan, address: str, warnings: dict[str, str]) ->
         gpu_ids=list(plan.gpu_ids),
         gpus=[GpuInfo(pool.gpu.id, pool.gpu.uuid, pool.gpu.name, pool.gpu.total, pool.size) for pool in plan.pools],
         warnings=list(warnings.values()),
+        gpus_held=max(len(plan.gpu_ids), len(node.placement.gpu_ids or ()), node.placement.job_holds.gpus),
     )

@@ -112,9 +112,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"{settings.named('protocol')}=ucx needs the package distributed-ucxx, which {placement.name} lacks: "
             "pip install distributed-ucxx-cu12 (or -cu13), or use tls."
         )
-    # Rank 0 also holds the scheduler and the command.
-    reserve = min(grant.memory // 4, max(2**31, grant.memory // 10)) if placement.rank == 0 else 0
-    shared = grant.memory - reserve
+    shared = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
     workers = len(ids) if on_gpu else settings.workers or max(1, grant.cpus // settings.threads)
     asked = settings.memory_limit
     if on_gpu and settings.named("memory_limit") == "CPU_WORKER_MEMORY_LIMIT":
@@ -163,6 +161,11 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
         fork=not on_gpu and (sys.platform == "linux" if settings.fork is None else settings.fork),
         warnings=warnings,
     )
+
+
+def left_on_rank_0(memory: int) -> int:
+    """For its workers, because it also holds the scheduler and the command."""
+    return memory - min(memory // 4, max(2**31, memory // 10))
 
 
 def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple[str, str]:
@@ -243,6 +246,8 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
         decided["command"] = (shlex.join(settings.words), "the command line")
     if settings.env:
         decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
+    if settings.resources:
+        decided["resources"] = (",".join(f"{name}={amount:g}" for name, amount in settings.resources.items()), "")
     if settings.mode == "dask":
         each = "GPU" if plan.pools else f"CPU; {grant.cpus} by {grant.cpus_from}"
         memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"

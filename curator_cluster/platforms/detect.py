@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from curator_cluster.errors import BadInput
 from curator_cluster.machine.placement import Placement, hostname, new_id
 from curator_cluster.platforms import allocation, hostlist
-from curator_cluster.settings import BATCH_OUTPUTS, Settings, values
+from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, Settings, values
 
 Environ = Mapping[str, str]
 
@@ -78,6 +78,7 @@ def slurm(environ: Environ) -> Placement | None:
         neighbour=given.get("LAUNCH_NODE_IPADDR"),
         login=given.get("SUBMIT_HOST"),
         deadline=_number(given, "JOB_END_TIME") or None,
+        billed_since=_number(environ, BATCH_STARTED) or None,
     )
     # A batch script has NODEID too, and the shell of `srun --pty` even has a step, but both run once.
     if given.get("STEP_NUM_NODES") and not (given.get("PTY_PORT") and os.isatty(0)):

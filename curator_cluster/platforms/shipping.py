@@ -40,7 +40,7 @@ def package() -> bytes:
         folders = [("curator_cluster", resources.files("curator_cluster"))]
         for name, folder in folders:
             for entry in folder.iterdir():
-                if entry.name.endswith((".py", ".sh")):
+                if entry.name.endswith((".py", ".sh", ".html")):
                     archive.writestr(f"{name}/{entry.name}", entry.read_bytes())
                 elif entry.is_dir() and entry.name != "__pycache__":
                     folders.append((f"{name}/{entry.name}", entry))

@@ -21,8 +21,9 @@ PYTHON = PREFIX + "PYTHON"  # the user has named the nodes' Python, so it is the
 ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's `activate`, and its exit code
 HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
 BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
+BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
 OTHER_VARIABLES = (
-    *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
+    *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STEP", "VERTEX_ENDPOINT"),
 )
 LONGEST_VALUE = 100_000
@@ -44,7 +45,7 @@ class Setting:
 
     @property
     def is_list(self) -> bool:
-        return self.parse is names
+        return self.parse in (names, values.resources)
 
     @property
     def flag(self) -> str:
@@ -108,6 +109,8 @@ class Settings:
     memory_limit: Size | None = setting(
         or_auto(size), "Host memory of each worker: a size, a share of the node's grant, or 0 for no limit.",
         shown="the grant, shared out", alias="CPU_WORKER_MEMORY_LIMIT")
+    resources: dict[str, float] | None = setting(
+        values.resources, "Dask resources of each worker, as NAME=AMOUNT,... The names keep their letter case.")
     preload: tuple[str, ...] = setting(
         names, "Dask worker preloads, modules or files, for CPU and GPU workers alike.", ())
     warm_imports: tuple[str, ...] = setting(
@@ -151,13 +154,22 @@ class Settings:
     start_timeout: float = setting(seconds(1), "Seconds for every node to arrive and be ready.", 1200)
     grace_period: float = setting(seconds(0), "Seconds that an interrupted command keeps its cluster.", 7)
     silence_timeout: float = setting(seconds(2), "Seconds of silence after which a node is lost.", 25)
-    stall_timeout: float = setting(seconds(1), "Seconds that all workers may be gone or paused.", 120)
+    stall_timeout: float = setting(
+        seconds(1), "Seconds that work may be stuck before the job says why, and restarts a worker or ends.", 120)
+    task_timeout: float | None = setting(
+        values.or_off(seconds(1), None), "Fail a task that has run for this many seconds, and restart its worker.")
     min_nodes: int | None = setting(
         whole(1, values.MOST_RANKS), "Survive the loss of worker nodes down to this many.", shown="all")
     deadline: int | None = setting(
         whole(1, 2**40), "When the time limit falls, in seconds since 1970.", shown="Slurm's, if known")
     warn_before: float | None = setting(
         seconds(1), "Send the command SIGUSR1 this many seconds before the deadline.")
+
+    # Output
+    progress: float = setting(
+        values.or_off(seconds(1), 0), "Seconds between progress lines in the job's output, or off.", 30)
+    log_level: str = setting(
+        values.log_level, "The least level of `logging` in tasks that reaches the worker logs.", "info")
 
     # per-node and per-gpu
     rank_map: tuple[int, ...] | int | None = setting(

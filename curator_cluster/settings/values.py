@@ -105,6 +105,28 @@ def or_auto(parse: Callable[[str], object], *others: str) -> Callable[[str], obj
     return lambda value: None if clean(value).lower() in ("auto", *others) else parse(value)
 
 
+def or_off(parse: Callable[[str], object], off: object) -> Callable[[str], object]:
+    return lambda value: off if re.fullmatch(r"0+ ?s?|off|no|none|never|false", clean(value).lower()) else parse(value)
+
+
+def log_level(value: str) -> str:
+    word = clean(value).lower()
+    others = {"warn": "warning", "fatal": "critical"}
+    return choice("debug", "info", "warning", "error", "critical")(others.get(word, word))
+
+
+def resources(value: str) -> dict[str, float]:
+    """As `dask worker --resources` takes them: separated by commas or spaces."""
+    amounts: dict[str, float] = {}
+    for pair in filter(None, map(clean, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", clean(value))))):
+        name, _, amount = map(clean, pair.partition("="))
+        if not name or not name.isprintable() or not re.fullmatch(NUMBER, amount.lower(), re.ASCII):
+            raise ValueError("use NAME=AMOUNT with a plain number, as in MODEL=1,MEMORY=8e9")
+        if amounts.setdefault(name, float(amount)) != float(amount):
+            raise ValueError(f"{name[:50]} is given twice, so keep one")
+    return amounts
+
+
 def size(value: str) -> Size:
     """Units are Dask's: GB and G are 10^9 bytes, GiB and Gi are 2^30."""
     word = clean(value).lower()

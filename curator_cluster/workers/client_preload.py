@@ -4,6 +4,8 @@ Dask runs this in each Client of the job's command, whose Python may not have ou
 keeps a copy in its directory, and it imports nothing of ours.
 """
 
+import asyncio
+import contextlib
 import os
 import sys
 import sysconfig
@@ -11,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import dask
+from distributed import Security, rpc
+
+TELL_TIMEOUT = 1  # seconds
 
 
 def _is_the_users(folder: Path) -> bool:
@@ -19,7 +24,8 @@ def _is_the_users(folder: Path) -> bool:
 
 
 async def dask_setup(client: Any) -> None:
-    if client.scheduler.address == os.environ.get("SCHEDULER_ADDRESS"):  # not a cluster of the script's own
+    ours = os.environ.get("SCHEDULER_ADDRESS")
+    if client.scheduler.address == ours:
         folders = [Path(os.path.abspath(entry)) for entry in sys.path]
         await client.scheduler.curator_cluster_script(
             directory=os.getcwd(),
@@ -27,3 +33,7 @@ async def dask_setup(client: Any) -> None:
             python=sys.executable,
             versions=[*sys.version_info[:2], dask.__version__],
         )
+    elif ours:  # the script has a cluster of its own, and the job may want to say so
+        with contextlib.suppress(Exception):
+            async with rpc(ours, connection_args=Security().get_connection_args("client")) as scheduler:
+                await asyncio.wait_for(scheduler.curator_cluster_other_cluster(), TELL_TIMEOUT)

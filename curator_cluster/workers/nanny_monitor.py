@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import pickle
 import signal
 from typing import Any
 
@@ -21,6 +22,7 @@ from curator_cluster.control.reports import NoteKind
 from curator_cluster.control.service_messages import Failed, WorkerSpec
 from curator_cluster.errors import Problem, causes, how_ended, in_brief
 from curator_cluster.workers import patches
+from curator_cluster.workers.lookout import Lookout
 
 CRASHES_IN_A_ROW = 3
 CLOSE_TIMEOUT = 3  # seconds for a worker to finish its task and tear its plugins down
@@ -33,14 +35,23 @@ def failed_to_start(error: BaseException, spec: WorkerSpec) -> Failed:
 
 
 class NannyMonitor:
-    def __init__(self, nanny: Nanny, link: Link, spec: WorkerSpec) -> None:
-        self.nanny, self.link, self.spec = nanny, link, spec
+    def __init__(self, nanny: Nanny, link: Link, spec: WorkerSpec, lookout: Lookout) -> None:
+        self.nanny, self.link, self.spec, self.lookout = nanny, link, spec, lookout
         self.title = f"worker {nanny.name} on {spec.server.node}"
         self.has_started = self.was_asked = self.is_out_of_memory = False
         self.crashes = 0  # since it was last up
         self.first_crash: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        nanny.handlers["curator_cluster_kill"] = self._kill
         with patches.CRASH_REPORTS.tried(link.send):
             self._wrap(nanny)
+
+    def _kill(self) -> bytes:
+        """The Nanny then starts another, as after a crash. Its own way would first wait for the worker to close."""
+        if pid := self.nanny.pid:
+            self.was_asked = True
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return pickle.dumps(None)
 
     def _wrap(self, nanny: Nanny) -> None:
         kill, log_event, instantiate = nanny.kill, nanny.log_event, nanny.instantiate
@@ -54,6 +65,7 @@ class NannyMonitor:
             log_event(topic, message)
             if topic == "worker-restart-memory":
                 self.is_out_of_memory = True
+                self.lookout.posts[nanny.name].examine()  # its peak
                 # It is shielded from the Nanny's SIGTERM, and would grow until the Nanny's SIGKILL.
                 with contextlib.suppress(ProcessLookupError, KeyError):
                     os.kill(message["pid"], signal.SIGKILL)
@@ -92,7 +104,12 @@ class NannyMonitor:
     def _exited(self, status: int) -> None:
         was_asked, is_out_of_memory = self.was_asked, self.is_out_of_memory
         self.was_asked = self.is_out_of_memory = False
-        if was_asked or not status or self.nanny.status not in (Status.running, Status.init, Status.starting):
+        is_meant = was_asked or self.nanny.status not in (Status.running, Status.init, Status.starting)
+        passed = f"passed its memory limit of {text.size(self.spec.memory_limit)}"
+        hint = " (as when the kernel runs out of memory)" if status == -signal.SIGKILL else ""
+        what = passed if is_out_of_memory else how_ended(status) + hint
+        self.lookout.worker_ended(self.nanny.name, None if is_meant else what)
+        if is_meant or not status:
             return
         if not self.has_started:
             if not self.first_crash.done():
@@ -102,9 +119,7 @@ class NannyMonitor:
         if self.crashes > CRASHES_IN_A_ROW:
             self.link.send(Failed(f"{self.title} crashes at every start: it last {how_ended(status)}.", quote_log=True))
         elif is_out_of_memory:
-            passed = f"passed its memory limit of {text.size(self.spec.memory_limit)}"
             advice = "use smaller partitions, fewer workers or a higher --memory-limit"
-            self.link.send(Note(NoteKind.MEMORY_KILL, f"{self.title} {passed} and is restarting: {advice}"))
+            self.link.send(Note(NoteKind.MEMORY_KILL, f"{self.title} {what} and is restarting: {advice}"))
         else:
-            hint = " (as when the kernel runs out of memory)" if status == -signal.SIGKILL else ""
-            self.link.send(Note(NoteKind.WORKER_CRASH, f"{self.title} {how_ended(status)}{hint} and is restarting"))
+            self.link.send(Note(NoteKind.WORKER_CRASH, f"{self.title} {what} and is restarting"))

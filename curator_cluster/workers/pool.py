@@ -18,7 +18,8 @@ from distributed import Nanny
 from curator_cluster import __version__
 from curator_cluster.control.channel import Link
 from curator_cluster.control.service_messages import Close, Loaded, StartWorkers, WorkerSpec, WorkersUp
-from curator_cluster.workers import http_port, inside, patches, scripts, tls, tuning, warm
+from curator_cluster.workers import http_port, inside, logs, patches, scripts, tls, tuning, warm, witness
+from curator_cluster.workers.lookout import Lookout
 from curator_cluster.workers.nanny_monitor import NannyMonitor, failed_to_start
 from curator_cluster.workers.process import AgentSocket
 
@@ -52,20 +53,36 @@ def main(agent: AgentSocket, spec: WorkerSpec) -> None:
 async def _serve(agent: AgentSocket, spec: WorkerSpec, start: StartWorkers) -> None:
     link = await Link.over(agent.socket)
     monitors: list[NannyMonitor] = []
+    sees_tasks = False
+    with patches.RUNNING_TASKS.tried(link.send):
+        sees_tasks = bool(witness.task_runners())
     try:
-        monitors = [NannyMonitor(nanny, link, spec) for nanny in _nannies(spec, start, link.send)]
+        nannies = _nannies(spec, start, link.send)
+        lookout = Lookout(nannies, spec, start.spill, sees_tasks=sees_tasks)
+        monitors = [NannyMonitor(nanny, link, spec, lookout) for nanny in nannies]
         await asyncio.gather(*(monitor.start() for monitor in monitors))
     except Exception as error:
         link.send(failed_to_start(error, spec))
+        await link.receive(Close)
     else:
         link.send(WorkersUp())
-    await link.receive(Close)
+        reporting = asyncio.ensure_future(_report(lookout, link))
+        await link.receive(Close)
+        reporting.cancel()
+        logs.hush_when(lambda: True)
+        with patches.RUNNING_TASKS.tried(link.send):
+            await lookout.close()
     for error_in_closing in await asyncio.gather(*(monitor.close() for monitor in monitors), return_exceptions=True):
         if error_in_closing:
             traceback.print_exception(error_in_closing)
     with patches.FINALIZERS.tried(link.send):
         multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]  # unlinks the semaphores
     os._exit(0)
+
+
+async def _report(lookout: Lookout, link: Link) -> None:
+    with patches.RUNNING_TASKS.tried(link.send):
+        await lookout.keep_reporting()
 
 
 def _nannies(spec: WorkerSpec, start: StartWorkers, report: patches.Report) -> list[Nanny]:
@@ -95,6 +112,7 @@ def _nannies(spec: WorkerSpec, start: StartWorkers, report: patches.Report) -> l
         nannies = [Nanny(start.scheduler, worker_port=options.get("port", 0), **options) for _ in range(spec.workers)]
     for index, nanny in enumerate(nannies):
         nanny.name = f"{spec.name}-{index}"
+        nanny.resources = {**dask.config.get("distributed.worker.resources"), **spec.resources}
     with patches.NANNY_TIMERS.tried(report):
         for nanny in nannies:  # each would measure this one process and its one loop, and nothing reads the figures
             for name in ("monitor", "tick", "ticks"):

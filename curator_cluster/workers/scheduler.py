@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import gc
 import importlib.util
@@ -11,32 +12,23 @@ import os
 import re
 import traceback
 from collections import Counter, defaultdict
-from typing import Any
 
 import dask
-from distributed import Scheduler, SchedulerPlugin, Status
+from distributed import Scheduler, Status
 
 from curator_cluster.control import service_messages as messages
 from curator_cluster.control.channel import Link
 from curator_cluster.control.reports import DaskSample, NodeSample
 from curator_cluster.control.service_messages import ServerSpec
 from curator_cluster.errors import Problem, causes, in_brief
-from curator_cluster.workers import http_port, patches, scripts, tls, tuning
+from curator_cluster.workers import http_port, logs, patches, scripts, tls, tuning
+from curator_cluster.workers.overseer import Overseer
 from curator_cluster.workers.process import AgentSocket
+from curator_cluster.workers.tally import Tally, rank_of
 
 SAMPLE_EVERY = 1  # seconds
+LEAST_PAUSE = 0.1  # between two samples, however much is new
 PORT_TRIES = 5
-
-
-class Progress(SchedulerPlugin):
-    name = "curator-cluster-progress"
-
-    def __init__(self) -> None:
-        self.finished: Counter[str] = Counter()
-
-    def transition(self, key: object, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if start == "processing":
-            self.finished[finish] += 1
 
 
 def main(agent: AgentSocket, spec: ServerSpec) -> None:
@@ -54,9 +46,9 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
         dask.config.set({"distributed.scheduler.http.routes": []})
     for name in ("access", "application", "general"):
         logging.getLogger(f"tornado.{name}").addFilter(_without_token)
-    progress = Progress()
+    tally = Tally(link.send)
     try:
-        scheduler = await _start(spec, host, dashboard, progress)
+        scheduler = await _start(spec, host, dashboard, tally)
         if not dashboard:
             http_port.close(scheduler)
     except Exception as error:
@@ -74,21 +66,33 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     port = scheduler.identity()["services"].get("dashboard") if dashboard else None
     link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port))
 
+    overseer, is_news = Overseer(scheduler, tally), asyncio.Event()
+    tally.errors.on_new_group = is_news.set  # the command may be about to end of it
+    can_account = True
+
     def send_sample() -> bool:
-        sample = None
+        nonlocal can_account
+        sampled = messages.Sampled(None)
         with patches.SAMPLES.tried(link.send):
-            sample = _sample(scheduler, progress)
-        link.send(messages.Sampled(sample))
-        return sample is not None
+            sampled.sample = _sample(scheduler, tally)
+        if can_account:
+            with patches.WORK.tried(link.send):
+                sampled.work, sampled.loads = overseer.work(), overseer.loads()
+            can_account = sampled.work is not None
+        link.send(sampled)
+        return sampled.sample is not None
 
     async def keep_sampling() -> None:
         while send_sample():
-            await asyncio.sleep(SAMPLE_EVERY)
+            await asyncio.sleep(LEAST_PAUSE)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(is_news.wait(), SAMPLE_EVERY - LEAST_PAUSE)
+            is_news.clear()
 
-    background = [asyncio.ensure_future(keep_sampling())]
+    background = {asyncio.ensure_future(keep_sampling())}
     while (order := await link.receive(messages.SchedulerOrder)) and not isinstance(order, messages.Close):
-        work = _forget(scheduler, order.rank, link) if isinstance(order, messages.Forget) else _greet(scheduler, link)
-        background.append(asyncio.ensure_future(work))
+        background.add(task := asyncio.ensure_future(_obey(order, overseer, link)))
+        task.add_done_callback(background.discard)
     for task in background:
         task.cancel()
     send_sample()
@@ -97,7 +101,7 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     os._exit(0)  # tearing the interpreter down would only keep the job waiting
 
 
-async def _start(spec: ServerSpec, host: str, dashboard: bool, progress: Progress) -> Scheduler:
+async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> Scheduler:
     def on(port: int) -> Scheduler:
         return Scheduler(
             host=host,
@@ -106,7 +110,7 @@ async def _start(spec: ServerSpec, host: str, dashboard: bool, progress: Progres
             dashboard=dashboard,
             dashboard_address=http_port.ADDRESS,
             local_directory=spec.scratch,
-            plugins=[progress],
+            plugins=[tally],
             security=tls.SharedSecurity(),
         )
 
@@ -124,16 +128,25 @@ async def _start(spec: ServerSpec, host: str, dashboard: bool, progress: Progres
     raise Problem(f"other programs keep taking the ports of --ports on {spec.node}: widen the range.")
 
 
-async def _greet(scheduler: Scheduler, link: Link) -> None:
-    with patches.WARM_CACHES.tried(link.send):
-        await scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")
-
-
-async def _forget(scheduler: Scheduler, rank: int, link: Link) -> None:
-    with patches.LOST_WORKERS.tried(link.send):
-        for address, worker in list(scheduler.workers.items()):
-            if _rank(worker) == str(rank):
-                await scheduler.remove_worker(address, stimulus_id="curator-cluster-node-lost")
+async def _obey(order: messages.SchedulerOrder, overseer: Overseer, link: Link) -> None:
+    scheduler = overseer.scheduler
+    match order:
+        case messages.Greet():
+            with patches.WARM_CACHES.tried(link.send):
+                await scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")
+        case messages.Forget(rank):
+            with patches.LOST_WORKERS.tried(link.send):
+                for address, worker in list(scheduler.workers.items()):
+                    if rank_of(worker.name) == str(rank):
+                        await scheduler.remove_worker(address, stimulus_id="curator-cluster-node-lost")
+        case messages.RestartWorker():
+            with patches.RESTARTS.tried(link.send):
+                await overseer.restart(order)
+        case messages.ListTasks(number, with_stacks):
+            with patches.WORK.tried(link.send):
+                link.send(messages.TasksListed(number, await overseer.list_tasks(with_stacks=with_stacks)))
+        case messages.Ending():
+            logs.hush_when(lambda: True)
 
 
 def _without_token(record: logging.LogRecord) -> bool:
@@ -142,20 +155,14 @@ def _without_token(record: logging.LogRecord) -> bool:
     return True
 
 
-def _rank(worker: Any) -> str:
-    """Our workers are named NODE-RANK-INDEX. One that a user added may have any name."""
-    parts = str(worker.name).split("-")
-    return parts[-2] if len(parts) > 1 else ""
-
-
-def _sample(scheduler: Scheduler, progress: Progress) -> DaskSample:
+def _sample(scheduler: Scheduler, tally: Tally) -> DaskSample:
     states: Counter[str] = Counter()
-    for group in scheduler.task_groups.values():
-        states.update(group.states)
+    for prefix in scheduler.task_prefixes.values():  # not by group, of which client.map makes one for each task
+        states.update(prefix.states)
     nodes: dict[str, NodeSample] = defaultdict(NodeSample)
     workers = list(scheduler.workers.values())
     for worker in workers:
-        node, memory = nodes[_rank(worker)], worker.memory
+        node, memory = nodes[rank_of(worker.name)], worker.memory
         node.workers += 1
         node.memory += memory.process
         node.spilled += memory.spilled
@@ -168,9 +175,9 @@ def _sample(scheduler: Scheduler, progress: Progress) -> DaskSample:
         clients=len(scheduler.client_comms),
         memory_limit=max((worker.memory_limit or 0 for worker in workers), default=0),
         spilled=sum(node.spilled for node in nodes.values()),
-        seen=progress.finished.total() + states["processing"],
-        done=progress.finished["memory"],
-        erred=progress.finished["erred"],
+        seen=tally.finished.total() + states["processing"],
+        done=tally.finished["memory"],
+        erred=tally.finished["erred"],
         running=states["processing"],
         waiting=states["waiting"] + states["queued"] + states["no-worker"],
         nodes=dict(nodes),

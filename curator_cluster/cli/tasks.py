@@ -1,0 +1,83 @@
+"""`tasks`: the running ones, or those that failed, as text and as JSON."""
+
+from __future__ import annotations
+
+import json
+
+import click
+
+from curator_cluster import records, text
+from curator_cluster.api import gather, tasks
+from curator_cluster.api.facts import JobStatus
+from curator_cluster.api.target import Target
+from curator_cluster.control.work import ErrorGroup, Fate, TaskList
+from curator_cluster.errors import BadInput
+from curator_cluster.jobdir import work_summary
+
+MOST_EXAMPLES = 10  # of each group, in text
+
+
+def show(target: Target, *, errors: bool, stacks: bool, as_json: bool) -> None:
+    if errors and stacks:
+        raise BadInput("--stacks is for running tasks: the worker logs have the tracebacks of those that failed.")
+    status = gather.read_status(target)
+    if unknown := _why_unknown(status):
+        text.say(f"job {target.name} {unknown}")
+    if errors:
+        groups = work_summary.by_blame(tasks.errors(status.all_attempts))
+        listed, words = list(map(records.to_json, groups)), _errors(groups)
+    else:
+        found = tasks.running(status, with_stacks=stacks)
+        listed, words = list(map(records.to_json, found.tasks)), _running(found, status, stacks)
+    if as_json:
+        click.echo(json.dumps(listed, indent=2))
+    elif not unknown:
+        click.echo(words)
+
+
+def _why_unknown(status: JobStatus) -> str:
+    accounts = [attempt.account for attempt in status.all_attempts]
+    if any(account.work for account in accounts):
+        return ""
+    if not status.facts.has_files:
+        return "runs where we see only its output: `curator-cluster logs` has its progress and its errors."
+    if accounts and all(account.mode != "dask" for account in accounts):
+        return "has no Dask cluster, and so no tasks."
+    if any(account.sample.dask for account in accounts):
+        return "keeps no account of its tasks, as under the first release: see its worker logs."
+    return f"has had no cluster so far: it is {status.state}."
+
+
+def _running(found: TaskList, status: JobStatus, stacks: bool) -> str:
+    if not found.tasks:
+        return f"no task is running: the job has ended ({status.state})" if status.outcome else "no task is running"
+    rows = [
+        (text.duration(task.seconds), task.node, task.worker, task.function, work_summary.subject(task))
+        for task in found.tasks
+    ]
+    header, *table = text.table([("age", "node", "worker", "function", "input"), *rows]).split("\n")
+    lines = [header]
+    for row, task in zip(table, found.tasks, strict=True):
+        lines += [row, *(f"    {frame}" for frame in task.stack)]
+    if lacking := sum(not task.stack for task in found.tasks) if stacks else 0:
+        lines.append(f"{lacking} with no stack: only the oldest get one, and none that is frozen or has just ended")
+    if found.running > len(found.tasks):
+        lines.append(f"and {text.count(found.running - len(found.tasks), 'younger task')}")
+    return "\n".join(lines)
+
+
+def _errors(groups: list[ErrorGroup]) -> str:
+    paragraphs = []
+    for group in groups:
+        lines = [work_summary.heading(group)]
+        for failure in group.examples[:MOST_EXAMPLES]:
+            task, times = failure.task, f" ({failure.times} times)" if failure.times > 1 else ""
+            message = f": {failure.message}" if failure.message and group.fate is Fate.RAISED else ""
+            lines.append(
+                f"  {work_summary.subject(task)}" + (f" on {task.node}" if task.node else "") + times + message
+            )
+        if (rest := group.count - len(group.examples[:MOST_EXAMPLES])) > 0 and group.examples:
+            hint = f" (--json has {len(group.examples)})" if len(group.examples) > MOST_EXAMPLES else ""
+            lines.append(f"  and {rest} more{hint}")
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs) or "no task has failed"

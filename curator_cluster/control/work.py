@@ -1,0 +1,141 @@
+"""What the scheduler knows of the user's tasks. Every list here is bounded, however many tasks a job runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from curator_cluster.records import StringEnum
+
+
+@dataclass
+class TaskInfo:
+    """One run of a task. All its text is printable and short."""
+
+    key: str = ""
+    kind: str = ""  # Dask's name for all tasks like it
+    function: str = ""
+    inputs: list[str] = field(default_factory=list)  # the files that it reads, or that its data came from
+    arguments: str = ""
+    node: str = ""
+    worker: str = ""
+    seconds: float = 0  # that it has run
+    stack: list[str] = field(default_factory=list)  # outermost first, and only on request
+
+    @property
+    def title(self) -> str:
+        if self.inputs:
+            return f"{self.function} on {', '.join(self.inputs)}"
+        if self.arguments:
+            return f"{self.function}({self.arguments})"
+        return self.function if self.key == self.function else f"{self.function} {self.key}"
+
+
+@dataclass
+class Kind:
+    name: str = ""
+    done: int = 0  # a task that must be computed again no longer counts
+    failed: int = 0
+    pending: int = 0  # waiting or running
+    runs: int = 0
+    seconds: float = 0  # of all runs
+    longest: float = 0
+
+    @property
+    def total(self) -> int:
+        return self.done + self.failed + self.pending
+
+
+class Fate(StringEnum):
+    RAISED = "raised"
+    KILLED_WORKER = "killed_worker"  # it was running when its worker died
+    GIVEN_UP = "given_up"  # too many workers died while it was theirs, but none was seen to run it
+
+
+@dataclass
+class Failure:
+    task: TaskInfo = field(default_factory=TaskInfo)
+    message: str = ""
+    times: int = 1
+
+
+@dataclass
+class ErrorGroup:
+    """The tasks of one function that failed in one way."""
+
+    function: str = ""
+    error: str = ""  # the exception's type, or what happened to the worker
+    where: str = ""  # the innermost line of the user's own code, if there is one
+    fate: Fate = Fate.RAISED
+    count: int = 0
+    examples: list[Failure] = field(default_factory=list)  # the first ones
+
+    @property
+    def name(self) -> tuple[str, str, str]:
+        return self.function, self.error, self.where
+
+
+class Trouble(StringEnum):
+    PAUSED = "paused"  # by Dask, for its memory
+    FROZEN = "frozen"  # the kernel does not run it
+    SILENT = "silent"  # it runs, but does not answer
+
+
+@dataclass
+class TroubledWorker:
+    name: str = ""
+    node: str = ""
+    trouble: Trouble = Trouble.SILENT
+    memory: int = 0
+    memory_limit: int = 0
+    spilled: int = 0
+    task: TaskInfo | None = None  # the oldest that it runs
+
+
+@dataclass
+class Unrunnable:
+    """Tasks that ask for what no worker has."""
+
+    task: TaskInfo = field(default_factory=TaskInfo)
+    resources: dict[str, float] = field(default_factory=dict)
+    workers: list[str] = field(default_factory=list)
+    most_offered: dict[str, float] = field(default_factory=dict)  # of each of `resources`, by any one worker
+
+
+@dataclass
+class Work:
+    kinds: list[Kind] = field(default_factory=list)
+    threads: int = 0
+    running: int = 0  # on a thread now. Dask's own count has those that wait on a worker too.
+    oldest: list[TaskInfo] = field(default_factory=list)  # of those
+    slowest: list[TaskInfo] = field(default_factory=list)  # of those that have finished
+    errors: list[ErrorGroup] = field(default_factory=list)  # the group that grew last comes last
+    troubled: list[TroubledWorker] = field(default_factory=list)
+    unrunnable: Unrunnable | None = None
+    full_disks: list[int] = field(default_factory=list)  # the ranks whose scratch disk has refused a write
+    has_other_cluster: bool = False  # the command has made a Client for another scheduler
+
+    @property
+    def done(self) -> int:
+        return sum(kind.done for kind in self.kinds)
+
+    @property
+    def failed(self) -> int:
+        return sum(kind.failed for kind in self.kinds)
+
+    @property
+    def pending(self) -> int:
+        return sum(kind.pending for kind in self.kinds)
+
+
+@dataclass
+class NodeLoad:
+    """What one node's workers have done since they started."""
+
+    task_seconds: float = 0
+    worker_peaks: list[int] = field(default_factory=list)  # resident bytes, by the worker's index
+
+
+@dataclass
+class TaskList:
+    tasks: list[TaskInfo] = field(default_factory=list)  # oldest first
+    running: int = 0  # of which `tasks` may be only the first

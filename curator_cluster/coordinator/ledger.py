@@ -1,0 +1,62 @@
+"""Keeps the bill: how long each node has been in the job, and what it has used."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from curator_cluster.control import timeouts
+from curator_cluster.control.reports import Usage
+from curator_cluster.control.work import NodeLoad
+from curator_cluster.coordinator.roster import Roster
+from curator_cluster.jobdir.bill import Bill, NodeBill
+
+LONGEST_GAP = 5  # seconds between two ticks. For a longer one the job was suspended, which Slurm does not bill.
+
+
+class Ledger:
+    def __init__(self, roster: Roster, billed_before: float) -> None:
+        self.roster, self.seconds = roster, billed_before
+        self._now: float | None = None
+        self._used = {node: NodeBill(node) for node in roster.nodes}
+        self._measured: dict[int, float] = {}
+        self._lost: dict[int, float] = {}
+
+    def tick(self, seconds: float, now: float) -> None:
+        """Ticks come late on a busy node, so the clock has the say wherever it can be believed."""
+        passed, self._now = seconds if self._now is None else now - self._now, now
+        self.seconds += passed if 0 <= passed <= LONGEST_GAP else seconds
+
+    def measured(self, node: int, usage: Usage) -> None:
+        used = self._used[node]
+        span = min(self.seconds - self._measured.get(node, self.seconds - timeouts.MEASURE), 2 * LONGEST_GAP)
+        self._measured[node] = self.seconds
+        used.cpu_seconds += usage.cpus * span
+        used.peak_memory = max(used.peak_memory, usage.memory)
+        if usage.gpu_busy is not None:
+            used.gpu_busy_seconds = (used.gpu_busy_seconds or 0) + usage.gpu_busy / 100 * span
+
+    def loaded(self, loads: dict[str, NodeLoad]) -> None:
+        for rank, load in loads.items():
+            if used := self._used.get(int(rank)):
+                used.task_seconds, used.worker_peaks = load.task_seconds, load.worker_peaks
+
+    def lost(self, node: int) -> None:
+        """The job goes on without it."""
+        self._lost[node] = self.seconds
+
+    def bill(self) -> Bill:
+        return Bill([self._of(node) for node in self._used])
+
+    def _of(self, node: int) -> NodeBill:
+        entry, used = self.roster.nodes[node], self._used[node]
+        like = entry.info or self.roster.nodes[0].info  # one that never joined was held all the same
+        return dataclasses.replace(
+            used,
+            name=entry.info.name if entry.info else entry.label,
+            seconds=round(self._lost.get(node, self.seconds), 2),
+            cpus=like.cpus if like else 0,
+            gpus=like.gpus_held or 0 if like else 0,
+            threads=like.threads or 0 if like else 0,
+            cpu_seconds=round(used.cpu_seconds, 2),
+            peak_memory=max([used.peak_memory, *used.worker_peaks]),
+        )

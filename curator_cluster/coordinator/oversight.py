@@ -1,0 +1,80 @@
+"""The coordinator's eye on the user's tasks: what to say while they run, and what to add to the verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from curator_cluster import text
+from curator_cluster.control.messages import Note, warning
+from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind
+from curator_cluster.control.work import Fate, Work
+from curator_cluster.coordinator.events import Say
+from curator_cluster.coordinator.progress import Progress
+from curator_cluster.coordinator.stalls import OWN_CLUSTER_CURE, Finding, Stalls
+from curator_cluster.errors import Cause, Outcome, State
+from curator_cluster.jobdir import work_summary
+from curator_cluster.jobdir.work_summary import GROUPS_IN_A_VERDICT, TASKS_IN_A_VERDICT
+from curator_cluster.settings import Settings
+
+MOST_ANNOUNCED = 20  # kinds of error
+
+
+class Oversight:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.work: Work | None = None
+        self.unfinished = 0
+        self._progress, self._stalls = Progress(settings.progress), Stalls(settings)
+        self._announced: set[tuple[str, str, str]] = set()
+        self._running_at_end: list[str] = []
+
+    def sampled(self, work: Work | None, nodes: Sequence[NodeInfo]) -> list[Note]:
+        """What is new in it: the first task to fail in each way, and a disk that is full."""
+        if not work:
+            return []
+        # Dask drops what is left once the command has gone, so only what finishes may lower the count.
+        finished = work.done + work.failed - (self.work.done + self.work.failed if self.work else 0)
+        self.work, self.unfinished = work, work.pending or max(0, self.unfinished - finished)
+        news = [warning(f"full disk: {line}", f"{line}.") for line in work_summary.full_disks(work, nodes)]
+        for group in work.errors:
+            is_in_the_notebook = self.settings.serves_notebook and group.fate is Fate.RAISED
+            is_new = group.examples and group.name not in self._announced and len(self._announced) < MOST_ANNOUNCED
+            if is_new and not is_in_the_notebook:
+                self._announced.add(group.name)
+                news.append(Note(NoteKind.TASK_ERROR, work_summary.sentence(group, group.examples[0])))
+        return news
+
+    def tick(self, seconds: float, sample: DaskSample | None) -> list[Finding | Say]:
+        """`sample` is None if the last one is too old to say anything about now."""
+        line = self._progress.tick(seconds, self.work if sample else None)
+        found = self._stalls.tick(seconds, sample, self.work) if sample and self.work else []
+        return [*found, *([Say(line)] if line else [])]
+
+    def ending(self, outcome: Outcome) -> None:
+        """The workers are about to close. A command that fails by itself has not been waiting for these tasks."""
+        if self.work and (outcome.state is State.INTERRUPTED or outcome.cause is Cause.CLUSTER or not self.work.errors):
+            self._running_at_end = work_summary.still_running(self.work)
+
+    def explained(self, outcome: Outcome, nodes: Sequence[NodeInfo]) -> Outcome:
+        work = self.work
+        if not work or outcome.state is State.SUCCEEDED:
+            return outcome
+        failures = work_summary.failures(work.errors, GROUPS_IN_A_VERDICT, TASKS_IN_A_VERDICT)
+        lines = [*self._running_at_end, *failures, *work_summary.full_disks(work, nodes)]
+        blamed = next((group for group in work_summary.by_blame(work.errors) if group.examples), None)
+        if blamed and outcome.cause is Cause.COMMAND and outcome.state is State.FAILED:
+            brief = dataclasses.replace(blamed.examples[0], message="", times=1) if blamed.fate is Fate.RAISED else None
+            outcome = outcome.adding(f"; before that, {work_summary.sentence(blamed, brief or blamed.examples[0])}")
+        return dataclasses.replace(outcome, detail="\n".join(filter(None, [outcome.detail.rstrip(), *lines])))
+
+    def last_warnings(self, outcome: Outcome, sample: DaskSample | None) -> list[Note]:
+        if outcome.exit_code or self.settings.serves_notebook or not sample:
+            return []
+        if not sample.seen:
+            unused = "the scheduler never ran a task, so the script probably made its own cluster"
+            return [warning("unused cluster", f"{unused}: {OWN_CLUSTER_CURE}")]
+        if self.work and self.work.failed:
+            failed = f"{text.count(self.work.failed, 'task')} failed, though the command succeeded"
+            return [warning("failed tasks", f"{failed}: `curator-cluster tasks --errors` lists them.")]
+        return []

@@ -1,0 +1,76 @@
+"""The progress line of the job's output."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from curator_cluster import text
+from curator_cluster.control.work import Work
+from curator_cluster.jobdir import work_summary
+
+MOST_KINDS = 4
+LINES_AVERAGED = 4  # the rate is that of the time since so many lines ago
+SLOWEST_PACE = 20  # times the usual pause, which doubles while nothing changes
+
+
+class Progress:
+    def __init__(self, every: float) -> None:
+        self.every = every
+        self._age = self._moved = 0.0
+        self._runs = 0
+        self._pause, self._due = every, every
+        self._marks: deque[tuple[float, int]] = deque([(0, 0)], maxlen=LINES_AVERAGED)  # an age, and the runs by then
+
+    def tick(self, seconds: float, work: Work | None) -> str | None:
+        self._age += seconds
+        if not work or not self.every:
+            return None
+        runs = sum(kind.runs for kind in work.kinds)
+        if runs != self._runs:
+            self._runs, self._moved, self._pause = runs, self._age, self.every
+            self._due = min(self._due, self._marks[-1][0] + self.every)
+        if not work.pending:  # the time between two computations is no part of either's rate
+            self._marks.clear()
+            self._marks.append((self._age, runs))
+            self._moved = self._age
+            return None
+        if self._age < self._due or self._age - self._marks[-1][0] < min(self.every, 5) - seconds / 2:
+            return None
+        has_moved = runs != self._marks[-1][1]
+        line = f"progress: {_kinds(work)}; {self._outlook(work) if has_moved else self._standstill(work)}"
+        self._marks.append((self._age, runs))
+        self._due = self._age + self._pause
+        if not has_moved:
+            self._pause = min(2 * self._pause, SLOWEST_PACE * self.every)
+        return line
+
+    def _outlook(self, work: Work) -> str:
+        since, runs_then = self._marks[0]
+        rate = (self._runs - runs_then) / (self._age - since)
+        return f"{rate_in_words(rate)}; about {text.duration(max(1, round(work.pending / rate)))} to go"
+
+    def _standstill(self, work: Work) -> str:
+        still = f"no task has finished for {text.duration(self._age - self._moved)}"
+        if not work.oldest:
+            return f"{still}, and none is running"
+        oldest = work.oldest[0]
+        running = f"the oldest of {work.running} running" if work.running > 1 else "running"
+        return f"{still}; {running}: {work_summary.on_node(oldest)}, for {text.duration(oldest.seconds)}"
+
+
+def _kinds(work: Work) -> str:
+    """Those that are under way come before those that have not begun."""
+    pending = sorted((kind for kind in work.kinds if kind.pending), key=lambda kind: (not kind.done, -kind.total))
+    shown = [f"{kind.name} {work_summary.done_of_total(kind)}" for kind in pending[:MOST_KINDS]]
+    rest = pending[MOST_KINDS:]
+    if rest:
+        shown.append(f"{sum(kind.pending for kind in rest):,} to do of {text.count(len(rest), 'more kind')}")
+    return ", ".join(shown)
+
+
+def rate_in_words(per_second: float) -> str:
+    count, unit = next(
+        ((per_second * seconds, unit) for seconds, unit in ((1, "s"), (60, "min")) if per_second * seconds >= 1),
+        (per_second * 3600, "h"),
+    )
+    return f"{count:,.{0 if count >= 10 else 1}f} tasks/{unit}"

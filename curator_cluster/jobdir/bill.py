@@ -1,0 +1,81 @@
+"""What a job has held and what it has used of that, as counters that only grow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from curator_cluster import text
+
+
+@dataclass
+class NodeBill:
+    rank: int = 0
+    name: str = ""
+    seconds: float = 0  # that it was in the job
+    cpus: int = 0
+    gpus: int = 0
+    threads: int = 0  # of its workers
+    task_seconds: float = 0
+    cpu_seconds: float = 0
+    gpu_busy_seconds: float | None = None  # as a mean over its GPUs. None if they were never measured.
+    peak_memory: int = 0  # of all its processes, in which shared pages count again
+    worker_peaks: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Bill:
+    nodes: list[NodeBill] = field(default_factory=list)
+
+    @property
+    def node_seconds(self) -> float:
+        return sum(node.seconds for node in self.nodes)
+
+    @property
+    def gpu_seconds(self) -> float:
+        return sum(node.seconds * node.gpus for node in self.nodes)
+
+    @property
+    def task_seconds(self) -> float:
+        return sum(node.task_seconds for node in self.nodes)
+
+    @property
+    def busy_share(self) -> float | None:
+        """The time that tasks ran, over the time that the workers' threads could have run them."""
+        return _share(self.task_seconds, sum(node.seconds * node.threads for node in self.nodes))
+
+    @property
+    def cpu_share(self) -> float | None:
+        return _share(
+            sum(node.cpu_seconds for node in self.nodes), sum(node.seconds * node.cpus for node in self.nodes)
+        )
+
+    @property
+    def gpu_share(self) -> float | None:
+        measured = [node for node in self.nodes if node.gpu_busy_seconds is not None]
+        busy = sum((node.gpu_busy_seconds or 0) * node.gpus for node in measured)
+        return _share(busy, sum(node.seconds * node.gpus for node in measured))
+
+    def in_words(self) -> str:
+        parts = [f"{hours(self.node_seconds)} node-hours"]
+        if self.gpu_seconds:
+            parts.append(f"{hours(self.gpu_seconds)} GPU-hours")
+        if self.busy_share is not None:
+            parts.append(f"workers {self.busy_share:.0%} busy")
+        if self.gpu_share is not None:
+            parts.append(f"GPUs {self.gpu_share:.0%} busy")
+        return ", ".join(parts)
+
+    def of_one_attempt(self) -> str:
+        longest = max((node.seconds for node in self.nodes), default=0)
+        return f"Bill: {text.count(len(self.nodes), 'node')} for {text.duration(longest)}, {self.in_words()}."
+
+
+def hours(seconds: float) -> str:
+    """With three digits that mean something, and never an exponent."""
+    value = seconds / 3600
+    decimals = next((count for count, least in enumerate((100, 10, 1, 0.1, 0.01)) if value >= least), 5)
+    return f"{value:,.{decimals}f}" if value else "0"
+
+
+def _share(used: float, held: float) -> float | None:
+    return min(1, used / held) if held else None

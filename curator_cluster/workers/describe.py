@@ -1,0 +1,180 @@
+"""A task in its user's words: its function, the files that it reads, and its arguments in short.
+
+This runs in the scheduler, on the user's objects. So it looks at a bounded number of them, and calls none of
+their code, not even `repr`.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from curator_cluster import text
+from curator_cluster.control.work import TaskInfo
+
+MOST_OBJECTS = 400  # of one task
+MOST_ITEMS = 20  # of one list or mapping
+MOST_UPSTREAM = 30  # tasks in which to look for a file
+WIDEST = 4  # a task that has more dependencies, as after a shuffle, has no input of its own
+MOST_INPUTS = 3
+MOST_ARGUMENTS = 6
+LONGEST_PATH = 1000
+HIDDEN = "..."
+
+LIBRARIES = {
+    *("_operator", "builtins", "functools", "operator", "cytoolz", "tlz", "toolz", "fsspec"),
+    *("dask", "dask_cudf", "dask_expr", "distributed", "cudf", "numpy", "pandas", "pyarrow"),
+}
+FILE_HOLDERS = ("FragmentWrapper",)  # a library's objects in which to look for a path, besides OpenFile
+SECRET_NAME = re.compile(r"token|secret|passw|credential|auth|(^|_|api)key($|_)", re.IGNORECASE)
+PATH = re.compile(r"(/|\.\.?/|~/|\w+://).+|[^\s]+/[^\s]+|([^/\s]+|.*/.*)\.[A-Za-z]\w{0,9}")
+URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S*=\S*")
+
+
+def task(ts: Any, tasks: Mapping[Any, Any]) -> TaskInfo:
+    """`ts` is one of the scheduler's `tasks`."""
+    spec, kind = ts.run_spec, text.short(ts.prefix.name, 60)
+    info = TaskInfo(key=key_in_short(ts.key), kind=without_secrets(kind))
+    called = getattr(spec, "func", None)
+    users = dict.fromkeys(_name(part) for part in _parts(spec) if _is_users_function(part))
+    is_plain_call = _name(called) == ts.prefix.name or _is_users_function(called)
+    info.function = _name(called) if is_plain_call else " + ".join(itertools.islice(users, 3)) or info.kind
+    info.inputs = [without_secrets(text.short(path, 300)) for path in _inputs(ts, tasks)[:MOST_INPUTS]]
+    if is_plain_call:
+        info.arguments = _arguments(spec)
+    return info
+
+
+def key_in_short(key: object) -> str:
+    return without_secrets(text.short(str(key), 200))
+
+
+def without_secrets(words: str) -> str:
+    """What we write down may be read by others, and pasted into a ticket."""
+    for secret in _secrets():
+        words = words.replace(secret, HIDDEN)
+    return URL_SECRETS.sub(HIDDEN, words) if "://" in words else words
+
+
+@functools.cache
+def _secrets() -> list[str]:
+    named = [value for name, value in os.environ.items() if SECRET_NAME.search(name)]
+    return [value for value in named if len(value) >= 8 and not value.startswith("/")]
+
+
+def _library(thing: object) -> str:
+    module = getattr(thing, "__module__", None)
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _is_users_function(thing: object) -> bool:
+    if isinstance(thing, types.FunctionType | types.MethodType):
+        return _library(thing) not in LIBRARIES
+    return callable(thing) and _library(type(thing)) not in LIBRARIES
+
+
+def _name(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    is_named = isinstance(function, types.FunctionType | types.MethodType | types.BuiltinFunctionType | type)
+    named: Any = function if is_named else type(function)
+    return text.short(getattr(named, "__name__", "?"), 60)
+
+
+def _parts(spec: object) -> Iterator[object]:
+    """What a task is made of, the nearest first."""
+    queue: deque[object] = deque([spec])
+    for _ in range(MOST_OBJECTS):
+        if not queue:
+            return
+        yield (part := queue.popleft())
+        queue.extend(_inside(part))
+
+
+def _inside(part: Any) -> list[object]:
+    kind = type(part)
+    if kind.__module__ == "dask._task_spec":
+        if kind.__name__ == "DataNode":
+            return [part.value]
+        return [part.func, *part.args[:MOST_ITEMS], part.kwargs] if hasattr(part, "args") else []
+    if isinstance(part, functools.partial):
+        return [part.func, *part.args[:MOST_ITEMS], part.keywords]
+    if isinstance(part, dict):
+        named = itertools.islice(dict.items(part), MOST_ITEMS)
+        return [value for name, value in named if not (isinstance(name, str) and SECRET_NAME.search(name))]
+    if isinstance(part, list | tuple):
+        return list(itertools.islice(part, MOST_ITEMS))
+    if _library(kind) == "fsspec" and kind.__name__ == "OpenFile":
+        return [part.path] if "r" in part.mode else []
+    is_users_data = _library(kind) not in LIBRARIES and not callable(part) and not isinstance(part, PurePath)
+    if (is_users_data or kind.__name__ in FILE_HOLDERS) and kind.__dictoffset__:
+        return [object.__getattribute__(part, "__dict__")]
+    return []
+
+
+def _as_path(part: object) -> str | None:
+    if isinstance(part, PurePath):
+        return str(part)
+    is_path = isinstance(part, str) and len(part) <= LONGEST_PATH and PATH.fullmatch(part)
+    return str(part) if is_path else None
+
+
+def _paths(spec: object) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(_as_path, _parts(spec)))))
+
+
+def _own_paths(ts: Any, tasks: Mapping[Any, Any]) -> list[str]:
+    """Less those that each task of its kind is given, such as a model or the folder of the output."""
+    paths = _paths(ts.run_spec)
+    if paths and isinstance(ts.key, tuple) and isinstance(index := ts.key[-1], int):
+        for other in (index - 1, index + 1):
+            if sibling := tasks.get((*ts.key[:-1], other)):
+                shared = _paths(sibling.run_spec)
+                return [path for path in paths if path not in shared]
+    elif paths and _is_users_function(getattr(ts.run_spec, "func", None)):  # client.map gives those by keyword
+        return _paths(ts.run_spec.args) or ([] if ts.dependencies else paths)
+    return paths
+
+
+def _inputs(ts: Any, tasks: Mapping[Any, Any]) -> list[str]:
+    lineage = [ts]
+    for one in lineage:
+        if paths := _own_paths(one, tasks):
+            return paths
+        if len(one.dependencies) <= WIDEST and len(lineage) < MOST_UPSTREAM:
+            lineage += sorted(one.dependencies, key=lambda other: str(other.key))
+    # Blocks of one file share its name with their siblings.
+    return next(filter(None, (_paths(one.run_spec) for one in reversed(lineage))), [])
+
+
+def _arguments(spec: Any) -> str:
+    code = spec.func.__code__ if isinstance(spec.func, types.FunctionType) else None
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    positional = zip(itertools.chain(names, itertools.repeat("")), spec.args[: MOST_ARGUMENTS + 1], strict=False)
+    shown = [_in_short(name, value) for name, value in positional]
+    shown += [f"{name}={_in_short(name, value)}" for name, value in itertools.islice(spec.kwargs.items(), MOST_ITEMS)]
+    return text.short(", ".join(shown[:MOST_ARGUMENTS] + [HIDDEN] * (len(shown) > MOST_ARGUMENTS)), 400)
+
+
+def _in_short(name: str, value: Any) -> str:
+    kind = type(value)
+    if SECRET_NAME.search(name):
+        return HIDDEN
+    if kind.__module__ == "dask._task_spec":
+        if kind.__name__ == "DataNode":
+            return _in_short(name, value.value)
+        return f"<{kind.__name__.lower()}>" if kind.__name__ in ("List", "Tuple", "Set", "Dict") else "<result>"
+    if path := _as_path(value):
+        return repr(text.short(without_secrets(path), 200))
+    if kind is str:
+        return repr(text.short(without_secrets(value[:LONGEST_PATH]), 40))
+    if value is None or kind in (bool, float) or (kind is int and abs(value) < 10**30):
+        return repr(value)
+    return f"<{kind.__name__} of {len(value)}>" if kind in (list, tuple, set, dict, bytes) else f"<{kind.__name__}>"

@@ -1,0 +1,151 @@
+"""The scheduler plugin that counts tasks by kind, and keeps the slowest and those that failed."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+
+from curator_cluster import records, text
+from curator_cluster.control.work import ErrorGroup, Failure, Fate, Kind, TaskInfo
+from curator_cluster.workers import describe, patches, witness
+from curator_cluster.workers.error_groups import ErrorGroups
+from curator_cluster.workers.lookout import Death
+from curator_cluster.workers.witness import Raised
+
+MOST_KINDS = 100
+OTHER_KINDS = "(others)"
+MOST_SLOWEST = 20
+MOST_RAISED = 1000  # that wait for their task's end. That of a cancelled task never comes.
+PENDING = ("waiting", "queued", "no-worker", "processing")
+
+
+def rank_of(worker: object) -> str:
+    """Our workers are named NODE-RANK-INDEX. One that a user added may have any name."""
+    parts = str(worker).split("-")
+    return parts[-2] if len(parts) > 2 else ""
+
+
+def node_of(worker: object) -> str:
+    return text.short(str(worker).rsplit("-", 2)[0], 100)
+
+
+class Tally(SchedulerPlugin):
+    name = "curator-cluster-progress"
+
+    def __init__(self, report: patches.Report) -> None:
+        self.report = report
+        self.finished: Counter[str] = Counter()  # runs, by the state that they led to
+        self.errors = ErrorGroups()
+        self.full_disks: set[int] = set()
+        self._kinds: dict[str, Kind] = {}
+        self._slowest: list[tuple[float, int, TaskInfo]] = []  # a heap
+        self._order = itertools.count()
+        self._raised: dict[str, Raised] = {}
+        self._undone: set[object] = set()  # tasks that were done, and are being computed again
+        self._can_describe = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+
+    def transition(self, key: object, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if start == "processing":
+            self.finished[finish] += 1
+            if finish == "memory":
+                self._ran(key, kwargs).done += 1
+                self._undone.discard(key)
+            elif finish == "erred":
+                self._ran(key, kwargs).failed += 1
+                self._failed(key, kwargs)
+        elif finish == "waiting":
+            ts = self.scheduler.tasks[key]
+            if ts.nbytes >= 0 and key not in self._undone:  # only a result has a size
+                self._undone.add(key)
+                kind = self._kind(ts.prefix.name)
+                kind.done = max(0, kind.done - 1)
+        elif finish == "forgotten" and self._undone:
+            self._undone.discard(key)
+
+    def _kind(self, name: str) -> Kind:
+        if name not in self._kinds:
+            name = name if len(self._kinds) < MOST_KINDS else OTHER_KINDS
+            if name not in self._kinds:
+                self._kinds[name] = Kind(describe.without_secrets(text.short(name, 60)))
+        return self._kinds[name]
+
+    def _ran(self, key: object, ending: dict[str, Any]) -> Kind:
+        kind, seconds = self._kind(self.scheduler.tasks[key].prefix.name), _seconds(ending)
+        kind.runs += 1
+        kind.seconds += seconds
+        if seconds > kind.longest:
+            kind.longest = seconds
+        is_full = len(self._slowest) == MOST_SLOWEST
+        if seconds > (self._slowest[0][0] if is_full else 0):
+            entry = (seconds, next(self._order), self.describe(key, self._name_of(ending.get("worker")), seconds))
+            (heapq.heapreplace if is_full else heapq.heappush)(self._slowest, entry)
+        return kind
+
+    def _failed(self, key: object, ending: dict[str, Any]) -> None:
+        task = self.describe(key, self._name_of(ending.get("worker")), _seconds(ending))
+        if not ending.get("exception_text"):  # the scheduler's own KilledWorker
+            deaths = text.count(self.scheduler.tasks[key].suspicious, "worker")
+            self.errors.add(ErrorGroup(task.function, "KilledWorker", fate=Fate.GIVEN_UP), Failure(task, deaths))
+            return
+        error, _, rest = ending["exception_text"][:400].partition("(")  # it failed outside its function
+        raised = self._raised.pop(ascii(key), None) or Raised(error=error, message=rest.removesuffix(")"))
+        failure = Failure(task, describe.without_secrets(text.short(raised.message, 300)))
+        self.errors.add(ErrorGroup(task.function, text.short(raised.error, 80), raised.where), failure)
+
+    def _name_of(self, address: object) -> str:
+        worker = self.scheduler.workers.get(address)
+        return str(worker.name) if worker else ""
+
+    def log_event(self, topic: str, message: Any) -> None:
+        if topic == witness.TOPIC:
+            raised = records.from_json(Raised, message)
+            if raised.is_scratch_full and (rank := rank_of(self._name_of(message.get("worker")))).isdecimal():
+                self.full_disks.add(int(rank))
+            self.expect(raised)
+
+    def expect(self, raised: Raised) -> None:
+        self._raised[raised.key] = raised
+        if len(self._raised) > MOST_RAISED:
+            del self._raised[next(iter(self._raised))]
+
+    def note_death(self, death: Death) -> None:
+        for run in death.runs:
+            task = self.describe(run.key, run.worker, run.seconds)
+            if known := self.errors.recall(task.key):  # Dask may have forgotten the task since
+                task = replace(known, node=task.node, worker=task.worker, seconds=task.seconds)
+            self.errors.add(ErrorGroup(task.function, death.what, fate=Fate.KILLED_WORKER), Failure(task))
+
+    def describe(self, key: object, worker: str, seconds: float) -> TaskInfo:
+        name = describe.key_in_short(key)
+        task = TaskInfo(key=name, function=name)
+        if self._can_describe and (ts := self.scheduler.tasks.get(key)):
+            self._can_describe = False
+            with patches.TASK_INPUTS.tried(self.report):
+                task, self._can_describe = describe.task(ts, self.scheduler.tasks), True
+        return replace(task, node=node_of(worker), worker=text.short(worker, 120), seconds=round(seconds, 3))
+
+    def kinds(self) -> list[Kind]:
+        for kind in self._kinds.values():
+            kind.pending = 0
+        for prefix in self.scheduler.task_prefixes.values():
+            if pending := sum(prefix.states[state] for state in PENDING):
+                self._kind(prefix.name).pending += pending
+        return list(self._kinds.values())
+
+    def slowest(self) -> list[TaskInfo]:
+        return [task for _, _, task in sorted(self._slowest, reverse=True)]
+
+
+def _seconds(ending: dict[str, Any]) -> float:
+    for part in ending.get("startstops") or ():
+        if part["action"] == "compute":
+            return float(part["stop"] - part["start"])
+    return 0
