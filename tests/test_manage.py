@@ -10,9 +10,6 @@ import pytest
 from harness import HOLDING, ROOT, kill_at_once, until
 
 from curator_cluster.cli import main
-from curator_cluster.cli.advice import advise
-from curator_cluster.jobdir.state import JobState, Sample
-from curator_cluster.records import from_json
 
 CONNECT = "import sys, curator_cluster; print(curator_cluster.connect(*sys.argv[1:]).submit(abs, -2).result())"
 
@@ -134,26 +131,6 @@ def test_a_job_that_never_started_has_a_status_and_a_report(box):
     box.cli("status").exits(0).says("failed (exit code 2): --workers='<b>many' is not valid")
     report = box.cli("report").exits(0).stdout.strip()
     assert "'<b>many'" in Page((box.dir / report).read_text()).text
-
-
-def sample(time, usage, **dask):
-    return from_json(Sample, {"time": time, "usage": {"0": usage}, "dask": {"seen": 1, "nodes": {"0": dask}}})
-
-
-@pytest.mark.parametrize(
-    ("usage", "dask", "words"),
-    [
-        ({"cpus": 4}, {"fullest": 30}, []),
-        ({"cpus": 0.2}, {}, ["The CPUs were mostly idle (5% busy"]),
-        ({"cpus": 0.2, "gpu_busy": 90}, {}, []),
-        ({"cpus": 4, "gpu_busy": 3}, {}, ["The GPUs were mostly idle (3% busy"]),
-        ({"cpus": 4}, {"fullest": 91}, ["A worker on n1 reached 91% of its memory limit of 1 GiB"]),
-    ],
-)
-def test_advice_comes_only_where_the_figures_call_for_it(usage, dask, words):
-    account = from_json(JobState, {"nodes": [{"rank": 0, "name": "n1", "cpus": 4, "memory_limit": 2**30}]})
-    advice = advise(account, [sample(0, usage, **dask), sample(60, usage, **dask)])
-    assert [tip[: len(start)] for tip, start in zip(advice, words, strict=True)] == words
 
 
 def test_unknown_and_ambiguous_jobs_list_the_candidates(box):

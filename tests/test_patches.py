@@ -48,6 +48,9 @@ def rename(box, package, old, new=None):
         ("distributed", "DEFAULT_METRICS", patches.RMM_METRIC),
         ("distributed", "client_comms", patches.SAMPLES),
         ("distributed", "check_idle", patches.SAMPLES),
+        ("distributed", "_run_task", patches.RUNNING_TASKS),
+        ("distributed", "unrunnable", patches.WORK),
+        ("distributed", "run_spec", patches.TASK_INPUTS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -64,6 +67,13 @@ def test_a_script_runs_on_if_the_workers_cannot_follow_it(box):
     box.script(WORKS, "proj/main.py")
     job = box.cli("run", "--workers", 1, "--command", "cd proj && python main.py").exits(0).says("answer 42")
     assert patches.SCRIPT_FOLDERS.without in job.stderr
+
+
+def test_a_job_goes_on_if_an_overdue_task_cannot_be_ended(box):
+    rename(box, "distributed", "handle_task_erred")
+    job = box.run("Client().submit(hold).result()", "--workers", 1, "--task-timeout", 1).says(patches.RESTARTS.without)
+    box.release()
+    job.exits(0)
 
 
 def test_a_job_goes_on_if_a_lost_nodes_workers_cannot_be_removed(slurm):

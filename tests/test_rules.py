@@ -50,14 +50,14 @@ class Job:
                 self.tell(rank, report)
         self.tell(0, Running())
 
-    def wait(self, seconds, sample=None):
+    def wait(self, seconds, sample=None, work=None):
         for _ in range(seconds):
             self.now += 1
             for rank in {1, 2} - self.silent:
                 self.tell(rank, messages.Alive())
             self(Tick(1, self.now))
             if sample:
-                self(Sampled(sample))
+                self(Sampled(sample, work))
 
     @property
     def verdict(self):

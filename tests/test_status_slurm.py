@@ -161,6 +161,10 @@ def test_a_job_that_requeues_itself_is_waited_for_and_its_attempts_add_up(slurm)
     lasted = [json.loads(path.read_text()) for path in slurm.job.glob("logs/attempts/*/state.json")]
     assert seen["duration"] == pytest.approx(sum(state["updated"] - state["started"] for state in lasted))
     slurm.cli("status", job).exits(0).says(f"time   {text.duration(seen['duration'], 600)} in 3 attempts")
+    report = slurm.cli("report", job, "--json").json()
+    assert len(report["attempts"]) == 3
+    assert report["node_seconds"] == pytest.approx(sum(state["bill"]["nodes"][0]["seconds"] for state in lasted))
+    assert report["node_seconds"] > seen["duration"]  # each attempt is billed from its batch script's start
 
 
 def test_a_suspended_job_is_not_killed_and_its_time_left_is_slurms(slurm, testbed):

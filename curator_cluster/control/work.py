@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from curator_cluster import text
 from curator_cluster.records import StringEnum
 
 
@@ -24,10 +25,10 @@ class TaskInfo:
     @property
     def title(self) -> str:
         if self.inputs:
-            return f"{self.function} on {', '.join(self.inputs)}"
+            return f"{self.function} on {text.some(self.inputs, 3)}"
         if self.arguments:
             return f"{self.function}({self.arguments})"
-        return self.function if self.key == self.function else f"{self.function} {self.key}"
+        return self.key if self.key.startswith(self.function) else f"{self.function} {self.key}"
 
 
 @dataclass

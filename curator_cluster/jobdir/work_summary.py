@@ -18,7 +18,7 @@ def on_node(task: TaskInfo) -> str:
 
 def subject(task: TaskInfo) -> str:
     """What tells it from the others of its function."""
-    return ", ".join(task.inputs) or task.arguments or task.key
+    return text.some(task.inputs, 3) or task.arguments or task.key
 
 
 def heading(group: ErrorGroup) -> str:

@@ -23,7 +23,7 @@ MOST_OBJECTS = 400  # of one task
 MOST_ITEMS = 20  # of one list or mapping
 MOST_UPSTREAM = 30  # tasks in which to look for a file
 WIDEST = 4  # a task that has more dependencies, as after a shuffle, has no input of its own
-MOST_INPUTS = 3
+MOST_INPUTS = 10  # Dask reads several small files in one task
 MOST_ARGUMENTS = 6
 LONGEST_PATH = 1000
 HIDDEN = "..."
@@ -43,9 +43,13 @@ def task(ts: Any, tasks: Mapping[Any, Any]) -> TaskInfo:
     spec, kind = ts.run_spec, text.short(ts.prefix.name, 60)
     info = TaskInfo(key=key_in_short(ts.key), kind=without_secrets(kind))
     called = getattr(spec, "func", None)
-    users = dict.fromkeys(_name(part) for part in _parts(spec) if _is_users_function(part))
+    parts = list(_parts(spec))
+    users = dict.fromkeys(_name(part) for part in parts if _is_users_function(part))
+    readers = [name for part in parts if callable(part) and (name := _name(part)).startswith("read_")]
     is_plain_call = _name(called) == ts.prefix.name or _is_users_function(called)
-    info.function = _name(called) if is_plain_call else " + ".join(itertools.islice(users, 3)) or info.kind
+    # Dask fuses several functions into one task, and then its name for the task may be any of them, or its own.
+    fused = " + ".join(itertools.islice(users, 3)) or next(iter(readers), info.kind)
+    info.function = _name(called) if is_plain_call else fused
     info.inputs = [without_secrets(text.short(path, 300)) for path in _inputs(ts, tasks)[:MOST_INPUTS]]
     if is_plain_call:
         info.arguments = _arguments(spec)
@@ -113,6 +117,8 @@ def _inside(part: Any) -> list[object]:
         return list(itertools.islice(part, MOST_ITEMS))
     if _library(kind) == "fsspec" and kind.__name__ == "OpenFile":
         return [part.path] if "r" in part.mode else []
+    if _library(kind) == "pyarrow" and kind.__name__.endswith("FileFragment"):
+        return [part.path]
     is_users_data = _library(kind) not in LIBRARIES and not callable(part) and not isinstance(part, PurePath)
     if (is_users_data or kind.__name__ in FILE_HOLDERS) and kind.__dictoffset__:
         return [object.__getattribute__(part, "__dict__")]

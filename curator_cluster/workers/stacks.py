@@ -10,7 +10,6 @@ from multiprocessing.connection import Connection
 
 from distributed import Nanny
 
-from curator_cluster import text
 from curator_cluster.workers import witness
 
 ANSWER_TIMEOUT = 1  # seconds for a worker that has its GIL to spare
@@ -59,6 +58,6 @@ def parse(dump: str) -> dict[int, list[str]]:
     for thread, lines in THREAD.findall(dump):
         frames = FRAME.findall(lines)  # innermost first
         own = next((index for index, (file, _, _) in enumerate(frames) if index and file.endswith(DASKS_OWN)), None)
-        shown = [text.short(f"{file}:{line} in {function}", 300) for file, line, function in frames[:own]]
+        shown = [witness.frame_in_words(*frame) for frame in frames[:own]]
         threads[int(thread, 16)] = shown[:MOST_FRAMES][::-1]
     return threads

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import faulthandler
+import functools
 import inspect
 import logging
 import os
@@ -77,10 +78,12 @@ class Witness(WorkerPlugin):
 
     def _wrap(self, run: Callable[..., Any], run_async: Callable[..., Any]) -> None:
         # There is no `finally`: these raise only for sys.exit(), and the board must then show whose it was.
+        @functools.wraps(run)
         def run_task(task: Any, data: Any, state: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
             slot = self._enter(key)
             return self._leave(slot, key, run(task, data, state, key, *args, **kwargs))
 
+        @functools.wraps(run_async)
         async def run_task_async(task: Any, *args: Any, **kwargs: Any) -> Any:
             slot = self._enter(task.key)
             return self._leave(slot, task.key, await run_async(task, *args, **kwargs))
@@ -117,15 +120,24 @@ class Witness(WorkerPlugin):
 
 
 def _describe(key: object, error: BaseException, scratch: str) -> Raised:
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    own = [f"{file}:{line}" for file, line in frames if _is_the_users(file)]
+    own = [
+        frame_in_words(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == "__main__" or _is_the_users(frame.f_code.co_filename)
+    ]
     return Raised(
         key=ascii(key),
         error=text.short(type(error).__name__, 80),
         message=text.short(str(error), 300),
-        where=text.short(own[-1], 300) if own else "",
+        where=own[-1] if own else "",
         is_scratch_full=any(_has_filled(scratch, cause) for cause in _chain(error)),
     )
+
+
+def frame_in_words(file: str, line: object, function: str) -> str:
+    """cloudpickle sends a script's functions without the name of their file."""
+    place = f"line {line}" if file == "<dynamic-code>" else f"{file}:{line}"
+    return text.short(f"{place} in {function}", 300)
 
 
 def _is_the_users(file: str) -> bool:
