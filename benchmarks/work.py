@@ -14,9 +14,10 @@ import sys
 import tempfile
 import time
 import types
+import uuid
 from pathlib import Path
 
-PAIRS, TASKS_A_ROUND = 40, 2000
+PAIRS, TASKS_A_ROUND = 150, 400
 CHECKPOINTS, BATCH = (100_000, 1_000_000), 5000
 
 
@@ -54,7 +55,9 @@ def run_batch(client, first, count):
     from distributed import wait
 
     began = time.perf_counter()
-    futures = client.map(load, [f"/data/{number}.jsonl" for number in range(first, first + count)])
+    # Keys as a DataFrame has them. For plain ones, Dask itself keeps a group of each task for good.
+    numbers, name = range(first, first + count), f"load-{uuid.uuid4().hex}"
+    futures = client.map(load, [f"/data/{n}.jsonl" for n in numbers], key=[(name, n) for n in numbers])
     wait(futures)
     seconds = time.perf_counter() - began
     del futures
@@ -129,7 +132,7 @@ def main():
         return
     for part in [arguments.only] if arguments.only else parts:
         with tempfile.TemporaryDirectory() as folder:
-            run = [sys.executable, "-m", "curator_cluster", "run", "--workers", "2", "--progress", "5m", "--"]
+            run = [sys.executable, "-m", "curator_cluster", "run", "--workers", "2", "--"]
             subprocess.run([*run, sys.executable, os.path.abspath(__file__), "--inside", part], cwd=folder, check=True)
 
 

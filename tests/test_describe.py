@@ -178,5 +178,6 @@ def test_of_a_workers_threads_the_task_that_was_there_at_each_death_comes_first(
 
 
 def test_a_dump_of_python_3_14_is_read_too():
-    dump = 'Thread 0x00ff [Dask-Default] (most recent call first):\n  File "/a.py", line 3 in f\n  File "/b.py", line ??? in g\n'
+    dump = "Thread 0x00ff [Dask-Default] (most recent call first):\n"
+    dump += '  File "/a.py", line 3 in f\n  File "/b.py", line ??? in g\n'
     assert stacks.parse(dump) == {255: ["/b.py:??? in g", "/a.py:3 in f"]}
