@@ -29,7 +29,7 @@ def duration(seconds: float, in_seconds_below: float = 120) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "s")
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def some(names: Iterable[object], most: int = 8) -> str:

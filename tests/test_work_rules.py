@@ -1,6 +1,7 @@
 """What the coordinator says and does about the user's tasks, and its bill. No process, no clock."""
 
 import dataclasses
+import re
 import signal
 
 import pytest
@@ -153,6 +154,16 @@ def test_progress_slows_down_while_nothing_moves_and_is_silent_with_nothing_to_d
     job.actions.clear()
     job.wait(3600, IDLE, work(pending=0))
     assert job.said == ""
+
+
+@pytest.mark.parametrize("seconds_each", [1, 2, 4])
+def test_a_loop_of_short_computations_gets_progress_too(seconds_each):
+    job = Job()
+    for second in range(1, 101):
+        job.wait(1, BUSY, work(done=100 * second, pending=10 * (second % seconds_each)))
+    lines = job.said.splitlines()
+    assert len(lines) == 3
+    assert re.fullmatch(r"progress: 9,[36]00 tasks done so far; the script has submitted no more", lines[-1])
 
 
 @pytest.mark.parametrize(("rate", "words"), [(1234.5, "1,234 tasks/s"), (0.5, "30 tasks/min"), (0.001, "3.6 tasks/h")])

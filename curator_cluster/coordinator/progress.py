@@ -18,6 +18,7 @@ class Progress:
         self.every = every
         self._age = self._moved = 0.0
         self._runs = 0
+        self._untold_since: float | None = None  # when the first task finished that no line has counted
         self._pause, self._due = every, every
         self._marks: deque[tuple[float, int]] = deque([(0, 0)], maxlen=LINES_AVERAGED)  # an age, and the runs by then
 
@@ -27,22 +28,31 @@ class Progress:
             return None
         runs = sum(kind.runs for kind in work.kinds)
         if runs != self._runs:
+            self._untold_since = self._untold_since or self._age
             self._runs, self._moved, self._pause = runs, self._age, self.every
             self._due = min(self._due, self._marks[-1][0] + self.every)
         if not work.pending:  # the time between two computations is no part of either's rate
             self._marks.clear()
             self._marks.append((self._age, runs))
-            self._moved = self._age
-            return None
+            has_just_moved, self._moved = self._moved == self._age, self._age
+            return self._between_computations(work) if has_just_moved else None
         if self._age < self._due or self._age - self._marks[-1][0] < min(self.every, 5) - seconds / 2:
             return None
         has_moved = runs != self._marks[-1][1]
         line = f"progress: {_kinds(work)}; {self._outlook(work) if has_moved else self._standstill(work)}"
         self._marks.append((self._age, runs))
-        self._due = self._age + self._pause
+        self._due, self._untold_since = self._age + self._pause, None
         if not has_moved:
             self._pause = min(2 * self._pause, SLOWEST_PACE * self.every)
         return line
+
+    def _between_computations(self, work: Work) -> str | None:
+        """For a script whose computations are each too short for a line of their own."""
+        if self._age - (self._untold_since or self._age) < self.every:
+            return None
+        self._due, self._untold_since = self._age + self.every, None
+        failed = f" and {work.failed:,} failed" if work.failed else ""
+        return f"progress: {text.count(work.done, 'task')} done{failed} so far; the script has submitted no more"
 
     def _outlook(self, work: Work) -> str:
         since, runs_then = self._marks[0]
