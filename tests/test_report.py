@@ -89,6 +89,8 @@ def first_release(usage, seconds=60, **dask):
         (first_release({"cpus": 0.2}, seconds=5), []),
         (first_release({"cpus": 4}, fullest=91), ["A worker on n1 reached 91% of its memory limit of 1 GiB"]),
         ((attempt(), [], Bill([NodeBill(0, "n", 60, 4, 1, 4, 0, 1, 54, 1)])), []),
+        ((attempt(), [], Bill([NodeBill(0, "n", 60, 4, 2, 4, 240, 240, None, 1)])), ["The job held 2 GPUs on"]),
+        ((attempt(device="gpu"), [], Bill([NodeBill(0, "n", 60, 4, 2, 4, 240, 240, None, 1)])), []),
         (
             (attempt(), [], Bill([NodeBill(0, "n", 60, 4, 1, 4, 0, 240, 1.8, 1)])),
             ["The GPUs were mostly idle (3% busy"],
@@ -165,4 +167,5 @@ def test_the_page_keeps_text_as_text_and_stays_short_at_a_hundred_nodes(box):
     assert "lowest to highest of 100 nodes" in page.text
     assert re.sub("<details>.*?</details>", "", html, flags=re.DOTALL).count("<tr>") < 50
     assert "n99" in page.text
+    assert "The 200 fullest of 800 workers" in page.text
     assert len(html) < 200_000

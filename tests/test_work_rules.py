@@ -156,6 +156,21 @@ def test_progress_slows_down_while_nothing_moves_and_is_silent_with_nothing_to_d
     assert job.said == ""
 
 
+@pytest.mark.parametrize(
+    ("pending", "age", "ending"),
+    [
+        (2, 45, "about 1 s to go, but load on /d/7.jsonl (on n2) has been running for 45 s"),
+        (2, 5, "about 1 s to go"),
+        (1200, 45, "about 10 min to go"),
+    ],
+)
+def test_the_time_to_go_does_not_hide_a_straggler(pending, age, ending):
+    job = Job()
+    for second in range(1, 32):
+        job.wait(1, BUSY, work(done=2 * second, pending=pending, age=age))
+    assert job.said.endswith(ending)
+
+
 @pytest.mark.parametrize("seconds_each", [1, 2, 4])
 def test_a_loop_of_short_computations_gets_progress_too(seconds_each):
     job = Job()

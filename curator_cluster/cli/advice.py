@@ -35,6 +35,13 @@ def advise(account: JobState, samples: Sequence[Sample], bill: Bill) -> list[str
         advice.append(
             f"Up to {text.size(spilled)} was spilled to disk. More memory, or a faster --scratch-dir, would help."
         )
+    with_cpu_workers = {node.rank for node in account.nodes or [] if node.workers and node.device == "cpu"}
+    unused = sum(one.gpus for one in bill.nodes if one.rank in with_cpu_workers and one.gpu_busy_seconds is None)
+    if unused:
+        advice.append(
+            f"The job held {text.count(unused, 'GPU')} on nodes with CPU workers. "
+            "Unless the tasks use them by themselves, ask for nodes with none."
+        )
     if dask and not dask[-1].seen and account.scheduler:
         advice.append("The scheduler never ran a task. If the script made its own cluster, use Client() instead.")
     elif any(node.seconds >= LONG_ENOUGH and node.peak_memory for node in bill.nodes):

@@ -56,7 +56,8 @@ def _nodes(cost: Cost, now: int) -> Line:
         return Line("num_nodes", now, "as now: with no Dask cluster, the command decides how it uses them")
     busy = f"workers were {share:.0%} busy"
     if share >= BUSY_ENOUGH:
-        return Line("num_nodes", now, f"as now: {busy}, so more nodes would probably finish sooner")
+        more = ", so more nodes would probably finish sooner" if share >= BUSY_AIM else ""
+        return Line("num_nodes", now, f"as now: {busy}{more}")
     fewer = max(1, math.ceil(now * share / BUSY_AIM))
     if fewer == now:
         return Line("num_nodes", now, f"as now: {busy}, but the work would not fit on fewer")

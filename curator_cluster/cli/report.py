@@ -111,13 +111,16 @@ def page(report: Report) -> str:
 
     job_status, account = report.status, report.status.account
     info, began = status.as_dict(report.target, job_status), account.started or report.target.created
+    done, failed = sum(kind.done for kind in report.cost.kinds), sum(kind.failed for kind in report.cost.kinds)
+    if info["tasks"] and not report.cost.kinds:  # these count a task again each time that it is computed
+        done, failed = info["tasks"]["done"], info["tasks"]["erred"]
     meta = [
         info["platform"],
         time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(info["started"] or began)),
         status.time_run(job_status),
         text.count(len(job_status.attempts), "attempt") if len(job_status.attempts) > 1 else "",
         text.count(len(info["nodes"]), "node") if info["nodes"] else "",
-        "{done} tasks done, {erred} erred".format(**info["tasks"]) if info["tasks"] else "",
+        f"{text.count(done, 'task')} done, {failed:,} erred" if info["tasks"] else "",
     ]
     source = (resources.files("curator_cluster.cli") / "report.html").read_text(encoding="utf-8")
     engine = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)

@@ -103,7 +103,10 @@ def _workers(cost: Cost) -> Table:
         (f"a worker on {node.name}" if cost.is_estimate else f"{node.name}-{node.rank}-{index}", text.size(peak))
         for peak, index, node in sorted(peaks, key=lambda entry: -entry[0])[:MOST_WORKERS]
     ]
-    return Table("Workers, the fullest first", ("worker", "peak memory"), rows, most=5)
+    title = (
+        f"The {len(rows)} fullest of {len(peaks):,} workers" if len(rows) < len(peaks) else "Workers, the fullest first"
+    )
+    return Table(title, ("worker", "peak memory"), rows, most=5)
 
 
 def _attempts(cost: Cost) -> Table:

@@ -57,7 +57,11 @@ class Progress:
     def _outlook(self, work: Work) -> str:
         since, runs_then = self._marks[0]
         rate = (self._runs - runs_then) / (self._age - since)
-        return f"{rate_in_words(rate)}; about {text.duration(max(1, round(work.pending / rate)))} to go"
+        to_go = max(1, round(work.pending / rate))
+        outlook = f"{rate_in_words(rate)}; about {text.duration(to_go)} to go"
+        if work.oldest and (oldest := work.oldest[0]).seconds > max(to_go, self.every):  # the rate says nothing of it
+            return f"{outlook}, but {work_summary.on_node(oldest)} has been running for {text.duration(oldest.seconds)}"
+        return outlook
 
     def _standstill(self, work: Work) -> str:
         still = f"no task has finished for {text.duration(self._age - self._moved)}"
