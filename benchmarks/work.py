@@ -6,6 +6,7 @@ Each part starts a job, which runs this file again as its script.
 """
 
 import argparse
+import asyncio
 import gc
 import os
 import statistics
@@ -51,6 +52,14 @@ def switch_scheduler(is_on, dask_scheduler):
     overseer.Overseer.work = work if is_on else lambda self: overseer.Work()
 
 
+async def until_empty(dask_scheduler):
+    """In one call, because Dask logs each."""
+    deadline = time.monotonic() + 120
+    while dask_scheduler.tasks:
+        assert time.monotonic() < deadline, "the scheduler keeps its tasks"
+        await asyncio.sleep(0.005)
+
+
 def run_batch(client, first, count):
     from distributed import wait
 
@@ -61,9 +70,7 @@ def run_batch(client, first, count):
     wait(futures)
     seconds = time.perf_counter() - began
     del futures
-    deadline = time.monotonic() + 120
-    while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
-        assert time.monotonic() < deadline, "the scheduler keeps its tasks"
+    client.run_on_scheduler(until_empty)
     return count / seconds
 
 

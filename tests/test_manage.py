@@ -34,7 +34,7 @@ def test_a_live_job_can_be_seen_joined_and_stopped(box):
     following = box.cli("logs", "-f", "--role", "scheduler")
     box.cli("stop", box.job.name).exits(0).says("interrupted")
     job.exits(143)
-    following.exits(0).says("Closing scheduler")
+    assert following.exits(0).stdout.endswith((box.job / "logs/scheduler.log").read_text())
     box.ended("interrupted", 143, "stop")
     box.start("python", "-c", CONNECT).exits(1).says("has ended: interrupted: the command was stopped")
     box.cli("stop").exits(0).says("already ended")

@@ -1,6 +1,8 @@
 """Seeing the work, on real jobs: which input failed, what runs, and why nothing moves."""
 
+import inspect
 import json
+import logging
 import os
 import pty
 import re
@@ -8,9 +10,12 @@ import subprocess
 import textwrap
 import time
 
+import distributed.nanny
 import environments
 import pytest
 from harness import HOLDING, require, until
+
+from curator_cluster.workers import logs
 
 # `load` treats the shard whose name has the word in it as that word says.
 SHARDS = """
@@ -198,6 +203,21 @@ def test_a_tasks_own_logging_setup_still_works(box):
     """
     box.run(script, "--workers", 1).exits(0)
     assert re.findall(".*hello", box.logs()) == ["my way: hello"]
+
+
+@pytest.mark.parametrize(
+    ("message", "has_closed", "is_shown"),
+    [
+        ("Worker process died unexpectedly", True, False),
+        ("Worker process died unexpectedly", False, True),
+        ("Worker closed", True, True),
+    ],
+)
+def test_a_worker_that_has_closed_is_not_said_to_have_died(monkeypatch, message, has_closed, is_shown):
+    assert message in inspect.getsource(distributed.nanny)
+    monkeypatch.setattr(distributed.nanny.logger, "filters", [])
+    logs.drop_false_alarm(lambda: has_closed)
+    assert bool(distributed.nanny.logger.filter(logging.makeLogRecord({"msg": message}))) == is_shown
 
 
 FILLS = {

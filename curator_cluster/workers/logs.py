@@ -17,6 +17,12 @@ def show_tasks_logging(worker: str, level: str) -> None:
         logging.root.setLevel(level.upper())
 
 
+def drop_false_alarm(has_closed: Callable[[], bool]) -> None:
+    """A worker that has closed shuts a queue that one of its threads may be reading, and Dask calls that a death."""
+    alarm = "Worker process died unexpectedly"
+    logging.getLogger("distributed.nanny").addFilter(lambda record: not (record.msg == alarm and has_closed()))
+
+
 def hush_when(is_closing: Callable[[], bool]) -> None:
     """Dask says several lines about each worker that closes. Only those with a traceback are news."""
     for handler in logging.getLogger("distributed").handlers:

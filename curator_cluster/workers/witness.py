@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import distributed
-from distributed import Worker, WorkerPlugin
+from distributed import Status, Worker, WorkerPlugin
 
 from curator_cluster import records, text
 from curator_cluster.workers import board, logs
@@ -67,6 +67,7 @@ class Witness(WorkerPlugin):
         self.header.main_thread = threading.get_ident()
         logs.show_tasks_logging(str(worker.name), self.log_level)
         logs.hush_when(lambda: self.header.is_closing)
+        logs.drop_false_alarm(lambda: worker.status == Status.closed)
         logging.getLogger("distributed.spill").addFilter(self._notice_failed_spill)
 
         os.set_inheritable(self.dumps.fileno(), False)
