@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 PREFIX = "curator-cluster: "
 
@@ -36,6 +36,11 @@ def some(names: Iterable[object], most: int = 8) -> str:
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def resources(amounts: Mapping[str, float]) -> str:
+    """As --resources takes them."""
+    return ",".join(f"{name}={amount:g}" for name, amount in amounts.items())
 
 
 def short(words: str, most: int) -> str:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 
 import environments
 import pytest
@@ -21,6 +22,23 @@ def box():
     sandbox = Sandbox()
     yield sandbox
     sandbox.close()
+
+
+@pytest.fixture
+def tmpfs(box):
+    """Mounts a file system of a given size, in memory, on a new folder of the sandbox."""
+    require(os.getuid() == 0, "root, to mount a file system")
+    mounted = []
+
+    def mount(name, size):
+        (folder := box.dir / name).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
+        mounted.append(folder)
+        return folder
+
+    yield mount
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,12 @@
 """The user's own surroundings: their directories, their Dask and Jupyter configuration, their site's network."""
 
 import json
-import os
 import re
 import socket
-import subprocess
 
 import environments
 import pytest
-from harness import HOLDING, require, until
+from harness import HOLDING, until
 from test_gpu import rig
 from test_security import listening_on
 
@@ -86,16 +84,8 @@ def test_the_guard_cleans_dasks_temporary_directory_too(box):
     assert list((box.dir / "big").iterdir()) == []
 
 
-@pytest.fixture
-def in_memory(box):
-    require(os.getuid() == 0, "root, to mount a file system")
-    (folder := box.dir / "ram").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4g", "tmpfs", folder], check=True)
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def test_scratch_prefers_a_disk_and_warns_of_memory(box, in_memory):
+def test_scratch_prefers_a_disk_and_warns_of_memory(box, tmpfs):
+    in_memory = tmpfs("ram", "4g")
     assert box.run(WHERE, "--workers", 1, env={"SLURM_TMPDIR": in_memory}).exits(0).stdout.startswith(str(box.tmp))
     box.run("", "--workers", 1, "--scratch-dir", in_memory).exits(0).says("is in memory, so spilling frees none")
     box.cli("doctor", env={"DASK_TEMPORARY_DIRECTORY": in_memory}).exits(0).says("is in memory")

@@ -209,19 +209,14 @@ def test_an_unusable_job_directory_is_a_clear_error(box):
 
 
 @pytest.mark.parametrize("code", [0, 7])
-def test_a_full_disk_hides_nothing(box, code):
-    require(os.getuid() == 0, "root, to mount a small file system")
-    (box.dir / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", box.dir / "small"], check=True)
-    try:
-        script = f"subprocess.run('cat /dev/zero > small/filler', shell=True); hold(); sys.exit({code})"
-        job = box.run(script, "--job-dir", "small").says("No space left on device): logs may be cut short")
-        box.release()
-        job.exits(code)
-        box.ended("failed" if code else "succeeded", code, job=box.dir / "small")
-        box.run("", "--job-dir", "small/second").exits(2).says("No space left on device")
-    finally:
-        subprocess.run(["umount", "--lazy", box.dir / "small"], check=True)
+def test_a_full_disk_hides_nothing(box, tmpfs, code):
+    tmpfs("small", "1m")
+    script = f"subprocess.run('cat /dev/zero > small/filler', shell=True); hold(); sys.exit({code})"
+    job = box.run(script, "--job-dir", "small").says("No space left on device): logs may be cut short")
+    box.release()
+    job.exits(code)
+    box.ended("failed" if code else "succeeded", code, job=box.dir / "small")
+    box.run("", "--job-dir", "small/second").exits(2).says("No space left on device")
 
 
 @pytest.mark.parametrize(("code", "reported"), [(0, 125), (7, 7)])

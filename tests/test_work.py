@@ -13,7 +13,7 @@ import time
 import distributed.nanny
 import environments
 import pytest
-from harness import HOLDING, require, until
+from harness import HOLDING, until
 
 from curator_cluster.workers import logs
 
@@ -232,24 +232,17 @@ FILLS = {
 }
 
 
-@pytest.fixture
-def small_disk(box):
-    require(os.getuid() == 0, "root, to mount a small file system")
-    (folder := box.dir / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder], check=True)
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
 @pytest.mark.parametrize("what", FILLS)
-def test_a_full_scratch_disk_is_named_with_its_node_and_path(box, small_disk, what):
+def test_a_full_scratch_disk_is_named_with_its_node_and_path(box, tmpfs, what):
+    small_disk = tmpfs("small", "4m")
     script = "import distributed\nclient = Client()\n" + textwrap.dedent(FILLS[what])
     flags = ["--workers", 2, "--memory-limit", "600MiB", "--scratch-dir", small_disk, "--stall-timeout", 5]
     assert box.run(script, *flags).code in (1, 125)
     assert f"the scratch disk of {NODE} is full, at {small_disk}/" in box.marker()["detail"]
 
 
-def test_a_full_disk_elsewhere_is_not_blamed_on_scratch(box, small_disk):
+def test_a_full_disk_elsewhere_is_not_blamed_on_scratch(box, tmpfs):
+    tmpfs("small", "4m")
     script = "Client().submit(lambda path: open(path, 'wb').write(b'x' * 10**7), 'small/out.bin').result()"
     box.run(script, "--workers", 1).exits(1).says("on small/out.bin").says("No space left on device")
     assert "scratch" not in box.marker()["detail"]

@@ -12,12 +12,10 @@ from dataclasses import dataclass
 from curator_cluster import records
 from curator_cluster.api import tasks
 from curator_cluster.api.facts import JobStatus
-from curator_cluster.control.work import ErrorGroup, Kind, TaskInfo
+from curator_cluster.control.work import MOST_SLOWEST, ErrorGroup, Kind, TaskInfo
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.bill import Bill, NodeBill
 from curator_cluster.jobdir.state import JobState, Sample
-
-MOST_SLOWEST = 20
 
 
 @dataclass(frozen=True)
@@ -104,10 +102,7 @@ def estimate(account: JobState, samples: Sequence[Sample], ended: float) -> Bill
         span, dask = max(0, sample.time - before.time), sample.dask
         for rank, node in nodes.items():
             if usage := sample.usage.get(rank):
-                node.cpu_seconds += usage.cpus * span
-                node.peak_memory = max(node.peak_memory, usage.memory)
-                if usage.gpu_busy is not None:
-                    node.gpu_busy_seconds = (node.gpu_busy_seconds or 0) + usage.gpu_busy / 100 * span
+                node.add(usage, span)
             if dask and all_threads:
                 node.task_seconds += min(1, dask.running / all_threads) * node.threads * span
             if dask and (seen := dask.nodes.get(rank)) and seen.fullest:  # it does not say which worker that was

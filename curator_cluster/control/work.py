@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from curator_cluster import text
 from curator_cluster.records import StringEnum
 
+MOST_SLOWEST = 20  # tasks, of one attempt or of a whole job
+
 
 @dataclass
 class TaskInfo:

@@ -27,13 +27,9 @@ class Ledger:
         self.seconds += passed if 0 <= passed <= LONGEST_GAP else seconds
 
     def measured(self, node: int, usage: Usage) -> None:
-        used = self._used[node]
         span = min(self.seconds - self._measured.get(node, self.seconds - timeouts.MEASURE), 2 * LONGEST_GAP)
         self._measured[node] = self.seconds
-        used.cpu_seconds += usage.cpus * span
-        used.peak_memory = max(used.peak_memory, usage.memory)
-        if usage.gpu_busy is not None:
-            used.gpu_busy_seconds = (used.gpu_busy_seconds or 0) + usage.gpu_busy / 100 * span
+        self._used[node].add(usage, span)
 
     def loaded(self, loads: dict[str, NodeLoad]) -> None:
         for rank, load in loads.items():

@@ -27,14 +27,15 @@ class Progress:
         if not work or not self.every:
             return None
         runs = sum(kind.runs for kind in work.kinds)
-        if runs != self._runs:
+        has_just_moved = runs != self._runs
+        if has_just_moved:
             self._untold_since = self._untold_since or self._age
             self._runs, self._moved, self._pause = runs, self._age, self.every
             self._due = min(self._due, self._marks[-1][0] + self.every)
         if not work.pending:  # the time between two computations is no part of either's rate
             self._marks.clear()
             self._marks.append((self._age, runs))
-            has_just_moved, self._moved = self._moved == self._age, self._age
+            self._moved = self._age
             return self._between_computations(work) if has_just_moved else None
         if self._age < self._due or self._age - self._marks[-1][0] < min(self.every, 5) - seconds / 2:
             return None

@@ -141,14 +141,11 @@ def _mean_seconds(task: TaskInfo, work: Work) -> float | None:
 
 
 def _needs(stuck: Unrunnable) -> str:
-    def listed(amounts: dict[str, float]) -> str:
-        return ",".join(f"{name}={amount:g}" for name, amount in amounts.items())
-
     lacking = {name: need for name, need in stuck.resources.items() if stuck.most_offered.get(name, 0) < need}
     if stuck.workers and not lacking:
-        having = f" with {listed(stuck.resources)}" if stuck.resources else ""
+        having = f" with {text.resources(stuck.resources)}" if stuck.resources else ""
         return f"the worker {text.some(stuck.workers)}{having}, and the job has none such: correct its `workers`."
     offered = {name: stuck.most_offered[name] for name in lacking if stuck.most_offered.get(name)}
-    most = f" (the most is {listed(offered)})" if offered else ""
-    needs = listed(stuck.resources)
+    most = f" (the most is {text.resources(offered)})" if offered else ""
+    needs = text.resources(stuck.resources)
     return f"a worker with the resources {needs}, and none has them{most}: start the job with --resources {needs}."

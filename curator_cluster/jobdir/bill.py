@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from curator_cluster import text
+from curator_cluster.control.reports import Usage
 
 
 @dataclass
@@ -20,6 +21,13 @@ class NodeBill:
     gpu_busy_seconds: float | None = None  # as a mean over its GPUs. None if they were never measured.
     peak_memory: int = 0  # of all its processes, in which shared pages count again
     worker_peaks: list[int] = field(default_factory=list)
+
+    def add(self, usage: Usage, seconds: float) -> None:
+        """A reading, which stands for so many seconds."""
+        self.cpu_seconds += usage.cpus * seconds
+        self.peak_memory = max(self.peak_memory, usage.memory)
+        if usage.gpu_busy is not None:
+            self.gpu_busy_seconds = (self.gpu_busy_seconds or 0) + usage.gpu_busy / 100 * seconds
 
 
 @dataclass

@@ -247,7 +247,7 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
     if settings.env:
         decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
     if settings.resources:
-        decided["resources"] = (",".join(f"{name}={amount:g}" for name, amount in settings.resources.items()), "")
+        decided["resources"] = (text.resources(settings.resources), "")
     if settings.mode == "dask":
         each = "GPU" if plan.pools else f"CPU; {grant.cpus} by {grant.cpus_from}"
         memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"

@@ -11,7 +11,7 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 
 from curator_cluster import records, text
-from curator_cluster.control.work import ErrorGroup, Failure, Fate, Kind, TaskInfo
+from curator_cluster.control.work import MOST_SLOWEST, ErrorGroup, Failure, Fate, Kind, TaskInfo
 from curator_cluster.workers import describe, patches, witness
 from curator_cluster.workers.error_groups import ErrorGroups
 from curator_cluster.workers.lookout import Death
@@ -19,7 +19,6 @@ from curator_cluster.workers.witness import Raised
 
 MOST_KINDS = 100
 OTHER_KINDS = "(others)"
-MOST_SLOWEST = 20
 MOST_RAISED = 1000  # that wait for their task's end. That of a cancelled task never comes.
 PENDING = ("waiting", "queued", "no-worker", "processing")
 
