@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from typing import TYPE_CHECKING
 
@@ -9,19 +10,38 @@ if TYPE_CHECKING:
     from distributed import Client
 
     from curator_cluster.api.job import Job, JobStatus, open_job, submit
+    from curator_cluster.api.stage import stage
     from curator_cluster.errors import Problem
+    from curator_cluster.shards import FailedShard, ShardResult, ShardsFailed, map_shards
 
 __version__ = "0.1.0"
-__all__ = ["Job", "JobStatus", "Problem", "__version__", "connect", "open_job", "submit"]
+__all__ = [
+    "FailedShard",
+    "Job",
+    "JobStatus",
+    "Problem",
+    "ShardResult",
+    "ShardsFailed",
+    "__version__",
+    "connect",
+    "map_shards",
+    "open_job",
+    "stage",
+    "submit",
+]
+_MODULES = {
+    **dict.fromkeys(["Job", "JobStatus", "open_job", "submit"], "api.job"),
+    **dict.fromkeys(["FailedShard", "ShardResult", "ShardsFailed", "map_shards"], "shards"),
+    "Problem": "errors",
+    "stage": "api.stage",
+}
 
 
 def __getattr__(name: str) -> object:
     """The API is imported at its first use, because every node imports this package and needs none of it."""
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from curator_cluster.api import job
-
-    return getattr(job, name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,9 +11,9 @@ from __future__ import annotations
 import difflib
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from curator_cluster.records import StringEnum
+from curator_cluster.records import OMIT_NONE, StringEnum
 
 BAD_INPUT = 2
 CLUSTER_FAILED = 125
@@ -45,6 +45,7 @@ class Outcome:
     detail: str = ""  # a log's tail or a table
     out_of_time: bool = False  # the time limit ended the job, so a requeue may continue it
     cause: Cause = Cause.CLUSTER  # the marker does not keep it
+    stage: str | None = field(default=None, metadata=OMIT_NONE)  # of the job file, which it has cut short
 
     def adding(self, clause: str) -> Outcome:
         return replace(self, reason=f"{self.reason.removesuffix('.')}{clause}.")

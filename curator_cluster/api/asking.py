@@ -40,6 +40,7 @@ class Answer:
     is_fresh: bool = True  # no further question has been put yet
     cluster: str | None = None
     asked: float = field(default_factory=time.time)
+    later: list[Answer] = field(default_factory=list)  # for each allocation after the first
 
 
 def traits_of(record: JobRecord) -> Traits:
@@ -51,7 +52,7 @@ def ask(targets: Sequence[Target], *, thorough: bool) -> list[Answer]:
     """Without `thorough`, nothing is asked that takes a call for each job."""
     answers = [_prepare(target, thorough) for target in targets]
     by_cluster = defaultdict(list)
-    for answer in answers:
+    for answer in (one for first in answers for one in (first, *first.later)):
         if answer.slurm_id:
             by_cluster[answer.cluster].append(answer)
     for cluster, waiting in by_cluster.items():
@@ -96,7 +97,17 @@ def _prepare(target: Target, thorough: bool) -> Answer:
         answer.platform = _poll(target.job, record, sending)
     if answer.record.get("id") and traits_of(record).has_queue and not record.get("marker"):
         answer.slurm_id, answer.cluster = answer.record["id"], answer.record.get("cluster")
+        answer.later = [_prepare_later(record, own, sending, thorough) for own in record.get("later", [])]
     return answer
+
+
+def _prepare_later(first: JobRecord, own: JobRecord, sending: PlatformStatus | None, thorough: bool) -> Answer:
+    record: JobRecord = {**first, "after": [], "later": [], "behind": [], **own}
+    if not own.get("id") and "sent" in own and not sending and thorough:  # its submitter was killed at that moment
+        with contextlib.suppress(Problem):
+            record |= sbatch.find(record)
+    unsent = PlatformStatus(PlatformState.ENDED, outcome=cluster_failed("its submitter ended before it was sent."))
+    return Answer(record, platform=sending or unsent, slurm_id=record.get("id"), cluster=record.get("cluster"))
 
 
 def _sending(job: JobDirectory, record: JobRecord) -> PlatformStatus | None:

@@ -6,16 +6,18 @@ import contextlib
 import dataclasses
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from curator_cluster import records
 from curator_cluster.api import tasks
 from curator_cluster.api.facts import JobStatus
-from curator_cluster.control.work import MOST_SLOWEST, ErrorGroup, Kind, TaskInfo
+from curator_cluster.api.stage_status import cost_of
+from curator_cluster.control.work import MOST_SLOWEST, ErrorGroup, Kind, Shards, TaskInfo
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.bill import Bill, NodeBill
-from curator_cluster.jobdir.state import JobState, Sample
+from curator_cluster.jobdir.state import JobState, Sample, StageState
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Cost:
     slowest: list[TaskInfo]
     errors: list[ErrorGroup]
     is_estimate: bool  # some attempt kept no counters
+    stages: list[StageState]  # those of the job file and of `cc.stage`, in order
+    shards: list[Shards]  # the last call for each output, with all that the job has done there
 
     @property
     def total(self) -> Bill:
@@ -36,13 +40,13 @@ class Cost:
         merged: dict[tuple[int, str], NodeBill] = {}
         for node in self.total.nodes:
             before = merged.get((node.rank, node.name))
-            merged[node.rank, node.name] = _added(before, node) if before else node
+            merged[node.rank, node.name] = before.plus(node) if before else node
         return sorted(merged.values(), key=lambda node: node.rank)
 
 
 def of(status: JobStatus) -> Cost:
     attempts = status.all_attempts
-    works = [attempt.account.work for attempt in attempts if attempt.account.work]
+    works = [work for attempt in attempts for work in attempt.account.works]
     kinds: dict[str, Kind] = {}
     for kind in (kind for work in works for kind in work.kinds):
         before = kinds.get(kind.name, Kind())
@@ -62,20 +66,25 @@ def of(status: JobStatus) -> Cost:
         ],
         errors=tasks.errors(attempts),
         is_estimate=any(not attempt.account.bill for attempt in attempts),
+        stages=_stages(attempts),
+        shards=shards_of(attempts),
     )
 
 
-def _added(before: NodeBill, node: NodeBill) -> NodeBill:
-    gpu_busy = [seconds for seconds in (before.gpu_busy_seconds, node.gpu_busy_seconds) if seconds is not None]
-    return dataclasses.replace(
-        node,
-        seconds=before.seconds + node.seconds,
-        task_seconds=before.task_seconds + node.task_seconds,
-        cpu_seconds=before.cpu_seconds + node.cpu_seconds,
-        gpu_busy_seconds=sum(gpu_busy) if gpu_busy else None,
-        peak_memory=max(before.peak_memory, node.peak_memory),
-        worker_peaks=list(map(max, itertools.zip_longest(before.worker_peaks, node.worker_peaks, fillvalue=0))),
-    )
+def _stages(attempts: Sequence[AttemptFiles]) -> list[StageState]:
+    alike = defaultdict(list)
+    for state in (state for attempt in attempts for state in attempt.account.stages):
+        alike[state.name, state.call].append(state)
+    return [dataclasses.replace(states[-1], cost=cost_of(states)) for states in alike.values()]
+
+
+def shards_of(attempts: Sequence[AttemptFiles]) -> list[Shards]:
+    """What an earlier attempt did, a later one has skipped."""
+    merged: dict[str, Shards] = {}
+    for call in (call for attempt in attempts for call in attempt.account.shards):
+        earlier = min(call.skipped, merged.get(call.output, Shards()).done)
+        merged[call.output] = dataclasses.replace(call, done=call.done + earlier, skipped=call.skipped - earlier)
+    return list(merged.values())
 
 
 def samples(attempt: AttemptFiles) -> list[Sample]:

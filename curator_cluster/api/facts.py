@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from curator_cluster.errors import Outcome
 from curator_cluster.jobdir.attempts import AttemptFiles, Marker
+from curator_cluster.jobdir.bill import BriefBill
 from curator_cluster.jobdir.state import JobRecord, JobState
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
 from curator_cluster.records import StringEnum
@@ -61,6 +62,21 @@ class Condition(StringEnum):
         return repr(self.value)
 
 
+@dataclass(frozen=True)
+class StageStatus:
+    """How one stage of a job file stands."""
+
+    name: str
+    state: str
+    """succeeded, waiting, not run or skipped (by --from); or, for the stage that the job has reached, its state."""
+    exit_code: int | None = None
+    job_id: str | None = None
+    """The platform's id of its allocation."""
+    workers: str = ""
+    cost: BriefBill = field(default_factory=BriefBill)
+    """Over all attempts."""
+
+
 @dataclass(frozen=True, repr=False)
 class JobStatus:
     """How a job, one of its attempts or one element of an array stands."""
@@ -81,6 +97,9 @@ class JobStatus:
     """Each of its clusters, oldest first. On Slurm they are named JOB.RESTART.STEP."""
     elements: Mapping[str, JobStatus] = field(default_factory=dict)
     """Each element, if it is a Slurm array."""
+    stages: Sequence[StageStatus] = ()
+    """Each stage, if its job file has them."""
+    allocations: Sequence[JobStatus] = ()  # if its stages take several
     files: AttemptFiles | None = None  # of the attempt that is live, else of the one that gave the verdict
     facts: Facts = field(default_factory=lambda: Facts(0))
 

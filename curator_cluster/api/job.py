@@ -17,6 +17,7 @@ from curator_cluster.api.facts import JobStatus, Scope
 from curator_cluster.api.search import Search
 from curator_cluster.api.target import Target
 from curator_cluster.errors import BadInput, Problem
+from curator_cluster.jobfile import stages
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -113,13 +114,15 @@ def submit(
     spec: str | os.PathLike[str] | Mapping[str, Any],
     on: str | Sequence[str] | None = None,
     after: Job | Name | Iterable[Job | Name] | None = None,
+    *,
+    from_stage: str | None = None,
 ) -> Job:
     """Send a job to a platform, and return once that has taken it.
 
     `spec` is the path of a job file, or a mapping with a job file's keys. `on` is slurm, ssh, vertex,
     skypilot or local, or several to try in order; it may be left out if `spec` has at most one
     platform's section. The job starts only once all the jobs in `after` have succeeded, and fails
-    with 125 if one of them does not.
+    with 125 if one of them does not. `from_stage` leaves out the stages before that one.
 
     Raises `curator_cluster.errors.Problem` if `spec` is not valid or the platform refuses the job.
     """
@@ -129,6 +132,7 @@ def submit(
         read = jobfile.read(Path(spec), os.environ)
     else:
         raise BadInput(f"spec must be the path of a job file or a mapping with its keys, not a {type(spec).__name__}.")
+    read = read if from_stage is None else stages.starting_from(read, from_stage)
     listed = [] if after is None else [after] if isinstance(after, str | int | os.PathLike) else list(after)
     names = submitting.choose(read, on if on is None or isinstance(on, str) else ",".join(on))
     submission = submitting.plan(read, names, [_predecessor(other) for other in listed])

@@ -33,7 +33,7 @@ def judge(facts: Facts) -> JobStatus:
         current = list({files.log_dir: files for files in current}.values())  # a new try replaces the last one there
     status = _job(facts, [attempts[files.name] for files in current])
     files = status.files or (facts.attempts[-1] if facts.attempts else None)
-    status = replace(status, attempts=attempts, files=files, facts=facts, duration=_time_covered(attempts.values()))
+    status = replace(status, attempts=attempts, files=files, facts=facts, duration=time_covered(attempts.values()))
     return replace(status, time_left=_time_left(status))
 
 
@@ -46,7 +46,7 @@ def judge_array(elements: Mapping[str, JobStatus], size: int) -> JobStatus:
         shown = next(element for element in elements.values() if element.state is state)
         status = replace(shown, reason=summary)
     elif failed:
-        status = _blaming(f"{summary}; element {failed[0]}", elements[failed[0]])
+        status = blaming(f"{summary}; element {failed[0]}", elements[failed[0]])
     else:
         # Slurm drops elements that are cancelled in the queue, at once or within minutes.
         missing = size - len(elements)
@@ -58,7 +58,7 @@ def judge_array(elements: Mapping[str, JobStatus], size: int) -> JobStatus:
         status,
         has_ended=has_ended,
         finished=max(element.finished or 0 for element in elements.values()) or None if status.outcome else None,
-        duration=_time_covered(attempt for element in elements.values() for attempt in element.attempts.values()),
+        duration=time_covered(attempt for element in elements.values() for attempt in element.attempts.values()),
         time_left=None,
         attempts={},
         elements=elements,
@@ -141,7 +141,7 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
         elif platform.outcome and facts.scope is Scope.SUBMITTED:
             first = _ended(platform.outcome, like=first)
     if len(current) > 1 and first.files:
-        first = _blaming(f"step {first.files.step}", first)
+        first = blaming(f"step {first.files.step}", first)
     return replace(first, finished=max(attempt.finished or 0 for attempt in current) or platform.ended)
 
 
@@ -198,7 +198,7 @@ def _killed(facts: Facts, more: str, like: JobStatus | None = None) -> JobStatus
     return replace(_ended(outcome, like), state=Condition.KILLED)
 
 
-def _blaming(part: str, status: JobStatus) -> JobStatus:
+def blaming(part: str, status: JobStatus) -> JobStatus:
     assert status.outcome
     reason = f"{part}: {status.reason}"
     return replace(status, reason=reason, outcome=replace(status.outcome, reason=reason))
@@ -213,7 +213,7 @@ def _time_left(status: JobStatus) -> float | None:
     return max(0, status.account.deadline - status.facts.now) if status.account.deadline else None
 
 
-def _time_covered(attempts: Iterable[JobStatus]) -> float | None:
+def time_covered(attempts: Iterable[JobStatus]) -> float | None:
     """Steps and elements may run side by side, and such time counts once."""
     spans = sorted((one.files.started, one.duration) for one in attempts if one.files and one.duration is not None)
     covered, reached = 0.0, 0.0

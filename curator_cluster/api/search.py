@@ -13,6 +13,7 @@ from curator_cluster.api.facts import Scope
 from curator_cluster.api.target import SLURM_NAME, USUAL_BASES, Listings, Target, changed, job_dir_of
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import INSIDE, Attempt, JobDirectory, absolute
+from curator_cluster.jobdir.state import JobRecord, slurm_ids
 from curator_cluster.platforms.slurm import queue
 from curator_cluster.settings import resolve, values
 
@@ -87,7 +88,7 @@ class Search:
                 return called
             listed = _ask_slurm(job_id)
             for output in (path for one in listed[:1] for path in one.outputs()):
-                if files.read_json(JobDirectory(output.parent).record).get("id") == name:  # `submit` sent it
+                if name in slurm_ids(_record(JobDirectory(output.parent))):  # `submit` sent it
                     return self._at(output.parent)
             found = target.find_attempts(listed, Listings(), search=True)
             if not listed or (step and not found):
@@ -106,8 +107,8 @@ class Search:
             if SLURM_NAME.fullmatch(name) and SLURM_NAME.fullmatch(path.name):
                 continue  # its name has told
             job = JobDirectory(path)
-            record = files.read_json(job.record)
-            if name in (record.get("id"), record.get("name")):
+            record = _record(job)
+            if name in (*slurm_ids(record), record.get("name")):
                 matches.append(Target.of_directory(job, self.inside))
             elif not record.get("id") or "." in name:
                 target = Target(path.name, job, Scope.CLUSTER)
@@ -134,6 +135,13 @@ class Search:
             folders = [Path(named), *beside] if isinstance(named, str) else beside
         job = next((job for job in map(JobDirectory, folders) if job.exists()), None)
         return Target.of_directory(job, self.inside) if job else None
+
+
+def _record(job: JobDirectory) -> JobRecord:
+    try:
+        return job.read_record()
+    except files.Damaged:
+        return {}
 
 
 def _ask_slurm(job_id: str) -> list[queue.SlurmJob]:

@@ -12,7 +12,7 @@ from curator_cluster.api.asking import Answer
 from curator_cluster.api.facts import Scope
 from curator_cluster.api.target import Target
 from curator_cluster.jobdir.attempts import CLOCK_SKEW, AttemptFiles
-from curator_cluster.jobdir.job import SLURM_ENDING
+from curator_cluster.jobdir.job import LATER_SLURM_ENDING, SLURM_ENDING
 from curator_cluster.platforms.base import PlatformState
 from curator_cluster.platforms.slurm import queue, sbatch
 from curator_cluster.platforms.slurm.queue import SlurmJob
@@ -27,7 +27,7 @@ def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, t
     def ours(jobs: Sequence[SlurmJob]) -> dict[str, SlurmJob]:
         return {job.label: job for job in jobs if _is_ours(job, target, answer, by_id.get(job.id, []))}
 
-    known, places = ours(answer.listed), _places(target, by_id)
+    known, places = ours(answer.listed), _places(target, answer, by_id)
     kept = {job.label: job for job_id, paths in places.items() if (job := _read(paths, by_id.get(job_id, [])))}
     # A marker of success says all about a cluster. A script of the user's own may have gone on after it.
     is_told = target.scope is not Scope.ALLOCATION and bool(found)
@@ -65,10 +65,11 @@ def _is_ours(job: SlurmJob, target: Target, answer: Answer, attempts: Sequence[A
     return is_older and (not cluster or not job.cluster or cluster == job.cluster)
 
 
-def _places(target: Target, by_id: dict[str, list[AttemptFiles]]) -> dict[str, list[Path]]:
+def _places(target: Target, answer: Answer, by_id: dict[str, list[AttemptFiles]]) -> dict[str, list[Path]]:
     """Where the note on each job may lie. Jobs of the user's own can share a directory, so it lies with an attempt."""
     if target.scope is Scope.SUBMITTED:
-        return {"": [target.job.directory / SLURM_ENDING]}
+        name = LATER_SLURM_ENDING.format(answer.slurm_id) if "behind" in answer.record else SLURM_ENDING
+        return {"": [target.job.directory / name]}
     return {job_id: [one.attempt.slurm_ending for one in attempts] for job_id, attempts in by_id.items()}
 
 

@@ -59,7 +59,13 @@ class _Stopper:
 
     def act(self, status: JobStatus) -> bool:
         """Returns whether it did anything."""
-        facts, self.is_too_early = status.facts, False
+        self.is_too_early = False
+        # The last comes first, or it could start as the one before it ends.
+        acted = [self._act_on(part) for part in reversed(status.allocations or [status]) if not part.has_ended]
+        return any(acted)
+
+    def _act_on(self, status: JobStatus) -> bool:
+        facts = status.facts
         if facts.record and not facts.record.get("id"):
             return False  # its submitter sees the request, or notes an id that we can cancel
         is_dormant = status.state in (Condition.QUEUED, Condition.SUSPENDED)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from curator_cluster import plan as planning
 from curator_cluster import platforms, settings, text
 from curator_cluster.api import asking, gather
 from curator_cluster.api.facts import JobStatus, Scope
@@ -19,14 +20,14 @@ from curator_cluster.api.judgement import unmet_dependency
 from curator_cluster.api.search import Search
 from curator_cluster.api.target import Target
 from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed, in_brief, suggestion
-from curator_cluster.jobdir.job import SLURM_ENDING, JobDirectory, absolute
-from curator_cluster.jobdir.state import JobRecord
-from curator_cluster.jobfile import JobFile
-from curator_cluster.machine.placement import new_id
+from curator_cluster.jobdir.job import LATER_SLURM_ENDING, SLURM_ENDING, JobDirectory, absolute
+from curator_cluster.jobdir.state import JobRecord, slurm_ids
+from curator_cluster.jobfile import JobFile, stages
+from curator_cluster.machine.placement import Placement, new_id
 from curator_cluster.plan import environment
 from curator_cluster.platforms import base, skypilot, vertex
 from curator_cluster.platforms.base import NoCapacity, Request, Sending
-from curator_cluster.platforms.slurm import options
+from curator_cluster.platforms.slurm import chain, options
 from curator_cluster.settings import values
 
 
@@ -75,6 +76,7 @@ def plan(
     own = settings.resolve(spec.cluster, {**environ, **spec.envs})
     if own.errors:
         raise BadInput(" ".join(own.errors))
+    _check_stages(spec, environ)
     traits = [platforms.named(name).TRAITS for name in names]
     on_cloud = any(platform.is_cloud for platform in traits)  # there, cluster.job_dir is a path on the nodes
     parent = settings.resolve({}, environ).base_job_dir if on_cloud else own.base_job_dir
@@ -89,21 +91,45 @@ def plan(
     cluster = options.clusters(spec, environ)
     is_native = traits[0].has_queue and all(_can_queue_behind(*entry, cluster) for entry in pending)
     if is_native:
-        spec = dataclasses.replace(spec, after=tuple(status.facts.job_id for _, status in pending))
+        spec = dataclasses.replace(spec, after=tuple(str(_last_id(status)) for _, status in pending))
     return Submission(
         spec,
         job,
-        {name: platforms.named(name).request(spec, job, environ) for name in names},
+        {name: _request(name, spec, job, environ) for name in names},
         after=[target for target, _ in pending],
         is_deferred=bool(pending) and not is_native,
         unmet=unmet_dependency(failed[0]) if failed else None,
     )
 
 
+def _check_stages(spec: JobFile, environ: Mapping[str, str]) -> None:
+    for stage in spec.stages[spec.first_stage :]:
+        whole = stage.whole
+        size = whole.num_nodes or (values.MOST_RANKS if "ssh" in whole.sections else 1)
+        try:
+            planning.check(settings.resolve({}, {**environ, **whole.variables()}), Placement("", "", "", size=size))
+        except BadInput as problem:
+            raise stage.item.error(f"stage {stage.name}: {problem}") from None
+
+
+def _request(platform: str, spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
+    parts, module = stages.allocations(spec), platforms.named(platform)
+    if len(parts) == 1:
+        return module.request(parts[0], job, environ)
+    if not module.TRAITS.has_queue:
+        raise stages.refusal(parts[0], parts[1], platform)
+    return chain.request(parts, job, environ)
+
+
+def _last_id(status: JobStatus) -> str | None:
+    """The allocation whose success is the whole job's."""
+    return slurm_ids(status.facts.record)[-1] if status.facts.record else status.facts.job_id
+
+
 def _can_queue_behind(target: Target, status: JobStatus, cluster: str | None) -> bool:
     """Slurm waits for whole jobs on the same cluster, once they have an id."""
     record = status.facts.record
-    is_in_queue = bool(record.get("id")) and asking.traits_of(record).has_queue if record else target.is_on_slurm
+    is_in_queue = bool(_last_id(status)) and asking.traits_of(record).has_queue if record else target.is_on_slurm
     return is_in_queue and target.scope is not Scope.CLUSTER and status.facts.cluster == cluster
 
 
@@ -113,6 +139,9 @@ def begin(submission: Submission, *, wait: bool = False) -> Sending:
     sending = Sending(job, wait)
     record: JobRecord = {"submitted": time.time(), "name": spec.name, "platform": next(iter(submission.requests))}
     record |= {"id": None, "submitter": base.identify(os.getpid())}
+    if spec.stages:
+        where = {stage.name: number for number, part in enumerate(stages.allocations(spec)) for stage in part.stages}
+        record["stages"] = [{"name": stage.name, "allocation": where.get(stage.name)} for stage in spec.stages]
     if submission.after:
         record["after"] = [{"name": one.name, "directory": str(one.job.directory)} for one in submission.after]
     if job.exists() and not gather.read_status(Target.of_directory(job)).has_ended:
@@ -139,7 +168,8 @@ def _move_aside(job: JobDirectory) -> None:
     """A directory that the file names may hold an earlier job, whose files must not pass for this one's."""
     earlier = job.directory / f"earlier-{new_id()}"
     earlier.mkdir()
-    names = ("logs", SLURM_ENDING, skypilot.RESULT, vertex.LOG_CURSOR)
+    of_later = [path.name for path in job.directory.glob(LATER_SLURM_ENDING.format("*"))]
+    names = ("logs", SLURM_ENDING, *of_later, skypilot.RESULT, vertex.LOG_CURSOR)
     for path in (job.output, job.stop_request, job.log_dir_note, *(job.directory / name for name in names), job.record):
         with contextlib.suppress(FileNotFoundError):
             path.rename(earlier / path.name)

@@ -14,7 +14,7 @@ from curator_cluster.api.facts import Scope
 from curator_cluster.jobdir import attempts, summary
 from curator_cluster.jobdir.attempts import SLURM_ATTEMPT, AttemptFiles
 from curator_cluster.jobdir.job import Attempt, JobDirectory
-from curator_cluster.jobdir.state import JobRecord
+from curator_cluster.jobdir.state import JobRecord, slurm_ids
 from curator_cluster.platforms.slurm.queue import SlurmJob
 
 USUAL_BASES = ("curator-jobs", "nemo-curator-jobs")
@@ -69,10 +69,8 @@ class Target:
                 return target
             record, target.damage = {}, str(damage)
         if "submitted" in record:
-            is_reused = (
-                newest and record.get("id") not in (None, newest.job_id) and newest.started > record["submitted"]
-            )
-            if not is_reused:
+            is_anothers = newest and record.get("id") and newest.job_id not in slurm_ids(record)
+            if not (newest and is_anothers and newest.started > record["submitted"]):
                 target.submitted = target.created = record["submitted"]
                 return target
 

@@ -41,7 +41,7 @@ def _running_in(live: AttemptFiles, with_stacks: bool) -> TaskList:
 def errors(attempts: Sequence[AttemptFiles]) -> list[ErrorGroup]:
     """Those of all attempts together. The group that grew last comes last."""
     merged: dict[tuple[str, str, str], ErrorGroup] = {}
-    for group in (group for attempt in attempts if attempt.account.work for group in attempt.account.work.errors):
+    for group in (group for attempt in attempts for work in attempt.account.works for group in work.errors):
         before = merged.pop(group.name, ErrorGroup())
         examples = [*before.examples, *group.examples]
         merged[group.name] = dataclasses.replace(group, count=before.count + group.count, examples=examples)

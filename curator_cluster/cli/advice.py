@@ -24,7 +24,8 @@ def advise(account: JobState, samples: Sequence[Sample], bill: Bill) -> list[str
     advice = []
 
     killed = account.count(NoteKind.MEMORY_KILL)
-    fullest, rank = max(fills, default=(0, 0))
+    has_one_shape = len(account.stages) <= 1  # else `nodes` describes only the last
+    fullest, rank = max(fills * has_one_shape, default=(0, 0))
     cure = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
     if killed:
         advice.append(f"Workers were restarted {text.count(killed, 'time')} for passing their memory limit. {cure}")
@@ -42,7 +43,7 @@ def advise(account: JobState, samples: Sequence[Sample], bill: Bill) -> list[str
             f"The job held {text.count(unused, 'GPU')} on nodes with CPU workers. "
             "Unless the tasks use them by themselves, ask for nodes with none."
         )
-    if dask and not dask[-1].seen and account.scheduler:
+    if dask and not dask[-1].seen and account.scheduler and not (account.shards or account.stages):
         advice.append("The scheduler never ran a task. If the script made its own cluster, use Client() instead.")
     elif any(node.seconds >= LONG_ENOUGH and node.peak_memory for node in bill.nodes):
         gpus, cpus = bill.gpu_share, bill.cpu_share or 0

@@ -126,6 +126,7 @@ def found(job: str | None) -> Target:
 @click.option("--on", metavar="PLATFORM", help="slurm, ssh, vertex, skypilot or local; or several, to try in order.")
 @click.option("--after", multiple=True, metavar="JOB", help="Start once JOB has succeeded; fail if it does not.")
 @click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Set any key of the file, as in slurm.time=2h.")
+@click.option("--from", "from_stage", metavar="STAGE", help="Leave out the stages before this one.")
 @click.option("--env", "envs", multiple=True, metavar="NAME=VALUE", help="Set one of the job's variables.")
 @click.option("--project", help="In place of vertex.project.")
 @click.option("--region", "regions", metavar="REGIONS", help="In place of vertex.regions, separated by commas.")
@@ -137,6 +138,7 @@ def submit(
     on: str | None,
     after: tuple[str, ...],
     sets: tuple[str, ...],
+    from_stage: str | None,
     envs: tuple[str, ...],
     dry_run: bool,
     wait: bool,
@@ -155,7 +157,7 @@ def submit(
     """
     from curator_cluster.cli import submit as submitting
 
-    submission = submitting.plan(submitting.read(file, envs, vertex, sets), on, after)
+    submission = submitting.plan(submitting.read(file, envs, vertex, sets), on, after, from_stage)
     if dry_run:
         submitting.show(submission, as_json=as_json)
         return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -17,7 +18,7 @@ from curator_cluster import __version__, jobfile, plan, settings, text
 from curator_cluster.api import submit
 from curator_cluster.errors import BAD_INPUT, BadInput, Problem
 from curator_cluster.jobdir.job import Layout
-from curator_cluster.jobfile import JobFile
+from curator_cluster.jobfile import JobFile, stages
 from curator_cluster.machine import network, resources
 from curator_cluster.node.scratch import Disk, Scratch
 from curator_cluster.platforms import detect
@@ -43,6 +44,7 @@ class Doctor:
     @staticmethod
     def _print(verdict: str, title: str, finding: str) -> None:
         color = {"ok": "green", "warn": "yellow", "FAIL": "red"}[verdict]
+        finding = finding.strip().replace("\n", "\n" + " " * 19)
         click.echo(f"{click.style(verdict.ljust(4), fg=color)}  {title:<11}  {finding}")
 
 
@@ -54,7 +56,7 @@ def examine(file: Path | None, on: str | None) -> int:
     def job_file() -> Iterator[str]:
         assert file
         specs.append(spec := jobfile.read(file, os.environ))
-        yield f"{spec.name}, in {spec.mode} mode ({spec.mode_why})"
+        yield f"{spec.name}, {spec.mode_in_words}"
 
     if not file:
         _this_machine(doctor, settings.resolve({}, os.environ))
@@ -64,7 +66,7 @@ def examine(file: Path | None, on: str | None) -> int:
         for name in submit.choose(spec, on) if on or not spec.sections else spec.sections:
             doctor.check(name, lambda name=name, spec=spec: _platform(spec, name))  # type: ignore[misc]
             if name == "local":
-                _this_machine(doctor, settings.resolve({}, {**os.environ, **spec.variables()}))
+                _this_machine(doctor, settings.resolve({}, {**os.environ, **stages.allocations(spec)[0].variables()}))
     return BAD_INPUT if doctor.failed else 0
 
 
@@ -123,8 +125,8 @@ def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
         yield f"jobs in {layout.job_dir.parent}; scratch in {spill.parent}, with {text.size(free)} free"
         yield from warnings.values()
 
-    def workers() -> Iterator[str]:
-        valid = dataclasses.replace(resolved, errors=(), interface=None)  # those have been reported
+    def workers(chosen: settings.Settings) -> Iterator[str]:
+        valid = dataclasses.replace(chosen, errors=(), interface=None)  # those have been reported
         made = plan.make(valid, placement, plan.survey(valid, placement, os.environ))
         limit = resources.raise_open_files()
         if limit < 64 + FILES_PER_WORKER * made.workers:
@@ -133,16 +135,13 @@ def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
         each = f" with {text.size(made.memory_limit)} each" if made.memory_limit else ""
         yield f"{made.workers} on {made.device} ({made.device_why}){each}{pools}; {limit} open files allowed"
         yield from made.warnings.values()
-        if resolved.script_path and not os.path.isfile(resolved.script_path):
-            yield f"{resolved.named('script_path')}={resolved.script_path!r} does not exist here."
+        if chosen.script_path and not os.path.isfile(chosen.script_path):
+            yield f"{chosen.named('script_path')}={chosen.script_path!r} does not exist here."
 
-    for title, findings in (
-        ("settings", given),
-        ("interface", interfaces),
-        ("directories", directories),
-        ("workers", workers),
-    ):
+    for title, findings in (("settings", given), ("interface", interfaces), ("directories", directories)):
         doctor.check(title, findings)
+    for name, chosen in resolved.by_stage().items():
+        doctor.check(f"stage {name}" if name else "workers", functools.partial(workers, chosen))
 
 
 def _dasks_temporary_directory() -> str | None:

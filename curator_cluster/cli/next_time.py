@@ -27,7 +27,7 @@ class Line:
 
 def lines(cost: Cost, account: JobState, *, has_succeeded: bool) -> list[Line]:
     """`cost` covers the attempts that together did the work once, and `account` is the last of them."""
-    if not account.nodes or not cost.total.node_seconds:
+    if not account.nodes or not cost.total.node_seconds or len(cost.stages) > 1:  # no one size fits several stages
         return []
     node = min(account.nodes, key=lambda node: node.memory)
     nodes = _nodes(cost, len(account.nodes))

@@ -17,7 +17,7 @@ from curator_cluster.api.target import Target
 from curator_cluster.cli import advice, charts, next_time, report_tables, status
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.files import Json
-from curator_cluster.jobdir.bill import Bill
+from curator_cluster.jobdir.bill import Bill, BriefBill
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobdir.state import Sample
 
@@ -84,6 +84,12 @@ def as_dict(report: Report) -> Json:
             {"name": name, "node_seconds": round(bill.node_seconds, 2), "busy_share": bill.busy_share}
             for name, bill in report.cost.bills.items()
         ],
+        "stages": [{**status.stage_as_dict(stage), **_cost_as_dict(stage.cost)} for stage in report.status.stages],
+        "worker_shapes": [
+            {"stage": one.name or None, "call": one.call or None, "workers": one.workers, **_cost_as_dict(one.cost)}
+            for one in report.cost.stages
+        ],
+        "shards": info["shards"],
         "kinds": list(map(records.to_json, report.cost.kinds)),
         "slowest": list(map(records.to_json, report.cost.slowest)),
         "errors": list(map(records.to_json, report.cost.errors)),
@@ -93,6 +99,12 @@ def as_dict(report: Report) -> Json:
     }
 
 
+def _cost_as_dict(bill: BriefBill) -> Json:
+    seconds = {"duration": bill.seconds, "node_seconds": bill.node_seconds, "gpu_seconds": bill.gpu_seconds}
+    rounded = {key: round(value, 2) for key, value in seconds.items()}
+    return {**rounded, "busy_share": bill.busy_share, "worker_peak": bill.worker_peak}
+
+
 def as_text(report: Report) -> str:
     overview = [("job", report.target.name), ("state", status.in_words(report.status))]
     overview += [("time", took)] if (took := status.time_run(report.status)) else []
@@ -100,7 +112,7 @@ def as_text(report: Report) -> str:
     parts = [text.table(overview), report.caveat, report.status.detail, "\n".join(report.advice)]
     if report.next_time:
         parts.append(f"Next time\n{next_time.as_yaml(report.next_time, report.status.account.platform)}")
-    for table in report_tables.of_work(report.cost):
+    for table in report_tables.of_work(report.cost, report.status.stages):
         rest = f"\nand {len(table.folded)} more: --json has all" if table.folded else ""
         parts.append(f"{table.title}\n{text.table([table.header, *table.shown], widest=60)}{rest}")
     return "\n\n".join(filter(None, parts))
@@ -130,7 +142,7 @@ def page(report: Report) -> str:
         meta=list(filter(None, meta)),
         figures=report_tables.figures(report.cost.total),
         job_file=next_time.as_yaml(report.next_time, account.platform),
-        work=report_tables.of_work(report.cost),
+        work=report_tables.of_work(report.cost, job_status.stages),
         charts=charts.of_nodes(account, report.samples, began),
         frame=charts,
         background=report_tables.of_attempt(account, began),

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from curator_cluster import text
 from curator_cluster.api.cost import Cost
+from curator_cluster.api.facts import StageStatus
 from curator_cluster.jobdir import summary, work_summary
 from curator_cluster.jobdir.bill import Bill, NodeBill, hours
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import JobState, StageState
 
 Row = Sequence[str]
 MOST_WORKERS = 200
@@ -41,8 +42,9 @@ def figures(total: Bill) -> dict[str, str]:
     }
 
 
-def of_work(cost: Cost) -> list[Table]:
-    tables = [_errors(cost), _kinds(cost), _slowest(cost), _nodes(cost), _workers(cost), _attempts(cost)]
+def of_work(cost: Cost, stages: Sequence[StageStatus]) -> list[Table]:
+    tables = [_stages(cost, stages), _shards(cost), _failed_shards(cost), _errors(cost), _kinds(cost), _slowest(cost)]
+    tables += [_nodes(cost), _workers(cost), _attempts(cost)]
     return [table for table in tables if table.rows]
 
 
@@ -52,6 +54,35 @@ def _percent(share: float | None) -> str:
 
 def _span(seconds: float) -> str:
     return f"{1000 * seconds:.2g} ms" if seconds < 0.095 else text.duration(seconds)
+
+
+def _stages(cost: Cost, stages: Sequence[StageStatus]) -> Table:
+    """Those of the job file, each followed by its calls of `cc.stage`."""
+
+    def figures_of(one: StageState) -> Row:
+        bill = one.cost
+        times = (text.duration(bill.seconds), hours(bill.node_seconds), hours(bill.gpu_seconds))
+        return (one.workers, *times, _percent(bill.busy_share), text.size(bill.worker_peak) if bill.worker_peak else "")
+
+    rows: list[Row] = []
+    for name, state in [(stage.name, stage.state) for stage in stages] or [("", "")]:
+        own = [one for one in cost.stages if one.name == name]
+        for one in own:
+            title = ": ".join(filter(None, [name, one.call])) or "(at the start)"
+            rows.append((title, "" if one.call else state, *figures_of(one)))
+        rows += [(name, state, *[""] * 6)] if name and not own else []
+    header = ("stage", "state", "workers", "time", "node-hours", "GPU-hours", "workers busy", "fullest worker")
+    return Table("Stages", header, rows, most=30)
+
+
+def _shards(cost: Cost) -> Table:
+    rows = [(one.function, work_summary.shards_done(one), f"{one.skipped:,}", one.output) for one in cost.shards]
+    return Table("Shards", ("function", "done", "before this job", "output"), rows)
+
+
+def _failed_shards(cost: Cost) -> Table:
+    rows = [(one.function, source, cause) for one in cost.shards for source, cause in one.failures]
+    return Table("Shards that were set aside", ("function", "input", "cause"), rows)
 
 
 def _errors(cost: Cost) -> Table:

@@ -6,17 +6,17 @@ import json
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import click
 
 from curator_cluster import files, records, text
-from curator_cluster.api import gather
-from curator_cluster.api.facts import Condition, JobStatus
+from curator_cluster.api import cost, gather
+from curator_cluster.api.facts import Condition, JobStatus, StageStatus
 from curator_cluster.api.target import Target
 from curator_cluster.api.watch import Watcher
 from curator_cluster.control.reports import NodeInfo, NodeSample, NoteKind, Usage
-from curator_cluster.control.work import Kind, Work
+from curator_cluster.control.work import Kind, Shards, Work
 from curator_cluster.files import Json
 from curator_cluster.jobdir import summary, work_summary
 from curator_cluster.jobdir.state import JobState
@@ -37,7 +37,7 @@ def as_dict(target: Target, status: JobStatus) -> Json:
     return {
         "name": target.name,
         "title": facts.title or None,
-        "job_id": facts.job_id if status.elements else account.job_id or facts.job_id,
+        "job_id": facts.job_id if status.elements or status.allocations else account.job_id or facts.job_id,
         "job_dir": str(target.job.directory),
         "platform": platform_of(target, status) or None,
         "attempt": status.files.name if status.files else None,
@@ -49,6 +49,9 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "time_left": status.time_left,
         "attempts": [{"name": name, **_verdict(attempt)} for name, attempt in status.attempts.items()],
         "elements": [{"name": name, **_verdict(element)} for name, element in status.elements.items()],
+        "stage": stage_now(status) or None,
+        "stages": list(map(stage_as_dict, status.stages)),
+        "shards": list(map(records.to_json, cost.shards_of(status.all_attempts))),
         "nodes": [_node_as_dict(node, account, is_live) for node in account.nodes or []],
         "workers": dask.workers if dask and is_live else 0,
         "tasks": tasks,
@@ -66,6 +69,17 @@ def as_dict(target: Target, status: JobStatus) -> Json:
 def _verdict(status: JobStatus) -> Json:
     code = None if status.state is Condition.KILLED else status.exit_code
     return {"state": str(status.state), "reason": status.reason, "exit_code": code, "duration": status.duration}
+
+
+def stage_as_dict(stage: StageStatus) -> Json:
+    described = {key: getattr(stage, key) for key in ("name", "state", "exit_code", "job_id", "workers")}
+    return {**described, "duration": round(stage.cost.seconds, 2)}
+
+
+def stage_now(status: JobStatus) -> str:
+    """The name that the live workers have from `cc.stage`, else from the job file."""
+    last = status.account.stages[-1] if status.account.stages and is_up(status) else None
+    return last.call or last.name if last else ""
 
 
 def platform_of(target: Target, status: JobStatus) -> str:
@@ -118,12 +132,16 @@ def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> st
     parts = [_overview(target, status)]
     if status.elements:
         return "\n\n".join([*parts, _parts_table("element", status.elements)])
-    if len(status.attempts) > 1 or (status.attempts and not status.outcome and not is_up(status)):
+    parts.append(_stages_table(status) if status.stages else "")
+    is_between = status.attempts and not status.outcome and not is_up(status) and not status.allocations
+    if is_between or any(len(part.attempts) > 1 for part in status.allocations or [status]):
         parts.append(_attempts_table(status))
+    shards = cost.shards_of(status.all_attempts)
+    parts.append(_shards(shards, with_bars, with_failures=not status.detail))
     if status.outcome:
         parts += [status.outcome.detail, summary.nodes(account.nodes) if account.nodes else ""]
     elif account.nodes and is_up(status):
-        parts += [_usage_table(account), *(_work(account.work, with_bars) if account.work else [])]
+        parts += [_usage_table(account), *(_work(account.work, shards, with_bars) if account.work else [])]
     parts.append(_last_events(account))
     if status.files and status.state is Condition.RUNNING and is_up(status):
         directory = str(status.files.job.directory)
@@ -148,6 +166,8 @@ def _overview(target: Target, status: JobStatus) -> str:
     )
     if times := "; ".join(filter(None, [ran, "" if status.elements else requeued, left])):
         rows.append(("time", times))
+    if info["stage"]:
+        rows.append(("stage", f"{info['stage']}, with {status.account.stages[-1].workers or 'no workers yet'}"))
     if info["tasks"] and not status.elements:
         last = info["last_progress"]
         progress = f"{text.duration(max(0, facts.now - last))} ago" if last else "none yet"
@@ -157,13 +177,38 @@ def _overview(target: Target, status: JobStatus) -> str:
     return text.table(rows)
 
 
-def _work(work: Work, with_bars: bool) -> list[str]:
-    def bar(kind: Kind) -> list[str]:
-        filled = BAR_WIDTH * (kind.done + kind.failed) // (kind.total or 1)
-        return ["\N{FULL BLOCK}" * filled + "\N{LIGHT SHADE}" * (BAR_WIDTH - filled)] * with_bars
+def _bar(ended: int, total: int) -> str:
+    filled = BAR_WIDTH * ended // (total or 1)
+    return "\N{FULL BLOCK}" * filled + "\N{LIGHT SHADE}" * (BAR_WIDTH - filled)
 
-    kinds = sorted(work.kinds, key=lambda kind: bool(kind.pending))[-MOST_KINDS:]  # then the latest that are done
-    rows = [(kind.name, *bar(kind), work_summary.done_of_total(kind)) for kind in work.kinds if kind in kinds]
+
+def _stages_table(status: JobStatus) -> str:
+    has_ids = bool(status.allocations)
+    rows = [
+        (one.name, *[one.job_id or ""] * has_ids, text.duration(one.cost.seconds) if one.cost.seconds else "")
+        for one in status.stages
+    ]
+    rows = [(*row, one.workers, one.state) for row, one in zip(rows, status.stages, strict=True)]
+    return text.table([("stage", *["Slurm job"] * has_ids, "time", "workers", "state"), *rows])
+
+
+def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) -> str:
+    rows = [
+        (one.function, *[_bar(one.total - one.left, one.total)] * with_bars, work_summary.shards_done(one), one.output)
+        for one in calls
+    ]
+    failures = [line for one in calls for line in work_summary.failed_shards(one, work_summary.TASKS_IN_A_VERDICT)]
+    header = ("function", *[""] * with_bars, "shards", "output")
+    return "\n".join([text.table([header, *rows]), *failures * with_failures]) if rows else ""
+
+
+def _work(work: Work, shards: Sequence[Shards], with_bars: bool) -> list[str]:
+    def bar(kind: Kind) -> list[str]:
+        return [_bar(kind.done + kind.failed, kind.total)] * with_bars
+
+    own = [kind for kind in work.kinds if kind.name not in {call.function.strip("_") for call in shards}]
+    kinds = sorted(own, key=lambda kind: bool(kind.pending))[-MOST_KINDS:]  # then the latest that are done
+    rows = [(kind.name, *bar(kind), work_summary.done_of_total(kind)) for kind in own if kind in kinds]
     oldest = [f"oldest task: {work_summary.on_node(one)}, for {text.duration(one.seconds)}" for one in work.oldest[:1]]
     failures = work_summary.failures(work.errors, work_summary.GROUPS_IN_A_VERDICT, 1)
     return [text.table(rows), "\n".join([*oldest, *failures])]

@@ -20,7 +20,8 @@ from curator_cluster.api.target import Target
 from curator_cluster.cli.logs import printer
 from curator_cluster.cli.status import as_dict
 from curator_cluster.errors import BadInput
-from curator_cluster.jobfile import JobFile
+from curator_cluster.jobdir.state import slurm_ids
+from curator_cluster.jobfile import JobFile, stages
 from curator_cluster.jobfile.document import Item
 from curator_cluster.platforms import base
 from curator_cluster.settings import values
@@ -42,9 +43,10 @@ def read(file: Path, envs: Sequence[str], vertex: Mapping[str, str | None], sets
     return spec
 
 
-def plan(spec: JobFile, on: str | None, after: Sequence[str]) -> Submission:
+def plan(spec: JobFile, on: str | None, after: Sequence[str], from_stage: str | None) -> Submission:
+    spec = spec if from_stage is None else stages.starting_from(spec, from_stage)
     submission = submit.plan(spec, submit.choose(spec, on), list(map(submit.predecessor, after)))
-    text.say(f"{' or '.join(submission.requests)}, in {spec.mode} mode ({spec.mode_why})")
+    text.say(f"{' or '.join(submission.requests)}, {spec.mode_in_words}")
     for warning in submission.warnings:
         text.say(f"warning: {warning}")
     return submission
@@ -68,8 +70,8 @@ def send(submission: Submission, *, wait: bool, as_json: bool) -> int:
     try:
         submit.send(submission, sending)
         if not submission.unmet:
-            job_id = sending.record.get("id")
-            known_as = f" as {sending.record['platform']} job {job_id}" if job_id not in (None, target.name) else ""
+            ids = [job_id for job_id in slurm_ids(sending.record) if job_id not in (None, target.name)]
+            known_as = f" as {sending.record['platform']} job {', then '.join(map(str, ids))}" if ids else ""
             text.say(f"submitted job {target.name}{known_as}; see: curator-cluster status {quoted}")
         if wait:
             reader = printer(sys.stderr.buffer if as_json else sys.stdout.buffer, headings=False)

@@ -37,7 +37,7 @@ def show(target: Target, *, errors: bool, stacks: bool, as_json: bool) -> None:
 
 def _why_unknown(status: JobStatus) -> str:
     accounts = [attempt.account for attempt in status.all_attempts]
-    if any(account.work for account in accounts):
+    if any(account.works for account in accounts):
         return ""
     if not status.facts.has_files:
         return "runs where we see only its output: `curator-cluster logs` has its progress and its errors."

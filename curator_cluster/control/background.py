@@ -7,7 +7,6 @@ import contextlib
 import queue
 import threading
 import traceback
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -100,18 +99,34 @@ class Tasks:
 
 
 class Inbox:
-    """The first message of each kind, for whoever waits for it. The rules' own deadlines end each wait."""
+    """The first message of each kind and generation, for whoever waits for it.
+
+    The rules' own deadlines end each wait.
+    """
 
     def __init__(self) -> None:
-        self._first: dict[type, asyncio.Future[Any]] = defaultdict(asyncio.get_running_loop().create_future)
+        self._newest: dict[type, Any] = {}
+        self._changed = asyncio.Event()
 
     def put(self, message: object) -> None:
-        if not self.has(type(message)):
-            self._first[type(message)].set_result(message)
+        if not self.has(type(message), _generation(message)):
+            self._newest[type(message)] = message
+            self._changed.set()
 
-    def has(self, kind: type) -> bool:
-        return self._first[kind].done()
+    def has(self, kind: type, generation: int = 0) -> bool:
+        return kind in self._newest and _generation(self._newest[kind]) >= generation
 
-    async def get(self, kind: type[T]) -> T:
-        message: T = await asyncio.shield(self._first[kind])
+    async def get(self, kind: type[T], generation: int = 0) -> T:
+        """That of this generation, or of a later one."""
+        await self.until(lambda: self.has(kind, generation))
+        message: T = self._newest[kind]
         return message
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+
+def _generation(message: object) -> int:
+    return getattr(message, "generation", 0)

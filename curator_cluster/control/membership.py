@@ -186,7 +186,7 @@ class Membership:
             return [self._notes[-1]]
         if isinstance(report, Ended):
             return self._end(report)
-        self._reports.append(report)
+        self._reports = [*(earlier for earlier in self._reports if type(earlier) is not type(report)), report]
         return [report]
 
     def _end(self, report: Ended) -> list[Action]:

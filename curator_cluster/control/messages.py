@@ -3,6 +3,8 @@
 A connection may break at any moment, so each side says again, on the next one, all that still matters.
 Every message may therefore arrive twice.
 
+A generation is one set of workers, or of ranks. Each stage makes a new one, with a higher number.
+
 Messages are never changed. They are not declared frozen only because that doubles what each class adds to
 every node's start.
 """
@@ -15,7 +17,7 @@ from typing import ClassVar
 from curator_cluster.control.reports import NodeInfo, NoteKind, Usage
 from curator_cluster.errors import Outcome
 
-VERSION = 2  # the first release sent none
+VERSION = 3  # the first release sent none
 
 # From a node.
 
@@ -43,21 +45,46 @@ class Joined:
     info: NodeInfo
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
     scheduler: str = ""  # from rank 0
+    generation: int = 0
 
 
 @dataclass
 class Ready:
     """The scheduler has accepted all its workers."""
 
+    generation: int = 0
+
 
 @dataclass
 class Running:
     """From rank 0: the cluster is open to clients, and the command starts."""
 
+    generation: int = 0
+
 
 @dataclass
 class Done:
-    """With no Dask: each of its commands has exited with code 0."""
+    """Each of its commands has exited with code 0. With Dask, only a stage ends so."""
+
+    generation: int = 0
+
+
+@dataclass
+class Prepared:
+    """It could start the workers that `Prepare` asks for, unless there is a problem."""
+
+    generation: int
+    problem: Outcome | None = None
+
+
+@dataclass
+class Switched:
+    """Its old workers are gone. The new ones are ready, unless there is a problem."""
+
+    generation: int
+    problem: Outcome | None = None
+    info: NodeInfo | None = None
+    warnings: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -75,7 +102,7 @@ class Note:
     number: int = 0  # a node counts its notes from 1, so that none is lost or counted twice
 
 
-Report = Alive | Joined | Ready | Running | Done | Ended | Note
+Report = Alive | Joined | Ready | Running | Done | Prepared | Switched | Ended | Note
 
 # From the coordinator.
 
@@ -88,6 +115,14 @@ class Ping:
 
 
 @dataclass
+class Begin:
+    """End all of the stage before, and join with this one of the job file's."""
+
+    generation: int
+    index: int
+
+
+@dataclass
 class Start:
     """Every node has joined. Start the workers; or, with no Dask, the commands."""
 
@@ -95,11 +130,31 @@ class Start:
     ranks: list[list[int]] = field(default_factory=list)  # on each node
     addresses: list[str] = field(default_factory=list)
     port: int = 0
+    generation: int = 0
 
 
 @dataclass
 class Run:
     """To rank 0: every worker is ready."""
+
+    generation: int = 0
+
+
+@dataclass
+class Prepare:
+    """For `cc.stage`: get ready to start workers with these settings, but stop nothing."""
+
+    generation: int
+    name: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Switch:
+    """Replace the workers with those that were prepared."""
+
+    generation: int
+    is_called_off: bool = False
 
 
 @dataclass
@@ -113,7 +168,7 @@ class Stop:
     is_verdict: bool = False  # the whole job ends so, not just this node's part
 
 
-Order = Ping | Start | Run | Warn | Stop
+Order = Ping | Begin | Start | Run | Prepare | Switch | Warn | Stop
 
 # From the job's owner, in place of `Hello`. Each gets one reply: the job's state.
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from curator_cluster.control.messages import Note
 from curator_cluster.control.reports import DaskSample
-from curator_cluster.control.work import NodeLoad, TaskList, Work
+from curator_cluster.control.work import NodeLoad, Shards, TaskList, Work
+from curator_cluster.errors import Outcome
 
 # From the agent.
 
@@ -23,6 +24,7 @@ class ServerSpec:
     workers_per_cpu: float
     dashboard: bool
     serves_notebook: bool
+    generation: int = 0
 
 
 @dataclass
@@ -55,6 +57,7 @@ class WorkerSpec:
     cudf_spill: bool
     resources: dict[str, float]
     log_level: str
+    is_candidate: bool = False  # it is to replace other workers, so it checks all that it can before it is `Loaded`
 
 
 @dataclass
@@ -67,6 +70,7 @@ class StartWorkers:
     scheduler: str
     host: str
     spill: str
+    gpus: list[GpuSpec] | None = None  # in place of the spec's, as they are now that the old workers are gone
 
 
 @dataclass
@@ -98,16 +102,32 @@ class ListTasks:
 
 
 @dataclass
+class Drain:
+    """Give the workers no more tasks, and wait for those that run."""
+
+    generation: int
+
+
+@dataclass
+class StageAnswer:
+    """The end of a call of `cc.stage`."""
+
+    problem: Outcome | None = None
+    is_bad_input: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Ending:
     """The workers are about to close, which is no news for the log."""
 
 
 @dataclass
 class Close:
-    pass
+    workers_timeout: float = 0  # for the scheduler: seconds in which the other nodes' workers may leave first
 
 
-SchedulerOrder = Greet | Forget | RestartWorker | ListTasks | Ending | Close
+SchedulerOrder = Greet | Forget | RestartWorker | ListTasks | Drain | StageAnswer | Ending | Close
 
 # From the processes.
 
@@ -143,6 +163,21 @@ class Sampled:
     sample: DaskSample | None  # None: it answers, but cannot be read
     work: Work | None = None
     loads: dict[str, NodeLoad] = field(default_factory=dict)  # by rank
+    generation: int = 0  # in which the scheduler started
+
+
+@dataclass
+class StageRequested:
+    name: str
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Drained:
+    generation: int
+    results: int = 0  # that only these workers have
+    size: int = 0
+    problem: str = ""
 
 
 @dataclass
@@ -157,4 +192,5 @@ class Failed:
     quote_log: bool = False
 
 
-ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | Sampled | TasksListed | Failed | Note
+ForCoordinator = Sampled | Shards | StageRequested | Drained
+ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | ForCoordinator | TasksListed | Failed | Note

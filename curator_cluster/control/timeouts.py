@@ -5,6 +5,7 @@ PING = 1
 FILE_POLL = 1  # between rank 0's looks for a marker or a note
 MEASURE = 2  # between a node's readings of what it uses
 LIST_TASKS = 10  # for the scheduler to say what runs, with stacks
+GPU_FREE = 15  # for the driver to count the memory of workers that have ended as free
 HEARTBEAT = 5  # between writes of state.json, at most
 
 # A connection is not a node: it may break and be made again.

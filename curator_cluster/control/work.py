@@ -8,6 +8,8 @@ from curator_cluster import text
 from curator_cluster.records import StringEnum
 
 MOST_SLOWEST = 20  # tasks, of one attempt or of a whole job
+MOST_FAILED_SHARDS = 20
+SHARDS_TOPIC = "curator-cluster-shards"  # of Dask's events that hold a `Shards`
 
 
 @dataclass
@@ -136,6 +138,33 @@ class NodeLoad:
 
     task_seconds: float = 0
     worker_peaks: list[int] = field(default_factory=list)  # resident bytes, by the worker's index
+    generation: int = 0
+
+
+class ShardsState(StringEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"  # the call has raised
+    OUT_OF_TIME = "out_of_time"
+
+
+@dataclass
+class Shards:
+    """One call of `map_shards`, by its own account."""
+
+    function: str = ""
+    output: str = ""
+    total: int = 0
+    done: int = 0  # in this call
+    skipped: int = 0
+    failed: int = 0
+    failures: list[tuple[str, str]] = field(default_factory=list)  # the first inputs, each with its cause
+    state: ShardsState = ShardsState.RUNNING
+    took_warning: bool = False  # of the time limit, so the rest of the script knows nothing of it
+
+    @property
+    def left(self) -> int:
+        return self.total - self.done - self.skipped - self.failed
 
 
 @dataclass

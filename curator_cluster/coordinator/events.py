@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from curator_cluster.control.membership import Tick
 from curator_cluster.control.messages import Hello, Order, Report
-from curator_cluster.control.service_messages import Forget, RestartWorker, Sampled
+from curator_cluster.control.service_messages import Drain, ForCoordinator, Forget, RestartWorker, StageAnswer
 from curator_cluster.errors import Outcome
 
-# Events. A `Hello` on a new connection, a `Tick` and the scheduler's `Sampled` are events too.
+# Events. A `Hello` on a new connection, a `Tick` and what the scheduler has `ForCoordinator` are events too.
 
 
 @dataclass
@@ -29,6 +29,13 @@ class NoteFound:
 
     node: int
     outcome: Outcome | None  # None if only Slurm's epilog could say so
+
+
+@dataclass
+class StagesRead:
+    """The first stage of a job file may begin."""
+
+    finished: set[str]  # by earlier attempts
 
 
 @dataclass
@@ -67,7 +74,8 @@ Event = (
     Tick
     | DeadlineChecked
     | Hello
-    | Sampled
+    | ForCoordinator
+    | StagesRead
     | Received
     | Disconnected
     | NoteFound
@@ -78,7 +86,7 @@ Event = (
     | MarkerFailed
 )
 
-# Actions. `Forget` and `RestartWorker` go to the scheduler.
+# Actions.
 
 
 @dataclass
@@ -132,4 +140,5 @@ class CheckDeadline:
     """Ask the platform for the time limit again. `DeadlineChecked` must follow."""
 
 
-Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | CheckDeadline | Forget | RestartWorker
+ForScheduler = Forget | RestartWorker | Drain | StageAnswer
+Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | CheckDeadline | ForScheduler

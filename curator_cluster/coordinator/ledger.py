@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from curator_cluster.control import timeouts
 from curator_cluster.control.reports import Usage
@@ -17,9 +18,18 @@ class Ledger:
     def __init__(self, roster: Roster, billed_before: float) -> None:
         self.roster, self.seconds = roster, billed_before
         self._now: float | None = None
-        self._used = {node: NodeBill(node) for node in roster.nodes}
+        self._generation, self._began = 0, 0.0
+        self._used = {node: NodeBill(node) for node in roster.nodes}  # in this generation
+        self._earlier: dict[int, dict[int, NodeBill]] = {}  # by generation and node
         self._measured: dict[int, float] = {}
         self._lost: dict[int, float] = {}
+
+    def begin(self, generation: int) -> None:
+        """Call it while the roster still describes the workers of the generation before."""
+        if generation != self._generation:
+            self._earlier[self._generation] = self._current()
+            self._generation, self._began = generation, self.seconds
+            self._used = {node: NodeBill(node) for node in self._used}
 
     def tick(self, seconds: float, now: float) -> None:
         """Ticks come late on a busy node, so the clock has the say wherever it can be believed."""
@@ -33,7 +43,8 @@ class Ledger:
 
     def loaded(self, loads: dict[str, NodeLoad]) -> None:
         for rank, load in loads.items():
-            if used := self._used.get(int(rank)):
+            nodes = self._used if load.generation == self._generation else self._earlier.get(load.generation, {})
+            if used := nodes.get(int(rank)):
                 used.task_seconds, used.worker_peaks = load.task_seconds, load.worker_peaks
 
     def lost(self, node: int) -> None:
@@ -41,7 +52,14 @@ class Ledger:
         self._lost[node] = self.seconds
 
     def bill(self) -> Bill:
-        return Bill([self._of(node) for node in self._used])
+        generations = [*self._earlier.values(), self._current()]
+        return Bill([functools.reduce(NodeBill.plus, (nodes[node] for nodes in generations)) for node in self._used])
+
+    def of_generation(self, generation: int) -> Bill:
+        return Bill(list((self._earlier.get(generation) or self._current()).values()))
+
+    def _current(self) -> dict[int, NodeBill]:
+        return {node: self._of(node) for node in self._used}
 
     def _of(self, node: int) -> NodeBill:
         entry, used = self.roster.nodes[node], self._used[node]
@@ -49,7 +67,7 @@ class Ledger:
         return dataclasses.replace(
             used,
             name=entry.info.name if entry.info else entry.label,
-            seconds=round(self._lost.get(node, self.seconds), 2),
+            seconds=round(max(0, self._lost.get(node, self.seconds) - self._began), 2),
             cpus=like.cpus if like else 0,
             gpus=like.gpus_held or 0 if like else 0,
             threads=like.threads or 0 if like else 0,

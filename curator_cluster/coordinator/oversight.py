@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from curator_cluster import text
 from curator_cluster.control.messages import Note, warning
 from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind
-from curator_cluster.control.work import Fate, Work
+from curator_cluster.control.service_messages import RestartWorker
+from curator_cluster.control.work import Fate, Shards, ShardsState, Work
 from curator_cluster.coordinator.events import Say
-from curator_cluster.coordinator.progress import Progress
+from curator_cluster.coordinator.progress import Progress, ShardProgress
+from curator_cluster.coordinator.shard_calls import ShardCalls
 from curator_cluster.coordinator.stalls import OWN_CLUSTER_CURE, Finding, Stalls
 from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.jobdir import work_summary
@@ -21,13 +23,22 @@ MOST_ANNOUNCED = 20  # kinds of error
 
 
 class Oversight:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, shards: ShardCalls) -> None:
+        self.settings, self.shards = settings, shards
         self.work: Work | None = None
         self.unfinished = 0
         self._progress, self._stalls = Progress(settings.progress), Stalls(settings)
+        self._shard_progress = ShardProgress(settings.progress)
         self._announced: set[tuple[str, str, str]] = set()
         self._running_at_end: list[str] = []
+
+    def workers_replaced(self, settings: Settings) -> None:
+        self.settings, self._stalls = settings, Stalls(settings)
+
+    def shards_reported(self, shards: Shards) -> None:
+        if not self.shards.running or self.shards.running.output != shards.output:
+            self._shard_progress = ShardProgress(self.settings.progress)
+        self.shards.reported(shards)
 
     def sampled(self, work: Work | None, nodes: Sequence[NodeInfo]) -> list[Note]:
         """What is new in it: the first task to fail in each way, and a disk that is full."""
@@ -48,8 +59,14 @@ class Oversight:
     def tick(self, seconds: float, sample: DaskSample | None) -> list[Finding | Say]:
         """`sample` is None if the last one is too old to say anything about now."""
         line = self._progress.tick(seconds, self.work if sample else None)
+        if shards := self.shards.running:
+            line = self._shard_progress.tick_with(seconds, self.work if sample else None, shards)
         found = self._stalls.tick(seconds, sample, self.work) if sample and self.work else []
         return [*found, *([Say(line)] if line else [])]
+
+    def overdue(self, seconds: float) -> list[RestartWorker]:
+        """All that is watched while the workers are being replaced."""
+        return self._stalls.overdue(seconds, self.work) if self.work else []
 
     def ending(self, outcome: Outcome) -> None:
         """The workers are about to close. A command that fails by itself has not been waiting for these tasks."""
@@ -61,9 +78,12 @@ class Oversight:
         if not work or outcome.state is State.SUCCEEDED:
             return outcome
         failures = work_summary.failures(work.errors, GROUPS_IN_A_VERDICT, TASKS_IN_A_VERDICT)
+        last = self.shards.last
+        failures += work_summary.failed_shards(last, TASKS_IN_A_VERDICT) if last else []
         lines = [*self._running_at_end, *failures, *work_summary.full_disks(work, nodes)]
         blamed = next((group for group in work_summary.by_blame(work.errors) if group.examples), None)
-        if blamed and outcome.cause is Cause.COMMAND and outcome.state is State.FAILED:
+        is_explained = last and last.state is ShardsState.FAILED and last.failures
+        if blamed and outcome.cause is Cause.COMMAND and outcome.state is State.FAILED and not is_explained:
             brief = dataclasses.replace(blamed.examples[0], message="", times=1) if blamed.fate is Fate.RAISED else None
             outcome = outcome.adding(f"; before that, {work_summary.sentence(blamed, brief or blamed.examples[0])}")
         return dataclasses.replace(outcome, detail="\n".join(filter(None, [outcome.detail.rstrip(), *lines])))
@@ -71,7 +91,7 @@ class Oversight:
     def last_warnings(self, outcome: Outcome, sample: DaskSample | None) -> list[Note]:
         if outcome.exit_code or self.settings.serves_notebook or not sample:
             return []
-        if not sample.seen:
+        if not sample.seen and not self.shards.last:
             unused = "the scheduler never ran a task, so the script probably made its own cluster"
             return [warning("unused cluster", f"{unused}: {OWN_CLUSTER_CURE}")]
         if self.work and self.work.failed:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import replace
 
 from curator_cluster import text
-from curator_cluster.control.work import Work
+from curator_cluster.control.work import Kind, Shards, Work
 from curator_cluster.jobdir import work_summary
 
 MOST_KINDS = 4
@@ -14,6 +15,8 @@ SLOWEST_PACE = 20  # times the usual pause, which doubles while nothing changes
 
 
 class Progress:
+    unit = "task"
+
     def __init__(self, every: float) -> None:
         self.every = every
         self._age = self._moved = 0.0
@@ -40,12 +43,15 @@ class Progress:
         if self._age < self._due or self._age - self._marks[-1][0] < min(self.every, 5) - seconds / 2:
             return None
         has_moved = runs != self._marks[-1][1]
-        line = f"progress: {_kinds(work)}; {self._outlook(work) if has_moved else self._standstill(work)}"
+        line = f"progress: {self._subject(work)}; {self._outlook(work) if has_moved else self._standstill(work)}"
         self._marks.append((self._age, runs))
         self._due, self._untold_since = self._age + self._pause, None
         if not has_moved:
             self._pause = min(2 * self._pause, SLOWEST_PACE * self.every)
         return line
+
+    def _subject(self, work: Work) -> str:
+        return _kinds(work)
 
     def _between_computations(self, work: Work) -> str | None:
         """For a script whose computations are each too short for a line of their own."""
@@ -59,18 +65,32 @@ class Progress:
         since, runs_then = self._marks[0]
         rate = (self._runs - runs_then) / (self._age - since)
         to_go = max(1, round(work.pending / rate))
-        outlook = f"{rate_in_words(rate)}; about {text.duration(to_go)} to go"
+        outlook = f"{rate_in_words(rate, self.unit)}; about {text.duration(to_go)} to go"
         if work.oldest and (oldest := work.oldest[0]).seconds > max(to_go, self.every):  # the rate says nothing of it
             return f"{outlook}, but {work_summary.on_node(oldest)} has been running for {text.duration(oldest.seconds)}"
         return outlook
 
     def _standstill(self, work: Work) -> str:
-        still = f"no task has finished for {text.duration(self._age - self._moved)}"
+        still = f"no {self.unit} has finished for {text.duration(self._age - self._moved)}"
         if not work.oldest:
             return f"{still}, and none is running"
         oldest = work.oldest[0]
         running = f"the oldest of {work.running} running" if work.running > 1 else "running"
         return f"{still}; {running}: {work_summary.on_node(oldest)}, for {text.duration(oldest.seconds)}"
+
+
+class ShardProgress(Progress):
+    """For one call of `map_shards`, which submits only a few of its shards at a time."""
+
+    unit = "shard"
+
+    def tick_with(self, seconds: float, work: Work | None, shards: Shards) -> str | None:
+        self._words = f"{shards.function} {work_summary.shards_done(shards)}"
+        kind = Kind(pending=shards.left, runs=shards.done + shards.failed)
+        return self.tick(seconds, replace(work, kinds=[kind]) if work and shards.left else None)
+
+    def _subject(self, work: Work) -> str:
+        return self._words
 
 
 def _kinds(work: Work) -> str:
@@ -83,9 +103,9 @@ def _kinds(work: Work) -> str:
     return ", ".join(shown)
 
 
-def rate_in_words(per_second: float) -> str:
+def rate_in_words(per_second: float, noun: str = "task") -> str:
     count, unit = next(
         ((per_second * seconds, unit) for seconds, unit in ((1, "s"), (60, "min")) if per_second * seconds >= 1),
         (per_second * 3600, "h"),
     )
-    return f"{count:,.{0 if count >= 10 else 1}f} tasks/{unit}"
+    return f"{count:,.{0 if count >= 10 else 1}f} {noun}s/{unit}"

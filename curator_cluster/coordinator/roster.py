@@ -31,6 +31,7 @@ class RosterEntry:
     incarnation: str = ""
     info: NodeInfo | None = None
     usage: Usage | None = None
+    has_joined: bool = False  # these two hold for one stage
     is_done: bool = False
     notes_received: int = 0
     # Times are the coordinator's age in seconds.
@@ -60,8 +61,16 @@ class Roster:
         """Those that the coordinator talks to over the network."""
         return [node for node in self.nodes.values() if node.id and node.is_present]
 
+    def infos(self) -> list[NodeInfo]:
+        return [node.info for node in self.active() if node.info]
+
+    def begin_stage(self) -> None:
+        for node in self.active():
+            node.has_joined = node.is_done = False
+            node.state = NodeState.JOINED if node.is_present else node.state
+
     def have_all_joined(self) -> bool:
-        return all(node.info for node in self.nodes.values() if node.state in ACTIVE)
+        return all(node.has_joined for node in self.nodes.values() if node.state in ACTIVE)
 
     def may_run_command(self) -> bool:
         return all(node.state is NodeState.READY for node in self.nodes.values() if node.state in ACTIVE)
@@ -72,7 +81,7 @@ class Roster:
     def lagging(self) -> list[RosterEntry]:
         """The nodes that the start is waiting for."""
         if not self.have_all_joined():
-            return [node for node in self.active() if not node.info]
+            return [node for node in self.active() if not node.has_joined]
         return [node for node in self.active() if node.state is not NodeState.READY]
 
 

@@ -5,6 +5,9 @@
 While starting, the nodes pass two barriers: all have `Joined`, so they get `Start`; all are `Ready`, so
 rank 0 gets `Run`. Rank 0's own agent is node 0, and sends and gets the same messages as the others.
 
+Each stage of a job file goes from starting to running again, with a cluster of its own. `cc.stage` replaces only
+the workers, by the rules of `changeover.py`.
+
 The first cause gives the verdict, in `_end`, and its echoes are dropped. Three things may still correct
 it: the signal that killed a command, a marker that another node wrote first, and one that cannot be written.
 What the tasks did is added last, once the scheduler has given its final account.
@@ -22,22 +25,27 @@ from typing import Any
 from curator_cluster import text
 from curator_cluster.control import messages, timeouts
 from curator_cluster.control.membership import Tick
-from curator_cluster.control.messages import Hello, Note, Order, Ping, Run, Start, Stop, Warn, warning
+from curator_cluster.control.messages import Begin, Hello, Note, Order, Ping, Run, Start, Stop, Warn, warning
 from curator_cluster.control.reports import NodeInfo, NoteKind
-from curator_cluster.control.service_messages import Forget, Sampled
-from curator_cluster.coordinator import events, start
+from curator_cluster.control.service_messages import Drained, Forget, Sampled, StageRequested
+from curator_cluster.control.work import Shards
+from curator_cluster.coordinator import changeover, events, start
+from curator_cluster.coordinator.changeover import Calls
 from curator_cluster.coordinator.events import Accept, Action, Event, Record, Refuse, Save, Say, Send
 from curator_cluster.coordinator.health import Health
 from curator_cluster.coordinator.ledger import Ledger
 from curator_cluster.coordinator.notes import Notes
 from curator_cluster.coordinator.oversight import Oversight
 from curator_cluster.coordinator.roster import ACTIVE, NodeState, Roster, RosterEntry, labels
+from curator_cluster.coordinator.shard_calls import ShardCalls
+from curator_cluster.coordinator.stages import StageBook
 from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, Problem, State, cluster_failed, exited_early
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings
 
 SPARES = -1  # stands for all further tasks on the nodes, which only wait for the end
+FIRST_REPORT = 5.0  # seconds until a start says what it waits for
 STOPPED = 128 + signal.SIGTERM
 
 
@@ -47,7 +55,9 @@ class Coordinator:
         self.phase = Phase.STARTING
         self.verdict: Outcome | None = None
         self.roster, self.health, self.notes = Roster(placement), Health(settings), Notes()
-        self.oversight, self.ledger = Oversight(settings), Ledger(self.roster, billed_before)
+        self.shards, self.ledger = ShardCalls(), Ledger(self.roster, billed_before)
+        self.oversight, self.stages = Oversight(settings, self.shards), StageBook(settings, self.ledger)
+        self.calls = Calls(self.roster, self.stages)
         self.nodes_at_start: list[NodeInfo] | None = None
         self.deadline = settings.deadline or placement.deadline
         # Slurm's moves when the limit is raised or the job suspended, so it is asked again before we act on it.
@@ -58,20 +68,26 @@ class Coordinator:
         self._min_nodes = settings.min_nodes if settings.mode == "dask" else None
         self._scheduler = ""
         self._start: Start | None = None
+        self._standing: dict[type, Order] = {}  # the last order of each kind to all, for a node that dials again
+        self._stage_ended: float | None = None
         self._may_run = self._warning_is_past = self._warned = self._are_others_gone = self._is_anothers = False
         self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
         self._suspects: set[int] = set()  # the nodes that had hung up when it came
         self._verdict_from: int | None = None
         self._now = 0.0
         self._age = 0.0  # the sum of the ticks. The rest are ages.
-        self._pinged = self._ended = 0.0
-        self._start_deadline, self._next_report = settings.start_timeout, 5.0
+        self._pinged = self._ended = self._began = 0.0
+        self._start_deadline, self._next_report = settings.start_timeout, FIRST_REPORT
         self._stop_sent: float | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
             Tick: self._tick,
             Hello: self._hello,
             events.DeadlineChecked: self._deadline_checked,
             Sampled: self._sampled,
+            Shards: lambda shards: self.oversight.shards_reported(shards),
+            events.StagesRead: self._stages_read,
+            StageRequested: lambda request: self._change_workers(self.calls.requested(request)),
+            Drained: lambda report: self._change_workers(self.calls.drained(report)),
             events.Received: self._received,
             events.Disconnected: self._disconnected,
             events.NoteFound: self._note_found,
@@ -118,10 +134,8 @@ class Coordinator:
             self._send(node, stop)
         else:
             self._send(node, Ping(self._backup_writer(), node.notes_received))
-            if self._start:
-                self._send(node, self._start)
-            if self._warned:
-                self._send(node, Warn())
+            for order in self._standing.values():
+                self._send(node, order)
         self._clear_suspect(node)
 
     def _disconnected(self, event: events.Disconnected) -> None:
@@ -144,6 +158,7 @@ class Coordinator:
         self._actions.append(Send(node.id, order))
 
     def _broadcast(self, order: Order) -> None:
+        self._standing[type(order)] = order
         self._actions += [Send(node.id, order) for node in self.roster.nodes.values() if node.is_present]
 
     def _backup_writer(self) -> int:
@@ -171,12 +186,14 @@ class Coordinator:
                 self._note(report)
         elif isinstance(report, messages.Ended):
             self._node_ended(node, report.outcome)
-        elif not self.verdict:
+        elif isinstance(report, messages.Prepared | messages.Switched):
+            self._change_workers(self.calls.received(node.id, report))
+        elif not self.verdict and report.generation == self.stages.first_generation:
             self._progress(node, report)
 
     def _progress(self, node: RosterEntry, report: messages.Report) -> None:
-        if isinstance(report, messages.Joined) and not node.info:
-            node.info, self._scheduler = report.info, self._scheduler or report.scheduler
+        if isinstance(report, messages.Joined) and not node.has_joined:
+            node.has_joined, node.info, self._scheduler = True, report.info, self._scheduler or report.scheduler
             for topic, warned in report.warnings.items():
                 self._note(warning(topic, warned))
         elif isinstance(report, messages.Ready):
@@ -188,22 +205,26 @@ class Coordinator:
         self._pass_barriers()
 
     def _pass_barriers(self) -> None:
+        is_dask = self.settings.mode == "dask"
         if not self._start:
             if self.roster.have_all_joined():
-                self._start_nodes([node.info for node in self.roster.active() if node.info])
-        elif self.settings.mode != "dask":
+                self._start_nodes(self.roster.infos())
+        elif self.stages.name and (self.roster.are_all_done() or (is_dask and self.roster.nodes[0].is_done)):
+            self._finish_stage()
+        elif not is_dask:
             if self.roster.are_all_done():
                 ranks = text.count(sum(map(len, self._start.ranks)), "rank")
                 reason = f"the command exited with code 0 on {ranks}."
                 self._end(Outcome(State.SUCCEEDED, 0, reason, cause=Cause.COMMAND), reported_by=0)
         elif not self._may_run and self.roster.may_run_command():
             self._may_run = True
-            self.nodes_at_start = [node.info for node in self.roster.active() if node.info]
-            self._actions += [Record("all workers are ready", is_milestone=True), Send(0, Run())]
+            self.nodes_at_start = self.roster.infos()
+            run = Run(self.stages.first_generation)
+            self._actions += [Record("all workers are ready", is_milestone=True), Send(0, run)]
 
     def _start_nodes(self, nodes: list[NodeInfo]) -> None:
         try:
-            self._start = start.decide(nodes, self.settings, self._scheduler)
+            self._start = start.decide(nodes, self.settings, self._scheduler, self.stages.first_generation)
         except Problem as problem:
             self._end(problem.outcome)
             return
@@ -212,16 +233,20 @@ class Coordinator:
         elif mixed := start.mixed_devices(nodes):
             self._note(mixed)
         self.nodes_at_start = nodes
+        self.stages.describe(nodes)
         self._actions.append(Record("all nodes have joined", is_milestone=True))
         self._broadcast(self._start)
 
     def _node_ended(self, node: RosterEntry, outcome: Outcome) -> None:
         is_signal = outcome.cause is Cause.SIGNAL
+        if is_signal and self._stage_ended is not None and self._age - self._stage_ended <= timeouts.SIGNAL_RACE:
+            self.stages.doubt_success()
+            self._stage_ended = None
         if self.verdict:
             was_process = self.verdict.cause in (Cause.COMMAND, Cause.SETUP) and self._verdict_from == node.id
             is_close = self._age - self._ended <= timeouts.SIGNAL_RACE and self.phase is Phase.STOPPING
             if is_signal and was_process and is_close:
-                self.verdict = outcome
+                self.verdict = self.stages.named(outcome)
         elif node.id and self._min_nodes:
             if not is_signal:
                 self._lose([node], outcome)
@@ -245,11 +270,71 @@ class Coordinator:
         self._actions += self.notes.add(note)
 
     def _sampled(self, event: Sampled) -> None:
-        self.health.sampled(event.sample, self._now)
         self.ledger.loaded(event.loads)
+        if event.generation != self.stages.first_generation:  # the last word of the stage before
+            self.stages.keep_work(event.generation, event.work)
+            return
+        self.health.sampled(event.sample, self._now)
         for note in self.oversight.sampled(event.work, self.nodes_at_start or []):
             if not self.verdict:  # which will say it all
                 self._note(note)
+
+    # Stages
+
+    def _stages_read(self, event: events.StagesRead) -> None:
+        self.stages.finished_before = event.finished
+        if event.finished:
+            names = text.some(stage.name for stage in self.stages.listed.here if stage.name in event.finished)
+            self._note(Note(NoteKind.INFO, f"skipping what an earlier attempt has finished: {names}"))
+        if not self.verdict:
+            self._next_stage()
+
+    def _finish_stage(self) -> None:
+        self.stages.succeed()
+        self._stage_ended = self._age
+        self._actions.append(Say(f"{self.stages.title} has succeeded"))
+        self._next_stage()
+
+    def _next_stage(self) -> None:
+        stages, index = self.stages, self.stages.next_index()
+        if index is None:
+            self._end(stages.success(), reported_by=0)
+            return
+        if self._warning_is_past and stages.has_finished_any:
+            self._end_before(stages.listed.here[index].name)
+            return
+        for note in self.oversight.last_warnings(stages.success(), self.health.sample):
+            self._note(note)
+        stages.keep_work(stages.first_generation, self.oversight.work)
+        stages.begin(index)
+        self.calls.forget()
+        self.roster.begin_stage()
+        self.settings, self.phase, self.shards.last = stages.settings, Phase.STARTING, None
+        self.health, self.oversight = Health(self.settings), Oversight(self.settings, self.shards)
+        self._start, self._scheduler, self._may_run, self._standing = None, "", False, {}
+        self._began, self._next_report = self._age, self._age + FIRST_REPORT
+        self._start_deadline = self._age + self.settings.start_timeout
+        self._actions += [Say(f"{stages.title} begins"), Record(f"{stages.title} begins", is_milestone=True), Save()]
+        self._broadcast(Begin(stages.first_generation, index))
+
+    def _end_before(self, stage: str) -> None:
+        reason = f"the time limit is near, so stage {stage} was not started."
+        self._end(Outcome(State.INTERRUPTED, STOPPED, reason, out_of_time=True, cause=Cause.TIME_LIMIT, stage=stage))
+
+    def _change_workers(self, steps: list[changeover.Result]) -> None:
+        for step in [] if self.verdict else steps:
+            if isinstance(step, Order):
+                self._broadcast(step)
+            elif isinstance(step, Note):
+                self._note(step)
+            elif isinstance(step, changeover.Loss):
+                self._lose([self.roster.nodes[step.node]], step.outcome)
+            elif isinstance(step, Settings):
+                self.settings = self.health.settings = step
+                self.nodes_at_start = self.roster.infos()
+                self.oversight.workers_replaced(step)
+            else:
+                self._actions.append(step)
 
     # Time
 
@@ -267,6 +352,9 @@ class Coordinator:
         self._check_time_limit()
         if self.phase is Phase.STARTING:
             self._check_start()
+        elif self.calls.is_under_way:  # so the workers may well be gone, or idle
+            self._change_workers(self.calls.tick(tick.seconds, self.oversight.work))
+            self._actions += self.oversight.overdue(tick.seconds)
         elif stall := self.health.tick(tick.seconds):
             self._end(stall)
         elif not self.verdict:
@@ -307,9 +395,9 @@ class Coordinator:
         lagging = self.roster.lagging() or [self.roster.nodes[0]]
         absent = [node for node in lagging if node.state is NodeState.EXPECTED]
         if self._age < self._start_deadline:
-            self._next_report += min(self._next_report, 120)
+            self._next_report += min(self._next_report - self._began, 120)
             waiting = f"{labels(absent)} to arrive" if absent else f"{labels(lagging)} to get ready"
-            self._actions.append(Say(f"waiting for {waiting} ({self._age:.0f} s)"))
+            self._actions.append(Say(f"waiting for {waiting} ({self._age - self._began:.0f} s)"))
             return
         limit = self.settings.start_timeout
         self._start_deadline += limit  # for the rest, if the job may go on without these
@@ -339,7 +427,9 @@ class Coordinator:
         if left <= warn_before and not self._warning_is_past:
             self._warning_is_past = True
             self._note(Note(NoteKind.INFO, f"the time limit is {text.duration(max(0, left))} away"))
-            if self.phase is Phase.STARTING:  # so a crash of the command will be no answer to a warning
+            if self.phase is Phase.STARTING and self.stages.has_finished_any:
+                self._end_before(self.stages.name)
+            elif self.phase is Phase.STARTING:  # so a crash of the command will be no answer to a warning
                 name = self.settings.named("warn_before")
                 self._note(warning("deadline", f"the command had not started, so it gets no SIGUSR1: lower {name}."))
             elif not self.settings.serves_notebook:
@@ -386,6 +476,7 @@ class Coordinator:
             for node in nodes:
                 self.ledger.lost(node.id)
                 self._actions.append(Forget(node.id))
+            self._change_workers(self.calls.advance())
             self._pass_barriers()
 
     def _stop_requested(self, request: events.StopRequested) -> None:
@@ -399,12 +490,13 @@ class Coordinator:
         if self.verdict:
             return
         self.phase, self._ended, self._verdict_from = Phase.STOPPING, self._age, reported_by
-        self.verdict = self._explained(outcome)
+        explained = self.shards.explained(self._explained(outcome), has_other_progress=self.stages.has_finished_any)
+        self.verdict = self.stages.named(explained)
         self.oversight.ending(self.verdict)
         # A command that has failed needs no time to save its work, whatever the job is called for it.
         self._actions += [Record("the job is ending", is_milestone=True), Save(), Send(0, Stop(outcome))]
         if outcome.state is State.INTERRUPTED:  # a SIGKILL may follow at any moment
-            self._actions.append(events.MarkEarly(self.oversight.explained(outcome, self.nodes_at_start or [])))
+            self._actions.append(events.MarkEarly(self.oversight.explained(self.verdict, self.nodes_at_start or [])))
         if self.settings.mode != "dask":
             self._broadcast_stop()
 
@@ -414,7 +506,7 @@ class Coordinator:
             return outcome
         if kills := self.notes.counts[NoteKind.MEMORY_KILL]:
             outcome = outcome.adding(f", after workers had passed their memory limit {text.count(kills, 'time')}")
-        if self._warned:
+        if self._warned and not self.shards.rules_out_time_limit:
             outcome = outcome.adding(" after the warning that the time limit is near")
             outcome = dataclasses.replace(outcome, state=State.INTERRUPTED, out_of_time=True)
         return outcome

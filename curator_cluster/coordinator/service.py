@@ -18,7 +18,7 @@ from curator_cluster.control import credentials, messages, timeouts
 from curator_cluster.control.background import Inbox, Tasks, off_loop
 from curator_cluster.control.membership import Exit, Tick
 from curator_cluster.control.messages import Report
-from curator_cluster.control.service_messages import Forget, ListTasks, RestartWorker, SchedulerUp, TasksListed
+from curator_cluster.control.service_messages import ListTasks, SchedulerUp, TasksListed
 from curator_cluster.control.work import TaskList
 from curator_cluster.coordinator import events
 from curator_cluster.coordinator.events import Action, Event
@@ -101,7 +101,7 @@ class CoordinatorService:
                 self.inbox.put(action)
             case events.CheckDeadline():
                 self.tasks.start(self._check_deadline())
-            case Forget() | RestartWorker():
+            case _:
                 self.tell_scheduler(action)
 
     async def _list_tasks(self, with_stacks: bool) -> TaskList:
@@ -125,12 +125,15 @@ class CoordinatorService:
 
     async def open(self, read_secret: Callable[[], str]) -> None:
         try:
+            finished = await off_loop(self.writer.finished_stages) if self.settings.stages else None
             await off_loop(self._claim_directory)
         finally:  # nodes that share no files with us can hear of a failure only on the port
             if self._is_writable or self.placement.leader:
                 self._listening = self.tasks.start(self._listen(read_secret))
         self.tasks.start(self._keep_state())
         self.tasks.start(self._watch_files())
+        if finished is not None:
+            self.handle(events.StagesRead(finished))
 
     async def own_address(self, planned: str) -> str:
         assert self._listening
@@ -165,11 +168,16 @@ class CoordinatorService:
         self.description.scheduler, self.description.dashboard = scheduler.address, scheduler.dashboard
         return published
 
+    def forget_scheduler(self) -> None:
+        self.tell_scheduler = lambda _: None
+        self.description.scheduler = self.description.dashboard = None
+
     async def announce_running(self) -> None:
         took = text.duration(time.time() - (self.description.started or 0))
         self.console.say(summary.nodes(self.rules.nodes_at_start or []))
-        self.console.say(summary.ready(self.placement.job_id, took, self.layout.log_dir))
-        self.report(messages.Running())
+        if not self.rules.stages.has_finished_any:
+            self.console.say(summary.ready(self.placement.job_id, took, self.layout.log_dir))
+        self.report(messages.Running(self.rules.stages.first_generation))
         await self.tasks.within(timeouts.FILE, self.save())
 
     def snapshot(self) -> JobState:
@@ -178,6 +186,7 @@ class CoordinatorService:
         return dataclasses.replace(
             self.description,
             phase=rules.phase,
+            mode=rules.settings.mode,
             timeline=list(self.description.timeline),
             notes=list(self._notes),
             note_counts={str(kind): count for kind, count in rules.notes.counts.items()},
@@ -189,6 +198,9 @@ class CoordinatorService:
             work=rules.oversight.work,
             unfinished=rules.oversight.unfinished,
             bill=rules.ledger.bill(),
+            stages=rules.stages.states(),
+            has_finished_stages=bool(self.settings.stages and rules.verdict and not rules.verdict.exit_code),
+            shards=list(rules.shards.calls.values()),
         )
 
     async def save(self, *, with_sample: bool = False) -> None:

@@ -35,8 +35,7 @@ class Stalls:
         self._slow: set[str] = set()
 
     def tick(self, seconds: float, sample: DaskSample, work: Work) -> list[Finding]:
-        self._seconds, self._held_before, self._lasted = seconds, self._lasted, {}
-        found = self._overdue(work)
+        found: list[Finding] = [*self.overdue(seconds, work)]
         if work.unrunnable:
             found += self._unrunnable(work.unrunnable, sample)
         for worker in work.troubled:
@@ -53,8 +52,10 @@ class Stalls:
         lasted = self._time(*condition)
         return lasted - self._seconds <= self.settings.stall_timeout < lasted
 
-    def _overdue(self, work: Work) -> list[Finding]:
-        limit, found = self.settings.task_timeout, list[Finding]()
+    def overdue(self, seconds: float, work: Work) -> list[RestartWorker]:
+        """A tick begins with this."""
+        self._seconds, self._held_before, self._lasted = seconds, self._lasted, {}
+        limit, found = self.settings.task_timeout, []
         answers_not = {worker.name for worker in work.troubled if worker.trouble is not Trouble.PAUSED}
         for task in work.oldest:
             if limit and task.seconds > limit:

@@ -13,13 +13,14 @@ from curator_cluster.plan import ranks
 from curator_cluster.settings import Settings
 
 
-def decide(nodes: Sequence[NodeInfo], settings: Settings, scheduler: str) -> Start:
+def decide(nodes: Sequence[NodeInfo], settings: Settings, scheduler: str, generation: int) -> Start:
     """Raises Problem if these nodes cannot work together."""
     if settings.mode == "dask":
         _demand_same_versions(nodes)
-        return Start(scheduler=scheduler)
+        return Start(scheduler=scheduler, generation=generation)
     held = ranks.assign([node.processes or 0 for node in nodes], settings.rank_map)
-    return Start(ranks=held, addresses=[node.address for node in nodes], port=nodes[ranks.master(held)].port or 0)
+    addresses, port = [node.address for node in nodes], nodes[ranks.master(held)].port or 0
+    return Start(ranks=held, addresses=addresses, port=port, generation=generation)
 
 
 def _demand_same_versions(nodes: Sequence[NodeInfo]) -> None:

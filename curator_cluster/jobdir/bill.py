@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 
 from curator_cluster import text
 from curator_cluster.control.reports import Usage
+from curator_cluster.records import OMIT_NONE
 
 
 @dataclass
@@ -21,6 +23,26 @@ class NodeBill:
     gpu_busy_seconds: float | None = None  # as a mean over its GPUs. None if they were never measured.
     peak_memory: int = 0  # of all its processes, in which shared pages count again
     worker_peaks: list[int] = field(default_factory=list)
+    thread_seconds: float | None = field(default=None, metadata=OMIT_NONE)  # if `threads` has not always held
+
+    @property
+    def capacity(self) -> float:
+        """The seconds of tasks that its workers could have run."""
+        return self.seconds * self.threads if self.thread_seconds is None else self.thread_seconds
+
+    def plus(self, later: NodeBill) -> NodeBill:
+        gpu_busy = [seconds for seconds in (self.gpu_busy_seconds, later.gpu_busy_seconds) if seconds is not None]
+        return replace(
+            later,
+            seconds=self.seconds + later.seconds,
+            gpus=max(self.gpus, later.gpus),
+            task_seconds=self.task_seconds + later.task_seconds,
+            cpu_seconds=self.cpu_seconds + later.cpu_seconds,
+            gpu_busy_seconds=sum(gpu_busy) if gpu_busy else None,
+            peak_memory=max(self.peak_memory, later.peak_memory),
+            worker_peaks=list(map(max, itertools.zip_longest(self.worker_peaks, later.worker_peaks, fillvalue=0))),
+            thread_seconds=self.capacity + later.capacity,
+        )
 
     def add(self, usage: Usage, seconds: float) -> None:
         """A reading, which stands for so many seconds."""
@@ -28,6 +50,26 @@ class NodeBill:
         self.peak_memory = max(self.peak_memory, usage.memory)
         if usage.gpu_busy is not None:
             self.gpu_busy_seconds = (self.gpu_busy_seconds or 0) + usage.gpu_busy / 100 * seconds
+
+
+@dataclass
+class BriefBill:
+    """A bill without its nodes, as kept for each stage."""
+
+    seconds: float = 0
+    node_seconds: float = 0
+    gpu_seconds: float = 0
+    task_seconds: float = 0
+    thread_seconds: float = 0
+    worker_peak: int = 0
+
+    @property
+    def busy_share(self) -> float | None:
+        return _share(self.task_seconds, self.thread_seconds)
+
+    def plus(self, other: BriefBill) -> BriefBill:
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return BriefBill(**{**sums, "worker_peak": max(self.worker_peak, other.worker_peak)})
 
 
 @dataclass
@@ -49,7 +91,7 @@ class Bill:
     @property
     def busy_share(self) -> float | None:
         """The time that tasks ran, over the time that the workers' threads could have run them."""
-        return _share(self.task_seconds, sum(node.seconds * node.threads for node in self.nodes))
+        return _share(self.task_seconds, sum(node.capacity for node in self.nodes))
 
     @property
     def cpu_share(self) -> float | None:
@@ -63,6 +105,16 @@ class Bill:
         busy = sum((node.gpu_busy_seconds or 0) * node.gpus for node in measured)
         return _share(busy, sum(node.seconds * node.gpus for node in measured))
 
+    def in_brief(self) -> BriefBill:
+        return BriefBill(
+            seconds=max((node.seconds for node in self.nodes), default=0),
+            node_seconds=self.node_seconds,
+            gpu_seconds=self.gpu_seconds,
+            task_seconds=self.task_seconds,
+            thread_seconds=sum(node.capacity for node in self.nodes),
+            worker_peak=max((peak for node in self.nodes for peak in node.worker_peaks), default=0),
+        )
+
     def in_words(self) -> str:
         parts = [f"{hours(self.node_seconds)} node-hours"]
         if self.gpu_seconds:
@@ -74,7 +126,7 @@ class Bill:
         return ", ".join(parts)
 
     def of_one_attempt(self) -> str:
-        longest = max((node.seconds for node in self.nodes), default=0)
+        longest = self.in_brief().seconds
         return f"Bill: {text.count(len(self.nodes), 'node')} for {text.duration(longest)}, {self.in_words()}."
 
 

@@ -19,6 +19,7 @@ from curator_cluster.settings import Settings
 FORMAT = 1
 INSIDE = "CURATOR_CLUSTER_JOB"  # set for the command: the attempt directory of the job that it runs in
 SLURM_ENDING = "slurm.json"  # Slurm's last word on the job, kept by whoever first heard it
+LATER_SLURM_ENDING = "slurm-{}.json"  # the same for a later allocation, by its id
 STALE_AFTER = 90  # seconds without a new state.json; NFS may show an old one for 60
 
 
@@ -90,6 +91,7 @@ class Layout:
     scheduler_log: Path
     done_marker: Path
     attempt: Attempt
+    is_last_allocation: bool = True  # else a success here is not yet the job's
 
     @classmethod
     def of(cls, settings: Settings, placement: Placement, start: Path | None = None) -> Layout:
@@ -112,6 +114,7 @@ class Layout:
             path(settings.scheduler_log, log_dir / "scheduler.log"),
             path(settings.done_marker, log_dir / "done.txt"),
             Attempt(log_dir / "attempts" / placement.attempt),
+            is_last_allocation=not (settings.stages and settings.stages.after),
         )
 
     def worker_log(self, rank: int) -> Path:

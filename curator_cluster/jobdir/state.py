@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind, Usage
-from curator_cluster.control.work import Work
+from curator_cluster.control.work import Shards, Work
 from curator_cluster.files import Json
-from curator_cluster.jobdir.bill import Bill
+from curator_cluster.jobdir.bill import Bill, BriefBill
 from curator_cluster.records import NONE_IS_EMPTY, OMIT_NONE, StringEnum
 
 
@@ -36,6 +36,19 @@ class NotebookInfo:
     proxied: bool = False  # the dashboard is served through it
     base_url: str = "/"
     secure: bool = False
+
+
+@dataclass
+class StageState:
+    """The time of one set of workers. A stage of a job file has one, and one more for each call of `cc.stage`."""
+
+    name: str = ""  # in the job file, if that has stages
+    call: str = ""  # the name that `cc.stage` was given
+    workers: str = ""  # as in "8 GPU workers"
+    cost: BriefBill = field(default_factory=BriefBill)
+    # The first one of a job file's stage has these for all of it.
+    has_succeeded: bool = False
+    work: Work | None = field(default=None, metadata=OMIT_NONE)  # once the next stage has begun
 
 
 @dataclass
@@ -78,7 +91,15 @@ class JobState:
     work: Work | None = field(default=None, metadata=OMIT_NONE)
     unfinished: int = 0  # tasks that were still to do when the work stopped
     bill: Bill | None = field(default=None, metadata=OMIT_NONE)
+    stages: list[StageState] = field(default_factory=list)
+    shards: list[Shards] = field(default_factory=list)
+    has_finished_stages: bool = False  # all those of its allocation
     updated: float | None = field(default=None, metadata=OMIT_NONE)
+
+    @property
+    def works(self) -> list[Work]:
+        """That of each scheduler that the attempt has had."""
+        return [work for work in (*(stage.work for stage in self.stages), self.work) if work]
 
     def count(self, kind: NoteKind) -> int:
         if self.note_counts is not None:
@@ -110,6 +131,11 @@ class Predecessor(TypedDict):
     directory: str
 
 
+class PlannedStage(TypedDict):
+    name: str
+    allocation: int | None  # counted from 0. None if --from has left it out.
+
+
 class JobRecord(Process, total=False):
     """job.json. The process at its top is one that outlives the submitter."""
 
@@ -123,10 +149,13 @@ class JobRecord(Process, total=False):
     after: list[Predecessor]
     is_deferred: bool  # the submitter is a process of ours, which waits for those jobs
     marker: Json  # of a job that was refused, or ran where no files are shared
+    stages: list[PlannedStage]
     # Slurm:
     cluster: str | None
     script: str
     sent: float
+    later: list[JobRecord]  # each allocation after the first, with its `id` and the three keys above
+    behind: list[str]  # in one of those: the ids of all before it
     # SSH:
     hosts: list[SshHost]
     python: str
@@ -142,3 +171,8 @@ class JobRecord(Process, total=False):
     log_since: str | None
     log_seen: dict[str, str]
     sky: SkyResult | None
+
+
+def slurm_ids(record: JobRecord) -> list[str | None]:
+    """That of each allocation. Other platforms have one."""
+    return [one.get("id") for one in (record, *record.get("later", []))]

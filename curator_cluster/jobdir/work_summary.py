@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from curator_cluster import text
 from curator_cluster.control.reports import NodeInfo
-from curator_cluster.control.work import ErrorGroup, Failure, Fate, Kind, TaskInfo, Work
+from curator_cluster.control.work import ErrorGroup, Failure, Fate, Kind, Shards, TaskInfo, Work
 
 GROUPS_IN_A_VERDICT = 3
 TASKS_IN_A_VERDICT = 5
@@ -79,6 +79,16 @@ def still_running(work: Work) -> list[str]:
     shown = work.oldest[:TASKS_IN_A_VERDICT]
     lines = [f"task {on_node(task)} had been running for {text.duration(task.seconds)}" for task in shown]
     return lines + [f"  and {text.count(work.running - len(shown), 'younger task')}"] * (work.running > len(shown))
+
+
+def shards_done(shards: Shards) -> str:
+    failed = f", {shards.failed:,} failed" if shards.failed else ""
+    return f"{shards.done + shards.skipped:,} of {shards.total:,}{failed}"
+
+
+def failed_shards(shards: Shards, most: int) -> list[str]:
+    lines = [f"shard {source} failed: {cause}" for source, cause in shards.failures[:most]]
+    return lines + [f"  and {shards.failed - len(lines):,} more of {shards.function}"] * (shards.failed > len(lines))
 
 
 def done_of_total(kind: Kind) -> str:

@@ -51,6 +51,12 @@ class AttemptWriter:
                     "that you can write, and mount it if this is a container."
                 ) from None
 
+    def finished_stages(self) -> set[str]:
+        """Those of this job's earlier attempts."""
+        states = [attempt.read_state() for attempt in JobDirectory(self.layout.log_dir).attempts()]
+        ours = [state for state in states if state.job_id == self.placement.job_id]
+        return {stage.name for state in ours for stage in state.stages if stage.has_succeeded}
+
     def begin(self) -> None:
         """Rank 0 clears what earlier attempts left, and claims disk space for the marker."""
         with self._lock:
@@ -200,6 +206,9 @@ class AttemptWriter:
                 outcome, content = standing, first
         except OSError:
             pass  # DONE_MARKER may lie elsewhere, and matters more
+        if not outcome.exit_code and not self.layout.is_last_allocation:
+            files.remove(self._reserved(shown))
+            return outcome, ""
         try:
             shown.parent.mkdir(parents=True, exist_ok=True)
             files.publish_json(shown, content, reserved=reserved[shown])

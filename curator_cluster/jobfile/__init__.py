@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curator_cluster.jobfile import changes, document, sections, task, worker_pools
-from curator_cluster.jobfile.document import Item
+from curator_cluster.errors import BadInput
+from curator_cluster.jobfile import changes, document, sections, stages, task, worker_pools
+from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import JobFile
 
 __all__ = ["JobFile", "from_mapping", "parse", "read"]
@@ -36,8 +37,20 @@ def from_mapping(content: Mapping[str, Any], environ: Mapping[str, str]) -> JobF
 
 
 def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
+    job = _less_stages(root, path, environ, overrides)
+    keys = {key: item for key, item in root.mapping().items() if bare(key) != "stages"}
+    for listed in (item for key, item in root.mapping().items() if key not in keys and item.value is not None):
+        rest = dataclasses.replace(root, value=keys)
+        return stages.add(job, rest, listed, lambda whole: _less_stages(whole, path, environ, overrides))
+    if job.mode != "dask" and not job.run and "script_path" not in job.cluster and not job.vertex_spec:
+        raise BadInput(f"{job.path} has no `run`: add a command, or add `cluster:` to hold a Dask cluster.")
+    return job
+
+
+def _less_stages(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
     form = worker_pools if worker_pools.fits(root) else task
-    keys = root.section((*form.KEYS, "activate", "cluster", *sections.PLATFORM_KEYS))
+    ours = ("activate", "cluster", *sections.PLATFORM_KEYS, *["stages"] * (form is task))
+    keys = root.section((*form.KEYS, *ours))
     job = form.read(path, {key: item for key, item in keys.items() if key in form.KEYS}, environ, overrides)
     # `cluster:` with nothing under it still counts, so the sections are taken from the root.
     present = {key.strip().lower(): item for key, item in root.mapping().items()}

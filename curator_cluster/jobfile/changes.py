@@ -90,10 +90,12 @@ def _with(section: Item, parts: Sequence[str], value: Item, *, has_own_names: bo
         return value
     key, rest = parts[0], parts[1:]
     if isinstance(section.value, list):
+        names = [entry.value.get("name") if isinstance(entry.value, dict) else None for entry in section.value]
+        key = next((str(index) for index, name in enumerate(names) if name and name.value == key), key)
         if not key.isdecimal() or int(key) >= len(section.value):
             raise value.error(
                 f"{section.path} is a list in {section.file}: set it whole, as in [a, b], or name an entry by its "
-                "number from 0."
+                "number from 0, or a stage by its name."
             )
         entries = list(section.value)
         entries[int(key)] = _with(entries[int(key)], rest, value, has_own_names=False)

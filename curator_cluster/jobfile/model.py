@@ -14,6 +14,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile.document import Item
 from curator_cluster.settings import shell_text
+from curator_cluster.settings.stages import Stages
 
 T = TypeVar("T")
 Section = dict[str, Item]
@@ -44,6 +45,13 @@ class Mount:
 
 
 @dataclass(frozen=True)
+class FileStage:
+    name: str
+    whole: JobFile  # the file with this stage's keys laid over it
+    item: Item
+
+
+@dataclass(frozen=True)
 class JobFile:
     path: Path
     name: str
@@ -69,11 +77,20 @@ class JobFile:
     task: Json = field(default_factory=dict)  # the file less our sections, for SkyPilot
     vertex_spec: Json | None = None  # the same, where the file is Vertex AI's
     after: tuple[str, ...] = ()  # from `submit`: the platform's ids of the jobs that must succeed first
+    stages: tuple[FileStage, ...] = ()
+    first_stage: int = 0  # from `submit --from`
+    for_nodes: Stages | None = None  # once it has been cut down to one allocation's stages
 
     @property
     def slug(self) -> str:
         """The name, in a form that every platform and file system takes."""
         return re.sub(r"[^a-z0-9]+", "-", self.name.lower())[:30].strip("-") or "job"
+
+    @property
+    def mode_in_words(self) -> str:
+        if not self.stages:
+            return f"in {self.mode} mode ({self.mode_why})"
+        return "in stages: " + ", ".join(f"{one.name} ({one.whole.mode})" for one in self.stages[self.first_stage :])
 
     @property
     def local_mounts(self) -> list[Mount]:
@@ -87,6 +104,7 @@ class JobFile:
         """What tells `curator-cluster run` on each node what to do. It holds none of `secrets`."""
         chosen = {**self.cluster, "mode": self.mode, "setup": self.setup, "command": self.run}
         chosen["env"] = json.dumps(self.envs, indent=2, ensure_ascii=False) if self.envs else ""
+        chosen["stages"] = self.for_nodes.as_text() if self.for_nodes else ""
         for name, value in chosen.items():
             if len(value.encode()) > settings.LONGEST_VALUE:
                 key = {"command": "run", "env": "envs"}.get(name, name)
@@ -102,6 +120,8 @@ class JobFile:
 
     def warnings(self) -> list[str]:
         """Those that hold on every platform."""
+        if self.stages:
+            return [warning for stage in self.stages[self.first_stage :] for warning in stage.whole.warnings()]
         found = [] if self.activate else shell_text.lost_activation(self.setup, self.run)
         if shell_text.starts_cluster(self.run):
             if self.mode == "dask":

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 
 from curator_cluster import settings
-from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import task
 from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import JobFile
@@ -49,8 +48,6 @@ def with_cluster(job: JobFile, section: Item | None) -> JobFile:
         mode, why = "dask", "the file has a cluster section"
     else:
         mode, why = "per-node", "the file has no cluster section, so `run` runs on every node with no Dask"
-    if mode != "dask" and not job.run and "script_path" not in cluster and not job.vertex_spec:
-        raise BadInput(f"{job.path} has no `run`: add a command, or add `cluster:` to hold a Dask cluster.")
     for name, needs in (("rank_map", "per-gpu"), ("min_nodes", "dask")):
         if name in cluster and mode != needs:
             raise items[name].error(f"cluster.{name} needs `mode: {needs}`.")

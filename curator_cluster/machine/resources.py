@@ -59,6 +59,20 @@ def raise_open_files() -> int:
     return soft
 
 
+def birth_of(pid: int) -> float | None:
+    """A live process's start, in seconds from the machine's boot: setting the clock moves both."""
+    with contextlib.suppress(psutil.Error, ValueError):
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
+    return None
+
+
+def is_running(pid: int, birth: float | None) -> bool:
+    """Its id alone might be a stranger's by now."""
+    found = birth_of(pid)
+    return found is not None and birth is not None and abs(found - birth) < 1
+
+
 def _cgroups(root: Path) -> Iterator[Path]:
     """This process's groups and their ancestors, where Slurm puts its limits. Dask reads only the top."""
     try:

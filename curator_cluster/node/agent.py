@@ -11,17 +11,17 @@ from curator_cluster import plan as planning
 from curator_cluster import text
 from curator_cluster.control import credentials, timeouts
 from curator_cluster.control.background import off_loop
-from curator_cluster.control.messages import Alive, Stop, Warn, warning
+from curator_cluster.control.messages import Alive, Begin, Stop, Warn, warning
 from curator_cluster.errors import BadInput, Cause, Outcome, Problem, cluster_failed, command_ended, interrupted
 from curator_cluster.jobdir import keys
 from curator_cluster.jobdir.job import absolute
-from curator_cluster.node import guard, modes, processes, slurm_step
+from curator_cluster.node import changeover, guard, modes, processes, slurm_step
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
 from curator_cluster.node.dask_processes import DaskProcesses
 from curator_cluster.node.usage import Meter
-from curator_cluster.plan import Plan, environment
-from curator_cluster.settings import ACTIVATED, BATCH_STARTED, shell_text
+from curator_cluster.plan import environment
+from curator_cluster.settings import ACTIVATED, BATCH_STARTED, STAGES, shell_text, values
 
 
 class NodeAgent:
@@ -60,6 +60,7 @@ class NodeAgent:
         secret = node.environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
         activated = node.environ.pop(ACTIVATED, None)
         node.environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
+        node.environ.pop(STAGES, None)
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
         if placement.spare:
             return
@@ -72,15 +73,47 @@ class NodeAgent:
             raise Problem.of(command_ended(f"activate on {node.label}", int(activated), cause=Cause.SETUP))
         await off_loop(self._enter_workdir)
         await self.commands.set_up()
+        node.tasks.start(self._measure())
+        node.tasks.start(self._pass_on_warning())
+        await (self._run_stages() if settings.stages else self._run())
 
+    async def _run_stages(self) -> None:
+        """Nothing of one stage lasts into the next, just as if each had an allocation of its own."""
+        node, job, environ = self.node, self.node.settings, self.node.environ
+        assert job.stages
+        await off_loop(planning.check_stages, job, node.placement, environ)
+        from_setup = await off_loop(processes.descendants)
+
+        async def run() -> None:
+            await self.commands.set_up()
+            await self._run()
+
+        begin = await node.control.inbox.get(Begin)
+        while True:
+            stage = job.stages.here[begin.index]
+            node.settings, node.stage, node.generation = job.of_stage(begin.index), stage.name, begin.generation
+            own = values.variables(stage.settings.get("env") or "{}")
+            node.environ = {**environ, **own, **environment.for_stage(stage.name)}
+            running = node.tasks.start(run())
+            try:
+                begin = await node.control.inbox.get(Begin, begin.generation + 1)
+            finally:
+                running.cancel()
+            self.dask.expect_end()
+            await changeover.end_workers(node, self.dask)
+            await self.dask.end_scheduler()
+            await processes.end_all(lambda: processes.all_but(from_setup))
+            self.commands.running.clear()
+
+    async def _run(self) -> None:
+        node, settings, placement = self.node, self.node.settings, self.node.placement
         plan = planning.make(settings, placement, await off_loop(planning.survey, settings, placement, node.environ))
+        node.plan, node.stage_environ = plan, node.environ
         node.environ = environment.with_device(node.environ, settings, plan)
         if node.coordinator:
             node.coordinator.description.settings = await off_loop(
                 planning.rows, settings, placement, node.layout, plan
             )
-        node.tasks.start(self._measure(plan))
-        node.tasks.start(self._pass_on_warning())
         if settings.mode == "dask":
             await modes.with_dask(node, self.dask, self.commands, plan)
         else:
@@ -128,7 +161,8 @@ class NodeAgent:
         settings = self.node.settings
         found = [*self.node.placement.warnings, *settings.warnings]
         if not has_activated:
-            found += shell_text.lost_activation(settings.setup or "", settings.command or "")
+            commands = "\n".join(stage.command or "" for stage in settings.by_stage().values())
+            found += shell_text.lost_activation(settings.setup or "", commands)
         for index, message in enumerate(found):
             self.node.control.report(warning(f"settings {index}", message))
 
@@ -147,8 +181,9 @@ class NodeAgent:
         await self.node.control.inbox.get(Warn)
         self.commands.signal(signal.SIGUSR1)
 
-    async def _measure(self, plan: Plan) -> None:
+    async def _measure(self) -> None:
         meter = Meter()
         while True:
             await asyncio.sleep(timeouts.MEASURE)
-            self.node.control.report(Alive(await off_loop(meter.read, plan.gpu_ids)))
+            in_use = self.node.plan.gpu_ids if self.node.plan else ()
+            self.node.control.report(Alive(await off_loop(meter.read, in_use)))

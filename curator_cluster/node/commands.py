@@ -39,7 +39,7 @@ class Commands:
         self, who: str, argv: Sequence[str], added: Mapping[str, str], *, log_name: str, prefix: str, stdin: bool
     ) -> Outcome:
         """Run with the output copied to a log, and to ours behind `prefix`."""
-        log = await Log.open(self.node.layout.log_dir / log_name, self.node.placement.attempt)
+        log = await Log.open(self.node.layout.log_dir / log_name, self.node.placement.attempt, self.node.stage)
         await self.node.console.flush()
         files, copying = {}, []
         with contextlib.ExitStack() as our_copies:

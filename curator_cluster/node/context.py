@@ -15,6 +15,7 @@ from curator_cluster.machine.placement import Placement
 from curator_cluster.node.control_client import ControlClient
 from curator_cluster.node.processes import Processes
 from curator_cluster.node.scratch import Scratch
+from curator_cluster.plan import Plan
 from curator_cluster.settings import Settings
 
 
@@ -42,7 +43,10 @@ class Node:
         self, settings: Settings, placement: Placement, layout: Layout, scratch: Scratch, environ: dict[str, str]
     ) -> None:
         self.settings, self.placement, self.layout, self.scratch = settings, placement, layout, scratch
-        self.environ = environ
+        self.environ = environ  # of the command
+        self.stage_environ = environ  # the same, before the device was chosen
+        self.stage, self.generation = "", 0  # of the job file's stage that runs
+        self.plan: Plan | None = None  # of the workers or ranks that started last
         self.label = placement.label
         self.processes = Processes()
         self.console = Console()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
 import signal
 import socket
@@ -12,15 +13,18 @@ from pathlib import Path
 
 import curator_cluster
 from curator_cluster.control import service_messages as messages
+from curator_cluster.control import timeouts
 from curator_cluster.control.background import Inbox, off_loop
 from curator_cluster.control.channel import Link
 from curator_cluster.control.messages import Note
 from curator_cluster.control.service_messages import GpuSpec, Loaded, SchedulerUp, ServerSpec, WorkerSpec, WorkersUp
 from curator_cluster.errors import Problem, how_ended
+from curator_cluster.node import processes
 from curator_cluster.node.context import Node
 from curator_cluster.node.logs import Log
 from curator_cluster.node.processes import Child
 from curator_cluster.plan import Plan, command_line, environment, import_paths
+from curator_cluster.settings import STAGE, Settings
 
 # The working directory leaves the path, so that a user's own queue.py cannot shadow Python's.
 BOOT = (
@@ -31,18 +35,25 @@ TITLES = {"pool": "worker pool", "scheduler": "scheduler"}
 
 
 class ServiceProcess:
-    """A process from `curator_cluster.workers`. It never exits before it is told to."""
+    """A process from `curator_cluster.workers`. It never exits before it is told to.
+
+    Its failure ends the node, unless it is dispensable: a pool that is being tried, or one that has been replaced.
+    """
 
     def __init__(self, node: Node, role: str, log: Log, link: Link, far_end: socket.socket) -> None:
         self.node, self.role, self.log, self.link, self.far_end = node, role, log, link, far_end
         self.inbox = Inbox()
+        self.is_dispensable = False
         self._child: Child | None = None
         self._listening = node.tasks.start(self._listen())
 
     @classmethod
-    async def prepare(cls, node: Node, role: str, log_path: Path, spec: ServerSpec | WorkerSpec) -> ServiceProcess:
+    async def prepare(
+        cls, node: Node, role: str, log_path: Path, spec: ServerSpec | WorkerSpec, stage: str
+    ) -> ServiceProcess:
+        log = await Log.open(log_path, node.placement.attempt, stage)
         ours, theirs = socket.socketpair()
-        service = cls(node, role, await Log.open(log_path, node.placement.attempt), await Link.over(ours), theirs)
+        service = cls(node, role, log, await Link.over(ours), theirs)
         service.link.send(spec)
         return service
 
@@ -58,21 +69,43 @@ class ServiceProcess:
         if forks:
             forks.far_end.close()
 
-    async def stop(self, up: type, seconds: float) -> None:
+    async def expect(self, kind: type) -> None:
+        """Raises `Problem` if it fails first. For one that is dispensable."""
+        await self.inbox.until(lambda: self.inbox.has(kind) or self.inbox.has(Problem))
+        if self.inbox.has(Problem):
+            raise await self.inbox.get(Problem)
+
+    async def stop(self, up: type, seconds: float, workers_timeout: float = 0) -> None:
         """One that never reported `up` has nothing to close, and is left to the sweep."""
         if self._child and self.inbox.has(up):
-            self.link.send(messages.Close())
+            self.link.send(messages.Close(workers_timeout))
             await self.node.tasks.within(seconds, asyncio.gather(self._child.wait(), asyncio.shield(self._listening)))
+
+    async def discard(self, up: type = WorkersUp, seconds: float = 0, workers_timeout: float = 0) -> None:
+        """End it while the job goes on, with all that it has started."""
+        assert self._child
+        self.is_dispensable, group = True, self._child.pid
+        family = await off_loop(processes.in_group, group)  # now, before a task's helper has lost its parent
+        await self.stop(up, seconds, workers_timeout)
+        await processes.end_all(lambda: processes.in_group(group, family))
+        self.link.abort()
+        os.close(self.log.descriptor)
+
+    async def _fail(self, reason: str, *, quote_log: bool = True) -> None:
+        problem = Problem(reason, await self.log.quote() if quote_log else "")
+        if not self.is_dispensable:
+            raise problem
+        self.inbox.put(problem)
 
     async def _listen(self) -> None:
         while message := await self.link.receive(messages.ServiceReport):
             if isinstance(message, messages.Failed):
-                raise Problem(message.reason, await self.log.quote() if message.quote_log else "")
-            if isinstance(message, messages.Forked):
+                await self._fail(message.reason, quote_log=message.quote_log)
+            elif isinstance(message, messages.Forked):
                 self._watch(self.node.processes.adopt(message.pid))
             elif isinstance(message, Note):
                 self.node.control.report(message)
-            elif isinstance(message, messages.Sampled) and self.node.coordinator:
+            elif isinstance(message, messages.ForCoordinator) and self.node.coordinator:
                 self.node.coordinator.handle(message)
             elif isinstance(message, messages.TasksListed) and self.node.coordinator:
                 self.node.coordinator.tasks_listed(message)
@@ -84,8 +117,7 @@ class ServiceProcess:
             status = await child.wait()
             if not self.node.is_stopping:
                 hint = ": if memory ran out, ask for more or lower --memory-limit" if status == -signal.SIGKILL else ""
-                reason = f"the {TITLES[self.role]} on {self.node.label} {how_ended(status)}{hint}."
-                raise Problem(reason, await self.log.quote())
+                await self._fail(f"the {TITLES[self.role]} on {self.node.label} {how_ended(status)}{hint}.")
 
         self._child = child
         self.node.tasks.start(watch())
@@ -100,19 +132,43 @@ class DaskProcesses:
     async def launch(self, plan: Plan) -> None:
         """Start the imports now. They run while the nodes find each other."""
         node, settings = self.node, self.node.settings
-        environ = environment.for_servers(node.environ, node.scratch.short)
-        environ.update(environment.for_security(settings.protocol, node.scratch.key))
-        spec = await off_loop(self._worker_spec, plan)
-        self.pool = await ServiceProcess.prepare(node, "pool", node.layout.worker_log(node.placement.rank), spec)
+        environ, spec = self._environ(node.environ), await off_loop(self._worker_spec, settings, plan, node.generation)
+        self.pool = await self._prepare_pool(spec, node.stage)
         if node.coordinator:
-            self.scheduler = await ServiceProcess.prepare(node, "scheduler", node.layout.scheduler_log, spec.server)
+            log = node.layout.scheduler_log
+            self.scheduler = await ServiceProcess.prepare(node, "scheduler", log, spec.server, node.stage)
             node.coordinator.tell_scheduler = self.scheduler.link.send
         self.pool.spawn(environ, forks=self.scheduler if spec.forks_scheduler else None)
         if self.scheduler and not spec.forks_scheduler:
             self.scheduler.spawn({**environ, **environment.for_scheduler(settings, plan)})
 
-    def _worker_spec(self, plan: Plan) -> WorkerSpec:
-        node, settings = self.node, self.node.settings
+    async def launch_candidate(
+        self, settings: Settings, plan: Plan, environ: Mapping[str, str], generation: int
+    ) -> ServiceProcess:
+        """A pool that may replace the present one."""
+        spec = await off_loop(self._worker_spec, settings, plan, generation)
+        spec.forks_scheduler, spec.is_candidate = False, True
+        pool = await self._prepare_pool(spec, environ.get(STAGE, ""))
+        pool.is_dispensable = True
+        pool.spawn(self._environ(environ))
+        return pool
+
+    async def replace_pool(self, candidate: ServiceProcess, start: messages.StartWorkers, plan: Plan) -> None:
+        candidate.link.send(dataclasses.replace(start, gpus=_gpu_specs(plan)))
+        await candidate.expect(WorkersUp)
+        self.pool, candidate.is_dispensable = candidate, False
+
+    def _environ(self, environ: Mapping[str, str]) -> dict[str, str]:
+        node = self.node
+        security = environment.for_security(node.settings.protocol, node.scratch.key)
+        return environment.for_servers(environ, node.scratch.short) | security
+
+    async def _prepare_pool(self, spec: WorkerSpec, stage: str) -> ServiceProcess:
+        node = self.node
+        return await ServiceProcess.prepare(node, "pool", node.layout.worker_log(node.placement.rank), spec, stage)
+
+    def _worker_spec(self, settings: Settings, plan: Plan, generation: int) -> WorkerSpec:
+        node = self.node
         server = ServerSpec(
             node=node.label,
             protocol=settings.protocol,
@@ -122,13 +178,8 @@ class DaskProcesses:
             workers_per_cpu=1 if plan.pools else plan.workers / plan.grant.cpus,
             dashboard=settings.serves_notebook if settings.dashboard is None else settings.dashboard,
             serves_notebook=settings.serves_notebook,
+            generation=generation,
         )
-        gpus = [
-            GpuSpec(
-                pool.gpu.id, pool.gpu.uuid, pool.gpu.total, list(pool.gpu.cpus), pool.size, pool.maximum, pool.spill_at
-            )
-            for pool in plan.pools
-        ]
         return WorkerSpec(
             server=server,
             name=f"{node.placement.name}-{node.placement.rank}",
@@ -141,7 +192,7 @@ class DaskProcesses:
             forks_scheduler=node.placement.leads and plan.fork,
             preload=list(settings.preload),
             warm_imports=list(settings.warm_imports),
-            gpus=gpus,
+            gpus=_gpu_specs(plan),
             rmm_async=plan.rmm_async,
             rmm_managed_memory=settings.rmm_managed_memory,
             cudf_spill=settings.cudf_spill,
@@ -158,22 +209,45 @@ class DaskProcesses:
         assert self.pool
         return await self.pool.inbox.get(Loaded)
 
-    async def start_workers(self, scheduler: str, address: str, spill: str) -> None:
+    async def start_workers(self, start: messages.StartWorkers) -> None:
         """Returns once the scheduler has accepted every one of them."""
         assert self.pool
-        self.pool.link.send(messages.StartWorkers(scheduler, address, spill))
+        self.pool.link.send(start)
         await self.pool.inbox.get(WorkersUp)
 
     def greet_workers(self) -> None:
         assert self.scheduler
         self.scheduler.link.send(messages.Greet())
 
-    async def stop_workers(self, seconds: float) -> None:
+    def expect_end(self) -> None:
         if self.scheduler and self.scheduler.inbox.has(SchedulerUp):
             self.scheduler.link.send(messages.Ending())
+
+    async def end_pool(self) -> None:
+        """This and `end_scheduler` are for a job that goes on."""
+        pool, self.pool = self.pool, None
+        if pool:
+            await pool.discard(WorkersUp, timeouts.WORKERS_CLOSE)
+
+    async def end_scheduler(self) -> None:
+        scheduler, self.scheduler = self.scheduler, None
+        if scheduler and self.node.coordinator:
+            self.node.coordinator.forget_scheduler()
+            seconds = timeouts.WORKERS_CLOSE
+            await scheduler.discard(SchedulerUp, seconds + timeouts.SCHEDULER_CLOSE, workers_timeout=seconds)
+
+    async def stop_workers(self, seconds: float) -> None:
+        self.expect_end()
         if self.pool:
             await self.pool.stop(WorkersUp, seconds)
 
     async def stop_scheduler(self, seconds: float) -> None:
         if self.scheduler:
             await self.scheduler.stop(SchedulerUp, seconds)
+
+
+def _gpu_specs(plan: Plan) -> list[GpuSpec]:
+    return [
+        GpuSpec(one.gpu.id, one.gpu.uuid, one.gpu.total, list(one.gpu.cpus), one.size, one.maximum, one.spill_at)
+        for one in plan.pools
+    ]

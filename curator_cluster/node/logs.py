@@ -23,11 +23,12 @@ class Log:
     start: int
 
     @classmethod
-    async def open(cls, path: Path, attempt: str) -> Log:
+    async def open(cls, path: Path, attempt: str, stage: str = "") -> Log:
         def append() -> Log:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             if os.fstat(descriptor).st_size:
-                text.write_all(descriptor, f"\n--- attempt {attempt}, {time.ctime()} ---\n".encode())
+                about = f"attempt {attempt}" + (f", stage {stage}" if stage else "")
+                text.write_all(descriptor, f"\n--- {about}, {time.ctime()} ---\n".encode(errors="replace"))
             return cls(path, descriptor, os.fstat(descriptor).st_size)
 
         try:

@@ -7,20 +7,23 @@ import dataclasses
 import importlib
 
 from curator_cluster.control.background import off_loop
-from curator_cluster.control.messages import Done, Joined, Ready, Run, Start
+from curator_cluster.control.messages import Done, Ended, Joined, Ready, Run, Start
 from curator_cluster.control.reports import GpuInfo, NodeInfo
+from curator_cluster.control.service_messages import Loaded, SchedulerUp, StartWorkers
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir import summary
 from curator_cluster.machine import network
+from curator_cluster.node.changeover import Changeover
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
 from curator_cluster.node.dask_processes import DaskProcesses
 from curator_cluster.node.scratch import Disk
 from curator_cluster.plan import Plan, command_line, environment, ranks
+from curator_cluster.settings import Settings
 
 
 async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: Plan) -> None:
-    control, coordinator = node.control, node.coordinator
+    control, coordinator, generation = node.control, node.coordinator, node.generation
     await dask.launch(plan)
     if coordinator and node.settings.device == "auto":
         node.console.say(f"using {plan.device.upper()} workers ({plan.device_why})")
@@ -32,20 +35,37 @@ async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: P
         node.scratch.for_spilling, node.settings, loaded.temporary_directory, node.placement.name, node.environ
     )
     warnings = {**plan.warnings, **scratch_warnings}
-    info = dataclasses.replace(
-        _describe(node, plan, address, warnings),
-        versions=loaded.versions,
-        threads=plan.workers * node.settings.threads,
-        scratch=str(spill),
-        scratch_free=(await off_loop(Disk.under, spill)).free,
-    )
-    control.report(Joined(info, warnings, scheduler.address if scheduler else ""))
-    await dask.start_workers((await control.inbox.get(Start)).scheduler, address, info.scratch)
-    control.report(Ready())
-    if not coordinator or not scheduler:
-        return
+    free = (await off_loop(Disk.under, spill)).free
 
-    await control.inbox.get(Run)
+    def describe(settings: Settings, plan: Plan) -> NodeInfo:
+        info = _describe(node, plan, address, {**plan.warnings, **scratch_warnings})
+        threads = plan.workers * settings.threads
+        return dataclasses.replace(
+            info, versions=loaded.versions, threads=threads, scratch=str(spill), scratch_free=free
+        )
+
+    control.report(Joined(describe(node.settings, plan), warnings, scheduler.address if scheduler else "", generation))
+    start = StartWorkers((await control.inbox.get(Start, generation)).scheduler, address, str(spill))
+    await dask.start_workers(start)
+    control.report(Ready(generation))
+    await asyncio.gather(
+        Changeover(node, dask, start, describe).follow_orders(),
+        *([_run_command(node, dask, commands, scheduler, loaded, plan, address)] if scheduler else []),
+    )
+
+
+async def _run_command(
+    node: Node,
+    dask: DaskProcesses,
+    commands: Commands,
+    scheduler: SchedulerUp,
+    loaded: Loaded,
+    plan: Plan,
+    address: str,
+) -> None:
+    coordinator = node.coordinator
+    assert coordinator
+    await node.control.inbox.get(Run, node.generation)
     dask.greet_workers()
     scheduler_file = await coordinator.open_to_clients(scheduler)
     added = environment.for_client(scheduler.address, scheduler_file, node.scratch.key)
@@ -60,7 +80,8 @@ async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: P
         return
     for line in summary.how_to_open_dashboard(coordinator.snapshot()):
         node.console.say(line)
-    node.end(await commands.run("the command", argv, added))
+    outcome = await commands.run("the command", argv, added)
+    node.control.report(Done(node.generation) if node.stage and not outcome.exit_code else Ended(outcome))
 
 
 async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
@@ -70,8 +91,8 @@ async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
     port = settings.master_port or network.free_port(address, settings.ports)
     argv = await off_loop(command_line, settings, node.layout.scheduler_file, plan.device)
     info = dataclasses.replace(_describe(node, plan, address, plan.warnings), processes=processes, port=port)
-    control.report(Joined(info, plan.warnings))
-    start = await control.inbox.get(Start)
+    control.report(Joined(info, plan.warnings, generation=node.generation))
+    start = await control.inbox.get(Start, node.generation)
     if node.coordinator:
         await node.coordinator.announce_running()
     defaults = _defaults_for_ranks(node, address, plan.grant.cpus, processes)
@@ -90,7 +111,7 @@ async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
             raise Problem.of(outcome)
 
     await asyncio.gather(*(run(local, rank) for local, rank in enumerate(start.ranks[placement.rank])))
-    control.report(Done())
+    control.report(Done(node.generation))
 
 
 def _defaults_for_ranks(node: Node, address: str, cpus: int, processes: int) -> dict[str, str]:

@@ -10,12 +10,13 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import psutil
 
 from curator_cluster.control import timeouts
+from curator_cluster.control.background import off_loop
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 WARNING = (signal.SIGUSR1, signal.SIGUSR2)
@@ -130,8 +131,7 @@ def sweep(spare: Collection[psutil.Process] = ()) -> list[int]:
     trackers_until = None
     while True:
         list(reap())
-        kept = {*spare, *(child for process in spare for child in _family(process))}
-        alive = [process for process in descendants() if process not in kept and _is_alive(process)]
+        alive = list(filter(_is_alive, all_but(spare)))
         if not alive or time.monotonic() > deadline:
             list(reap())
             return [process.pid for process in alive]
@@ -144,6 +144,31 @@ def sweep(spare: Collection[psutil.Process] = ()) -> list[int]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(POLL)
+
+
+async def end_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
+    """Like `sweep`, for a part of them and while the job goes on. What will not die is left to the sweep."""
+    deadline = time.monotonic() + timeouts.SWEEP
+    while (alive := list(filter(_is_alive, await off_loop(find)))) and time.monotonic() < deadline:
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        await asyncio.sleep(POLL)
+
+
+def in_group(group: int, known: Collection[psutil.Process] = ()) -> list[psutil.Process]:
+    """Our descendants in a process group or among `known`, with all that descend from them."""
+    found: dict[int, psutil.Process] = {}
+    for process in descendants():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process in known or process.ppid() in found or os.getpgid(process.pid) == group:
+                found[process.pid] = process
+    return list(found.values())
+
+
+def all_but(spare: Collection[psutil.Process]) -> list[psutil.Process]:
+    kept = {*spare, *(child for process in spare for child in _family(process))}
+    return [process for process in descendants() if process not in kept]
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

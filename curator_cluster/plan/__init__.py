@@ -8,11 +8,11 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from curator_cluster import text
-from curator_cluster.errors import BadInput
+from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
@@ -86,6 +86,19 @@ def check(settings: Settings, placement: Placement) -> None:
             f"{text.count(placement.size, 'node')}: lower it."
         )
     rmm_pools.is_async(settings)
+
+
+def check_stages(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> None:
+    """So that the last stage does not find out after hours that it cannot run here."""
+    for name, stage in settings.by_stage().items():
+        if stage.setup:  # it may bring what this stage and the later ones need
+            return
+        try:
+            make(stage, placement, survey(stage, placement, {**environ, **(stage.env or {})}))
+        except BadInput as problem:
+            raise Problem.of(replace(problem.outcome, reason=f"stage {name}: {problem}", stage=name)) from None
+        except Problem:  # a GPU that is busy now may be free by then
+            continue
 
 
 def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:

@@ -20,6 +20,8 @@ from curator_cluster.settings import (
     PYTHON,
     SECRET_ENV,
     SETTINGS,
+    STAGE,
+    STAGES,
     Settings,
     shell_text,
     values,
@@ -31,7 +33,7 @@ DASHBOARD_LINK = "DASK_DISTRIBUTED__DASHBOARD__LINK"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
-    *(BATCH_OUTPUTS, BATCH_STARTED),
+    *(BATCH_OUTPUTS, BATCH_STARTED, STAGE, STAGES),
 )
 # Slurm's commands read these as if they were flags: filters, another cluster, another format.
 SLURM_FLAG_PREFIXES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_")
@@ -127,6 +129,10 @@ def for_job(settings: Settings, placement: Placement, layout: Layout, environ: M
     if ACTIVATED in environ:  # they were set before `activate`, which may have added to them
         own = {name: environ.get(name, value) for name, value in own.items()}
     return {**own, **secrets, **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
+
+
+def for_stage(name: str) -> dict[str, str]:
+    return {STAGE: name} if name else {}
 
 
 def for_security(protocol: str, key_file: Path) -> dict[str, str]:

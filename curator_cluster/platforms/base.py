@@ -23,6 +23,7 @@ from curator_cluster.jobdir import summary
 from curator_cluster.jobdir.job import JobDirectory, outcome_of
 from curator_cluster.jobdir.state import JobRecord, Process
 from curator_cluster.jobfile import JobFile
+from curator_cluster.machine import resources
 from curator_cluster.machine.placement import hostname
 from curator_cluster.records import StringEnum
 
@@ -140,23 +141,16 @@ def detach(
 
 def identify(pid: int) -> JobRecord:
     """The keys by which `running` knows a process again."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return {"pid": pid, "pid_age": _birth(psutil.Process(pid)), "host": hostname()}
-    return {"host": hostname()}
+    birth = resources.birth_of(pid)
+    return {"host": hostname()} if birth is None else {"pid": pid, "pid_age": birth, "host": hostname()}
 
 
 def running(noted: Process) -> psutil.Process | None:
-    """That process, if it still runs here. Its id alone might be a stranger's by now."""
-    with contextlib.suppress(psutil.Error, KeyError, ValueError):
-        process = psutil.Process(noted["pid"])
-        is_same = noted["host"] == hostname() and abs(_birth(process) - noted["pid_age"]) < 1
-        if is_same and process.status() != psutil.STATUS_ZOMBIE:
-            return process
+    """That process, if it still runs here."""
+    with contextlib.suppress(psutil.Error, KeyError):
+        if noted["host"] == hostname() and resources.is_running(noted["pid"], noted["pid_age"]):
+            return psutil.Process(noted["pid"])
     return None
-
-
-def _birth(process: psutil.Process) -> float:
-    return process.create_time() - psutil.boot_time()  # setting the clock moves both
 
 
 def printed_verdict(job: JobDirectory, start: int = 0) -> Outcome | None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from curator_cluster.settings import values
+from curator_cluster.settings.stages import OF_A_STAGE, Stages
 from curator_cluster.settings.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
 
 PREFIX = "CURATOR_CLUSTER_"
@@ -22,9 +23,11 @@ ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's 
 HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
 BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
 BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
+STAGES = PREFIX + "STAGES"  # those of a job file, as JSON
+STAGE = PREFIX + "STAGE"  # for the command and the workers: the name of theirs
 OTHER_VARIABLES = (
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
-    *("SECRET", "SECRET_ENV", "STEP", "VERTEX_ENDPOINT"),
+    *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT"),
 )
 LONGEST_VALUE = 100_000
 MOST_WORKERS = 4096
@@ -190,17 +193,38 @@ class Settings:
     idle_timeout: float | None = setting(seconds(1), "End a job with no command after this many idle seconds.")
 
     words: tuple[str, ...] = ()  # the command, where it came after `--`
+    stages: Stages | None = None  # in its place
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
     errors: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
     warnings: tuple[str, ...] = ()  # variables that look like ours and are not
 
     @property
     def serves_notebook(self) -> bool:
-        return not (self.words or self.command or self.script_path)
+        return not (self.words or self.command or self.script_path or self.stages)
 
     def named(self, name: str) -> str:
         """What the user called a setting, for messages."""
         return self.origins.get(name, SETTINGS[name].flag)
+
+    def changed(self, given: Mapping[str, str]) -> Settings:
+        """With a stage's settings laid over these."""
+        own = resolve(given, {})
+        names = {*given, *own.origins} & {*OF_A_STAGE}
+        chosen: dict[str, Any] = {name: getattr(own, name) for name in names}
+        chosen["env"] = {**(self.env or {}), **(own.env or {})}
+        origins = {name: origin for name, origin in self.origins.items() if name not in names}
+        origins |= {name: name if name in given else own.origins[name] for name in names & own.origins.keys()}
+        return dataclasses.replace(self, **chosen, origins=origins, errors=(*self.errors, *own.errors))
+
+    def of_stage(self, index: int) -> Settings:
+        """The job's own `setup` has run by then."""
+        assert self.stages
+        return self.changed({"setup": "", **self.stages.here[index].settings})
+
+    def by_stage(self) -> dict[str, Settings]:
+        """A job with no stages is one with no name."""
+        listed = enumerate(self.stages.here if self.stages else [])
+        return {stage.name: self.of_stage(index) for index, stage in listed} or {"": self}
 # fmt: on
 
 
@@ -236,6 +260,10 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
             given[name], origins[name] = value, origin
         if name == "env":
             environ = {**environ, **given["env"]}
+    try:
+        given["stages"] = Stages.of(environ[STAGES]) if environ.get(STAGES) else None
+    except ValueError:
+        errors.append(f"{STAGES} is for `submit` to set: unset it, and give the stages in a job file.")
     known = [declared.variables[0] for declared in SETTINGS.values()]
     strays = [name for name in environ if name.startswith(PREFIX) and name not in known]
     warnings = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from distributed import Worker, WorkerPlugin
+from distributed import Status, Worker, WorkerPlugin
 
 from curator_cluster.errors import Problem
 from curator_cluster.workers import http_port, patches, tuning
@@ -26,6 +26,9 @@ def dask_setup(worker: Worker) -> None:
         getattr(worker, "services", {}).pop("dashboard", None)
     except Problem as problem:
         _errors.append(problem)
+    worker.handlers["curator_cluster_is_drained"] = lambda: (
+        worker.status == Status.closing_gracefully and not worker.state.all_running_tasks
+    )
     _has_run = True
     keep_preload_errors(lambda _: None)  # if it does not fit, the pool has said so
 

@@ -9,7 +9,7 @@ import os
 import pickle
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -49,6 +49,7 @@ class Reading:
     stopped: list[str] = field(default_factory=list)  # workers that a signal or a debugger holds
     blocked: list[str] = field(default_factory=list)  # those that wait in the kernel, as for a disk
     deaths: list[Death] = field(default_factory=list)  # since the last reading that arrived
+    is_last: bool = False
 
 
 class Post:
@@ -104,7 +105,8 @@ class Lookout:
             elif state == psutil.STATUS_DISK_SLEEP:
                 reading.blocked.append(name)
             reading.runs += self._runs(name, now)
-        reading.load = NodeLoad(round(self._task_seconds, 3), [post.peak for post in self.posts.values()])
+        peaks = [post.peak for post in self.posts.values()]
+        reading.load = NodeLoad(round(self._task_seconds, 3), peaks, self.spec.server.generation)
         return reading
 
     def _runs(self, worker: str, now: float) -> list[Run]:
@@ -134,7 +136,7 @@ class Lookout:
     async def close(self) -> None:
         for post in self.posts.values():
             post.board.header.is_closing = True
-        await self._send(self.look(), LAST_SEND_TIMEOUT)
+        await self._send(replace(self.look(), is_last=True), LAST_SEND_TIMEOUT)
 
     async def _send(self, reading: Reading, timeout: float) -> float:
         """Returns the seconds after which the scheduler wants the next one."""

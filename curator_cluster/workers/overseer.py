@@ -8,7 +8,7 @@ import heapq
 import itertools
 import pickle
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from distributed import Scheduler, Status
@@ -36,8 +36,8 @@ STIMULUS = "curator-cluster-restart"
 
 
 class Overseer:
-    def __init__(self, scheduler: Scheduler, tally: Tally) -> None:
-        self.scheduler, self.tally = scheduler, tally
+    def __init__(self, scheduler: Scheduler, tally: Tally, on_news: Callable[[], None]) -> None:
+        self.scheduler, self.tally, self.on_news = scheduler, tally, on_news
         self._readings: dict[str, Reading] = {}
         self._restarting: set[str] = set()
         self._has_other_cluster = False
@@ -49,6 +49,8 @@ class Overseer:
         self._readings[taken.node] = taken
         for death in taken.deaths:
             self.tally.note_death(death)
+        if taken.is_last:  # the next workers' first reading will replace it
+            self.on_news()
         return len(self._readings) / READINGS_A_SECOND
 
     def _note_other_cluster(self) -> None:

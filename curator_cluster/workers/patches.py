@@ -68,4 +68,5 @@ RESTARTS = Optional("restarting a worker", "a worker that is stuck stays so")
 CPU_AFFINITY = Optional("the CPUs of GPU workers", "dask-cuda chooses them")
 
 HTTP_PORT = Protection("Dask's HTTP port cannot be closed, and would answer anyone on the node")
+STAGES = Protection("the scheduler cannot tell what would be lost with the workers, or cannot let them finish")
 GPU_SIZES = Protection("dask-cuda's workers cannot be given the pool and the spill limit of their own GPU")

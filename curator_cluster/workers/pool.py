@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import gc
 import importlib
+import importlib.util
 import multiprocessing
 import os
+import re
 import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -17,7 +20,8 @@ from distributed import Nanny
 
 from curator_cluster import __version__
 from curator_cluster.control.channel import Link
-from curator_cluster.control.service_messages import Close, Loaded, StartWorkers, WorkerSpec, WorkersUp
+from curator_cluster.control.service_messages import Close, Failed, Loaded, StartWorkers, WorkerSpec, WorkersUp
+from curator_cluster.errors import in_brief
 from curator_cluster.workers import http_port, inside, logs, patches, scripts, tls, tuning, warm, witness
 from curator_cluster.workers.lookout import Lookout
 from curator_cluster.workers.nanny_monitor import NannyMonitor, failed_to_start
@@ -35,6 +39,8 @@ def main(agent: AgentSocket, spec: WorkerSpec) -> None:
     if spec.gpus:
         importlib.import_module("curator_cluster.workers.cuda")
     tuning.find_user_modules(spec.server)
+    if spec.is_candidate and (missing := _missing_preload(spec)):
+        agent.send(Failed(missing))
     versions = {
         "Python": "{}.{}".format(*sys.version_info),
         "dask": dask.__version__,
@@ -50,8 +56,21 @@ def main(agent: AgentSocket, spec: WorkerSpec) -> None:
     asyncio.run(_serve(agent, spec, agent.receive(StartWorkers)))
 
 
+def _missing_preload(spec: WorkerSpec) -> str:
+    """Dask takes a file, a module's name, a URL or a script's text. The first two are looked for, and not run."""
+    for name in spec.preload:
+        try:
+            if name.endswith(".py") and "://" not in name:
+                compile(Path(name).read_bytes(), name, "exec")
+            elif re.fullmatch(r"[\w.-]+", name) and not importlib.util.find_spec(name):
+                raise ModuleNotFoundError("there is no such module")
+        except Exception as error:
+            return f"the preload {name} cannot be loaded on {spec.server.node} ({in_brief(error)}): correct it."
+    return ""
+
+
 async def _serve(agent: AgentSocket, spec: WorkerSpec, start: StartWorkers) -> None:
-    link = await Link.over(agent.socket)
+    link, spec.gpus = await Link.over(agent.socket), start.gpus or spec.gpus
     monitors: list[NannyMonitor] = []
     sees_tasks = False
     with patches.RUNNING_TASKS.tried(link.send):
@@ -110,8 +129,8 @@ def _nannies(spec: WorkerSpec, start: StartWorkers, report: patches.Report) -> l
             if "rmm" in metrics:
                 options["metrics"] = {name: metric for name, metric in metrics.items() if name != "rmm"}
         nannies = [Nanny(start.scheduler, worker_port=options.get("port", 0), **options) for _ in range(spec.workers)]
-    for index, nanny in enumerate(nannies):
-        nanny.name = f"{spec.name}-{index}"
+    for index, nanny in enumerate(nannies):  # the scheduler may still know the workers that these replace
+        nanny.name = f"{spec.name}-{index}" + (f".{spec.server.generation}" if spec.is_candidate else "")
         nanny.resources = {**dask.config.get("distributed.worker.resources"), **spec.resources}
     with patches.NANNY_TIMERS.tried(report):
         for nanny in nannies:  # each would measure this one process and its one loop, and nothing reads the figures

@@ -10,6 +10,7 @@ import importlib.util
 import logging
 import os
 import re
+import time
 import traceback
 from collections import Counter, defaultdict
 
@@ -22,6 +23,7 @@ from curator_cluster.control.reports import DaskSample, NodeSample
 from curator_cluster.control.service_messages import ServerSpec
 from curator_cluster.errors import Problem, causes, in_brief
 from curator_cluster.workers import http_port, logs, patches, scripts, tls, tuning
+from curator_cluster.workers.changeover import Changeover
 from curator_cluster.workers.overseer import Overseer
 from curator_cluster.workers.process import AgentSocket
 from curator_cluster.workers.tally import Tally, rank_of
@@ -66,13 +68,14 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     port = scheduler.identity()["services"].get("dashboard") if dashboard else None
     link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port))
 
-    overseer, is_news = Overseer(scheduler, tally), asyncio.Event()
+    is_news = asyncio.Event()
+    overseer, changeover = Overseer(scheduler, tally, is_news.set), Changeover(scheduler, link)
     tally.errors.on_new_group = is_news.set  # the command may be about to end of it
     can_account = True
 
     def send_sample() -> bool:
         nonlocal can_account
-        sampled = messages.Sampled(None)
+        sampled = messages.Sampled(None, generation=spec.generation)
         with patches.SAMPLES.tried(link.send):
             sampled.sample = _sample(scheduler, tally)
         if can_account:
@@ -91,8 +94,11 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
 
     background = {asyncio.ensure_future(keep_sampling())}
     while (order := await link.receive(messages.SchedulerOrder)) and not isinstance(order, messages.Close):
-        background.add(task := asyncio.ensure_future(_obey(order, overseer, link)))
+        background.add(task := asyncio.ensure_future(_obey(order, overseer, changeover, link)))
         task.add_done_callback(background.discard)
+    deadline = time.monotonic() + (order.workers_timeout if order else 0)
+    while scheduler.workers and time.monotonic() < deadline:
+        await asyncio.sleep(LEAST_PAUSE / 10)
     for task in background:
         task.cancel()
     send_sample()
@@ -128,7 +134,7 @@ async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> 
     raise Problem(f"other programs keep taking the ports of --ports on {spec.node}: widen the range.")
 
 
-async def _obey(order: messages.SchedulerOrder, overseer: Overseer, link: Link) -> None:
+async def _obey(order: messages.SchedulerOrder, overseer: Overseer, changeover: Changeover, link: Link) -> None:
     scheduler = overseer.scheduler
     match order:
         case messages.Greet():
@@ -145,6 +151,10 @@ async def _obey(order: messages.SchedulerOrder, overseer: Overseer, link: Link) 
         case messages.ListTasks(number, with_stacks):
             with patches.WORK.tried(link.send):
                 link.send(messages.TasksListed(number, await overseer.list_tasks(with_stacks=with_stacks)))
+        case messages.Drain():
+            changeover.drain(order)
+        case messages.StageAnswer():
+            await changeover.finish(order)
         case messages.Ending():
             logs.hush_when(lambda: True)
 

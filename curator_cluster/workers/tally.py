@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
 from curator_cluster import records, text
-from curator_cluster.control.work import MOST_SLOWEST, ErrorGroup, Failure, Fate, Kind, TaskInfo
+from curator_cluster.control.work import MOST_SLOWEST, SHARDS_TOPIC, ErrorGroup, Failure, Fate, Kind, Shards, TaskInfo
 from curator_cluster.workers import describe, patches, witness
 from curator_cluster.workers.error_groups import ErrorGroups
 from curator_cluster.workers.lookout import Death
@@ -36,7 +38,7 @@ def node_of(worker: object) -> str:
 class Tally(SchedulerPlugin):
     name = "curator-cluster-progress"
 
-    def __init__(self, report: patches.Report) -> None:
+    def __init__(self, report: Callable[[object], None]) -> None:
         self.report = report
         self.finished: Counter[str] = Counter()  # runs, by the state that they led to
         self.errors = ErrorGroups()
@@ -109,6 +111,10 @@ class Tally(SchedulerPlugin):
             if raised.is_scratch_full and (rank := rank_of(self._name_of(message.get("worker")))).isdecimal():
                 self.full_disks.add(int(rank))
             self.expect(raised)
+        elif topic == SHARDS_TOPIC:  # passed on at once: the script's exit code may follow
+            shards = records.from_json(Shards, json.loads(message))
+            shards.failures = [(source, describe.without_secrets(cause)) for source, cause in shards.failures]
+            self.report(shards)
 
     def expect(self, raised: Raised) -> None:
         self._raised[raised.key] = raised

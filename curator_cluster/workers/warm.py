@@ -18,6 +18,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from typing import Any
 
 import dask
@@ -53,15 +54,20 @@ def up(spec: WorkerSpec, agent: AgentSocket) -> None:
                 distributed.utils._forkserver_preload_set = True
         multiprocessing.set_forkserver_preload(["distributed", *USUAL])  # for a stock server, as after a kill
         with patches.FORK_SERVER.tried(agent.send):
-            _fork_the_fork_server(lambda: _warm_up(spec, agent))
+            imported, importing = multiprocessing.Pipe(duplex=False)
+            with imported, importing:
+                _fork_the_fork_server(lambda: _warm_up(spec, agent, imported, importing))
+                importing.close()
+                if spec.is_candidate and spec.warm_imports:  # one that fails must do so before the old workers end
+                    imported.poll(None)  # the coordinator's deadline ends this
             is_warm = True
     if spec.warm_imports and not is_warm:
         message = f"--warm-imports has no effect on {spec.server.node}: its workers are not forked from ours."
         agent.send(warning("warm imports", message))
 
 
-def _warm_up(spec: WorkerSpec, agent: AgentSocket) -> None:
-    """Runs in the fork server, before it serves."""
+def _warm_up(spec: WorkerSpec, agent: AgentSocket, *pipe: Connection) -> None:
+    """Runs in the fork server, before it serves. It closes `pipe` once it is done."""
     for name in USUAL:
         with contextlib.suppress(Exception):  # a broken pandas is for the script that needs it to report
             importlib.import_module(name)
@@ -76,6 +82,8 @@ def _warm_up(spec: WorkerSpec, agent: AgentSocket) -> None:
         _fill_caches(spec)
         _skip_first_refresh()
     agent.socket.close()  # the workers must not hold it
+    for end in pipe:
+        end.close()
     gc.freeze()  # or each worker's first collection would copy every page
     gc.enable()
 

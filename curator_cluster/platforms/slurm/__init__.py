@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -20,7 +21,8 @@ TRAITS = Traits(slowest_poll=30, has_queue=True)  # the whole site shares one co
 HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
 
 
-def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
+def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number: int = 0) -> Request:
+    """`number` is that of the allocation, where a job's stages take several."""
     base.needs_run(spec)
     runtime = batch_script.Runtime.of(spec)
     variables = {**spec.variables(), **runtime.variables(spec), **base.places(job, spec.workdir)}
@@ -32,7 +34,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     script = batch_script.render(spec, job, layout, runtime, asked, variables)
 
     # The flags go on the command line too, because SBATCH_* variables would beat the script's.
-    flags = [options.flag(name, value) for name, value in asked.items()]
+    flags = options.flags(asked)
     for_sbatch = options.environment(spec, asked, environ)
 
     def trial() -> str:
@@ -46,14 +48,16 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         return f"{opinion}; {launcher.try_python(spec, python, {**environ, **variables})}"
 
     def send(sending: Sending) -> None:
-        path = job.directory / "job.sbatch"
+        path = job.directory / (f"job-{number + 1}.sbatch" if number else "job.sbatch")
         files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
         if runtime.brings_package:
             files.publish(job.directory / shipping.PACKAGE, shipping.package())
         sending.note(
             {"cluster": options.clusters(spec, environ), **JobDirectory(layout.job_dir).way_to(layout.log_dir)}
         )
-        sbatch.send(path, flags, for_sbatch, sending)
+        behind = sending.record.get("behind", [])[-1:]
+        chained = options.of(dataclasses.replace(spec, after=tuple(behind)), job, environ) if behind else asked
+        sbatch.send(path, options.flags(chained), for_sbatch, sending)
 
     return Request(script, send, _warnings(spec, runtime.container, asked), trial)
 
@@ -78,6 +82,12 @@ def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str
             f"{spec.resources['accelerators'].where}each site has its own names for GPUs, so Slurm is asked for "
             f"{spec.gpus} of any kind. For {spec.accelerator} only, set slurm.gpu_type or slurm.constraint."
         )
+    warnings += [
+        f"{stage.item.where}stage {stage.name} has GPU workers, but Slurm is asked for no GPU: set its slurm.gpus."
+        for stage in spec.stages
+        if settings.resolve(stage.whole.cluster, {}).device == "gpu"
+        and not any(name.startswith(("gres", "gpus")) for name in asked)
+    ]
     if re.fullmatch(r"\d+:\d+", asked.get("time") or ""):
         warnings.append(f"Slurm reads the time {asked['time']} as minutes and seconds. For hours, add :00.")
     return warnings

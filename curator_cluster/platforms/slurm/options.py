@@ -133,6 +133,10 @@ def time_limit(typed: str) -> str:
         raise ValueError("use a time such as 04:00:00, 2-00:00:00 or 4h") from None
 
 
+def flags(options: Options) -> list[str]:
+    return [flag(name, value) for name, value in options.items()]
+
+
 def flag(name: str, value: str | None, *, quoted: bool = False) -> str:
     if quoted and value and not re.fullmatch(r"[\w@%+=:,./-]+", value):
         value = '"' + re.sub(r'(["\\#])', r"\\\1", value) + '"'

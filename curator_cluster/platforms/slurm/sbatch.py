@@ -63,7 +63,8 @@ def _look_for(sending: Sending, said: str) -> None:
 def find(record: JobRecord) -> JobRecord:
     """The id of a job that was sent, if Slurm lists it. Raises `Problem` if Slurm does not answer."""
     for job in queue.jobs_of(os.getuid(), record.get("cluster")):
-        if _is_in(job, Path(record.get("script", "")).parent) and job.submitted >= record.get("sent", 0) - CLOCK_SKEW:
+        is_new = job.submitted >= record.get("sent", 0) - CLOCK_SKEW and job.id not in record.get("behind", [])
+        if is_new and _is_in(job, Path(record.get("script", "")).parent):
             return {"id": job.id, "cluster": job.cluster if record.get("cluster") else None}
     return {}
 

@@ -1,0 +1,76 @@
+"""How each stage of a job file stands, and how a job of several allocations does. Pure, like `judgement.py`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from curator_cluster.api import judgement
+from curator_cluster.api.facts import Condition, JobStatus, StageStatus
+from curator_cluster.jobdir.bill import BriefBill
+from curator_cluster.jobdir.state import StageState, slurm_ids
+
+SKIPPED, WAITING, NOT_RUN = "skipped", "waiting", "not run"
+
+
+def judge_chain(allocations: Sequence[JobStatus]) -> JobStatus:
+    """The first allocation that has not succeeded speaks for the job, which ends once Slurm has let go of all."""
+    index = next((index for index, part in enumerate(allocations[:-1]) if not _has_succeeded(part)), -1)
+    shown, first = allocations[index], allocations[0].facts
+    attempts = {name: attempt for part in allocations for name, attempt in part.attempts.items()}
+    files = [attempt for part in allocations for attempt in part.facts.attempts]
+    damage = list(dict.fromkeys(problem for part in allocations for problem in part.facts.damage))
+    return replace(
+        shown,
+        has_ended=all(part.has_ended for part in allocations),
+        duration=judgement.time_covered(attempts.values()),
+        attempts=attempts,
+        allocations=allocations,
+        files=shown.files or (files[-1] if files else None),
+        facts=replace(shown.facts, attempts=files, job_id=first.job_id, record=first.record, damage=damage),
+    )
+
+
+def _has_succeeded(allocation: JobStatus) -> bool:
+    """Or is only stopping after its last stage."""
+    if allocation.outcome or allocation.state is not Condition.STOPPING:
+        return allocation.exit_code == 0
+    marker = allocation.files.marker if allocation.files else None
+    return not marker.outcome.exit_code if marker else allocation.account.has_finished_stages
+
+
+def with_stages(status: JobStatus) -> JobStatus:
+    record, outcome = status.facts.record, status.outcome
+    states = [state for attempt in status.facts.attempts for state in attempt.account.stages if state.name]
+    planned = {stage["name"]: stage["allocation"] for stage in record.get("stages", [])}
+    planned = planned or {state.name: 0 for state in states}  # as seen from inside the job
+    names, ids = list(planned), slurm_ids(record)
+    succeeded = {state.name for state in states if state.has_succeeded}
+    if outcome and (outcome.stage in names or not outcome.exit_code):
+        succeeded.update(names[: names.index(outcome.stage)] if outcome.stage else names)
+    current = next((name for name in names if name not in succeeded and planned[name] is not None), None)
+    is_out_of_sight = not status.facts.has_files and status.state is not Condition.QUEUED
+
+    def state_of(name: str) -> str:
+        if planned[name] is None:
+            return SKIPPED
+        if name in succeeded:
+            return Condition.SUCCEEDED
+        if is_out_of_sight and not (outcome and outcome.stage):
+            return Condition.UNKNOWN
+        return status.state if name == current else NOT_RUN if outcome else WAITING
+
+    stages = []
+    for name, allocation in planned.items():
+        own, state = [state for state in states if state.name == name], state_of(name)
+        code = 0 if state == Condition.SUCCEEDED else status.exit_code if state == status.state else None
+        job_id = ids[allocation] if allocation is not None and allocation < len(ids) else None
+        stages.append(StageStatus(name, str(state), code, job_id, own[-1].workers if own else "", cost_of(own)))
+    if current and outcome and not outcome.stage and not is_out_of_sight:  # no node was there to name it
+        status = judgement.blaming(f"stage {current}", status)
+    return replace(status, stages=stages)
+
+
+def cost_of(states: Sequence[StageState]) -> BriefBill:
+    return functools.reduce(BriefBill.plus, (state.cost for state in states), BriefBill())

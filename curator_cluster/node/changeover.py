@@ -1,0 +1,102 @@
+"""A node's part in `cc.stage`: try the new settings, and at the coordinator's word replace the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+
+from curator_cluster import plan as planning
+from curator_cluster.control import timeouts
+from curator_cluster.control.background import off_loop
+from curator_cluster.control.messages import Prepare, Prepared, Switch, Switched
+from curator_cluster.control.reports import NodeInfo
+from curator_cluster.control.service_messages import Loaded, StartWorkers
+from curator_cluster.errors import Problem
+from curator_cluster.machine import gpus
+from curator_cluster.node.context import Node
+from curator_cluster.node.dask_processes import DaskProcesses, ServiceProcess
+from curator_cluster.plan import Plan, environment, rmm_pools
+from curator_cluster.settings import Settings
+
+POLL = 0.05  # seconds between two questions to the GPU's driver
+
+
+class Changeover:
+    def __init__(
+        self, node: Node, dask: DaskProcesses, start: StartWorkers, describe: Callable[[Settings, Plan], NodeInfo]
+    ) -> None:
+        self.node, self.dask, self.start, self.describe = node, dask, start, describe
+        self._candidate: ServiceProcess | None = None
+
+    async def follow_orders(self) -> None:
+        control, generation = self.node.control, self.node.generation
+        while True:
+            order = await control.inbox.get(Prepare, generation + 1)
+            generation, settings = order.generation, self.node.settings.changed(order.settings)
+            preparing = self.node.tasks.start(self._prepare(order, settings))
+            try:
+                switch = await control.inbox.get(Switch, generation)
+            finally:
+                preparing.cancel()
+            if switch.generation == generation and not switch.is_called_off:
+                control.report(await self._switch(generation, settings))
+            if self._candidate:
+                await self._candidate.discard()
+            self._candidate = None
+
+    async def _prepare(self, order: Prepare, settings: Settings) -> None:
+        """The new pool does its imports while the old workers go on."""
+        try:
+            plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in _pools(self.node)})
+            environ = environment.with_device(self.node.stage_environ, settings, plan)
+            environ |= environment.for_stage(order.name)
+            self._candidate = await self.dask.launch_candidate(settings, plan, environ, order.generation)
+            await self._candidate.expect(Loaded)
+        except Problem as problem:
+            self.node.control.report(Prepared(order.generation, problem.outcome))
+        else:
+            self.node.control.report(Prepared(order.generation))
+
+    async def _plan(self, settings: Settings, free: Mapping[str, int]) -> Plan:
+        """`free` is what each GPU will have, at least, once the old workers are gone."""
+        node = self.node
+        machine = await off_loop(planning.survey, settings, node.placement, node.stage_environ)
+        devices = [dataclasses.replace(gpu, free=max(gpu.free, free.get(gpu.uuid, 0))) for gpu in machine.gpus]
+        return planning.make(settings, node.placement, dataclasses.replace(machine, gpus=tuple(devices)))
+
+    async def _switch(self, generation: int, settings: Settings) -> Switched:
+        assert self._candidate
+        try:
+            await end_workers(self.node, self.dask)
+            plan = await self._plan(settings, free={})
+            await self.dask.replace_pool(self._candidate, self.start, plan)
+        except Problem as problem:
+            return Switched(generation, problem.outcome)
+        self._candidate, self.node.plan = None, plan
+        return Switched(generation, info=self.describe(settings, plan), warnings=plan.warnings)
+
+
+def _pools(node: Node) -> tuple[rmm_pools.Pool, ...]:
+    return node.plan.pools if node.plan else ()
+
+
+async def end_workers(node: Node, dask: DaskProcesses) -> None:
+    """Returns once they and all that they started are gone, and the driver counts their GPU memory as free.
+
+    If it does not in time, the next plan finds the GPU busy, or sizes its pool for what is free.
+    """
+
+    def free() -> list[int]:
+        return [gpus.inspect(pool.gpu.id).free for pool in _pools(node)]
+
+    # Not simply what was free before them: the script may have taken some since.
+    before = await off_loop(free) if _pools(node) and dask.pool else []
+    due = [min(pool.gpu.free, now + pool.size) for pool, now in zip(_pools(node), before, strict=False)]
+    await dask.end_pool()
+    deadline = time.monotonic() + timeouts.GPU_FREE
+    while due and time.monotonic() < deadline:
+        if all(now >= least for now, least in zip(await off_loop(free), due, strict=True)):
+            return
+        await asyncio.sleep(POLL)

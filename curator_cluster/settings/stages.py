@@ -1,0 +1,50 @@
+"""A job file's stages as the nodes get them, and which settings a stage may change."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+from curator_cluster import records
+from curator_cluster.settings import values
+
+# `cc.stage` may change these.
+OF_WORKERS = (
+    *("device", "workers", "threads", "memory_limit", "resources", "preload", "warm_imports", "fork", "log_level"),
+    *("gpus", "rmm_pool_size", "rmm_maximum_pool_size", "rmm_async", "rmm_managed_memory", "device_memory_limit"),
+    *("cudf_spill", "task_timeout", "stall_timeout"),
+)
+# A stage of a job file may change these. Any other holds for a whole allocation.
+OF_A_STAGE = (*OF_WORKERS, "command", "script_path", "setup", "env", "mode", "rank_map", "master_port", "progress")
+LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    settings: dict[str, str] = field(default_factory=dict)  # as their flags take them. An empty one is the default.
+
+
+@dataclass(frozen=True)
+class Stages:
+    here: list[Stage]  # those of this allocation
+    before: int = 0  # how many the file has before them
+    after: list[str] = field(default_factory=list)  # each of these has another allocation
+
+    @property
+    def total(self) -> int:
+        return self.before + len(self.here) + len(self.after)
+
+    def as_text(self) -> str:
+        return json.dumps(records.to_json(self), indent=2, ensure_ascii=False)
+
+    @classmethod
+    def of(cls, content: str) -> Stages:
+        return records.from_json(cls, json.loads(content))
+
+
+def stage_name(value: str) -> str:
+    name = values.clean(value)
+    if not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+        raise ValueError(f"use a name of 1 to {LONGEST_NAME} characters, on one line")
+    return name

@@ -1,0 +1,55 @@
+"""What `map_shards` returns or raises."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from curator_cluster import text
+from curator_cluster.errors import Cause, Problem
+
+MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class FailedShard:
+    """An input that was set aside. It serves as a path, so a list of them can be given to `map_shards`."""
+
+    source: Path
+    cause: str
+    """The exception's type and message, or what happened to the worker."""
+    tries: int
+    traceback: str = field(default="", repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.source)
+
+    def __str__(self) -> str:
+        return f"{text.short(str(self.source), 300)}: {text.short(self.cause, 300)}"
+
+
+@dataclass
+class ShardResult:
+    done: int = 0
+    """How many shards this call has finished."""
+    skipped: int = 0
+    """How many were finished before."""
+    failed: list[FailedShard] = field(default_factory=list)
+    counters: dict[str, float] = field(default_factory=dict)
+    """The sums over every finished shard, the skipped ones included."""
+
+
+class ShardsFailed(Problem):
+    """More shards were set aside than `max_failed` allows. `result` has them, and the work that was finished."""
+
+    exit_code = 1
+    cause = Cause.COMMAND
+
+    def __init__(self, result: ShardResult, most: float) -> None:
+        failed, self.result = result.failed, result
+        rest = [f"  and {len(failed) - MOST_NAMED} more"] * (len(failed) > MOST_NAMED)
+        super().__init__(
+            f"{text.count(len(failed), 'shard')} failed, and max_failed allows {most:g}. Finished shards are kept: "
+            "correct the cause or raise max_failed, and run it again.",
+            "\n".join([failed[0].traceback.rstrip(), *(f"  {one}" for one in failed[:MOST_NAMED]), *rest]).lstrip("\n"),
+        )
