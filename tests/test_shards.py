@@ -23,7 +23,7 @@ from curator_cluster.shards import listing, lock
 
 
 def cluster(**options):
-    return LocalCluster(host="127.0.0.1", dashboard_address=None, **options)
+    return LocalCluster(host="127.0.0.1", protocol="tcp://", dashboard_address=None, **options)
 
 
 @pytest.fixture(scope="module")
@@ -301,7 +301,7 @@ def test_a_function_that_the_workers_cannot_import_fails_the_call_at_once(client
     make()
     Path("only_here.py").write_text("def copy(source, target): target.touch()")
     monkeypatch.syspath_prepend(os.getcwd())
-    with pytest.raises(cc.Problem, match="cannot run copy .*No module named 'only_here'"):
+    with pytest.raises(cc.Problem, match=r"cannot run copy .*No module named 'only_here'"):
         cc.map_shards(__import__("only_here").copy, "in", "out", max_failed=99)
     assert outputs() == {}
 

@@ -96,7 +96,8 @@ class _Call:
                 self._work(to_do)
             if len(result.failed) > self.max_failed:
                 raise ShardsFailed(result, self.max_failed)
-            progress.state = ShardsState.OUT_OF_TIME if progress.left else ShardsState.FINISHED
+            is_all = result.done + result.skipped + len(result.failed) == len(self.shards)
+            progress.state = ShardsState.FINISHED if is_all else ShardsState.OUT_OF_TIME
         finally:
             if progress.state is ShardsState.RUNNING:
                 progress.state = ShardsState.FAILED
@@ -131,7 +132,8 @@ class _Call:
         reasons = {"missing": len(to_do) - changed - again, "changed": changed, "failed before": again}
         doing = ", ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
         skipped = f"{self.result.skipped:,} of {text.count(len(self.shards), 'shard')} already done, and skipped"
-        self.display.say(f"{skipped}; " + (f"to do: {doing}" if to_do else "nothing to do"))
+        rest = f"to do: {doing}" if to_do else "nothing to do"
+        self.display.say(f"{skipped}; {rest}" if entries or changed else f"{text.count(len(to_do), 'shard')} to do")
         return sorted(to_do, key=lambda shard: (shard.name in failed, -shard.size))
 
     def _work(self, to_do: Sequence[Shard]) -> None:

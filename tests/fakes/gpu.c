@@ -4,14 +4,20 @@
  *   FAKE_GPUS_CPUS=1,2     each GPU's CPU mask (0: NVML does not know)
  *   FAKE_CUDA_LOG=FILE     cuInit appends its process id and CUDA_VISIBLE_DEVICES
  *   FAKE_CUDA_FIRST=N      every context lands on GPU N, whatever is visible
+ *   FAKE_GPUS_LEDGER=DIR   holds a file GPU-PID-MIB for each pool, whose memory is free two seconds after its process
  *
  * GPU n has the UUID GPU-00000000-0000-0000-0000-00000000000n. MIG-...n is a quarter of it. */
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, MIG = 1000, CUDA_NOT_SUPPORTED = 801 };
@@ -60,9 +66,28 @@ int nvmlDeviceGetUUID(Handle gpu, char *uuid, unsigned size) {
     return 0;
 }
 
+/* A pool's file is touched whenever its process is seen alive. */
+static long in_pools(int gpu) {
+    DIR *ledger = getenv("FAKE_GPUS_LEDGER") ? opendir(getenv("FAKE_GPUS_LEDGER")) : NULL;
+    long sum = 0, size;
+    int index, pid;
+    struct stat seen;
+    for (struct dirent *pool; ledger && (pool = readdir(ledger));) {
+        if (sscanf(pool->d_name, "%d-%d-%ld", &index, &pid, &size) != 3 || index != gpu)
+            continue;
+        if (kill(pid, 0) == 0)
+            utimensat(dirfd(ledger), pool->d_name, NULL, 0);
+        if (fstatat(dirfd(ledger), pool->d_name, &seen, 0) == 0 && time(NULL) - seen.st_mtime <= 2)
+            sum += size;
+    }
+    if (ledger)
+        closedir(ledger);
+    return sum;
+}
+
 int nvmlDeviceGetMemoryInfo(Handle gpu, unsigned long long *memory) {
     memory[0] = (entry("FAKE_GPUS", index_of(gpu)) << 20) / (gpu > MIG ? 4 : 1);
-    memory[2] = entry("FAKE_GPUS_USED", index_of(gpu)) << 20;
+    memory[2] = (entry("FAKE_GPUS_USED", index_of(gpu)) + in_pools(index_of(gpu))) << 20;
     memory[1] = memory[0] - memory[2];
     return 0;
 }

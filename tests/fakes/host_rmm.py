@@ -1,22 +1,31 @@
 """A worker preload that puts RMM's real pool on host memory, as no fake driver can carry CUDA's runtime.
 
-FAKE_RMM_FULL names a GPU that turns out to have no room, though NVML said that it had.
+FAKE_RMM_FULL names a GPU that turns out to have no room, though NVML said that it had. With FAKE_GPUS_LEDGER, NVML
+counts each pool as used, and one that does not fit into what is free fails.
 """
 
 import ctypes
 import mmap
 import os
+import pathlib
 
 import rmm
 from cuda.bindings import runtime
+
+from curator_cluster.machine import gpus
 
 asked = {}
 _blocks = {}
 
 
 def _allocate(size, *stream):
-    if os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0] == os.environ.get("FAKE_RMM_FULL"):
+    gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0]
+    if gpu == os.environ.get("FAKE_RMM_FULL"):
         raise MemoryError
+    if ledger := os.environ.get("FAKE_GPUS_LEDGER"):
+        if size > gpus.inspect(gpu).free:
+            raise MemoryError
+        pathlib.Path(ledger, f"{gpu}-{os.getpid()}-{size >> 20}").touch()
     block = mmap.mmap(-1, size)  # its pages cost nothing until they are touched
     address = ctypes.addressof(ctypes.c_char.from_buffer(block))
     _blocks[address] = block
