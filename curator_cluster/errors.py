@@ -46,6 +46,7 @@ class Outcome:
     out_of_time: bool = False  # the time limit ended the job, so a requeue may continue it
     cause: Cause = Cause.CLUSTER  # the marker does not keep it
     stage: str | None = field(default=None, metadata=OMIT_NONE)  # of the job file, which it has cut short
+    last_succeeded: str | None = field(default=None, metadata=OMIT_NONE)  # the stage before that, if it has run
 
     def adding(self, clause: str) -> Outcome:
         return replace(self, reason=f"{self.reason.removesuffix('.')}{clause}.")

@@ -38,10 +38,12 @@ def test_stages_run_in_order_each_with_its_own_keys_and_nothing_of_the_one_befor
         client = Client()
         def seen(dask_worker):
             return dask_worker.state.nthreads, os.environ["WHO"], os.environ["BOTH"], "leak" in dask_worker.plugins
-        sleepers = [one.cmdline()[1] for one in psutil.process_iter() if one.name() == "sleep" and one.cwd() == os.getcwd()]
+        agent = next(one for one in psutil.Process().parents() if "curator_cluster" in one.cmdline())
+        sleepers = [one.cmdline()[1] for one in agent.children(recursive=True) if one.name() == "sleep"]
         print("seen", os.environ["CURATOR_CLUSTER_STAGE"], *client.run(seen).values(), sleepers, client.list_datasets())
         client.register_plugin(WorkerPlugin(), name="leak")
-        client.publish_dataset(left=client.submit(abs, -1))
+        (left := client.submit(abs, -1)).result()
+        client.publish_dataset(left=left)
         subprocess.Popen(["sleep", "222"], start_new_session=True)
         """,
         "show.py",
@@ -71,7 +73,7 @@ def test_stages_run_in_order_each_with_its_own_keys_and_nothing_of_the_one_befor
     report = box.cli("report", "--json").json()
     assert [one["workers"] for one in report["stages"]] == ["1 CPU worker", "2 CPU workers", "1 rank", "1 CPU worker"]
     assert sum(one["node_seconds"] for one in report["stages"]) == pytest.approx(report["node_seconds"], abs=0.1)
-    assert {kind["name"]: kind["done"] for kind in report["kinds"]}.get("abs", 0) <= 3
+    assert {kind["name"]: kind["done"] for kind in report["kinds"]} == {"abs": 3}
     assert "Two&#39;s $name" in (box.dir / box.cli("report").exits(0).stdout.strip()).read_text()
     box.ended("succeeded", 0, "four")
 
@@ -160,9 +162,12 @@ def test_status_and_the_progress_line_count_shards(box):
     assert re.search(
         r"clean +27 of 60, 1 failed +\S+/out\nshard \S+/in/03.txt failed: AssertionError: no header", shown
     )
-    assert all(re.search(rf"clean +\S+/in/{n}.txt", box.cli("tasks").exits(0).stdout) for n in (28, 29))
+    running = sorted([f"{box.dir}/in/{name}.txt"] for name in logged(box, "starts") if name >= "28")
+    assert sorted(task["inputs"] for task in box.cli("tasks", "--json").json()) == running
     box.release(), job.exits(0)
-    (call,) = box.cli("report", "--json").json()["shards"]
+    report = box.cli("report", "--json").json()
+    assert sorted(task["inputs"] for task in report["slowest"][:2]) == running
+    (call,) = report["shards"]
     assert (call["done"], call["failed"], call["state"]) == (59, 1, "finished")
 
 
@@ -171,6 +176,7 @@ def test_the_verdict_names_the_shard_that_failed(box, fault):
     job = box.run(shards(f"if source.stem == '07': {fault}", "retries=1, timeout=1"), "--workers", 2).exits(1)
     assert logged(box, "starts").count("07") == 2
     assert ("SIGKILL" in job.stderr) == ("kill" in fault)
+    assert set(re.findall(r"in/(\d+).txt", job.stderr)) == {"07"}
     box.ended("failed", 1, "1 failed: ", "in/07.txt (")
 
 
@@ -180,7 +186,7 @@ def test_the_verdict_names_the_shard_that_failed(box, fault):
         ("if source.stem >= '10': hold()", "", 75, True),
         ("hold(); 1 / 0", "", 1, False),  # past max_failed
         (
-            "if source.stem >= '10': hold(); os.kill(int(os.environ.get('PID', 0)) or int(open('pid').read()), 9)",
+            "if source.stem >= '10': hold(); os.kill(int(open('pid').read()), 9)",
             "",
             137,
             False,
@@ -229,7 +235,7 @@ def test_a_stage_on_other_machines_gets_its_own_allocation_and_it_stays_one_job(
 
     ids = [one["job_id"] for one in slurm.cli("submit", file, "--json").json()["stages"]]
     job = slurm.job
-    assert ids[0] == ids[1] < ids[2] < ids[3] or len(set(ids)) == 3
+    assert (ids[0], len(set(ids))) == (ids[1], 3)
     after = slurm.cli("submit", slurm.write("next.yaml", "run: echo after >> log\nslurm: {cpus: 1}"), "--after", job)
     after.exits(0)
     until(lambda: logged(slurm) and states(slurm, job)["filter"] == "running")
@@ -289,9 +295,10 @@ def test_after_a_requeue_finished_stages_are_skipped_and_later_allocations_still
     stages = [step("a"), step("b", HOLD), step("c", num_nodes=2)]
     job_id = slurm.cli("submit", slurm.job_file(slurm={"cpus": 1}, stages=stages), "--json").json()["job_id"]
     until(lambda: "b" in logged(slurm))
-    testbed("run", "scontrol", "requeue", job_id)
+    testbed("run", "scontrol", "requeuehold", job_id)
     until(lambda: states(slurm) == {"a": "succeeded", "b": "queued", "c": "waiting"}, lambda: states(slurm))
-    slurm.release()
+    until(lambda: queue_of(testbed)[0].startswith("PENDING"))
+    slurm.release(), testbed("run", "scontrol", "release", job_id)
     slurm.cli("wait").exits(0)
     assert logged(slurm) == list("abbcc")
 
@@ -312,7 +319,7 @@ SLOW = """
 import os, sys, time
 sys.path.insert(0, "examples")
 import corpus
-read = corpus.read
+read = vars(corpus).setdefault("quickly", corpus.read)  # Dask runs a preload's file twice
 def slowly(shard, field):
     with open("starts", "a") as log:
         log.write(f"{shard.stem}\\n")

@@ -31,7 +31,8 @@ def test_every_setting_of_the_workers_changes_while_the_scheduler_and_the_client
     def shape(dask_worker):
         heavy = sys.modules.get("heavy")
         return [
-            dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit >> 20, dask_worker.state.total_resources,
+            dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit >> 20,
+            dask_worker.state.total_resources,
             hasattr(dask_worker, "is_hooked"), bool(heavy) and heavy.IMPORTED_IN != os.getpid(),
             os.environ.get("CURATOR_CLUSTER_STAGE"),
         ]

@@ -89,9 +89,12 @@ class StageBook:
         return Outcome(State.SUCCEEDED, 0, reason, cause=Cause.COMMAND)
 
     def named(self, outcome: Outcome) -> Outcome:
-        if not self.name or not outcome.exit_code or outcome.stage:
+        if not self.name or not outcome.exit_code:
             return outcome
-        return dataclasses.replace(outcome, reason=f"stage {self.name}: {outcome.reason}", stage=self.name)
+        if not outcome.stage:
+            outcome = dataclasses.replace(outcome, reason=f"stage {self.name}: {outcome.reason}", stage=self.name)
+        succeeded = [state.name for state in self._states.values() if state.has_succeeded]
+        return dataclasses.replace(outcome, last_succeeded=succeeded[-1] if succeeded else None)
 
     def states(self) -> list[StageState]:
         found = []

@@ -61,6 +61,8 @@ def run_batch(sources: Sequence[str], order: Order) -> None:
         if index and time.monotonic() - began > BATCH_SECONDS:
             break
         _note(receipts, [*last, {"start": index}], os.O_APPEND)
+        if len(sources) > 1 and hasattr(worker, "curator_cluster_note_input"):  # so that `tasks` names the right one
+            worker.curator_cluster_note_input(source)
         last = [{**entry, **_run_shard(functions[order["run"]], source, entry["name"], order)}]
     _note(receipts, [*last, {"seconds": time.monotonic() - began}], os.O_APPEND)
 

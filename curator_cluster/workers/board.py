@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import pickle
 import time
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Slot(ctypes.Structure):
         ("started", ctypes.c_double),  # by time.monotonic(), which all processes share. 0 if it is free.
         ("thread", ctypes.c_uint64),
         ("key", ctypes.c_ubyte * KEY_BYTES),  # pickled
+        ("input", ctypes.c_char * KEY_BYTES),  # the file that it is at, if it reads several and says so
     )
 
 
@@ -40,6 +42,7 @@ class Entry:
     key: Any
     started: float
     thread: int
+    input: str = ""
 
 
 class Board:
@@ -55,7 +58,7 @@ class Board:
             started, key = slot.started, bytes(slot.key) if slot.started else b""
             if started and started == slot.started:  # else the next task may have half written its key
                 with contextlib.suppress(Exception):
-                    found.append(Entry(pickle.loads(key), started, slot.thread))
+                    found.append(Entry(pickle.loads(key), started, slot.thread, os.fsdecode(slot.input)))
         return found
 
     def task_seconds(self, now: float) -> float:
@@ -78,7 +81,11 @@ def enter(slot: Slot, key: object, thread: int) -> None:
     if len(pickled) > KEY_BYTES:
         pickled = pickle.dumps(str(key)[: KEY_BYTES // 5])
     ctypes.memmove(slot.key, pickled, len(pickled))
-    slot.thread, slot.started = thread, time.monotonic()
+    slot.input, slot.thread, slot.started = b"", thread, time.monotonic()
+
+
+def note_input(slot: Slot, path: str) -> None:
+    slot.input = os.fsencode(path)[-KEY_BYTES:]
 
 
 def leave(slot: Slot) -> None:

@@ -33,6 +33,7 @@ class Run:
     worker: str
     seconds: float
     thread: int
+    input: str = ""
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Lookout:
         runs = []
         for entry in self.posts[worker].board.entries():
             suspended = sum(length for ended, length in self._suspensions if ended - length > entry.started)
-            runs.append(Run(entry.key, worker, max(0, now - entry.started - suspended), entry.thread))
+            runs.append(Run(entry.key, worker, max(0, now - entry.started - suspended), entry.thread, entry.input))
         return runs
 
     def worker_ended(self, worker: str, what: str | None) -> None:

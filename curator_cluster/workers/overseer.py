@@ -64,7 +64,7 @@ class Overseer:
         return [run for reading in self._readings.values() for run in reading.runs if self._worker(run.worker)]
 
     def _describe(self, run: Run) -> TaskInfo:
-        return self.tally.describe(run.key, run.worker, run.seconds)
+        return self.tally.describe(run.key, run.worker, run.seconds, run.input)
 
     # Each second
 

@@ -47,6 +47,7 @@ class Tally(SchedulerPlugin):
         self._slowest: list[tuple[float, int, TaskInfo]] = []  # a heap
         self._order = itertools.count()
         self._raised: dict[str, Raised] = {}
+        self._inputs: dict[str, str] = {}  # of tasks that are about to end
         self._undone: set[object] = set()  # tasks that were done, and are being computed again
         self._can_describe = True
 
@@ -84,9 +85,11 @@ class Tally(SchedulerPlugin):
         kind.seconds += seconds
         if seconds > kind.longest:
             kind.longest = seconds
+        known_input = self._inputs.pop(ascii(key), "") if self._inputs else ""
         is_full = len(self._slowest) == MOST_SLOWEST
         if seconds > (self._slowest[0][0] if is_full else 0):
-            entry = (seconds, next(self._order), self.describe(key, self._name_of(ending.get("worker")), seconds))
+            task = self.describe(key, self._name_of(ending.get("worker")), seconds, known_input)
+            entry = (seconds, next(self._order), task)
             (heapq.heapreplace if is_full else heapq.heappush)(self._slowest, entry)
         return kind
 
@@ -111,30 +114,32 @@ class Tally(SchedulerPlugin):
             if raised.is_scratch_full and (rank := rank_of(self._name_of(message.get("worker")))).isdecimal():
                 self.full_disks.add(int(rank))
             self.expect(raised)
+        elif topic == witness.INPUT_TOPIC:
+            _keep(self._inputs, message["key"], message["input"])
         elif topic == SHARDS_TOPIC:  # passed on at once: the script's exit code may follow
             shards = records.from_json(Shards, json.loads(message))
             shards.failures = [(source, describe.without_secrets(cause)) for source, cause in shards.failures]
             self.report(shards)
 
     def expect(self, raised: Raised) -> None:
-        self._raised[raised.key] = raised
-        if len(self._raised) > MOST_RAISED:
-            del self._raised[next(iter(self._raised))]
+        _keep(self._raised, raised.key, raised)
 
     def note_death(self, death: Death) -> None:
         for run in death.runs:
-            task = self.describe(run.key, run.worker, run.seconds)
+            task = self.describe(run.key, run.worker, run.seconds, run.input)
             if known := self.errors.recall(task.key):  # Dask may have forgotten the task since
                 task = replace(known, node=task.node, worker=task.worker, seconds=task.seconds)
             self.errors.add(ErrorGroup(task.function, death.what, fate=Fate.KILLED_WORKER), Failure(task))
 
-    def describe(self, key: object, worker: str, seconds: float) -> TaskInfo:
+    def describe(self, key: object, worker: str, seconds: float, known_input: str = "") -> TaskInfo:
         name = describe.key_in_short(key)
         task = TaskInfo(key=name, function=name)
         if self._can_describe and (ts := self.scheduler.tasks.get(key)):
             self._can_describe = False
             with patches.TASK_INPUTS.tried(self.report):
                 task, self._can_describe = describe.task(ts, self.scheduler.tasks), True
+        if known_input:
+            task.inputs = [describe.without_secrets(text.short(known_input, 300))]
         return replace(task, node=node_of(worker), worker=text.short(worker, 120), seconds=round(seconds, 3))
 
     def kinds(self) -> list[Kind]:
@@ -147,6 +152,12 @@ class Tally(SchedulerPlugin):
 
     def slowest(self) -> list[TaskInfo]:
         return [task for _, _, task in sorted(self._slowest, reverse=True)]
+
+
+def _keep(waiting: dict[str, Any], key: str, news: object) -> None:
+    waiting[key] = news
+    if len(waiting) > MOST_RAISED:
+        del waiting[next(iter(waiting))]
 
 
 def _seconds(ending: dict[str, Any]) -> float:

@@ -15,6 +15,7 @@ import signal
 import sys
 import sysconfig
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from curator_cluster.workers import board, logs
 from curator_cluster.workers.board import Board
 
 TOPIC = "curator-cluster"  # of our events, which hold a `Raised`
+INPUT_TOPIC = "curator-cluster-input"  # of those that name the input on which a slow task has spent its time
+SLOW_INPUT = 0.2  # seconds
 DUMP_SIGNAL = signal.SIGWINCH  # nothing else gives it a meaning here, and by default it does no harm
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 FULL = 2**24  # free bytes, below which a disk counts as full
@@ -74,6 +77,7 @@ class Witness(WorkerPlugin):
         faulthandler.enable(2)
         faulthandler.register(DUMP_SIGNAL, self.dumps.fileno())
         worker.handlers["curator_cluster_dump"] = lambda: faulthandler.dump_traceback(self.dumps.fileno())
+        worker.curator_cluster_note_input = self._note_input  # for `map_shards`, whose task may have several
         if self.sees_tasks:
             self._wrap(*task_runners())
 
@@ -99,8 +103,17 @@ class Witness(WorkerPlugin):
         board.enter(slot, key, threading.get_ident())
         return slot
 
+    def _note_input(self, path: str) -> None:
+        for slot in self.board.slots:
+            if slot.started and slot.thread == threading.get_ident():
+                board.note_input(slot, path)
+
     def _leave(self, slot: board.Slot | None, key: object, result: dict[str, Any]) -> dict[str, Any]:
         if slot is not None:
+            if slot.input and time.monotonic() - slot.started > SLOW_INPUT:
+                self.worker.log_event(
+                    INPUT_TOPIC, {"key": ascii(key), "input": text.short(os.fsdecode(slot.input), 300)}
+                )
             board.leave(slot)
             self.free.append(slot)
         self.header.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
