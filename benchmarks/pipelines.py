@@ -88,9 +88,7 @@ def rate_inside(client):
 
 
 def size():
-    print(
-        "| Shards | First run | Rerun | The script's memory: first run, rerun | The scheduler's |\n|---|---|---|---|---|"
-    )
+    print("| Shards | First run | Rerun | Memory of the script in each | Of the scheduler |\n|---|---|---|---|---|")
     for count in SIZES:
         make_inputs(count)
         first, again = result_of(job("size")), result_of(job("size"))

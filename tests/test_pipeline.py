@@ -51,7 +51,7 @@ def test_stages_run_in_order_each_with_its_own_keys_and_nothing_of_the_one_befor
     file = box.job_file(
         setup="echo setup >> log; sleep 111 >/dev/null 2>&1 &",
         envs={"WHO": "file", "BOTH": "it's $HOME"},
-        cluster={"workers": 1, "threads": 3},
+        cluster={"workers": 1, "threads": 2},
         stages=[
             {"name": "one", "run": "python show.py"},
             {"name": "Two's $name", "run": "python show.py", "envs": {"WHO": "two"}, "cluster": {"Workers": 2}},
@@ -62,8 +62,8 @@ def test_stages_run_in_order_each_with_its_own_keys_and_nothing_of_the_one_befor
     job = box.cli("submit", file, "--wait").exits(0)
     both = '"it\'s $HOME"'
     assert re.findall("^seen (.*)", job.stdout, re.MULTILINE) == [
-        f"one (3, 'file', {both}, False) ['111'] ()",
-        f"Two's $name (3, 'two', {both}, False) (3, 'two', {both}, False) ['111'] ()",
+        f"one (2, 'file', {both}, False) ['111'] ()",
+        f"Two's $name (2, 'two', {both}, False) (2, 'two', {both}, False) ['111'] ()",
         f"four (1, 'file', {both}, False) ['111'] ()",
     ]
     assert logged(box) == ["setup", "own", "ranks", "0/1"]

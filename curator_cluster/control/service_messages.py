@@ -164,6 +164,7 @@ class Sampled:
     work: Work | None = None
     loads: dict[str, NodeLoad] = field(default_factory=dict)  # by rank
     generation: int = 0  # in which the scheduler started
+    is_last: bool = False
 
 
 @dataclass

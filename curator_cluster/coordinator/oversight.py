@@ -23,8 +23,9 @@ MOST_ANNOUNCED = 20  # kinds of error
 
 
 class Oversight:
-    def __init__(self, settings: Settings, shards: ShardCalls) -> None:
-        self.settings, self.shards = settings, shards
+    def __init__(self, settings: Settings, shards: ShardCalls, stage: str = "") -> None:
+        self.settings, self.shards, self.stage = settings, shards, stage
+        self._has_shards = False
         self.work: Work | None = None
         self.unfinished = 0
         self._progress, self._stalls = Progress(settings.progress), Stalls(settings)
@@ -38,6 +39,7 @@ class Oversight:
     def shards_reported(self, shards: Shards) -> None:
         if not self.shards.running or self.shards.running.output != shards.output:
             self._shard_progress = ShardProgress(self.settings.progress)
+        self._has_shards = True
         self.shards.reported(shards)
 
     def sampled(self, work: Work | None, nodes: Sequence[NodeInfo]) -> list[Note]:
@@ -88,13 +90,15 @@ class Oversight:
             outcome = outcome.adding(f"; before that, {work_summary.sentence(blamed, brief or blamed.examples[0])}")
         return dataclasses.replace(outcome, detail="\n".join(filter(None, [outcome.detail.rstrip(), *lines])))
 
-    def last_warnings(self, outcome: Outcome, sample: DaskSample | None) -> list[Note]:
-        if outcome.exit_code or self.settings.serves_notebook or not sample:
+    def last_warnings(self, sample: DaskSample | None) -> list[Note]:
+        """For a command that has succeeded."""
+        if self.settings.serves_notebook or not sample:
             return []
-        if not sample.seen and not self.shards.last:
+        in_stage = f"stage {self.stage}: " if self.stage else ""
+        if not sample.seen and not self._has_shards:
             unused = "the scheduler never ran a task, so the script probably made its own cluster"
-            return [warning("unused cluster", f"{unused}: {OWN_CLUSTER_CURE}")]
+            return [warning("unused cluster", f"{in_stage}{unused}: {OWN_CLUSTER_CURE}")]
         if self.work and self.work.failed:
-            failed = f"{text.count(self.work.failed, 'task')} failed, though the command succeeded"
-            return [warning("failed tasks", f"{failed}: `curator-cluster tasks --errors` lists them.")]
+            failed = f"{in_stage}{text.count(self.work.failed, 'task')} failed, though the command succeeded"
+            return [warning(f"{in_stage}failed tasks", f"{failed}: `curator-cluster tasks --errors` lists them.")]
         return []

@@ -70,6 +70,7 @@ class Coordinator:
         self._start: Start | None = None
         self._standing: dict[type, Order] = {}  # the last order of each kind to all, for a node that dials again
         self._stage_ended: float | None = None
+        self._earlier_oversight = self.oversight  # of the stage before
         self._may_run = self._warning_is_past = self._warned = self._are_others_gone = self._is_anothers = False
         self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
         self._suspects: set[int] = set()  # the nodes that had hung up when it came
@@ -273,6 +274,9 @@ class Coordinator:
         self.ledger.loaded(event.loads)
         if event.generation != self.stages.first_generation:  # the last word of the stage before
             self.stages.keep_work(event.generation, event.work)
+            notes = self._earlier_oversight.sampled(event.work, [])
+            for note in notes + self._earlier_oversight.last_warnings(event.sample if event.is_last else None):
+                self._note(note)
             return
         self.health.sampled(event.sample, self._now)
         for note in self.oversight.sampled(event.work, self.nodes_at_start or []):
@@ -303,14 +307,13 @@ class Coordinator:
         if self._warning_is_past and stages.has_finished_any:
             self._end_before(stages.listed.here[index].name)
             return
-        for note in self.oversight.last_warnings(stages.success(), self.health.sample):
-            self._note(note)
+        self._earlier_oversight = self.oversight
         stages.keep_work(stages.first_generation, self.oversight.work)
         stages.begin(index)
         self.calls.forget()
         self.roster.begin_stage()
         self.settings, self.phase, self.shards.last = stages.settings, Phase.STARTING, None
-        self.health, self.oversight = Health(self.settings), Oversight(self.settings, self.shards)
+        self.health, self.oversight = Health(self.settings), Oversight(self.settings, self.shards, stages.name)
         self._start, self._scheduler, self._may_run, self._standing = None, "", False, {}
         self._began, self._next_report = self._age, self._age + FIRST_REPORT
         self._start_deadline = self._age + self.settings.start_timeout
@@ -548,7 +551,7 @@ class Coordinator:
 
     def _finish(self) -> None:
         assert self.verdict
-        for note in self.oversight.last_warnings(self.verdict, self.health.sample):
+        for note in [] if self.verdict.exit_code else self.oversight.last_warnings(self.health.sample):
             self._note(note)
         if not self._is_anothers:
             self.verdict = self.oversight.explained(self.verdict, self.nodes_at_start or [])

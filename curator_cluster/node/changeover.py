@@ -47,13 +47,15 @@ class Changeover:
             self._candidate = None
 
     async def _prepare(self, order: Prepare, settings: Settings) -> None:
-        """The new pool does its imports while the old workers go on."""
+        """The new pool does its imports while the old workers drain and close, unless it must try new modules."""
         try:
             plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in _pools(self.node)})
             environ = environment.with_device(self.node.stage_environ, settings, plan)
             environ |= environment.for_stage(order.name)
             self._candidate = await self.dask.launch_candidate(settings, plan, environ, order.generation)
-            await self._candidate.expect(Loaded)
+            proven = self.node.settings
+            if (settings.preload, settings.warm_imports) != (proven.preload, proven.warm_imports):
+                await self._candidate.expect(Loaded)
         except Problem as problem:
             self.node.control.report(Prepared(order.generation, problem.outcome))
         else:

@@ -73,9 +73,9 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     tally.errors.on_new_group = is_news.set  # the command may be about to end of it
     can_account = True
 
-    def send_sample() -> bool:
+    def send_sample(*, is_last: bool = False) -> bool:
         nonlocal can_account
-        sampled = messages.Sampled(None, generation=spec.generation)
+        sampled = messages.Sampled(None, generation=spec.generation, is_last=is_last)
         with patches.SAMPLES.tried(link.send):
             sampled.sample = _sample(scheduler, tally)
         if can_account:
@@ -101,7 +101,7 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
         await asyncio.sleep(LEAST_PAUSE / 10)
     for task in background:
         task.cancel()
-    send_sample()
+    send_sample(is_last=True)
     await link.writer.drain()
     await scheduler.close()
     os._exit(0)  # tearing the interpreter down would only keep the job waiting
