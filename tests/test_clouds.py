@@ -84,6 +84,22 @@ def test_the_example_runs_a_two_node_dask_job(cloud, platform):
     assert not (cloud.job / "task.yaml").exists()
 
 
+@pytest.mark.parametrize("platform", ["vertex", "skypilot"])
+def test_stages_run_in_order_on_the_same_machines(cloud, platform):
+    count = "python3 -c 'import distributed as d; print(\"workers:\", len(d.Client().nthreads()))'"
+    stages = [
+        {"name": "it's $(one)", "run": count, "cluster": {"workers": 2}},
+        {"name": "two", "run": 'echo "[$ODD]"; exit 4', "envs": {"ODD": ODD}},
+        {"name": "never", "run": "true"},
+    ]
+    file = job_file(cloud, num_nodes=2, stages=stages)
+    said = cloud.cli("submit", file, "--on", platform, "--wait").exits(4).stdout
+    assert "workers: 4" in said and ODD.partition("\n")[0] in said
+    shown = [stage["state"] for stage in cloud.cli("status", "--json").json()["stages"]]
+    assert shown == ["succeeded", "failed", "not run"]
+    no_cluster_is_billing(cloud)
+
+
 def test_a_job_refused_by_skypilot_and_two_regions_runs_once_in_the_third(cloud):
     cloud.vertex.regions = {"us-central1": "quota", "europe-west4": "quota"}
     words = ["submit", "examples/jobs/anywhere.yaml", "--on", "skypilot,vertex", "--wait"]

@@ -37,7 +37,7 @@ BROWSER = """
             while True:
                 message = json.loads(await socket.read_message())
                 assert message["msg_type"] != "error", message
-                print(message["content"].get("text", ""), end="")
+                print(message["content"].get("text") or message["content"].get("data", {}).get("text/html", ""), end="")
                 answers = message["parent_header"].get("msg_id") == header["msg_id"]
                 if answers and message["content"].get("execution_state") == "idle":
                     break
@@ -105,6 +105,23 @@ def test_quitting_jupyter_ends_the_job_and_no_configuration_turns_its_token_off(
     box.start(*browser, "quit").exits(0)
     assert "ssh " not in job.exits(0).stderr
     box.ended("succeeded", 0, "quitting JupyterLab")
+
+
+def test_a_notebook_changes_its_workers_and_gets_a_progress_bar(box):
+    box.write("in/a.txt", ""), box.write("in/b.txt", "")
+    sources = [
+        "import curator_cluster as cc; from distributed import Client; client = Client(); cc.stage('x', workers=2)",
+        "print(len(client.nthreads()), cc.map_shards(lambda source, target: target.touch(), 'in', 'out').done)",
+    ]
+    cell = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    cells = [{**cell, "source": source} for source in sources]
+    box.write("own.ipynb", json.dumps({"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells}))
+    job = box.cli("run", "--workers", 1).says("to end the job")
+    book = box.cli("status", "--json").json()["notebook"]
+    shown = box.start("python", box.script(BROWSER), book["port"], book["token"], "own.ipynb").exits(0).stdout
+    assert re.search(r'(?s)<progress max="2" value="0">.*<progress max="2" value="2"></progress> lambda: 2 of 2', shown)
+    assert "2 2\n" in shown
+    box.cli("stop").exits(0), job.exits(0)
 
 
 def test_a_token_in_the_dashboards_address_reaches_no_log(box):

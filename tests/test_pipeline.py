@@ -73,7 +73,7 @@ def test_stages_run_in_order_each_with_its_own_keys_and_nothing_of_the_one_befor
     report = box.cli("report", "--json").json()
     assert [one["workers"] for one in report["stages"]] == ["1 CPU worker", "2 CPU workers", "1 rank", "1 CPU worker"]
     assert sum(one["node_seconds"] for one in report["stages"]) == pytest.approx(report["node_seconds"], abs=0.1)
-    assert {kind["name"]: kind["done"] for kind in report["kinds"]} == {"abs": 3}
+    assert {kind["name"]: kind["runs"] for kind in report["kinds"]} == {"abs": 3}
     assert "Two&#39;s $name" in (box.dir / box.cli("report").exits(0).stdout.strip()).read_text()
     box.ended("succeeded", 0, "four")
 
@@ -169,6 +169,15 @@ def test_status_and_the_progress_line_count_shards(box):
     assert sorted(task["inputs"] for task in report["slowest"][:2]) == running
     (call,) = report["shards"]
     assert (call["done"], call["failed"], call["state"]) == (59, 1, "finished")
+
+
+def test_a_call_whose_script_was_killed_is_not_shown_as_running(box):
+    box.cli("run", "--workers", 1).says("to end the job")
+    script = box.cli("exec", "--", "python", box.script(shards("hold()")))
+    until(lambda: logged(box, "starts"))
+    script.popen.kill()
+    until(lambda: [call["state"] for call in box.cli("status", "--json").json()["shards"]] == ["abandoned"])
+    box.release(), box.cli("stop").exits(0)
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "os.kill(os.getpid(), 9)", "time.sleep(999)"])

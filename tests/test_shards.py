@@ -157,6 +157,32 @@ def test_where_no_worker_can_be_restarted_a_hanging_shard_is_left_behind_and_its
     assert sorted(outputs()) == ["b.txt", "c.txt"]
 
 
+def test_a_worker_that_is_busy_with_other_tasks_holds_up_no_shard(client):
+    make()
+    go = Path("go").absolute()
+    blocker = client.submit(exec, f"import os, time\nwhile not os.path.exists({str(go)!r}): time.sleep(0.05)", {})
+    until(lambda: any(client.processing().values()))
+    assert cc.map_shards(upper(), "in", "out").done == 12
+    go.touch(), blocker.result()
+    assert (set(starts().values()), len(outputs())) == ({1}, 12)
+
+
+def test_a_shard_that_ends_late_but_before_its_worker_is_restarted_leaves_that_in_use():
+    make("a.txt", "b.txt", "c.txt", "d.txt", "e.txt")
+    function = upper(on_a="time.sleep(4.5)", on_b="time.sleep(2)", on_c="time.sleep(2.8)")
+    with cluster(n_workers=1, threads_per_worker=2) as made, Client(made):
+        assert cc.map_shards(function, "in", "out", timeout=3, max_failed=1).done >= 4
+
+
+def test_a_cluster_that_goes_away_raises_and_blames_no_shard():
+    make("a.txt", "b.txt")
+    with cluster(n_workers=1, threads_per_worker=1) as made, Client(made, timeout=2) as own:
+        threading.Thread(target=lambda: until(lambda: "b.txt" in starts()) and own.close()).start()
+        with pytest.raises(cc.Problem, match="lost its cluster"):
+            cc.map_shards(upper(on_b="time.sleep(3)"), "in", "out", retries=0)
+    assert (outputs(), "error" in Path("out/.shards.journal").read_text()) == ({"a.txt": "A.TXT"}, False)
+
+
 def test_a_shard_that_fails_once_succeeds_at_its_retry(client):
     make("a.txt")
     flag = str(Path("failed").absolute())

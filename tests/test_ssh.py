@@ -81,6 +81,21 @@ def test_a_dask_job_runs_on_three_hosts_that_share_nothing_and_lack_our_package(
     nothing_is_left(testbed)
 
 
+def test_stages_run_on_hosts_that_share_nothing(fleet, testbed):
+    count = "python -c 'import distributed as d; print(\"workers:\", len(d.Client().nthreads()))'"
+    stages = [
+        {"name": "wide", "run": count, "cluster": {"workers": 2}},
+        {"name": "ranks", "run": "echo rank $RANK of $WORLD_SIZE"},
+        {"name": "thin", "run": f"{count}; exit 4", "cluster": {"workers": 1}},
+        {"name": "never", "run": "true"},
+    ]
+    said = fleet.cli("submit", job_file(fleet, stages=stages), "--wait").exits(4).stdout
+    assert (re.findall(r"workers: (\d)", said), "rank 0 of 2" in said) == (["4", "2"], True)
+    shown = [stage["state"] for stage in fleet.cli("status", "--json").json()["stages"]]
+    assert shown == ["succeeded", "succeeded", "failed", "not run"]
+    nothing_is_left(testbed)
+
+
 def test_a_shuffled_per_gpu_job_on_uneven_hosts_completes_an_all_reduce(fleet):
     fleet.copy("examples")
     fleet.write("examples/train.sh", 'echo "args $* on $(hostname)"; exec python all_reduce.py')

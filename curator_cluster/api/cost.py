@@ -82,8 +82,8 @@ def shards_of(attempts: Sequence[AttemptFiles]) -> list[Shards]:
     """What an earlier attempt did, a later one has skipped."""
     merged: dict[str, Shards] = {}
     for call in (call for attempt in attempts for call in attempt.account.shards):
-        earlier = min(call.skipped, merged.get(call.output, Shards()).done)
-        merged[call.output] = dataclasses.replace(call, done=call.done + earlier, skipped=call.skipped - earlier)
+        before = min(call.skipped, merged.get(call.output, call).skipped)
+        merged[call.output] = dataclasses.replace(call, done=call.done + call.skipped - before, skipped=before)
     return list(merged.values())
 
 

@@ -146,6 +146,7 @@ class ShardsState(StringEnum):
     FINISHED = "finished"
     FAILED = "failed"  # the call has raised
     OUT_OF_TIME = "out_of_time"
+    ABANDONED = "abandoned"  # its client has gone without a word
 
 
 @dataclass
@@ -161,6 +162,7 @@ class Shards:
     failures: list[tuple[str, str]] = field(default_factory=list)  # the first inputs, each with its cause
     state: ShardsState = ShardsState.RUNNING
     took_warning: bool = False  # of the time limit, so the rest of the script knows nothing of it
+    client: str = ""  # its id in Dask
 
     @property
     def left(self) -> int:

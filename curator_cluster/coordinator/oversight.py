@@ -29,7 +29,7 @@ class Oversight:
         self.work: Work | None = None
         self.unfinished = 0
         self._progress, self._stalls = Progress(settings.progress), Stalls(settings)
-        self._shard_progress = ShardProgress(settings.progress)
+        self._shard_progress: dict[str, ShardProgress] = {}  # of the calls that run, by output
         self._announced: set[tuple[str, str, str]] = set()
         self._running_at_end: list[str] = []
 
@@ -37,8 +37,9 @@ class Oversight:
         self.settings, self._stalls = settings, Stalls(settings)
 
     def shards_reported(self, shards: Shards) -> None:
-        if not self.shards.running or self.shards.running.output != shards.output:
-            self._shard_progress = ShardProgress(self.settings.progress)
+        progress = self._shard_progress.pop(shards.output, None) or ShardProgress(self.settings.progress)
+        if shards.state is ShardsState.RUNNING:
+            progress.shards, self._shard_progress[shards.output] = shards, progress
         self._has_shards = True
         self.shards.reported(shards)
 
@@ -60,11 +61,11 @@ class Oversight:
 
     def tick(self, seconds: float, sample: DaskSample | None) -> list[Finding | Say]:
         """`sample` is None if the last one is too old to say anything about now."""
-        line = self._progress.tick(seconds, self.work if sample else None)
-        if shards := self.shards.running:
-            line = self._shard_progress.tick_with(seconds, self.work if sample else None, shards)
+        work = self.work if sample else None
+        of_tasks = self._progress.tick(seconds, work)
+        lines = [progress.tick(seconds, work) for progress in self._shard_progress.values()] or [of_tasks]
         found = self._stalls.tick(seconds, sample, self.work) if sample and self.work else []
-        return [*found, *([Say(line)] if line else [])]
+        return [*found, *(Say(line) for line in lines if line)]
 
     def overdue(self, seconds: float) -> list[RestartWorker]:
         """All that is watched while the workers are being replaced."""

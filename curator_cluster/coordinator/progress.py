@@ -84,13 +84,16 @@ class ShardProgress(Progress):
 
     unit = "shard"
 
-    def tick_with(self, seconds: float, work: Work | None, shards: Shards) -> str | None:
-        self._words = f"{shards.function} {work_summary.shards_done(shards)}"
-        kind = Kind(pending=shards.left, runs=shards.done + shards.failed)
-        return self.tick(seconds, replace(work, kinds=[kind]) if work and shards.left else None)
+    def __init__(self, every: float) -> None:
+        super().__init__(every)
+        self.shards = Shards()
+
+    def tick(self, seconds: float, work: Work | None) -> str | None:
+        kind = Kind(pending=self.shards.left, runs=self.shards.done + self.shards.failed)
+        return super().tick(seconds, replace(work, kinds=[kind]) if work and kind.pending else None)
 
     def _subject(self, work: Work) -> str:
-        return self._words
+        return f"{self.shards.function} {work_summary.shards_done(self.shards)}"
 
 
 def _kinds(work: Work) -> str:

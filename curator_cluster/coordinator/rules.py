@@ -39,6 +39,7 @@ from curator_cluster.coordinator.oversight import Oversight
 from curator_cluster.coordinator.roster import ACTIVE, NodeState, Roster, RosterEntry, labels
 from curator_cluster.coordinator.shard_calls import ShardCalls
 from curator_cluster.coordinator.stages import StageBook
+from curator_cluster.coordinator.time_limit import Moment, TimeLimit
 from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, Problem, State, cluster_failed, exited_early
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
@@ -59,19 +60,16 @@ class Coordinator:
         self.oversight, self.stages = Oversight(settings, self.shards), StageBook(settings, self.ledger)
         self.calls = Calls(self.roster, self.stages)
         self.nodes_at_start: list[NodeInfo] | None = None
-        self.deadline = settings.deadline or placement.deadline
-        # Slurm's moves when the limit is raised or the job suspended, so it is asked again before we act on it.
-        self._is_deadline_sure = bool(settings.deadline) or placement.platform != "slurm"
-        self._is_checking_deadline = False
+        self.time_limit = TimeLimit(settings, placement)
 
         self._actions: list[Action] = []
         self._min_nodes = settings.min_nodes if settings.mode == "dask" else None
         self._scheduler = ""
         self._start: Start | None = None
         self._standing: dict[type, Order] = {}  # the last order of each kind to all, for a node that dials again
-        self._stage_ended: float | None = None
+        self._stage_ended: float | None = None  # while a signal that comes now may have been its cause
         self._earlier_oversight = self.oversight  # of the stage before
-        self._may_run = self._warning_is_past = self._warned = self._are_others_gone = self._is_anothers = False
+        self._may_run = self._warned = self._are_others_gone = self._is_anothers = False
         self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
         self._suspects: set[int] = set()  # the nodes that had hung up when it came
         self._verdict_from: int | None = None
@@ -200,7 +198,7 @@ class Coordinator:
         elif isinstance(report, messages.Ready):
             node.state = NodeState.READY
         elif isinstance(report, messages.Running):
-            self.phase = Phase.RUNNING
+            self.phase, self._stage_ended = Phase.RUNNING, None
         elif isinstance(report, messages.Done):
             node.is_done = True
         self._pass_barriers()
@@ -304,7 +302,7 @@ class Coordinator:
         if index is None:
             self._end(stages.success(), reported_by=0)
             return
-        if self._warning_is_past and stages.has_finished_any:
+        if self.time_limit.is_near and stages.has_finished_any:
             self._end_before(stages.listed.here[index].name)
             return
         self._earlier_oversight = self.oversight
@@ -321,8 +319,7 @@ class Coordinator:
         self._broadcast(Begin(stages.first_generation, index))
 
     def _end_before(self, stage: str) -> None:
-        reason = f"the time limit is near, so stage {stage} was not started."
-        self._end(Outcome(State.INTERRUPTED, STOPPED, reason, out_of_time=True, cause=Cause.TIME_LIMIT, stage=stage))
+        self._end_out_of_time(f"the time limit is near, so stage {stage} was not started.", stage)
 
     def _change_workers(self, steps: list[changeover.Result]) -> None:
         for step in [] if self.verdict else steps:
@@ -412,47 +409,32 @@ class Coordinator:
         self._lose(absent or lagging, cluster_failed(reason))
 
     def _check_time_limit(self) -> None:
-        warn_before = self.settings.warn_before
-        if not warn_before or self.verdict:
-            return
-        if not self.deadline and self.placement.deadline:  # it has been lifted
-            return
-        if not self.deadline:
-            cure = "Give --deadline."
-            self._note(warning("deadline", f"--warn-before has no effect: the job's time limit is unknown. {cure}"))
-            return
-        left = self.deadline - self._now
-        if left <= warn_before and not self._is_deadline_sure:
-            if not self._is_checking_deadline:
+        for found in [] if self.verdict else self.time_limit.check(self._now):
+            if isinstance(found, Note):
+                self._note(found)
+            elif found is Moment.WARNING:
+                self._warn_command()
+            elif found is Moment.END:
+                self._end_out_of_time("the job reached its time limit.")
+            else:
                 self._actions.append(events.CheckDeadline())
-            self._is_checking_deadline = True
-            return
-        if left <= warn_before and not self._warning_is_past:
-            self._warning_is_past = True
-            self._note(Note(NoteKind.INFO, f"the time limit is {text.duration(max(0, left))} away"))
-            if self.phase is Phase.STARTING and self.stages.has_finished_any:
-                self._end_before(self.stages.name)
-            elif self.phase is Phase.STARTING:  # so a crash of the command will be no answer to a warning
-                name = self.settings.named("warn_before")
-                self._note(warning("deadline", f"the command had not started, so it gets no SIGUSR1: lower {name}."))
-            elif not self.settings.serves_notebook:
-                self._warned = True
-                self._broadcast(Warn())
-        # End in good order, while there is still time to requeue.
-        if left <= min(self.settings.grace_period + timeouts.TIME_TO_STOP, warn_before / 2):
-            reason = "the job reached its time limit."
-            self._end(Outcome(State.INTERRUPTED, STOPPED, reason, out_of_time=True, cause=Cause.TIME_LIMIT))
+
+    def _warn_command(self) -> None:
+        if self.phase is Phase.STARTING and self.stages.has_finished_any:
+            self._end_before(self.stages.name)
+        elif self.phase is Phase.STARTING:  # so a crash of the command will be no answer to a warning
+            name = self.settings.named("warn_before")
+            self._note(warning("deadline", f"the command had not started, so it gets no SIGUSR1: lower {name}."))
+        elif not self.settings.serves_notebook:
+            self._warned = True
+            self._broadcast(Warn())
+
+    def _end_out_of_time(self, reason: str, stage: str | None = None) -> None:
+        self._end(Outcome(State.INTERRUPTED, STOPPED, reason, out_of_time=True, cause=Cause.TIME_LIMIT, stage=stage))
 
     def _deadline_checked(self, event: events.DeadlineChecked) -> None:
-        self._is_deadline_sure, self._is_checking_deadline = event.deadline == self.deadline, False
-        if event.deadline and not self._is_deadline_sure:
-            self._note(
-                Note(
-                    NoteKind.INFO,
-                    f"the time limit has moved, and is {text.duration(max(0, event.deadline - self._now))} away",
-                )
-            )
-        self.deadline = event.deadline
+        for note in self.time_limit.checked(event.deadline, self._now):
+            self._note(note)
         self._check_time_limit()
 
     # The end

@@ -68,7 +68,7 @@ class CoordinatorService:
             profiles_dir=os.path.relpath(layout.profiles_dir, layout.log_dir),
             scheduler_log=os.path.relpath(layout.scheduler_log, layout.log_dir),
             done_marker=os.path.relpath(layout.done_marker, layout.log_dir),
-            deadline=self.rules.deadline,
+            deadline=self.rules.time_limit.deadline,
             started=time.time(),
             login=placement.login,
             cluster=placement.cluster,
@@ -276,7 +276,8 @@ class CoordinatorService:
                 self.handle(events.StopRequested("a done marker made by hand"))
 
     async def _check_deadline(self) -> None:
-        self.description.deadline = await off_loop(controller.deadline, self.placement.job_id, self.rules.deadline)
+        known = self.rules.time_limit.deadline
+        self.description.deadline = await off_loop(controller.deadline, self.placement.job_id, known)
         self.handle(events.DeadlineChecked(self.description.deadline))
 
     async def _mark_early(self, outcome: Outcome) -> None:

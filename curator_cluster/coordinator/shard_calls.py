@@ -24,10 +24,6 @@ class ShardCalls:
             del self.calls[next(iter(self.calls))]
 
     @property
-    def running(self) -> Shards | None:
-        return self.last if self.last and self.last.state is ShardsState.RUNNING else None
-
-    @property
     def rules_out_time_limit(self) -> bool:
         """Whether a command that fails after the warning has failed for another reason."""
         last = self.last

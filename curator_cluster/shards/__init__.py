@@ -86,7 +86,7 @@ class _Call:
         self.dispatcher, self.journal, self.shards = dispatcher, dispatcher.journal, shards
         self.max_failed, self.limit, self.lock = max_failed, limit, lock
         self.result = ShardResult()
-        self.progress = Shards(dispatcher.name, str(self.journal.output), len(shards))
+        self.progress = Shards(dispatcher.name, str(self.journal.output), len(shards), client=dispatcher.client.id)
         self.display = Display(dispatcher.client, self.progress)
 
     def run(self) -> ShardResult:

@@ -31,6 +31,7 @@ from curator_cluster.shards.listing import Shard
 TICK = 0.25  # seconds between two looks at the workers. It must be above task.BATCH_SECONDS.
 LONGEST_TICK = 5  # for the rest of a longer one, the job was suspended
 LARGEST_BATCH = 500
+MOVE_AFTER = 5  # seconds in which a batch has not started
 ASK_TIMEOUT = 5  # seconds for a worker or a Nanny to answer
 NO_WORKER_TIMEOUT = 3600
 DIED = "its worker died, as when the shard crashes it or memory runs out"
@@ -47,11 +48,11 @@ class Batch:
     future: Future
     is_alone: bool  # its worker runs no other
     has_function: bool
+    since: float  # when it was sent; then, when its latest start was first seen
     # From its receipts:
     header: Json = field(default_factory=dict)
     started: int = 0  # how many of its shards have
     ended: int = 0
-    since: float = 0  # when the latest start was first seen
     is_settled: bool = False  # it is in its last shard, so its receipts need no look until it ends
 
 
@@ -62,6 +63,12 @@ class Worker:
     batches: list[Batch] = field(default_factory=list)
     has_function: bool = False
     is_stuck: bool = False  # a shard hangs there
+    is_given_up: bool = False  # and it could not be restarted
+
+    @property
+    def is_usable(self) -> bool:
+        is_taken = any(batch.is_alone for batch in self.batches)
+        return bool(self.threads) and not (self.is_stuck or self.is_given_up or is_taken)
 
 
 class Dispatcher:
@@ -123,8 +130,8 @@ class Dispatcher:
 
     def _record(self) -> list[tuple[Shard, Json]]:
         settled, self._settled = self._settled, []
-        if settled:
-            self.journal.add([entry for _, entry in settled])
+        if done := [entry for _, entry in settled if "error" not in entry]:
+            self.journal.add(done)
         return settled
 
     def _close(self) -> None:
@@ -141,11 +148,7 @@ class Dispatcher:
     # Starting
 
     def _fill(self) -> None:
-        usable = [
-            worker
-            for worker in self._workers.values()
-            if worker.threads and not worker.is_stuck and not any(batch.is_alone for batch in worker.batches)
-        ]
+        usable = [worker for worker in self._workers.values() if worker.is_usable]
         usable.sort(key=lambda worker: len(worker.batches))
         if self._waiting and (avoided := self._failed_on.get(self._waiting[0].name)):
             usable.sort(key=lambda worker: worker.address == avoided)
@@ -177,7 +180,9 @@ class Dispatcher:
         )
         sources, key = [shard.source for shard in shards], f"{self.name}-{self._run}{number:024x}"
         future = self.client.submit(self._run_batch, sources, pickle.dumps(order), key=key, workers=[worker.address])
-        batch = Batch(number, worker, shards, receipts, future, is_alone, has_function=not worker.has_function)
+        batch = Batch(
+            number, worker, shards, receipts, future, is_alone, has_function=not worker.has_function, since=self._age
+        )
         worker.batches.append(batch)
         future.add_done_callback(lambda _: self._ended.put(batch))
 
@@ -213,6 +218,7 @@ class Dispatcher:
         if self._read(batch):
             self._remove(batch, is_over=True)
             return
+        self._demand_cluster()
         error = batch.future.exception() if batch.future.status == "error" else None
         if isinstance(error, FileNotFoundError) and not batch.header:
             raise BadInput(
@@ -269,8 +275,7 @@ class Dispatcher:
     def _look_around(self) -> None:
         now = time.monotonic()
         self._age, self._looked = self._age + min(now - self._looked, LONGEST_TICK), now
-        if self.client.status != "running":
-            raise Problem("the client has lost its cluster. What has finished is kept, so run it again.")
+        self._demand_cluster()
         alive, taking = self.client.nthreads(), self.client.sync(self.client.scheduler.ncores_running)
         for address in self._workers.keys() - alive.keys():
             self._lose(self._workers.pop(address), DIED)
@@ -280,10 +285,14 @@ class Dispatcher:
             for batch in list(worker.batches):
                 self._look_at(batch)
             self._check_timeout(worker)
-        if any(worker.batches or (worker.threads and not worker.is_stuck) for worker in self._workers.values()):
+        if any(worker.batches or worker.is_usable for worker in self._workers.values()):
             self._had_workers = self._age
         elif self._age - self._had_workers > NO_WORKER_TIMEOUT:
             raise Problem(f"the cluster has had no worker that takes tasks for {text.duration(NO_WORKER_TIMEOUT)}.")
+
+    def _demand_cluster(self) -> None:
+        if self.client.status != "running":
+            raise Problem("the client has lost its cluster. What has finished is kept, so run it again.")
 
     def _look_at(self, batch: Batch) -> None:
         if batch.is_settled:
@@ -291,11 +300,18 @@ class Dispatcher:
         before = batch.started
         if self._read(batch):
             self._remove(batch, is_over=True)
-        elif not batch.header and not batch.worker.threads:
+        elif not batch.header and (not batch.worker.threads or self._is_better_elsewhere(batch)):
             self._remove(batch, is_over=False)
+            batch.worker.threads = 0  # until the next look
         elif batch.started and batch.started == before:  # its time is up, so others can have the rest
             self._waiting.extendleft(reversed(batch.shards[batch.started :]))
             batch.shards, batch.is_settled = batch.shards[: batch.started], True
+
+    def _is_better_elsewhere(self, batch: Batch) -> bool:
+        """Its worker is busy with someone else's tasks, while another has nothing to do."""
+        if self._age - batch.since < MOVE_AFTER or self._has_work:
+            return False
+        return any(worker.is_usable and not worker.batches for worker in self._workers.values())
 
     def _check_timeout(self, worker: Worker) -> None:
         """A thread cannot be stopped, so its worker is restarted, once the other shards there have finished."""
@@ -313,9 +329,8 @@ class Dispatcher:
         elif overdue and len(overdue) == sum(bool(batch.started) for batch in worker.batches):
             self._lose(worker, cause)
             worker.threads = 0
-            worker.is_stuck = not self._ask(task.kill, workers=[worker.address], nanny=True)
-        elif worker.batches:
-            worker.is_stuck = bool(overdue)
+            worker.is_given_up = not self._ask(task.kill, workers=[worker.address], nanny=True)
+        worker.is_stuck = any(batch in worker.batches for batch in overdue)
 
     def _ask(self, function: Callable[..., None], *arguments: object, workers: list[str], nanny: bool = False) -> bool:
         """Returns whether all did it in time."""

@@ -13,7 +13,17 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 
 from curator_cluster import records, text
-from curator_cluster.control.work import MOST_SLOWEST, SHARDS_TOPIC, ErrorGroup, Failure, Fate, Kind, Shards, TaskInfo
+from curator_cluster.control.work import (
+    MOST_SLOWEST,
+    SHARDS_TOPIC,
+    ErrorGroup,
+    Failure,
+    Fate,
+    Kind,
+    Shards,
+    ShardsState,
+    TaskInfo,
+)
 from curator_cluster.workers import describe, patches, witness
 from curator_cluster.workers.error_groups import ErrorGroups
 from curator_cluster.workers.lookout import Death
@@ -48,6 +58,7 @@ class Tally(SchedulerPlugin):
         self._order = itertools.count()
         self._raised: dict[str, Raised] = {}
         self._inputs: dict[str, str] = {}  # of tasks that are about to end
+        self._calls: dict[str, Shards] = {}  # of `map_shards` that are running, by output
         self._undone: set[object] = set()  # tasks that were done, and are being computed again
         self._can_describe = True
 
@@ -119,7 +130,14 @@ class Tally(SchedulerPlugin):
         elif topic == SHARDS_TOPIC:  # passed on at once: the script's exit code may follow
             shards = records.from_json(Shards, json.loads(message))
             shards.failures = [(source, describe.without_secrets(cause)) for source, cause in shards.failures]
+            self._calls.pop(shards.output, None)
+            if shards.state is ShardsState.RUNNING:
+                self._calls[shards.output] = shards
             self.report(shards)
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        for shards in [call for call in self._calls.values() if call.client == client]:
+            self.report(replace(self._calls.pop(shards.output), state=ShardsState.ABANDONED))
 
     def expect(self, raised: Raised) -> None:
         _keep(self._raised, raised.key, raised)

@@ -50,7 +50,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
     def send(sending: Sending) -> None:
         path = job.directory / (f"job-{number + 1}.sbatch" if number else "job.sbatch")
         files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
-        if runtime.brings_package:
+        if runtime.brings_package and not (number and files.is_listed(job.directory / shipping.PACKAGE)):
             files.publish(job.directory / shipping.PACKAGE, shipping.package())
         sending.note(
             {"cluster": options.clusters(spec, environ), **JobDirectory(layout.job_dir).way_to(layout.log_dir)}
