@@ -1,7 +1,7 @@
 """Filter JSONL shards, remove near-duplicates, and score what is left. Run again, it does only what is missing.
 
-    curator-cluster submit examples/jobs/pipeline.yaml --wait            a stage of the job for each step
-    curator-cluster run -- python examples/pipeline.py --work demo-output/pipeline     all three, with cc.stage
+    curator-cluster submit examples/jobs/pipeline.yaml --wait     a stage of the job for each step
+    curator-cluster run -- python examples/pipeline.py            all three, with cc.stage
 
 Each step reads the folder that the one before has written under --work: filtered, unique and scored.
 """

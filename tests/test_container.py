@@ -117,6 +117,15 @@ def test_submit_runs_the_example_file_in_a_container_with_the_users_variables(sl
     assert [(slurm.dir / f"seen-{node}").read_text() for node in (0, 1)] == [f"{odd}|{path}|mounted"] * 2
 
 
+def test_the_pipeline_example_runs_in_a_container_over_two_allocations(slurm, image):
+    slurm.copy("examples")
+    sets = [f"slurm.image={image}", "slurm.cpus=1", "stages.filter.num_nodes=2"]
+    sets.append("stages.filter.run=python examples/pipeline.py filter --shards 4")
+    job = slurm.cli("submit", "examples/jobs/pipeline.yaml", "--wait", *(f"--set={one}" for one in sets))
+    job.exits(0).says("follows in its own allocation").says("score: 1450 documents")
+    slurm.ended("succeeded", 0)
+
+
 @pytest.mark.parametrize(("pinned", "code"), [("2025.2.0", 0), ("2024.12.1", 1)])
 def test_installing_never_moves_the_dask_of_the_base(box, pinned, code):
     environments.uv("venv", "--seed", box.dir / "base")

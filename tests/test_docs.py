@@ -16,7 +16,9 @@ from curator_cluster.api import submit
 from curator_cluster.cli import commands
 from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import marker_of
+from curator_cluster.jobfile import stages
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
+from curator_cluster.settings.stages import OF_A_STAGE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/testbed/README.md"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -68,15 +70,17 @@ def requests_of(path):
 def test_job_files_give_a_request_for_each_of_their_platforms(block, tmp_path):
     (tmp_path / "job.yaml").write_text(block)
     for request in requests_of(tmp_path / "job.yaml"):
-        assert yaml.safe_load(block)["run"].split()[1] in request.text
+        content = yaml.safe_load(block)
+        assert all(stage["run"].split()[1] in request.text for stage in content.get("stages", [content]))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/jobs/*.yaml")), ids=lambda path: path.name)
 def test_example_job_files_give_requests_and_name_a_script_that_exists(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     spec = jobfile.read(path, {})
-    assert ((spec.workdir or ROOT) / spec.run.split()[1]).is_file()
-    assert all(spec.run in request.text for request in requests_of(path))
+    for run in [stage.whole.run for stage in spec.stages] or [spec.run]:
+        assert ((spec.workdir or ROOT) / run.split()[1]).is_file()
+        assert all(run in request.text for request in requests_of(path))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.*")), ids=lambda path: path.name)
@@ -125,6 +129,13 @@ def test_every_key_of_a_platforms_section_is_described():
         page = manual("job-files.md")
         described = page.partition(f"Key under `{platform}`")[2].partition("\n\n")[0] or page
         assert [key for key in keys if f"`{key}`" not in described and f"`{platform}.{key}`" not in described] == []
+
+
+def test_every_key_and_setting_that_a_stage_may_have_is_described():
+    assert [key for key in (*stages.KEYS, *OF_A_STAGE) if f"`{key}`" not in manual("pipelines.md")] == [
+        "command",
+        "env",
+    ]
 
 
 def test_the_marker_is_as_described():

@@ -48,3 +48,19 @@ def test_the_gpu_example_curates(box):
     box.cli("run", "--device", "gpu", "--", "python", ROOT / "examples/curate_gpu.py").exits(0)
     curated = pd.read_parquet(box.job / "curated")
     assert len(curated) == curated["text"].nunique() == 24 * 350 + 50 + 2  # two of the poor texts are long
+
+
+def test_stages_take_most_of_the_gpu_one_after_the_other(box):
+    script = """
+        import curator_cluster as cc
+        def pool():
+            import rmm
+            return rmm.mr.get_current_device_resource().pool_size()
+        client, sizes = Client(), []
+        for share in ("80%", "60%"):
+            cc.stage(share, device="gpu", gpus=1, rmm_pool_size=share)
+            sizes.append(client.submit(pool, pure=False).result())
+        print(json.dumps(sizes))
+    """
+    first, second = box.run(script, "--device", "cpu", "--workers", 1).json()
+    assert first / second == pytest.approx(80 / 60, 0.01)

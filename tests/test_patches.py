@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from test_gpu import SHOW, rig
+from test_stage import START
 
 from curator_cluster.workers import patches
 
@@ -74,6 +75,17 @@ def test_a_job_goes_on_if_an_overdue_task_cannot_be_ended(box):
     job = box.run("Client().submit(hold).result()", "--workers", 1, "--task-timeout", 1).says(patches.RESTARTS.without)
     box.release()
     job.exits(0)
+
+
+@pytest.mark.parametrize("part", ["has_lost_dependencies", "handle_worker_status_change", "all_running_tasks"])
+def test_a_stage_that_cannot_be_made_safe_raises_and_leaves_the_workers(box, part):
+    rename(box, "distributed", part)
+    script = """
+    held = client.submit(os.getpid)
+    print(held.result() and refused("next"))
+    assert client.submit(os.getpid, pure=False).result() == held.result()
+    """
+    assert patches.STAGES.failure in box.run(START + script, "--workers", 1).exits(0).stdout
 
 
 def test_a_job_goes_on_if_a_lost_nodes_workers_cannot_be_removed(slurm):

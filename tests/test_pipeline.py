@@ -162,6 +162,9 @@ def test_status_and_the_progress_line_count_shards(box):
     assert re.search(
         r"clean +27 of 60, 1 failed +\S+/out\nshard \S+/in/03.txt failed: AssertionError: no header", shown
     )
+    assert re.search(
+        r"clean failed with AssertionError\n +\S+/03.txt: no header", box.cli("tasks", "--errors").exits(0).stdout
+    )
     running = sorted([f"{box.dir}/in/{name}.txt"] for name in logged(box, "starts") if name >= "28")
     assert sorted(task["inputs"] for task in box.cli("tasks", "--json").json()) == running
     box.release(), job.exits(0)

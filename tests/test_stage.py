@@ -4,8 +4,9 @@ import json
 import re
 import textwrap
 
+import environments
 import pytest
-from harness import until
+from harness import kill_at_once, until
 from test_gpu import rig
 
 START = """
@@ -293,3 +294,38 @@ def test_a_job_goes_from_cpu_workers_to_gpu_workers_and_to_other_pools(box, rele
     job = box.run(textwrap.dedent(START) + POOLS + textwrap.dedent(script), "--device", "cpu", "--workers", 1)
     assert json.loads(job.exits(0).stdout) == [["cpu"], [900, 1800], [800, 1600], [700, 1700], [0, 0], ["cpu"]]
     box.ended("succeeded", 0)
+
+
+def test_stages_and_bad_shards_on_the_oldest_dask(box):
+    box.use(environments.build("nemo"))
+    script = """
+    def work(source, target):
+        {"killer": lambda: os._exit(1), "sleeper": lambda: time.sleep(999)}.get(source.name, target.touch)()
+    held = client.scatter(b"x")
+    assert "cannot be recomputed" in refused("next")
+    del held
+    cc.stage("next", threads=2)
+    result = cc.map_shards(work, "in", "out", retries=0, timeout=1, max_failed=2)
+    print(result.done, sorted(one.cause.partition(":")[0] for one in result.failed))
+    """
+    for name in ("a", "killer", "b", "sleeper", "c"):
+        box.write(f"in/{name}", "")
+    assert box.run(START + script, "--workers", 1).exits(0).stdout == "3 ['KilledWorker', 'TimeoutError']\n"
+
+
+@pytest.mark.parametrize("fault", ["cut", "kill"])
+def test_a_node_that_is_cut_off_or_dies_during_a_change(slurm, testbed, fault):
+    slurm.write(
+        "slow.py", "import os, time\nopen('importing', 'w')\nwhile not os.path.exists('release'): time.sleep(0.05)"
+    )
+    script = START + "    cc.stage('next', warm_imports='slow'); print(len(pids()), 'workers')"
+    job = slurm.run(script, "--workers", 1, "--min-nodes", 2, launcher=["srun", "-N3", "--kill-on-bad-exit=0"])
+    until((slurm.dir / "importing").exists)
+    if fault == "kill":
+        kill_at_once(slurm.processes(SLURMD_NODENAME="n2"))
+        slurm.release()
+    else:
+        testbed("cut", "n2"), slurm.release()
+        until(lambda: "SYN-SENT" in testbed("on", "n2", "ss", "-tn"), "n2 to dial again")
+        testbed("mend", "n2")
+    job.says(f"{2 if fault == 'kill' else 3} workers\n").says("succeeded (exit code 0)")

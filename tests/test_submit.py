@@ -143,10 +143,34 @@ def test_submitting_from_inside_a_job_leaks_nothing_of_it(slurm):
     assert env["SLURM_CPUS_PER_TASK"] == "1"
 
 
+# It saves its own work at the warning, exits non-zero, and resumes when it is requeued.
+RESUMABLE = """
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+steps = int(sys.argv[1])
+checkpoint = Path(os.environ["JOB_DIR"], "checkpoint")
+done = int(checkpoint.read_text()) if checkpoint.exists() else 0
+left = int(os.environ.get("CURATOR_CLUSTER_DEADLINE", 0)) - time.time()
+print(f"starting at step {done}" + (f", with {left:.0f} s left" if left > 0 else ""), flush=True)
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # it waits until we look, between two steps
+for step in range(done, steps):
+    if signal.SIGUSR1 in signal.sigpending():
+        checkpoint.write_text(str(step))
+        sys.exit(f"warned; saved at step {step}")
+    time.sleep(1)  # the work of one step
+print(f"finished all {steps} steps")
+"""
+
+
 @pytest.mark.parametrize(("second", "code"), [("0", 0), ("999", 1)], ids=["finishes", "gives up"])
 def test_a_job_that_outlasts_its_limit_is_warned_and_requeued_a_bounded_number_of_times(slurm, testbed, second, code):
-    slurm.copy("examples")
-    run = f'python examples/resumable.py "$([ -n "$SLURM_RESTART_COUNT" ] && echo {second} || echo 999)"'
+    slurm.write("resumable.py", RESUMABLE)
+    run = f'python resumable.py "$([ -n "$SLURM_RESTART_COUNT" ] && echo {second} || echo 999)"'
     job = slurm.cli("submit", slurm.job_file(run=run, slurm={"time": 2, "warn_before": 110, "requeue": 1}), "--wait")
     saved = re.search(r"warned; saved at step (\d+)", job.exits(code).stdout)[1]
     assert re.findall(r"^starting at step (\d+), with \d+ s left", job.stdout, re.MULTILINE) == ["0", saved]

@@ -11,7 +11,7 @@ from curator_cluster import records, text
 from curator_cluster.api.facts import JobStatus
 from curator_cluster.control import channel, timeouts
 from curator_cluster.control.messages import TasksRequest
-from curator_cluster.control.work import ErrorGroup, TaskList
+from curator_cluster.control.work import ErrorGroup, Failure, Shards, TaskInfo, TaskList
 from curator_cluster.jobdir.attempts import AttemptFiles
 
 
@@ -36,6 +36,20 @@ def _running_in(live: AttemptFiles, with_stacks: bool) -> TaskList:
     lacking = ", with no stacks" if with_stacks else ""
     text.log.warning(f"the job cannot be asked ({why}), so these are the oldest tasks that it last noted{lacking}.")
     return TaskList(account.work.oldest, account.work.running)
+
+
+def failed_shards(calls: Sequence[Shards]) -> list[ErrorGroup]:
+    """To Dask their tasks have succeeded, so `errors` lacks them."""
+    groups: dict[tuple[str, str], ErrorGroup] = {}
+    for call in calls:
+        for source, cause in call.failures:
+            error, _, message = cause.partition(": ")
+            group = groups.setdefault((call.function, error), ErrorGroup(call.function, error))
+            group.examples.append(Failure(TaskInfo(function=call.function, inputs=[source]), message))
+            group.count += 1
+        if unnamed := call.failed - len(call.failures):
+            groups.setdefault((call.function, ""), ErrorGroup(call.function)).count += unnamed
+    return list(groups.values())
 
 
 def errors(attempts: Sequence[AttemptFiles]) -> list[ErrorGroup]:

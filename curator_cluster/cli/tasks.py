@@ -7,7 +7,7 @@ import json
 import click
 
 from curator_cluster import records, text
-from curator_cluster.api import gather, tasks
+from curator_cluster.api import cost, gather, tasks
 from curator_cluster.api.facts import JobStatus
 from curator_cluster.api.target import Target
 from curator_cluster.control.work import ErrorGroup, Fate, TaskList
@@ -24,7 +24,8 @@ def show(target: Target, *, errors: bool, stacks: bool, as_json: bool) -> None:
     if unknown := _why_unknown(status):
         text.say(f"job {target.name} {unknown}")
     if errors:
-        groups = work_summary.by_blame(tasks.errors(status.all_attempts))
+        attempts = status.all_attempts
+        groups = work_summary.by_blame([*tasks.errors(attempts), *tasks.failed_shards(cost.shards_of(attempts))])
         listed, words = list(map(records.to_json, groups)), _errors(groups)
     else:
         found = tasks.running(status, with_stacks=stacks)

@@ -34,7 +34,7 @@ LARGEST_BATCH = 500
 MOVE_AFTER = 5  # seconds in which a batch has not started
 ASK_TIMEOUT = 5  # seconds for a worker or a Nanny to answer
 NO_WORKER_TIMEOUT = 3600
-DIED = "its worker died, as when the shard crashes it or memory runs out"
+DIED = "KilledWorker: its worker died, as when the shard crashes it or memory runs out"
 
 cloudpickle.register_pickle_by_value(task)
 
@@ -321,7 +321,7 @@ class Dispatcher:
             if self._read(batch):  # it has just ended
                 self._remove(batch, is_over=True)
                 return
-        cause = f"it ran past the timeout of {text.duration(limit or 0)}"
+        cause = f"TimeoutError: it ran past the timeout of {text.duration(limit or 0)}"
         if overdue and not overdue[0].header["has_nanny"]:
             for batch in overdue:
                 self._remove(batch, is_over=False)

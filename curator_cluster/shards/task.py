@@ -83,7 +83,7 @@ def _run_shard(function: Callable[[Path, Path], object], source: str, name: str,
         began = time.monotonic()
         counters = _counters(function(Path(source), partial))
         if not os.path.lexists(partial):
-            return {"error": "the function did not write its target: write an empty file if nothing is left"}
+            raise FileNotFoundError("the function did not write its target: write an empty file if nothing is left")
         if time.monotonic() - began > BATCH_SECONDS:  # for a quicker one, it would cost more than the shard
             _sync(partial)
         os.stat(order["receipts"])  # raises if the shard has been given up meanwhile

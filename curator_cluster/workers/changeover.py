@@ -19,6 +19,7 @@ from curator_cluster.workers import describe, patches
 from curator_cluster.workers.tally import rank_of
 
 RELEASE_TIMEOUT = 1  # seconds. A future that the script has just dropped is released over another connection.
+ASK_TIMEOUT = 10
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
 STIMULUS = "curator-cluster-stage"
 
@@ -89,13 +90,22 @@ class Changeover:
             # A task that has left its thread may be waiting for others, which must then be able to start.
             has_subtasks = any(worker.long_running for worker in workers)
             self._set_taking(workers, is_taking=has_subtasks)
-            if not has_subtasks:
-                question, addresses = {"op": "curator_cluster_is_drained"}, [worker.address for worker in workers]
-                answers = await self.scheduler.broadcast(msg=question, workers=addresses, on_error="return")
-                if all(answers.get(worker.address) is True for worker in self._ours()):
-                    return
+            if not has_subtasks and await self._are_drained(workers):
+                return
             await asyncio.sleep(pause)
             pause = min(LONGEST_PAUSE, 1.5 * pause)
+
+    async def _are_drained(self, workers: Collection[Any]) -> bool:
+        question, addresses = {"op": "curator_cluster_is_drained"}, [worker.address for worker in workers]
+        try:  # a task may hold the GIL, or a node may be about to be lost
+            asking = self.scheduler.broadcast(msg=question, workers=addresses, on_error="return")
+            answers = await asyncio.wait_for(asking, ASK_TIMEOUT)
+        except asyncio.TimeoutError:
+            return False
+        for answer in answers.values():
+            if isinstance(answer, AttributeError):
+                raise answer
+        return all(answers.get(worker.address) is True for worker in self._ours())
 
     def _set_taking(self, workers: Collection[Any], *, is_taking: bool) -> None:
         """As `retire_workers` does it, which would go on to move their results to workers that we do not have."""
