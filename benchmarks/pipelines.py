@@ -155,6 +155,7 @@ def kill():
                 assert run.poll() is None and time.monotonic() < deadline, f"{name} did not get that far"
                 time.sleep(0.01)
             family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+            family = [one for one in family if "resource_tracker" not in " ".join(one.cmdline())]  # it frees semaphores
             for number in (signal.SIGSTOP, signal.SIGKILL):
                 for process in family:
                     process.send_signal(number)

@@ -303,6 +303,23 @@ def test_a_later_stage_that_slurm_refuses_takes_the_earlier_ones_back(slurm, tes
     assert slurm.cli("status", "--json").json()["exit_code"] == 2
 
 
+def test_a_job_that_is_stopped_in_the_queue_leaves_nothing_there(slurm, testbed):
+    stages = [step("a", slurm={"options": {"hold": True}}), step("b"), step("c", num_nodes=2)]
+    slurm.cli("submit", slurm.job_file(stages=stages)).exits(0).says(", then ")
+    assert list(states(slurm).values()) == ["queued", "waiting", "waiting"]
+    slurm.cli("stop").exits(0)
+    assert (queue_of(testbed), list(states(slurm).values())) == ([], ["interrupted", "not run", "not run"])
+
+
+def test_a_submitter_that_is_killed_between_two_allocations_leaves_a_job_that_says_so(slurm):
+    once = '[ -e sent ] && kill -9 $PPID && exit; touch sent; exec "$(PATH=${PATH#*:} command -v sbatch)" "$@"'
+    slurm.write("bin/sbatch", f"#!/bin/sh\n{once}").chmod(0o755)
+    slurm.use(slurm.dir / "bin")
+    assert slurm.cli("submit", slurm.job_file(stages=[step("a"), step("b", num_nodes=2)])).code
+    assert "stage b: its submitter ended before it was sent" in slurm.cli("wait").exits(125).stderr
+    assert (logged(slurm), states(slurm)) == (["a"], {"a": "succeeded", "b": "failed"})
+
+
 def test_after_a_requeue_finished_stages_are_skipped_and_later_allocations_still_wait(slurm, testbed):
     stages = [step("a"), step("b", HOLD), step("c", num_nodes=2)]
     job_id = slurm.cli("submit", slurm.job_file(slurm={"cpus": 1}, stages=stages), "--json").json()["job_id"]

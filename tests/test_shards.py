@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from distributed import Client, LocalCluster
-from harness import PATIENCE, until
+from harness import PATIENCE, kill_at_once, until
 
 import curator_cluster as cc
 from curator_cluster.errors import BadInput
@@ -323,6 +323,18 @@ def test_bad_input_is_refused_before_any_work(client, arguments, words):
     assert sorted(Path().rglob("*")) == before
 
 
+def test_a_full_disk_ends_the_call_and_what_is_finished_is_kept(client, tmpfs):
+    make(*(f"{index:03}.txt" for index in range(200)))
+    output = tmpfs("small", "200k")
+    with pytest.raises(cc.Problem, match="No space left on device"):
+        cc.map_shards(upper(), "in", output, max_failed=999)
+    kept = {path.name: path.read_text() for path in output.glob("[!.]*")}
+    assert kept == {name: name.upper() for name in kept}
+    subprocess.run(["mount", "-o", "remount,size=9M", output], check=True)
+    result = cc.map_shards(upper(), "in", output)
+    assert (result.done + result.skipped, result.skipped > 0, len(outputs(output))) == (200, True, 200)
+
+
 def test_a_function_that_the_workers_cannot_import_fails_the_call_at_once(client, monkeypatch):
     make()
     Path("only_here.py").write_text("def copy(source, target): target.touch()")
@@ -366,11 +378,12 @@ def test_a_kill_leaves_only_whole_outputs_and_loses_only_the_running_shards(box,
     run, script = holding(box)
     running = {name for name in starts() if int(name[:2]) >= 30}
     finished = {name for name in os.listdir("out") if name[0] != "."}
-    os.killpg(run.popen.pid, number)
+    cluster = [one for one in box.processes() if "resource_tracker" not in " ".join(one.words)]  # which cleans up
+    if number != signal.SIGKILL:
+        run.popen.send_signal(number)
+        assert run.code
+    kill_at_once(cluster)
     assert run.code
-    for process in box.processes():
-        with contextlib.suppress(Exception):
-            process.kill()
     assert {Path("out", name).read_text() for name in finished} == {"whole"}
     box.release()
     assert f"done={60 - len(finished)}, skipped={len(finished)}" in box.start("python", script).exits(0).stdout

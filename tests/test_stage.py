@@ -296,6 +296,23 @@ def test_a_job_goes_from_cpu_workers_to_gpu_workers_and_to_other_pools(box, rele
     box.ended("succeeded", 0)
 
 
+def test_a_pool_that_fails_on_one_gpu_is_undone_on_all(box):
+    on_fake_gpus(box)
+    box.write(
+        "no_room.py",
+        "import os, time\nif os.environ['CUDA_VISIBLE_DEVICES'][0] == '1':\n"
+        "    while not any(name.endswith('-800') for name in os.listdir('ledger')): time.sleep(0.05)\n"
+        "    os.environ['FAKE_RMM_FULL'] = '1'",
+    )
+    script = """
+    print(refused("next", rmm_pool_size="80%", preload=["host_rmm", "no_room.py"]))
+    print(sorted(client.run(pools).values()))
+    """
+    flags = ["--rmm-pool-size", "90%", "--preload", "host_rmm"]
+    said = box.run(textwrap.dedent(START) + POOLS + textwrap.dedent(script), *flags).exits(0).stdout
+    assert re.search(r"GPU 1 of .* has no room.*have been started.\n\[900, 1800\]", said)
+
+
 def test_stages_and_bad_shards_on_the_oldest_dask(box):
     box.use(environments.build("nemo"))
     script = """

@@ -60,6 +60,7 @@ def with_keys(*keys, file=""):
             ["resources: {accelerators: H100:8}", "resources: {accelerators: h100:8}", "resources: {cpus: 4}"],
             "ab c",
         ),
+        ("slurm: {partition: cpu}\ncluster: {protocol: tcp}", ["", "slurm: , cluster: "], "ab"),
         ("", ["slurm: {time: 1h}", "slurm: {time: 2h}"], "a b"),
         ("", ["", "activate: . env", "activate: . env, cluster: {protocol: tcp}"], "a b c"),
     ],

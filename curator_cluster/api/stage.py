@@ -23,7 +23,7 @@ NEEDS_A_JOB = (
 )
 
 
-def stage(name: str, /, **worker_settings: object) -> None:
+def stage(name: str, **worker_settings: object) -> None:
     """Replace every node's workers, and return when all the new ones are ready.
 
     The settings are those of `curator-cluster run`, such as `device="gpu"`, `threads=4` or

@@ -85,7 +85,7 @@ class Coordinator:
             Sampled: self._sampled,
             Shards: lambda shards: self.oversight.shards_reported(shards),
             events.StagesRead: self._stages_read,
-            StageRequested: lambda request: self._change_workers(self.calls.requested(request)),
+            StageRequested: self._stage_requested,
             Drained: lambda report: self._change_workers(self.calls.drained(report)),
             events.Received: self._received,
             events.Disconnected: self._disconnected,
@@ -320,6 +320,10 @@ class Coordinator:
 
     def _end_before(self, stage: str) -> None:
         self._end_out_of_time(f"the time limit is near, so stage {stage} was not started.", stage)
+
+    def _stage_requested(self, request: StageRequested) -> None:
+        if self.phase is Phase.RUNNING:  # else its scheduler is about to end
+            self._change_workers(self.calls.requested(request))
 
     def _change_workers(self, steps: list[changeover.Result]) -> None:
         for step in [] if self.verdict else steps:

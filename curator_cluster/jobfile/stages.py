@@ -54,7 +54,7 @@ def _laid_over(below: Item, above: Item, *, has_own_names: bool = False) -> Item
     for key, item in above.mapping().items():
         name = key if has_own_names else next((name for name in below.mapping() if bare(name) == bare(key)), key)
         is_merged = not has_own_names and bare(key) in (*MERGED, *MERGED_BY_OWN_NAMES)
-        is_merged &= isinstance(item.value, dict) and not item.path.lower().endswith("cluster.resources")
+        is_merged &= isinstance(item.value, dict | None) and not item.path.lower().endswith("cluster.resources")
         if is_merged and name in keys and isinstance(keys[name].value, dict):
             item = _laid_over(keys[name], item, has_own_names=bare(key) in MERGED_BY_OWN_NAMES)
         keys[name] = item

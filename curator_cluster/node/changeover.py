@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import operator
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from curator_cluster import plan as planning
 from curator_cluster.control import timeouts
@@ -49,7 +50,8 @@ class Changeover:
     async def _prepare(self, order: Prepare, settings: Settings) -> None:
         """The new pool does its imports while the old workers drain and close, unless it must try new modules."""
         try:
-            plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in _pools(self.node)})
+            old_pools = self.node.plan.pools if self.node.plan else ()
+            plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in old_pools})
             environ = environment.with_device(self.node.stage_environ, settings, plan)
             environ |= environment.for_stage(order.name)
             self._candidate = await self.dask.launch_candidate(settings, plan, environ, order.generation)
@@ -69,36 +71,33 @@ class Changeover:
         return planning.make(settings, node.placement, dataclasses.replace(machine, gpus=tuple(devices)))
 
     async def _switch(self, generation: int, settings: Settings) -> Switched:
-        assert self._candidate
+        candidate, self._candidate, plan = self._candidate, None, None
+        assert candidate
         try:
             await end_workers(self.node, self.dask)
             plan = await self._plan(settings, free={})
-            await self.dask.replace_pool(self._candidate, self.start, plan)
+            await self.dask.replace_pool(candidate, self.start, plan)
         except Problem as problem:
+            await _free_gpus(plan.pools if plan else (), candidate.discard)  # some of its workers may have started
             return Switched(generation, problem.outcome)
-        self._candidate, self.node.plan = None, plan
+        self.node.plan = plan
         return Switched(generation, info=self.describe(settings, plan), warnings=plan.warnings)
 
 
-def _pools(node: Node) -> tuple[rmm_pools.Pool, ...]:
-    return node.plan.pools if node.plan else ()
-
-
 async def end_workers(node: Node, dask: DaskProcesses) -> None:
-    """Returns once they and all that they started are gone, and the driver counts their GPU memory as free.
+    """Returns once they and all that they started are gone, and their GPU memory is free."""
+    await _free_gpus(node.plan.pools if node.plan and dask.pool else (), dask.end_pool)
 
-    If it does not in time, the next plan finds the GPU busy, or sizes its pool for what is free.
-    """
+
+async def _free_gpus(pools: Sequence[rmm_pools.Pool], end_them: Callable[[], Awaitable[None]]) -> None:
+    """If the driver does not count them as free in time, the next plan finds a GPU busy, or takes less of it."""
 
     def free() -> list[int]:
-        return [gpus.inspect(pool.gpu.id).free for pool in _pools(node)]
+        return [gpus.inspect(pool.gpu.id).free for pool in pools]
 
     # Not simply what was free before them: the script may have taken some since.
-    before = await off_loop(free) if _pools(node) and dask.pool else []
-    due = [min(pool.gpu.free, now + pool.size) for pool, now in zip(_pools(node), before, strict=False)]
-    await dask.end_pool()
+    due = [min(pool.gpu.free, now + pool.size) for pool, now in zip(pools, await off_loop(free), strict=True)]
+    await end_them()
     deadline = time.monotonic() + timeouts.GPU_FREE
-    while due and time.monotonic() < deadline:
-        if all(now >= least for now, least in zip(await off_loop(free), due, strict=True)):
-            return
+    while any(map(operator.lt, await off_loop(free), due)) and time.monotonic() < deadline:
         await asyncio.sleep(POLL)

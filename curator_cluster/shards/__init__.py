@@ -76,7 +76,7 @@ def map_shards(
         try:
             return _Call(dispatcher, shards, max_failed, limit, lock).run()
         except OSError as error:
-            raise Problem(f"map_shards cannot go on ({error}). What has finished in {folder} is kept.") from error
+            raise Problem(f"map_shards cannot go on in {folder} ({error}): mend that, and run it again.") from error
 
 
 class _Call:
@@ -147,6 +147,7 @@ class _Call:
                 self.lock.check()
                 if TimeLimit.is_near and not has_told:
                     has_told = True
+                    self._show(at_once=True)
                     self.display.say("the time limit is near, so no more shards start")
                 had_none = not self.result.done
                 for shard, entry in settled:

@@ -225,6 +225,8 @@ class Dispatcher:
                 f"the worker {batch.worker.address} does not see {self.journal.output}: choose an output on a file "
                 "system that all nodes share, and mount it if this is a container."
             )
+        if isinstance(error, OSError):  # with its receipts, as on a full disk
+            raise error
         if error and not isinstance(error, KilledWorker):
             raise Problem(f"the worker {batch.worker.address} cannot run {self.name} ({in_brief(error)}).") from error
         if batch.started or batch.has_function or error:  # a new worker has the address of one that died

@@ -103,7 +103,7 @@ class Changeover:
         except asyncio.TimeoutError:
             return False
         for answer in answers.values():
-            if isinstance(answer, AttributeError):
+            if isinstance(answer, Exception) and not isinstance(answer, OSError):
                 raise answer
         return all(answers.get(worker.address) is True for worker in self._ours())
 
