@@ -22,9 +22,9 @@ from pathlib import Path
 import psutil
 
 RATE_SHARDS, RATE_PAIRS = 5000, 5
-SIZES = (10_000, 100_000)
+SIZES, SIZE_ROUNDS = (10_000, 100_000), 3
 KILL_SHARDS, KILL_SECONDS, KILL_AFTER = 60, 0.25, (12, 29, 46)
-STAGE_WORKERS, STAGE_ROUNDS = (2, 32), 7
+STAGE_WORKERS, STAGE_ROUNDS = (2, 32), 5
 PATIENCE = 600
 
 
@@ -90,9 +90,14 @@ def rate_inside(client):
 def size():
     print("| Shards | First run | Rerun | Memory of the script in each | Of the scheduler |\n|---|---|---|---|---|")
     for count in SIZES:
-        make_inputs(count)
-        first, again = result_of(job("size")), result_of(job("size"))
-        assert (first["done"], again["done"]) == (count, 0)
+        rounds = []
+        for _ in range(SIZE_ROUNDS):
+            make_inputs(count)
+            rounds.append([result_of(job("size")), result_of(job("size"))])
+            assert [run["done"] for run in rounds[-1]] == [count, 0]
+        first, again = (
+            {key: statistics.median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True)
+        )
         memory = f"{first['script']:.0f} MiB, {again['script']:.0f} MiB | {first['scheduler']:.0f} MiB"
         print(f"| {count:,} | {first['seconds']:.1f} s | {again['seconds']:.2f} s | {memory} |")
 
@@ -173,15 +178,17 @@ def kill():
 
 
 def stage():
-    print("| Workers | `cc.stage` | The first start |\n|---|---|---|")
+    print("| Workers | `cc.stage` | With other imports | The first start |\n|---|---|---|---|")
     for workers in STAGE_WORKERS:
-        starts, changes = [], []
+        starts, changes, imports = [], [], []
         for _ in range(STAGE_ROUNDS):
             began = time.time()
             times = result_of(job("stage", workers=workers))
             starts.append(times["started"] - began), changes.append(times["change"])
+            imports.append(times["imports"])
         start, change = statistics.median(starts), statistics.median(changes)
-        print(f"| {workers} | {change:.2f} s | {start:.2f} s ({start / change:.2f}) |")
+        slower = [f"{seconds:.2f} s ({seconds / change:.1f})" for seconds in (statistics.median(imports), start)]
+        print(f"| {workers} | {change:.2f} s | {' | '.join(slower)} |")
 
 
 def stage_inside(client):
@@ -191,7 +198,9 @@ def stage_inside(client):
     started = {what: at for at, what in json.loads(state.read_text())["timeline"]}["all workers are ready"]
     began = time.perf_counter()
     cc.stage("next", threads=2)
-    return {"started": started, "change": time.perf_counter() - began}
+    changed = time.perf_counter()
+    cc.stage("last", threads=2, warm_imports="json")
+    return {"started": started, "change": changed - began, "imports": time.perf_counter() - changed}
 
 
 def main():

@@ -314,8 +314,8 @@ def test_a_job_that_is_stopped_in_the_queue_leaves_nothing_there(slurm, testbed)
 def test_a_submitter_that_is_killed_between_two_allocations_leaves_a_job_that_says_so(slurm):
     once = '[ -e sent ] && kill -9 $PPID && exit; touch sent; exec "$(PATH=${PATH#*:} command -v sbatch)" "$@"'
     slurm.write("bin/sbatch", f"#!/bin/sh\n{once}").chmod(0o755)
-    slurm.use(slurm.dir / "bin")
-    assert slurm.cli("submit", slurm.job_file(stages=[step("a"), step("b", num_nodes=2)])).code
+    file = slurm.job_file(slurm={}, stages=[step("a"), step("b", num_nodes=2)])
+    assert slurm.start("sh", "-c", 'PATH=$PWD/bin:$PATH curator-cluster submit "$0"', file).code == 137
     assert "stage b: its submitter ended before it was sent" in slurm.cli("wait").exits(125).stderr
     assert (logged(slurm), states(slurm)) == (["a"], {"a": "succeeded", "b": "failed"})
 

@@ -64,6 +64,29 @@ def test_every_setting_of_the_workers_changes_while_the_scheduler_and_the_client
     box.ended("succeeded", 0)
 
 
+def test_forked_workers_with_the_same_imports_keep_their_pool_which_does_not_grow(box):
+    script = """
+    import psutil
+    def pool():
+        found = psutil.Process(pids()[0]).parent().parent()
+        return found.pid, found.num_fds(), len(found.children(recursive=True))
+    def own(dask_worker):
+        return dask_worker.state.nthreads, os.environ["CURATOR_CLUSTER_STAGE"]
+    seen = []
+    for threads in range(1, 6):
+        helper = client.submit(os.system, "sleep 999 & echo $! > helper", pure=False).result()
+        cc.stage(f"s{threads}", threads=threads)
+        assert list(client.run(own).values()) == [(threads, f"s{threads}")]
+        assert not psutil.pid_exists(int(open("helper").read()))
+        seen.append(pool())
+    print(json.dumps(seen))
+    """
+    pids, descriptors, children = zip(*box.run(START + script, "--workers", 1).json(), strict=True)
+    assert (len(set(pids)), len(set(children)), descriptors[-1] < descriptors[1] + 6) == (1, 1, True), descriptors
+    assert box.logs().count("Registered to") == 6 and not re.search("Traceback|ERROR", box.logs())
+    box.ended("succeeded", 0)
+
+
 def test_running_tasks_finish_first_and_waiting_ones_lose_no_life(box):
     job = box.run(
         START

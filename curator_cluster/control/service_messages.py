@@ -58,6 +58,7 @@ class WorkerSpec:
     resources: dict[str, float]
     log_level: str
     is_candidate: bool = False  # it is to replace other workers, so it checks all that it can before it is `Loaded`
+    variables: dict[str, str] = field(default_factory=dict)  # for CPU workers, beyond those of the pool
 
 
 @dataclass
@@ -125,6 +126,7 @@ class Ending:
 @dataclass
 class Close:
     workers_timeout: float = 0  # for the scheduler: seconds in which the other nodes' workers may leave first
+    keeps_pool: bool = False  # for the pool: only its workers close, and another spec follows
 
 
 SchedulerOrder = Greet | Forget | RestartWorker | ListTasks | Drain | StageAnswer | Ending | Close
@@ -155,7 +157,12 @@ class SchedulerUp:
 
 @dataclass
 class WorkersUp:
-    pass
+    generation: int = 0
+
+
+@dataclass
+class WorkersDown:
+    generation: int = 0
 
 
 @dataclass
@@ -194,4 +201,4 @@ class Failed:
 
 
 ForCoordinator = Sampled | Shards | StageRequested | Drained
-ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | ForCoordinator | TasksListed | Failed | Note
+ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | Failed | Note

@@ -29,7 +29,8 @@ class Changeover:
         self, node: Node, dask: DaskProcesses, start: StartWorkers, describe: Callable[[Settings, Plan], NodeInfo]
     ) -> None:
         self.node, self.dask, self.start, self.describe = node, dask, start, describe
-        self._candidate: ServiceProcess | None = None
+        self._settings = node.settings  # of the workers that started last
+        self._candidate: ServiceProcess | None = None  # None too where the present pool can start the new workers
 
     async def follow_orders(self) -> None:
         control, generation = self.node.control, self.node.generation
@@ -42,26 +43,29 @@ class Changeover:
             finally:
                 preparing.cancel()
             if switch.generation == generation and not switch.is_called_off:
-                control.report(await self._switch(generation, settings))
+                control.report(await self._switch(order, settings))
             if self._candidate:
                 await self._candidate.discard()
             self._candidate = None
 
     async def _prepare(self, order: Prepare, settings: Settings) -> None:
-        """The new pool does its imports while the old workers drain and close, unless it must try new modules."""
+        """A new pool does its imports while the old workers drain and close, unless it must try new modules."""
+        node, proven = self.node, self._settings
+        assert node.plan
+        has_new_modules = (settings.preload, settings.warm_imports) != (proven.preload, proven.warm_imports)
         try:
-            old_pools = self.node.plan.pools if self.node.plan else ()
-            plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in old_pools})
-            environ = environment.with_device(self.node.stage_environ, settings, plan)
-            environ |= environment.for_stage(order.name)
-            self._candidate = await self.dask.launch_candidate(settings, plan, environ, order.generation)
-            proven = self.node.settings
-            if (settings.preload, settings.warm_imports) != (proven.preload, proven.warm_imports):
+            plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in node.plan.pools})
+            if has_new_modules or not (self.dask.pool and node.plan.fork and plan.fork):
+                environ = environment.with_device(node.stage_environ, settings, plan) | environment.for_stage(
+                    order.name
+                )
+                self._candidate = await self.dask.launch_candidate(settings, plan, environ, order.generation)
+            if self._candidate and has_new_modules:
                 await self._candidate.expect(Loaded)
         except Problem as problem:
-            self.node.control.report(Prepared(order.generation, problem.outcome))
+            node.control.report(Prepared(order.generation, problem.outcome))
         else:
-            self.node.control.report(Prepared(order.generation))
+            node.control.report(Prepared(order.generation))
 
     async def _plan(self, settings: Settings, free: Mapping[str, int]) -> Plan:
         """`free` is what each GPU will have, at least, once the old workers are gone."""
@@ -70,17 +74,22 @@ class Changeover:
         devices = [dataclasses.replace(gpu, free=max(gpu.free, free.get(gpu.uuid, 0))) for gpu in machine.gpus]
         return planning.make(settings, node.placement, dataclasses.replace(machine, gpus=tuple(devices)))
 
-    async def _switch(self, generation: int, settings: Settings) -> Switched:
-        candidate, self._candidate, plan = self._candidate, None, None
+    async def _switch(self, order: Prepare, settings: Settings) -> Switched:
+        candidate, self._candidate, plan, generation = self._candidate or self.dask.pool, None, None, order.generation
         assert candidate
         try:
-            await end_workers(self.node, self.dask)
-            plan = await self._plan(settings, free={})
-            await self.dask.replace_pool(candidate, self.start, plan)
+            if candidate is self.dask.pool:
+                plan = await self._plan(settings, free={})
+                await self.dask.reuse_pool(settings, plan, order.name, generation)
+            else:
+                await end_workers(self.node, self.dask)
+                plan = await self._plan(settings, free={})
+            await self.dask.replace_pool(candidate, self.start, plan, generation)
         except Problem as problem:
+            self.dask.pool = None
             await _free_gpus(plan.pools if plan else (), candidate.discard)  # some of its workers may have started
             return Switched(generation, problem.outcome)
-        self.node.plan = plan
+        self.node.plan, self._settings = plan, settings
         return Switched(generation, info=self.describe(settings, plan), warnings=plan.warnings)
 
 

@@ -69,9 +69,9 @@ class ServiceProcess:
         if forks:
             forks.far_end.close()
 
-    async def expect(self, kind: type) -> None:
+    async def expect(self, kind: type, generation: int = 0) -> None:
         """Raises `Problem` if it fails first. For one that is dispensable."""
-        await self.inbox.until(lambda: self.inbox.has(kind) or self.inbox.has(Problem))
+        await self.inbox.until(lambda: self.inbox.has(kind, generation) or self.inbox.has(Problem))
         if self.inbox.has(Problem):
             raise await self.inbox.get(Problem)
 
@@ -90,6 +90,19 @@ class ServiceProcess:
         await processes.end_all(lambda: processes.in_group(group, family))
         self.link.abort()
         os.close(self.log.descriptor)
+
+    async def close_workers(self, generation: int) -> None:
+        """End a pool's workers, with all that they have started. It stays, and so do its own children."""
+        assert self._child
+        self.is_dispensable, group = True, self._child.pid
+        family = await off_loop(processes.in_group, group)
+        own = await off_loop(processes.with_children, group)
+        self.link.send(messages.Close(keeps_pool=True))
+        try:
+            await asyncio.wait_for(self.expect(messages.WorkersDown, generation), timeouts.WORKERS_CLOSE)
+        except asyncio.TimeoutError:
+            raise Problem(f"the workers on {self.node.label} did not close in time.") from None
+        await processes.end_all(lambda: [one for one in processes.in_group(group, family) if one not in own])
 
     async def _fail(self, reason: str, *, quote_log: bool = True) -> None:
         problem = Problem(reason, await self.log.quote() if quote_log else "")
@@ -153,9 +166,21 @@ class DaskProcesses:
         pool.spawn(self._environ(environ))
         return pool
 
-    async def replace_pool(self, candidate: ServiceProcess, start: messages.StartWorkers, plan: Plan) -> None:
+    async def reuse_pool(self, settings: Settings, plan: Plan, stage: str, generation: int) -> None:
+        """Make the present pool a candidate: its fork server has done the imports that the new workers need."""
+        pool, self.pool = self.pool, None
+        assert pool
+        spec = await off_loop(self._worker_spec, settings, plan, generation)
+        spec.is_candidate, spec.variables = True, environment.for_stage(stage)
+        await pool.close_workers((await pool.inbox.get(WorkersUp)).generation)
+        pool.log = await off_loop(pool.log.under_heading, self.node.placement.attempt, stage)
+        pool.link.send(spec)
+
+    async def replace_pool(
+        self, candidate: ServiceProcess, start: messages.StartWorkers, plan: Plan, generation: int
+    ) -> None:
         candidate.link.send(dataclasses.replace(start, gpus=_gpu_specs(plan)))
-        await candidate.expect(WorkersUp)
+        await candidate.expect(WorkersUp, generation)
         self.pool, candidate.is_dispensable = candidate, False
 
     def _environ(self, environ: Mapping[str, str]) -> dict[str, str]:

@@ -26,15 +26,19 @@ class Log:
     async def open(cls, path: Path, attempt: str, stage: str = "") -> Log:
         def append() -> Log:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            if os.fstat(descriptor).st_size:
-                about = f"attempt {attempt}" + (f", stage {stage}" if stage else "")
-                text.write_all(descriptor, f"\n--- {about}, {time.ctime()} ---\n".encode(errors="replace"))
-            return cls(path, descriptor, os.fstat(descriptor).st_size)
+            return cls(path, descriptor, 0).under_heading(attempt, stage)
 
         try:
             return await off_loop(append)
         except OSError as error:
             raise Problem(f"cannot write {path} ({error.strerror}): free space there, or move LOGDIR.") from None
+
+    def under_heading(self, attempt: str, stage: str) -> Log:
+        """Begin a new part. It may block."""
+        if os.fstat(self.descriptor).st_size:
+            about = f"attempt {attempt}" + (f", stage {stage}" if stage else "")
+            text.write_all(self.descriptor, f"\n--- {about}, {time.ctime()} ---\n".encode(errors="replace"))
+        return Log(self.path, self.descriptor, os.fstat(self.descriptor).st_size)
 
     async def quote(self) -> str:
         with contextlib.suppress(asyncio.TimeoutError):

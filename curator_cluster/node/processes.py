@@ -166,6 +166,12 @@ def in_group(group: int, known: Collection[psutil.Process] = ()) -> list[psutil.
     return list(found.values())
 
 
+def with_children(pid: int) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return [psutil.Process(pid), *psutil.Process(pid).children()]
+    return []
+
+
 def all_but(spare: Collection[psutil.Process]) -> list[psutil.Process]:
     kept = {*spare, *(child for process in spare for child in _family(process))}
     return [process for process in descendants() if process not in kept]

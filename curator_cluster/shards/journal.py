@@ -72,7 +72,7 @@ def read(path: Path) -> Iterator[Json]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             try:
-                entry = json.loads(line)
+                entry = json.loads(line.decode())
             except ValueError:
                 continue
             if isinstance(entry, dict):

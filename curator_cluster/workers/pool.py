@@ -20,7 +20,15 @@ from distributed import Nanny
 
 from curator_cluster import __version__
 from curator_cluster.control.channel import Link
-from curator_cluster.control.service_messages import Close, Failed, Loaded, StartWorkers, WorkerSpec, WorkersUp
+from curator_cluster.control.service_messages import (
+    Close,
+    Failed,
+    Loaded,
+    StartWorkers,
+    WorkersDown,
+    WorkerSpec,
+    WorkersUp,
+)
 from curator_cluster.errors import in_brief
 from curator_cluster.workers import http_port, inside, logs, patches, scripts, tls, tuning, warm, witness
 from curator_cluster.workers.lookout import Lookout
@@ -70,9 +78,25 @@ def _missing_preload(spec: WorkerSpec) -> str:
 
 
 async def _serve(agent: AgentSocket, spec: WorkerSpec, start: StartWorkers) -> None:
-    link, spec.gpus = await Link.over(agent.socket), start.gpus or spec.gpus
+    link = await Link.over(agent.socket)
+    while (await _run_workers(link, spec, start)).keeps_pool:  # for the next stage, which is so spared the imports
+        link.send(WorkersDown(spec.server.generation))
+        spec, start = await link.receive(WorkerSpec), await link.receive(StartWorkers)
+        if not (spec and start):
+            break
+        gc.collect()  # the old Nannies hold pipes and semaphores
+        tuning.apply(spec.server, polls_gpus=False)
+    with patches.FINALIZERS.tried(link.send):
+        multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]  # unlinks the semaphores
+    os._exit(0)
+
+
+async def _run_workers(link: Link, spec: WorkerSpec, start: StartWorkers) -> Close:
+    """Returns once they have closed."""
+    spec.gpus = start.gpus or spec.gpus
     monitors: list[NannyMonitor] = []
-    sees_tasks = False
+    sees_tasks = is_closing = False
+    logs.hush_when(lambda: is_closing)
     with patches.RUNNING_TASKS.tried(link.send):
         sees_tasks = bool(witness.task_runners())
     try:
@@ -82,21 +106,20 @@ async def _serve(agent: AgentSocket, spec: WorkerSpec, start: StartWorkers) -> N
         await asyncio.gather(*(monitor.start() for monitor in monitors))
     except Exception as error:
         link.send(failed_to_start(error, spec))
-        await link.receive(Close)
+        order = await link.receive(Close)
     else:
-        link.send(WorkersUp())
+        link.send(WorkersUp(spec.server.generation))
         reporting = asyncio.ensure_future(_report(lookout, link))
-        await link.receive(Close)
+        order = await link.receive(Close)
         reporting.cancel()
-        logs.hush_when(lambda: True)
+        is_closing = True
         with patches.RUNNING_TASKS.tried(link.send):
             await lookout.close()
     for error_in_closing in await asyncio.gather(*(monitor.close() for monitor in monitors), return_exceptions=True):
         if error_in_closing:
             traceback.print_exception(error_in_closing)
-    with patches.FINALIZERS.tried(link.send):
-        multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]  # unlinks the semaphores
-    os._exit(0)
+    is_closing = not (order and order.keeps_pool)
+    return order or Close()
 
 
 async def _report(lookout: Lookout, link: Link) -> None:
@@ -128,6 +151,7 @@ def _nannies(spec: WorkerSpec, start: StartWorkers, report: patches.Report) -> l
             metrics = distributed.worker.DEFAULT_METRICS
             if "rmm" in metrics:
                 options["metrics"] = {name: metric for name, metric in metrics.items() if name != "rmm"}
+        options["env"] = spec.variables
         nannies = [Nanny(start.scheduler, worker_port=options.get("port", 0), **options) for _ in range(spec.workers)]
     for index, nanny in enumerate(nannies):  # the scheduler may still know the workers that these replace
         nanny.name = f"{spec.name}-{index}" + (f".{spec.server.generation}" if spec.is_candidate else "")
