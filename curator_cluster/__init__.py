@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from distributed import Client
 
+    from curator_cluster.api.cluster import Cluster
     from curator_cluster.api.job import Job, JobStatus, open_job, submit
     from curator_cluster.api.stage import stage
     from curator_cluster.errors import Problem
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Cluster",
     "FailedShard",
     "Job",
     "JobStatus",
@@ -32,6 +34,7 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(["Job", "JobStatus", "open_job", "submit"], "api.job"),
     **dict.fromkeys(["FailedShard", "ShardResult", "ShardsFailed", "map_shards"], "shards"),
+    "Cluster": "api.cluster",
     "Problem": "errors",
     "stage": "api.stage",
 }

@@ -21,7 +21,7 @@ if [[ $# -eq 0 && -z ${SCRIPT_COMMAND:-}${SCRIPT_PATH:-} ]]; then
   export SCRIPT_PATH=$BASE_DIR/examples/curate.py
 fi
 
-# --- copied by `make scripts` from step.sh image.sh container.sh job.sh ---
+# --- copied by `make scripts` from step.sh broker.sh image.sh container.sh job.sh ---
 # One task on each node, which holds all that the job was granted there.
 
 # prepare_step LOGDIR: puts the srun command into the array `srun`, what must stand before the task's
@@ -46,7 +46,7 @@ prepare_step() {
   srun+=(--export=ALL --kill-on-bad-exit=0 --wait=0)
   hide_from_srun "$job"
   ask_for_gpus "$job"
-  note_early_exits "$1"
+  if [[ -z ${CURATOR_CLUSTER_JOIN:-} ]]; then note_early_exits "$1"; fi
 }
 
 # For `logs`, once Slurm has forgotten the job. In a container, rank 0 could not ask for them.
@@ -115,6 +115,134 @@ if [ -n "$SLURM_TASK_EPILOG" ]; then exec "$SLURM_TASK_EPILOG"; fi
 EPILOG
   chmod +x "$epilog.$$" && mv "$epilog.$$" "$epilog" || return 0
   if [[ -x $epilog ]]; then srun+=(--task-epilog="$epilog"); fi
+}
+
+# Makes rank 0's calls to Slurm, because a container has no sbatch or scontrol. A further node, a joiner, is
+# a job of its own that runs this same script with CURATOR_CLUSTER_JOIN set.
+
+# A joiner whose job has ended while it was queued need not start a container to find that out.
+exit_if_too_late() {
+  if [[ -z ${CURATOR_CLUSTER_ASKED_BY:-} ]]; then return; fi
+  case $(slurm squeue --noheader --jobs="$CURATOR_CLUSTER_ASKED_BY" --format=%T 2>&1) in
+    '' | *'Invalid job id'* | PENDING | COMPLETING)
+      echo "curator-cluster: job $CURATOR_CLUSTER_ASKED_BY has ended, so it no longer needs this node." >&2
+      exit 0
+      ;;
+  esac
+  unset CURATOR_CLUSTER_ASKED_BY
+}
+
+# Slurm's commands read these variables as if they were flags.
+slurm() (
+  unset SLURM_CLUSTERS "${!SQUEUE_@}" "${!SCANCEL_@}" "${!SCONTROL_@}" "${!SBATCH_@}"
+  SLURM_TIME_FORMAT=%s exec "$@"
+)
+
+# start_broker LOGDIR [the script's arguments]
+start_broker() {
+  unset CURATOR_CLUSTER_BROKER
+  joiner_name=curator-joiner-$SLURM_JOB_ID-$$ broker_logs=$1 broker=$1/.broker-$SLURM_JOB_ID-$$ broker_pid=
+  shift
+  joiner_arguments=("$@")
+  if [[ -n ${CURATOR_CLUSTER_JOIN:-} ]] || ! mkdir -m 700 "$broker" 2>/dev/null; then return 0; fi
+  export CURATOR_CLUSTER_BROKER=${broker##*/}
+  # sbatch reads no #SBATCH line after the first command. Those describe the first allocation.
+  (umask 077 && sed '1a :' "$0" >"$broker/joiner.sbatch") 2>/dev/null || true
+  take_calls </dev/null >/dev/null 2>&1 &
+  broker_pid=$!
+}
+
+take_calls() {
+  local question verb argument quiet=0
+  set +eu
+  trap '' USR1 USR2
+  trap 'kill $! 2>/dev/null; exit' TERM
+  while kill -0 $$; do
+    for question in "$broker"/*.ask; do
+      { read -r verb && IFS= read -r argument; } <"$question" || continue
+      rm -f "$question"
+      answer "$verb" "$argument" >"$broker/.answer" && mv "$broker/.answer" "${question%.ask}.answer"
+      quiet=0
+    done
+    if ((quiet++ < 40)); then sleep 0.05; else sleep 0.25; fi & # one call is often followed by another
+    wait $!
+  done
+}
+
+stop_broker() {
+  if [[ -z $broker_pid ]]; then return; fi
+  kill "$broker_pid" 2>/dev/null || true
+  wait "$broker_pid" 2>/dev/null || true
+  if [[ -e $broker/has_queued ]]; then answer end >/dev/null; fi
+  rm -rf "$broker"
+}
+
+# answer VERB [ARGUMENT]: prints what Slurm says, and its exit code as the last line.
+answer() {
+  local code=0
+  case $1 in
+    show) slurm scontrol --oneliner --details show job "$SLURM_JOB_ID" ;;
+    site) slurm scontrol show config | grep '^SchedulerParameters' ;;
+    keep) (cd "$broker" && slurm scontrol update JobId="$SLURM_JOB_ID" NodeList="$2" && rm -f slurm_job_*_resize.*sh) ;;
+    queue) (queue_joiner "$2") ;;
+    list) list_joiners ;;
+    cancel) if list_joiners | grep "^$((10#${2//[!0-9]/})) " >/dev/null; then slurm scancel "${2//[!0-9]/}"; fi ;;
+    end) end_joiners ;;
+    *) false ;;
+  esac 2>&1 || code=$?
+  printf '\n%s\n' "$code"
+}
+
+list_joiners() { slurm squeue --noheader --all --user="$UID" --name="$joiner_name" --format='%i %T'; }
+
+# Those that run have been told to stop. The shortest time limit ends one that is frozen.
+end_joiners() {
+  local id state
+  list_joiners | while read -r id state; do
+    case $state in
+      RUNNING) slurm scontrol update JobId="$id" TimeLimit=1 ;;
+      COMPLETING) ;;
+      *) slurm scancel "$id" ;;
+    esac || true
+  done
+}
+
+# queue_joiner ATTEMPT: one node like this job's first, for the time that this job has left.
+queue_joiner() {
+  local job pair name flags=(--nodes=1 --ntasks=1 --no-requeue --export=ALL --job-name="$joiner_name")
+  # The id of an array also lists its other parts.
+  job=$(slurm scontrol --details show job "$SLURM_JOB_ID") || return
+  job=$(awk -v own="JobId=$SLURM_JOB_ID" '/^JobId=/ { keep = $1 == own } keep' <<<"$job")
+  for pair in Partition:partition Account:account QOS:qos Reservation:reservation Features:constraint \
+    ExcNodeList:exclude WCKey:wckey Network:network MinMemoryNode:mem MinMemoryCPU:mem-per-cpu; do
+    if [[ $job =~ [[:space:]]${pair%:*}=([^[:space:]]+) && ${BASH_REMATCH[1]} != @(\(null\)|\**) ]]; then
+      flags+=("--${pair#*:}=${BASH_REMATCH[1]}")
+    fi
+  done
+  if [[ $job =~ \ Comment=([^$'\n']*[^[:space:]]) ]]; then flags+=(--comment="${BASH_REMATCH[1]}"); fi
+  if [[ $job =~ \ MemPerTres=[^[:space:]]*[:=]([0-9]+) ]]; then
+    for name in "${!flags[@]}"; do if [[ ${flags[name]} == --mem* ]]; then unset 'flags[name]'; fi; done
+    flags+=(--mem-per-gpu="${BASH_REMATCH[1]}")
+  fi
+  if [[ $job =~ \ GRES=([^[:space:]]+) ]]; then # as in gpu:a100:2(IDX:0,3),nic(CNT:1)
+    flags+=(--gres="$(sed 's/(CNT:\([^)]*\))/:\1/g; s/([^)]*)//g' <<<"${BASH_REMATCH[1]}")")
+  fi
+  if [[ $job =~ \ (OverSubscribe=NO|Exclusive=NODE)\  ]]; then
+    flags+=(--exclusive)
+  else
+    flags+=(--cpus-per-task="${SLURM_JOB_CPUS_PER_NODE%%[!0-9]*}")
+  fi
+  if [[ $job != *' TimeLimit=UNLIMITED '* && $job =~ \ EndTime=([0-9]+)\  ]]; then
+    flags+=(--time=$(((BASH_REMATCH[1] - $(date +%s)) / 60 + 1)))
+  fi
+
+  export CURATOR_CLUSTER_JOIN=$1 CURATOR_CLUSTER_ASKED_BY=$SLURM_JOB_ID
+  if [[ ${TMPDIR:-} == *"$SLURM_JOB_ID"* ]]; then unset TMPDIR; fi
+  for name in "${!SLURM@}"; do if [[ $name != SLURM_CONF ]]; then unset "$name"; fi; done
+  unset {CUDA,ROCR}_VISIBLE_DEVICES GPU_DEVICE_ORDINAL CURATOR_CLUSTER_{BROKER,BATCH_STARTED,WARN_BEFORE}
+  touch "$broker/has_queued"
+  slurm sbatch --parsable "${flags[@]}" --output="${broker_logs//%/%%}/joiner_%j.log" \
+    "$broker/joiner.sbatch" ${joiner_arguments[@]+"${joiner_arguments[@]}"}
 }
 
 # Runs in the container. enroot starts it through a login shell, whose profile may drop the image's
@@ -273,6 +401,7 @@ path_of() {
 
 start_job() {
   local image job_dir log_dir marker script entrypoint=(curator-cluster run)
+  exit_if_too_late
   image=$(clean "${CONTAINER_IMAGE:-}")
   if [[ ${SLURM_EXPORT_ENV:-} =~ ^(NONE|NIL)$ ]]; then
     echo "curator-cluster: warning: sbatch was told to pass on none of your variables, such as CONTAINER_IMAGE" \
@@ -307,13 +436,37 @@ start_job() {
   prepare_step "$log_dir"
   if [[ -n $image ]]; then use_pyxis "$image" "$BASE_DIR"; fi
 
-  if [[ -z ${CURATOR_CLUSTER_MIN_NODES:-} ]]; then
-    exec "${srun[@]}" "${before[@]}" "${entrypoint[@]}" -- "$@"
+  if [[ -n ${CURATOR_CLUSTER_JOIN:-} ]]; then exec "${srun[@]}" "${before[@]}" "${entrypoint[@]}"; fi
+
+  local status=0 spares=${CURATOR_CLUSTER_MIN_NODES:-}${CURATOR_CLUSTER_MAX_NODES:-}${CURATOR_CLUSTER_RELEASE_IDLE:-}
+  if [[ -n $spares ]]; then
+    srun+=(--no-kill)
+    rm -f "$marker"
   fi
-  # srun reports a lost node even if the job did without it, so the marker has the last word.
-  rm -f "$marker"
-  "${srun[@]}" --no-kill "${before[@]}" "${entrypoint[@]}" -- "$@" || grep -qs '^  "state": "succeeded"' "$marker" ||
-    exit "$(sed -n 's/^  "exit_code": \([0-9]*\).*/\1/p' "$marker" 2>/dev/null | grep . || echo 125)"
+  start_broker "$log_dir" "$@"
+  pass_signals_to "${srun[@]}" "${before[@]}" "${entrypoint[@]}" -- "$@" || status=$?
+  # srun reports a node that was lost or taken away even if the job did without it, so the marker has the last word.
+  if [[ $status != 0 && (-n $spares || ($status == 137 && $marker -nt $broker/joiner.sbatch)) ]]; then
+    status=$(sed -n 's/^  "exit_code": \([0-9]*\).*/\1/p' "$marker" 2>/dev/null | grep . || echo 125)
+  fi
+  stop_broker
+  return "$status"
+}
+
+# Runs a command, which gets the signals that are sent to this script, as by sbatch --signal=B:USR1.
+pass_signals_to() {
+  local name child status=0 was_signalled=1
+  "$@" <&0 &
+  child=$!
+  for name in USR1 USR2 INT TERM; do
+    # shellcheck disable=SC2064 # with these values
+    trap "was_signalled=1; kill -$name $child 2>/dev/null || true" "$name"
+  done
+  while ((was_signalled)); do
+    was_signalled=0 status=0
+    wait "$child" || status=$?
+  done
+  return "$status"
 }
 
 # --- end of the copy ---

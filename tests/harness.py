@@ -159,6 +159,9 @@ class Sandbox:
         (only,) = (job or self.job).glob("logs/attempts/*/state.json")
         return json.loads(only.read_text())
 
+    def status(self, *job):
+        return self.cli("status", *job, "--json").json()
+
     def job_file(self, **content):
         return self.write("job.yaml", json.dumps(content))
 
@@ -263,6 +266,7 @@ class Testbed:
         def last():
             log = self.state / "jobs.log"
             lines = [line for line in log.read_text().splitlines() if line.startswith(f"JobId={job_id} ")]
+            lines = [line for line in lines if "JobState=RESIZING" not in line]
             return lines and re.search(r"JobState=(\w+).*ExitCode=(\d+)", lines[-1])
 
         found = until(lambda: (self.state / "jobs.log").exists() and last(), f"the end of job {job_id}")

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from curator_cluster import plan
 from curator_cluster.errors import BadInput
-from curator_cluster.machine import resources
+from curator_cluster.machine import hostlist, resources
 from curator_cluster.machine.placement import Placement
-from curator_cluster.platforms import detect, hostlist
+from curator_cluster.platforms import detect
 from curator_cluster.settings import SETTINGS, resolve, values
 from curator_cluster.settings.values import Size
 

@@ -25,7 +25,7 @@ from curator_cluster.plan import environment
 from curator_cluster.platforms import base
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Security
 
 WAIT_TIMEOUT = 3600
 APPEARS_WITHIN = 5  # seconds: a job that was started a moment ago has not made its directory yet
@@ -88,16 +88,23 @@ def connect_to(target: Target, timeout: float) -> Client:
     return _client(ready(target, timeout))
 
 
-def _client(live: AttemptFiles) -> Client:
-    from distributed import Client, Security
+def security_for(live: AttemptFiles) -> Security:
+    from distributed import Security
 
-    key, address = str(live.attempt.key), str(live.account.scheduler)
-    tls = address.startswith("tls://")
+    key = str(live.attempt.key)
+    if not str(live.account.scheduler).startswith("tls://"):
+        return Security()
     # What is left out here would come from the user's Dask configuration, and not fit our certificate.
     ours = {"tls_ca_file": key, "tls_client_cert": key, "tls_client_key": key, "tls_ciphers": None}
-    security = Security(require_encryption=True, tls_max_version=None, **ours) if tls else None
+    return Security(require_encryption=True, tls_max_version=None, **ours)
+
+
+def _client(live: AttemptFiles) -> Client:
+    from distributed import Client
+
+    address = str(live.account.scheduler)
     try:
-        return Client(address, security=security)
+        return Client(address, security=security_for(live))
     except OSError as error:
         raise Problem(f"the scheduler at {address} cannot be reached from here ({error}).") from None
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from curator_cluster import jobfile, text
-from curator_cluster.api import client, gather, logs, stop, watch
+from curator_cluster.api import client, gather, live, logs, stop, watch
 from curator_cluster.api import submit as submitting
 from curator_cluster.api.facts import JobStatus, Scope
 from curator_cluster.api.search import Search
 from curator_cluster.api.target import Target
+from curator_cluster.control.messages import ScaleRequest
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobfile import stages
 
@@ -76,7 +77,7 @@ class Job:
     def logs(self, *, role: str | None = None, node: str | int | None = None, lines: int | None = None) -> str:
         """Its logs so far, as `curator-cluster logs` prints them. A single log comes with no heading.
 
-        `role` is output, scheduler, worker, rank, setup or jupyter, and `node` a name or a number.
+        `role` is output, scheduler, worker, rank, setup, jupyter or joiner, and `node` a name or a number.
         `lines` keeps only the end of each log; without it, all is read into memory.
         """
         if lines is not None and lines < 0:
@@ -89,6 +90,13 @@ class Job:
     def connect(self, timeout: float = client.WAIT_TIMEOUT) -> Client:
         """A `distributed.Client` for its cluster. A job that is queued or starting is waited for."""
         return client.connect_to(self._target, timeout)
+
+    def scale(self, nodes: int) -> None:
+        """Queue or release nodes until it has this many. It then no longer sizes itself.
+
+        It returns once Slurm has taken the requests, and does not wait for the nodes to come or go.
+        """
+        text.log.info(live.scale(self._target, ScaleRequest(live.node_count("nodes", nodes))))
 
     def stop(self) -> JobStatus:
         """End it, wait until it has ended, and return its status. One that has ended is left as it is."""
@@ -126,16 +134,19 @@ def submit(
 
     Raises `curator_cluster.errors.Problem` if `spec` is not valid or the platform refuses the job.
     """
-    if isinstance(spec, Mapping):
-        read = jobfile.from_mapping(spec, os.environ)
-    elif isinstance(spec, str | os.PathLike):
-        read = jobfile.read(Path(spec), os.environ)
-    else:
-        raise BadInput(f"spec must be the path of a job file or a mapping with its keys, not a {type(spec).__name__}.")
+    read = jobfile.laid_over(spec, {}, os.environ)
     read = read if from_stage is None else stages.starting_from(read, from_stage)
     listed = [] if after is None else [after] if isinstance(after, str | int | os.PathLike) else list(after)
-    names = submitting.choose(read, on if on is None or isinstance(on, str) else ",".join(on))
-    submission = submitting.plan(read, names, [_predecessor(other) for other in listed])
+    names = submitting.choose(read, as_list(on))
+    return send(submitting.plan(read, names, [_predecessor(other) for other in listed]))
+
+
+def as_list(on: str | Sequence[str] | None) -> str | None:
+    """As --on takes it."""
+    return on if on is None or isinstance(on, str) else ",".join(on)
+
+
+def send(submission: submitting.Submission) -> Job:
     for warning in submission.warnings:
         text.log.warning(warning)
     sending = submitting.begin(submission)

@@ -125,8 +125,8 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
     platform, last = facts.platform, current[-1]
     failures = [attempt for attempt in current if attempt.exit_code]
     if not failures:
-        # srun fails if a node was lost, even one that the job did without.
-        has_lost_nodes = any(attempt.account.lost for attempt in current)
+        # srun fails if a node was lost or taken away, even one that the job did without.
+        has_lost_nodes = any(attempt.account.lost or attempt.account.left for attempt in current)
         script = platform.script if facts.scope is Scope.ALLOCATION else None
         if script and script.exit_code and not (has_lost_nodes and script.state is State.FAILED):
             after = f", after {'its cluster' if len(current) == 1 else 'all its clusters'} had succeeded"

@@ -16,7 +16,7 @@ from curator_cluster.api.target import Target
 from curator_cluster.errors import BadInput, suggestion
 from curator_cluster.jobdir.state import JobState
 
-ROLES = ("output", "scheduler", "worker", "rank", "setup", "jupyter")
+ROLES = ("output", "scheduler", "worker", "rank", "setup", "jupyter", "joiner")
 CHUNK = 2**20
 LINE_END = re.compile(rb"\n|\r(?!\n)")  # a progress bar ends its lines with CR alone
 
@@ -42,7 +42,7 @@ def of(target: Target, status: JobStatus) -> list[Log]:
 
 
 def _in(log_dir: Path, account: JobState) -> list[Log]:
-    nodes = account.nodes or []
+    nodes = account.all_nodes
     node_of = {rank: node.rank for node in nodes for rank in node.ranks or []}
     names, listed = {node.rank: node.name for node in nodes}, files.names_in(log_dir)
     numbered = []
@@ -50,6 +50,8 @@ def _in(log_dir: Path, account: JobState) -> list[Log]:
         role, _, number = name.removesuffix(".log").removesuffix("-0").partition("_")
         if name.endswith(".log") and role in ROLES and number.isdecimal():
             node = node_of.get(int(number), 0) if role == "rank" else int(number)
+            if role == "joiner":  # the output of a further node's Slurm job, by that job's id
+                node = next((one.rank for one in nodes if one.slurm_id == number), -1)
             numbered.append((ROLES.index(role), int(number), Log(log_dir / name, role, node, names.get(node, ""))))
     numbered.sort(key=lambda entry: entry[:2])
     of_rank_0 = {"scheduler": log_dir / account.scheduler_log, "jupyter": log_dir / "jupyter.log"}
@@ -63,7 +65,7 @@ def choice(status: JobStatus, role: str | None, node: str | int | None) -> Calla
     if role and role not in ROLES:
         raise BadInput(f"there is no role {role!r}: {suggestion(role, ROLES)}")
     wanted = "" if node is None else str(node).strip().lower()
-    names = dict.fromkeys(one.name.lower() for attempt in status.all_attempts for one in attempt.account.nodes or [])
+    names = dict.fromkeys(one.name.lower() for attempt in status.all_attempts for one in attempt.account.all_nodes)
     if wanted and not wanted.isdecimal() and wanted not in names:
         known = f" or one of {text.some(names)}" if names else ""
         raise BadInput(f"the job has no node {node!r}: use a number{known}.")

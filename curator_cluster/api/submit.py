@@ -107,13 +107,18 @@ def _check_stages(spec: JobFile, environ: Mapping[str, str]) -> None:
         whole = stage.whole
         size = whole.num_nodes or (values.MOST_RANKS if "ssh" in whole.sections else 1)
         try:
-            planning.check(settings.resolve({}, {**environ, **whole.variables()}), Placement("", "", "", size=size))
+            anywhere = Placement("slurm", "", "", size=size, has_broker=True)
+            planning.check(settings.resolve({}, {**environ, **whole.variables()}), anywhere)
         except BadInput as problem:
             raise stage.item.error(f"stage {stage.name}: {problem}") from None
 
 
 def _request(platform: str, spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     parts, module = stages.allocations(spec), platforms.named(platform)
+    for part in parts:
+        own = settings.resolve({}, {**environ, **part.variables()})
+        if own.sizes_itself:
+            planning.check(own, Placement(platform, "", "", size=part.num_nodes or 1, has_broker=True))
     if len(parts) == 1:
         return module.request(parts[0], job, environ)
     if not module.TRAITS.has_queue:

@@ -53,7 +53,7 @@ def of_nodes(account: JobState, samples: Sequence[Sample], began: float) -> list
     found = []
     for title, source, key, label, least_top in PLOTS:
         series = {}
-        for node in account.nodes or []:
+        for node in account.all_nodes:
             readings = [(sample.time - began, _reading(sample, source, key, node.rank)) for sample in samples]
             if points := [(at, reading) for at, reading in readings if reading is not None]:
                 series[node.name if node.name not in series else f"{node.name} ({node.rank})"] = points

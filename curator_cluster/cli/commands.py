@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from curator_cluster import __version__, plan, settings, text
-from curator_cluster.errors import Problem
+from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import resources
 from curator_cluster.plan import environment
@@ -71,9 +71,10 @@ def read_flags(flags: dict[str, tuple[str, ...]]) -> dict[str, str]:
 
 @main.command(context_settings={"allow_interspersed_args": False})
 @click.option("--dry-run", is_flag=True, help="Print the plan and where each value came from; start nothing.")
+@click.option("--join", metavar="JOB", help="Add this node to a live job, with that job's settings and no command.")
 @setting_flags
 @click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
-def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
+def run(dry_run: bool, join: str | None, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
     """Start this node's part of the cluster, and on rank 0 run the command.
 
     Start it once on each node. With no command it serves a notebook. Each flag is also a variable:
@@ -83,14 +84,25 @@ def run(dry_run: bool, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
     Examples:
       curator-cluster run --workers 4 -- python pipeline.py
       srun --ntasks-per-node=1 curator-cluster run --device gpu -- python pipeline.py
+      srun --ntasks-per-node=1 curator-cluster run --join 4711
     """
     nested = environment.is_nested(os.environ)  # then it is on its own, whatever the platform's variables say
     environ = environment.for_nested_run(os.environ) if nested else environment.without_inherited(os.environ)
     placement = detect.locate({} if nested else environ)
     environ.pop(detect.PLACEMENT, None)
-    resolved = settings.resolve(read_flags(flags), environ, words)
-    placement = detect.refine(placement, resolved, environ)
-    if nested:
+    named = environ.pop(settings.JOIN, "") or None
+    if (join := named if join is None else join) is not None:
+        if dry_run or words:
+            raise BadInput(f"--join runs only workers, at once: leave out {'--dry-run' if dry_run else 'the command'}.")
+        if placement.spare:
+            return 0
+        from curator_cluster.api.join import enter
+
+        resolved, placement, environ = enter(join, read_flags(flags), environ, placement)
+    else:
+        resolved = settings.resolve(read_flags(flags), environ, words)
+        placement = detect.refine(placement, resolved, environ)
+    if nested and join is None:
         for warning in environment.nested_run_warnings(os.environ):
             text.say(f"warning: {warning}")
     if not dry_run:
@@ -235,7 +247,7 @@ def list_jobs(as_json: bool, limit: int | None, everything: bool) -> None:
 @job_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @click.option("--node", help="Only this node's, by name or number.")
-@click.option("--role", help="Only these: output, scheduler, worker, rank, setup or jupyter.")
+@click.option("--role", help="Only these: output, scheduler, worker, rank, setup, jupyter or joiner.")
 @click.option("-n", "--lines", type=click.IntRange(0), help="Only the last lines of each log.")
 def logs(job: str | None, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
     """Print a job's logs.
@@ -261,6 +273,23 @@ def stop(job: str | None) -> None:
     from curator_cluster.cli import wait as waiting
 
     waiting.stop(found(job))
+
+
+@main.command()
+@job_argument
+@click.option("--nodes", required=True, metavar="N", help="How many it is to have in all.")
+def scale(job: str | None, nodes: str) -> None:
+    """Queue further nodes for a live job, or release some once their tasks are done.
+
+    \b
+    Example:
+      curator-cluster scale 4711 --nodes 8
+    """
+    from curator_cluster.api import live
+    from curator_cluster.control.messages import ScaleRequest
+
+    request = ScaleRequest(live.node_count("--nodes", nodes))
+    click.echo(live.scale(found(job), request))
 
 
 @main.command()

@@ -53,6 +53,8 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "stages": list(map(stage_as_dict, status.stages)),
         "shards": list(map(records.to_json, cost.shards_of(status.all_attempts))),
         "nodes": [_node_as_dict(node, account, is_live) for node in account.nodes or []],
+        "left": [{"name": node.name, "rank": node.rank} for node in account.left],
+        "sizing": records.to_json(account.sizing) if account.sizing and is_live else None,
         "workers": dask.workers if dask and is_live else 0,
         "tasks": tasks,
         "kinds": list(map(records.to_json, account.work.kinds if account.work else [])),
@@ -168,6 +170,8 @@ def _overview(target: Target, status: JobStatus) -> str:
         rows.append(("time", times))
     if info["stage"]:
         rows.append(("stage", f"{info['stage']}, with {status.account.stages[-1].workers or 'no workers yet'}"))
+    if info["sizing"] and (size := _size(status.account)):
+        rows.append(("size", size))
     if info["tasks"] and not status.elements:
         last = info["last_progress"]
         progress = f"{text.duration(max(0, facts.now - last))} ago" if last else "none yet"
@@ -175,6 +179,23 @@ def _overview(target: Target, status: JobStatus) -> str:
         rows.append(("tasks", f"{tasks}; last progress {progress}" if is_up(status) else tasks))
     rows += [("warning", problem) for problem in facts.damage[:LAST_EVENTS]]
     return text.table(rows)
+
+
+def _size(account: JobState) -> str:
+    """Empty for a job that has the nodes that it started with, and wants no others."""
+    sizing, nodes = account.sizing, [node for node in account.nodes or [] if node.rank not in account.lost]
+    assert sizing
+    parts = [
+        (sizing.target, f"going to {sizing.target}"),
+        (sizing.most, f"sizes itself from {sizing.least} to {sizing.most}"),
+        (sizing.queued, f"queued: Slurm job {text.some(sizing.queued)}"),
+        (sizing.arriving, f"arriving: {text.some(sizing.arriving)}"),
+        (sizing.leaving, f"leaving: {text.some(sizing.leaving)}"),
+        (account.left, f"left: {text.some(node.name for node in account.left)}"),
+        (sizing.refusal, f"Slurm refuses more: {sizing.refusal}"),
+    ]
+    told = [words for is_so, words in parts if is_so]
+    return "; ".join([text.count(len(nodes), "node"), *told]) if told else ""
 
 
 def _bar(ended: int, total: int) -> str:

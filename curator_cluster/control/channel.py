@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
 import socket
 import typing
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,19 @@ class Link:
         except (OSError, ValueError, RecursionError):
             return None
         return message
+
+    async def splice(self, dialling: Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]) -> None:
+        """Pass bytes between this connection and another, until one of them ends."""
+
+        async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with contextlib.suppress(OSError), contextlib.closing(writer):
+                while data := await reader.read(2**16):
+                    writer.write(data)
+                    await writer.drain()
+
+        with contextlib.suppress(OSError):
+            reader, writer = await dialling
+            await asyncio.gather(copy(self.reader, writer), copy(reader, self.writer))
 
     def close(self) -> None:
         self.writer.close()

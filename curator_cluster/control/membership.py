@@ -7,7 +7,7 @@
 Silence does not show which side is gone. So an orphan stops its work at once, but writes the marker in
 rank 0's place only when state.json has stopped changing too. A node that the job went on without finds
 itself listed there as lost, and leaves. The backup writer watches the files after a `Stop` too, until the
-marker is there.
+marker is there. A joiner writes no file: it says why it ends, and ends.
 """
 
 from __future__ import annotations
@@ -107,12 +107,12 @@ class Membership:
         self._is_connected = self._was_told = self._was_refused = False
         self._is_unheard = False  # we hear rank 0, but it does not hear us
         self._has_key = True
-        self.is_backup_writer = placement.rank == 1
+        self.is_backup_writer = placement.rank == 1 and not placement.is_joiner
         self._obstacle = f"{state_file} never appeared: is LOGDIR shared by all nodes, and mounted in the container?"
         self._own_end: Outcome | None = None
         self._loss: Outcome | None = None
         self._heartbeat: float | None = None
-        self._marker_is_old: bool | None = None
+        self._marker_is_old: bool | None = False if placement.is_joiner else None
 
         self._age = 0.0  # the sum of the ticks. The rest are ages at which something happened.
         self._heard = self._pinged = self._ended = self._orphaned = self._last_change = 0.0
@@ -169,6 +169,9 @@ class Membership:
         return []
 
     def _stop(self, order: Stop) -> list[Action]:
+        if order.is_release or self.placement.is_joiner:
+            self.stage, code = Stage.OVER, 0 if order.is_verdict else order.outcome.exit_code
+            return [order, Exit(code, order.outcome if self.placement.is_joiner else None)]
         if not (order.is_verdict and self.is_backup_writer) or self.placement.leader or self.placement.spare:
             return self._leave(order.outcome, Exit(0))  # srun reports the highest code, which must be the command's
         # Rank 0 may yet die before it has written its verdict down.
@@ -201,7 +204,8 @@ class Membership:
         self._own_end, self._ended = report.outcome, self._age
         if self.placement.spare:
             return self._leave(report.outcome, Exit(0))  # the node's first task speaks for it
-        return [report, LeaveNote(report.outcome)] if self.stage is Stage.SEEKING else [report]
+        needs_note = self.stage is Stage.SEEKING and not self.placement.is_joiner
+        return [report, LeaveNote(report.outcome)] if needs_note else [report]
 
     def _dial_failed(self, failure: DialFailed) -> None:
         self._obstacle, self._was_refused = failure.obstacle, failure.refused
@@ -217,7 +221,7 @@ class Membership:
         if self.stage is Stage.ORPHANED:
             assert self._loss
             # A job that cannot spare us is over, whether or not rank 0 lives.
-            must_write = self.is_backup_writer and not self._was_told and not self.settings.min_nodes
+            must_write = self.is_backup_writer and not self._was_told and not self.settings.fewest_nodes
             if self._is_out_of_time() and must_write:
                 return self._leave_with_verdict(self._loss)
             if self._is_out_of_time() or self._age - self._orphaned > timeouts.WATCH_FILES:
@@ -274,11 +278,11 @@ class Membership:
         self.stage, self._orphaned = Stage.ORPHANED, self._age
         self._loss = cluster_failed(reason)
         # Our own end was the first cause only if it would have ended the job, and is no echo of rank 0's.
-        if self._own_end and not self.settings.min_nodes:
+        if self._own_end and not self.settings.fewest_nodes:
             came_first = self._heard > self._ended or self._own_end.cause is Cause.SIGNAL
             self._loss = self._own_end if came_first else self._loss
-        if self.placement.spare:
-            return self._leave(self._loss, Exit(self._loss.exit_code))
+        if self.placement.spare or self.placement.is_joiner:
+            return self._leave(self._loss, Exit(self._loss.exit_code, None if self.placement.spare else self._loss))
         # A rank 0 that was only frozen finds the cause on the old connection, or in the note.
         return [LeaveNote(self._loss) if was_seeking else Ended(self._loss), Stop(self._loss)]
 
@@ -290,9 +294,11 @@ class Membership:
                 return []
             has_lost_rank_0 = self.stage is not Stage.SEEKING and not self._was_told
             is_failure = has_lost_rank_0 and files.marker.exit_code == CLUSTER_FAILED
-            return self._leave(files.marker, Exit(CLUSTER_FAILED if is_failure else 0))
+            to_print = files.marker if self.placement.is_joiner else None
+            return self._leave(files.marker, Exit(CLUSTER_FAILED if is_failure else 0, to_print))
         if files.lists_us_as_lost:
-            return self._leave(cluster_failed(f"the job went on without {self.placement.label}."), Exit(0))
+            dropped = cluster_failed(f"the job went on without {self.placement.label}.")
+            return self._leave(dropped, Exit(dropped.exit_code, dropped) if self.placement.is_joiner else Exit(0))
         if files.heartbeat != self._heartbeat:
             self._heartbeat, self._last_change = files.heartbeat, self._age
         if self.stage is Stage.SEEKING and files.coordinator_exited:
@@ -303,7 +309,7 @@ class Membership:
         """Write the marker in rank 0's place, once it is clear that the job has not gone on without us."""
         assert self._loss
         if files.heartbeat is None and self.placement.leader:  # no shared files: there is no more to learn
-            may_go_on = self.settings.min_nodes and not self._was_refused
+            may_go_on = self.settings.fewest_nodes and not self._was_refused
             if self.is_backup_writer and not may_go_on:
                 return self._leave_with_verdict(self._loss)
             return self._leave_unheard(self._loss)
@@ -318,7 +324,9 @@ class Membership:
     def _leave_unheard(self, outcome: Outcome) -> list[Action]:
         if self._was_told:
             return self._leave(outcome, Exit(0))
-        is_news = self.is_backup_writer or outcome is self._own_end  # the others would all say the same
+        is_news = (
+            self.is_backup_writer or self.placement.is_joiner or outcome is self._own_end
+        )  # the others would all say the same
         return self._leave(outcome, Exit(outcome.exit_code, outcome if is_news else None))
 
     def _leave(self, outcome: Outcome, how: Exit) -> list[Action]:

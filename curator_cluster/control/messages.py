@@ -17,7 +17,7 @@ from typing import ClassVar
 from curator_cluster.control.reports import NodeInfo, NoteKind, Usage
 from curator_cluster.errors import Outcome
 
-VERSION = 3  # the first release sent none
+VERSION = 4  # the first release sent none
 
 # From a node.
 
@@ -88,6 +88,13 @@ class Switched:
 
 
 @dataclass
+class Leaving:
+    """A joiner has been asked to end, and may have time to hand its work over."""
+
+    why: str
+
+
+@dataclass
 class Ended:
     """Something there has ended its part in the job: a failure, a signal, or rank 0's command."""
 
@@ -102,7 +109,7 @@ class Note:
     number: int = 0  # a node counts its notes from 1, so that none is lost or counted twice
 
 
-Report = Alive | Joined | Ready | Running | Done | Prepared | Switched | Ended | Note
+Report = Alive | Joined | Ready | Running | Done | Prepared | Switched | Leaving | Ended | Note
 
 # From the coordinator.
 
@@ -116,10 +123,12 @@ class Ping:
 
 @dataclass
 class Begin:
-    """End all of the stage before, and join with this one of the job file's."""
+    """End all of the stage before, and join with this one of the job file's. A joiner always starts so."""
 
     generation: int
     index: int
+    call: str = ""  # for a joiner: the `cc.stage` that is in force
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -166,11 +175,12 @@ class Warn:
 class Stop:
     outcome: Outcome
     is_verdict: bool = False  # the whole job ends so, not just this node's part
+    is_release: bool = False  # the node leaves in good order, and Slurm may take it as soon as it hangs up
 
 
 Order = Ping | Begin | Start | Run | Prepare | Switch | Warn | Stop
 
-# From the job's owner, in place of `Hello`. Each gets one reply: the job's state.
+# From the job's owner, in place of `Hello`. Each gets one reply: the job's state, unless it says otherwise.
 
 
 @dataclass
@@ -191,7 +201,61 @@ class TasksRequest:
     with_stacks: bool = False
 
 
-Opening = Hello | StatusRequest | StopRequest | TasksRequest
+@dataclass
+class JoinRequest:
+    """Its reply is an `Admission`. The node then says `Hello` like any other."""
+
+    OP: ClassVar[str] = "join"
+    name: str
+    version: int
+    slurm_id: str = ""
+    billed: float = 0  # seconds for which it has been held
+    time_left: float | None = None  # until its own time limit
+    warn_before: float | None = None
+
+
+@dataclass
+class Admission:
+    problem: Outcome | None = None
+    node: int = 0
+    variables: dict[str, str] = field(default_factory=dict)  # the job's settings, stages and secrets
+    words: list[str] = field(default_factory=list)
+    directory: str = ""
+
+
+@dataclass
+class ScaleRequest:
+    """Its reply is a `Scaled`. With neither `nodes` nor `most`, the job keeps the nodes that it has."""
+
+    OP: ClassVar[str] = "scale"
+    nodes: int | None = None
+    least: int = 1
+    most: int | None = None
+    release_idle: float | None = None
+
+
+@dataclass
+class Scaled:
+    problem: Outcome | None = None
+    told: str = ""
+
+
+@dataclass
+class RenewRequest:
+    """The Python that made a `cc.Cluster` lives."""
+
+    OP: ClassVar[str] = "renew"
+
+
+@dataclass
+class DashboardRequest:
+    """It has no reply. From then on, the connection leads to Dask's dashboard."""
+
+    OP: ClassVar[str] = "dashboard"
+
+
+Request = StatusRequest | StopRequest | TasksRequest | JoinRequest | ScaleRequest | RenewRequest
+Opening = Hello | Request | DashboardRequest
 
 
 def warning(topic: str, text: str) -> Note:

@@ -41,6 +41,7 @@ class NodeInfo:
     gpus: list[GpuInfo] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     gpus_held: int | None = field(default=None, metadata=OMIT_NONE)  # and so paid for, used or not
+    slurm_id: str | None = field(default=None, metadata=OMIT_NONE)  # of a joiner's own allocation
     # With Dask:
     versions: dict[str, str] | None = field(default=None, metadata=OMIT_NONE)
     scratch_free: int | None = field(default=None, metadata=OMIT_NONE)
@@ -67,6 +68,8 @@ class NodeSample:
     memory: int = 0
     spilled: int = 0
     fullest: int | None = field(default=None, metadata=OMIT_NONE)  # percent of a worker's limit
+    idle: float | None = field(default=None, metadata=OMIT_NONE)  # seconds with no task, and no part in a shuffle
+    has_worked: bool = False
 
 
 @dataclass
@@ -85,3 +88,4 @@ class DaskSample:
     waiting: int = 0
     nodes: dict[str, NodeSample] = field(default_factory=dict)  # by rank
     busy: bool = False  # by the scheduler's own account, which covers a graph that it is still unpacking
+    queued: int = 0  # of those that wait, the ones that only lack a free thread

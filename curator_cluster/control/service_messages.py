@@ -87,6 +87,23 @@ class Forget:
 
 
 @dataclass
+class Retire:
+    """Let a node's tasks finish, move its results to the others, and close its workers. `Retired` follows."""
+
+    rank: int
+    seconds: float  # after which it stays
+    is_forced: bool = False  # it cannot stay, so what can be saved is saved first
+    only_if_idle: bool = False
+
+
+@dataclass
+class Pack:
+    """Fill the first nodes before the last, so that those can be given back."""
+
+    is_on: bool
+
+
+@dataclass
 class RestartWorker:
     """Its tasks run again elsewhere, and lose none of their lives."""
 
@@ -129,7 +146,7 @@ class Close:
     keeps_pool: bool = False  # for the pool: only its workers close, and another spec follows
 
 
-SchedulerOrder = Greet | Forget | RestartWorker | ListTasks | Drain | StageAnswer | Ending | Close
+SchedulerOrder = Greet | Forget | Retire | Pack | RestartWorker | ListTasks | Drain | StageAnswer | Ending | Close
 
 # From the processes.
 
@@ -189,6 +206,13 @@ class Drained:
 
 
 @dataclass
+class Retired:
+    rank: int
+    stays: bool = False
+    why: str = ""  # it stays; empty if it has only been given a task meanwhile
+
+
+@dataclass
 class TasksListed:
     number: int  # that of the request
     found: TaskList
@@ -200,5 +224,5 @@ class Failed:
     quote_log: bool = False
 
 
-ForCoordinator = Sampled | Shards | StageRequested | Drained
+ForCoordinator = Sampled | Shards | StageRequested | Drained | Retired
 ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | Failed | Note

@@ -8,6 +8,13 @@ LIST_TASKS = 10  # for the scheduler to say what runs, with stacks
 GPU_FREE = 15  # for the driver to count the memory of workers that have ended as free
 HEARTBEAT = 5  # between writes of state.json, at most
 
+# Growing and shrinking.
+SLURM_CALL = 150  # sbatch may retry for two minutes
+SCALE_ANSWER = 30  # for Slurm to take the requests, before `scale` answers all the same
+RELEASE = 1800  # for a node's tasks and shuffles to end. After that it stays, and is tried again.
+FORCED_LEAVE = 600  # the same for one that cannot stay. Slurm may allow it much less.
+LEFT = 120  # for a node that is released to remove its scratch, and hang up
+
 # A connection is not a node: it may break and be made again.
 REDIAL_AFTER = 3  # of silence. TCP backs off after a loss, so a new connection gets through long before the old
 DIAL = 2
@@ -45,7 +52,7 @@ LAST_RESORT = 120  # beyond the grace period, after which a node that is ending 
 REMOVE_SCRATCH = 600  # after the verdict; much may have been spilled
 
 _STOPPING = max(LINGER, WORKERS_CLOSE + PING) + SCHEDULER_CLOSE + SWEEP + DRAIN_OUTPUT
-assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + SCONTROL + FLUSH_OUTPUT < LAST_RESORT
+assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + 3 * SCONTROL + FLUSH_OUTPUT < LAST_RESORT
 assert 2 * HEARTBEAT < STILLNESS
 assert STILLNESS + MOST_STAGGER < WATCH_FILES
 

@@ -60,7 +60,7 @@ class Calls:
     def __init__(self, roster: Roster, stages: StageBook) -> None:
         self.roster, self.stages = roster, stages
         self._change: Change | None = None
-        self._in_force = StageRequested("")
+        self.in_force = StageRequested("")
 
     @property
     def is_under_way(self) -> bool:
@@ -68,7 +68,7 @@ class Calls:
 
     def forget(self) -> None:
         """The next stage of the job file begins."""
-        self._change, self._in_force = None, StageRequested("")
+        self._change, self.in_force = None, StageRequested("")
 
     def requested(self, request: StageRequested) -> list[Result]:
         self._change = Change(Prepare(self.stages.new_generation(), request.name, request.settings))
@@ -85,6 +85,11 @@ class Calls:
         if not change or change.step is Step.DRAINING:
             return []
         problems = [Loss(node, one.problem) for node, one in change.answers.items() if one.problem and node in nodes]
+        needed = {node for node in nodes if not self.roster.nodes[node].is_dispensable}
+        if problems and not any(loss.node in needed for loss in problems):
+            # A joiner may lack what the stage needs. It goes, once the others have shown that the settings are good.
+            return [] if needed - change.answers.keys() else [problems[0]]
+        problems = [loss for loss in problems if loss.node in needed]
         if problems and change.undoes:
             return [problems[0]]
         if problems and change.step is Step.PREPARING:
@@ -95,7 +100,7 @@ class Calls:
             change.enter(Step.DRAINING)
             return [Drain(change.order.generation)]
         if problems:
-            order = Prepare(self.stages.new_generation(), self._in_force.name, self._in_force.settings)
+            order = Prepare(self.stages.new_generation(), self.in_force.name, self.in_force.settings)
             self._change = Change(order, undoes=problems[0].outcome, warnings=change.warnings)
             return [Record(f"stage {change.order.name} failed to start: {problems[0].outcome.reason}"), order]
         return self._complete(change)
@@ -126,7 +131,8 @@ class Calls:
         if change.step is Step.DRAINING:
             oldest = f"task {work_summary.on_node(work.oldest[0])}" if work and work.oldest else "the running tasks"
             late = cluster_failed(f"{oldest} did not finish {within}: wait for it before the stage.")
-        if change.undoes or change.step is Step.SWITCHING:
+        only_joiners = change.step is Step.PREPARING and all(node.is_dispensable for node in lagging)
+        if change.undoes or change.step is Step.SWITCHING or only_joiners:
             return [Loss(node.id, late) for node in lagging]
         return self._call_off(change, late)
 
@@ -137,7 +143,7 @@ class Calls:
 
     def _complete(self, change: Change) -> list[Result]:
         order, warnings = change.order, dict[str, str]()
-        self._change, self._in_force = None, StageRequested(order.name, order.settings)
+        self._change, self.in_force = None, StageRequested(order.name, order.settings)
         for node, report in change.answers.items():
             if isinstance(report, Switched) and report.info:
                 self.roster.nodes[node].info, warnings = report.info, {**report.warnings, **warnings}

@@ -5,11 +5,28 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from curator_cluster.control.membership import Tick
-from curator_cluster.control.messages import Hello, Order, Report
-from curator_cluster.control.service_messages import Drain, ForCoordinator, Forget, RestartWorker, StageAnswer
+from curator_cluster.control.messages import (
+    Admission,
+    Hello,
+    JoinRequest,
+    Order,
+    RenewRequest,
+    Report,
+    Scaled,
+    ScaleRequest,
+)
+from curator_cluster.control.service_messages import (
+    Drain,
+    ForCoordinator,
+    Forget,
+    Pack,
+    RestartWorker,
+    Retire,
+    StageAnswer,
+)
 from curator_cluster.errors import Outcome
 
-# Events. A `Hello` on a new connection, a `Tick` and what the scheduler has `ForCoordinator` are events too.
+# Events. So are a `Hello` or a request on a new connection, a `Tick`, and what the scheduler has `ForCoordinator`.
 
 
 @dataclass
@@ -70,8 +87,42 @@ class DeadlineChecked:
     deadline: int | None  # None if the job has no limit any more
 
 
+@dataclass
+class SiteChecked:
+    can_shrink: bool
+    batch_host: str = ""  # which Slurm never takes back
+
+
+@dataclass
+class NodeQueued:
+    slurm_id: str  # empty if Slurm has refused
+    refusal: str = ""
+
+
+@dataclass
+class QueueListed:
+    states: dict[str, str] | None  # of the joiners' jobs, by id. None if Slurm did not answer.
+
+
+@dataclass
+class NodesChecked:
+    names: list[str] | None  # of the first allocation as it is now. None if Slurm did not answer.
+
+
+@dataclass
+class GivenBack:
+    node: int
+    refusal: str = ""
+
+
+FromSlurm = SiteChecked | NodeQueued | QueueListed | NodesChecked | GivenBack
+
 Event = (
     Tick
+    | FromSlurm
+    | JoinRequest
+    | ScaleRequest
+    | RenewRequest
     | DeadlineChecked
     | Hello
     | ForCoordinator
@@ -140,5 +191,53 @@ class CheckDeadline:
     """Ask the platform for the time limit again. `DeadlineChecked` must follow."""
 
 
-ForScheduler = Forget | RestartWorker | Drain | StageAnswer
-Action = Accept | Refuse | Send | Say | Record | Save | MarkEarly | OthersGone | CheckDeadline | ForScheduler
+@dataclass
+class CheckSite:
+    """`SiteChecked` must follow."""
+
+
+@dataclass
+class QueueNode:
+    """Ask Slurm for one more node like rank 0's. `NodeQueued` must follow."""
+
+
+@dataclass
+class ListQueue:
+    """`QueueListed` must follow."""
+
+
+@dataclass
+class CancelJoiner:
+    slurm_id: str
+
+
+@dataclass
+class CheckNodes:
+    """`NodesChecked` must follow."""
+
+
+@dataclass
+class GiveBack:
+    """Take a node out of the first allocation. `GivenBack` must follow."""
+
+    node: int
+    name: str
+
+
+ForSlurm = CheckSite | QueueNode | ListQueue | CancelJoiner | CheckNodes | GiveBack
+ForScheduler = Forget | Retire | Pack | RestartWorker | Drain | StageAnswer
+Reply = Admission | Scaled  # to the request that is being handled
+Action = (
+    Accept
+    | Refuse
+    | Reply
+    | Send
+    | Say
+    | Record
+    | Save
+    | MarkEarly
+    | OthersGone
+    | CheckDeadline
+    | ForScheduler
+    | ForSlurm
+)

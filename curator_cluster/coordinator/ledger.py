@@ -22,6 +22,7 @@ class Ledger:
         self._used = {node: NodeBill(node) for node in roster.nodes}  # in this generation
         self._earlier: dict[int, dict[int, NodeBill]] = {}  # by generation and node
         self._measured: dict[int, float] = {}
+        self._came: dict[int, float] = {}  # of joiners
         self._lost: dict[int, float] = {}
 
     def begin(self, generation: int) -> None:
@@ -47,13 +48,17 @@ class Ledger:
             if used := nodes.get(int(rank)):
                 used.task_seconds, used.worker_peaks = load.task_seconds, load.worker_peaks
 
+    def add(self, node: int, billed_before: float) -> None:
+        self._used[node], self._came[node] = NodeBill(node), self.seconds - billed_before
+
     def lost(self, node: int) -> None:
         """The job goes on without it."""
-        self._lost[node] = self.seconds
+        self._lost.setdefault(node, self.seconds)
 
     def bill(self) -> Bill:
         generations = [*self._earlier.values(), self._current()]
-        return Bill([functools.reduce(NodeBill.plus, (nodes[node] for nodes in generations)) for node in self._used])
+        parts = ([nodes[node] for nodes in generations if node in nodes] for node in self._used)
+        return Bill([functools.reduce(NodeBill.plus, own) for own in parts])
 
     def of_generation(self, generation: int) -> Bill:
         return Bill(list((self._earlier.get(generation) or self._current()).values()))
@@ -64,10 +69,12 @@ class Ledger:
     def _of(self, node: int) -> NodeBill:
         entry, used = self.roster.nodes[node], self._used[node]
         like = entry.info or self.roster.nodes[0].info  # one that never joined was held all the same
+        was_there = any(node in nodes for nodes in self._earlier.values())
+        began = self._began if was_there else self._came.get(node, self._began)
         return dataclasses.replace(
             used,
             name=entry.info.name if entry.info else entry.label,
-            seconds=round(max(0, self._lost.get(node, self.seconds) - self._began), 2),
+            seconds=round(max(0, self._lost.get(node, self.seconds) - began), 2),
             cpus=like.cpus if like else 0,
             gpus=like.gpus_held or 0 if like else 0,
             threads=like.threads or 0 if like else 0,

@@ -6,7 +6,8 @@ While starting, the nodes pass two barriers: all have `Joined`, so they get `Sta
 rank 0 gets `Run`. Rank 0's own agent is node 0, and sends and gets the same messages as the others.
 
 Each stage of a job file goes from starting to running again, with a cluster of its own. `cc.stage` replaces only
-the workers, by the rules of `changeover.py`.
+the workers, by the rules of `changeover.py`. Nodes come and go by those of `arrivals.py`, `departures.py` and
+`sizing.py`.
 
 The first cause gives the verdict, in `_end`, and its echoes are dropped. Three things may still correct
 it: the signal that killed a command, a marker that another node wrote first, and one that cannot be written.
@@ -19,7 +20,7 @@ from __future__ import annotations
 
 import dataclasses
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from curator_cluster import text
@@ -27,10 +28,12 @@ from curator_cluster.control import messages, timeouts
 from curator_cluster.control.membership import Tick
 from curator_cluster.control.messages import Begin, Hello, Note, Order, Ping, Run, Start, Stop, Warn, warning
 from curator_cluster.control.reports import NodeInfo, NoteKind
-from curator_cluster.control.service_messages import Drained, Forget, Sampled, StageRequested
+from curator_cluster.control.service_messages import Drained, Forget, Pack, Retired, Sampled, StageRequested
 from curator_cluster.control.work import Shards
-from curator_cluster.coordinator import changeover, events, start
+from curator_cluster.coordinator import changeover, demand, events, start
+from curator_cluster.coordinator.arrivals import Arrivals
 from curator_cluster.coordinator.changeover import Calls
+from curator_cluster.coordinator.departures import Departures, Left
 from curator_cluster.coordinator.events import Accept, Action, Event, Record, Refuse, Save, Say, Send
 from curator_cluster.coordinator.health import Health
 from curator_cluster.coordinator.ledger import Ledger
@@ -38,15 +41,27 @@ from curator_cluster.coordinator.notes import Notes
 from curator_cluster.coordinator.oversight import Oversight
 from curator_cluster.coordinator.roster import ACTIVE, NodeState, Roster, RosterEntry, labels
 from curator_cluster.coordinator.shard_calls import ShardCalls
+from curator_cluster.coordinator.sizing import Sizing
 from curator_cluster.coordinator.stages import StageBook
 from curator_cluster.coordinator.time_limit import Moment, TimeLimit
-from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, Problem, State, cluster_failed, exited_early
+from curator_cluster.errors import (
+    CLUSTER_FAILED,
+    BadInput,
+    Cause,
+    Outcome,
+    Problem,
+    State,
+    cluster_failed,
+    exited_early,
+)
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
+from curator_cluster.plan import scaling
 from curator_cluster.settings import Settings
 
 SPARES = -1  # stands for all further tasks on the nodes, which only wait for the end
 FIRST_REPORT = 5.0  # seconds until a start says what it waits for
+LAST_REQUEST = 60  # seconds before the time limit, after which no node is asked for
 STOPPED = 128 + signal.SIGTERM
 
 
@@ -59,11 +74,16 @@ class Coordinator:
         self.shards, self.ledger = ShardCalls(), Ledger(self.roster, billed_before)
         self.oversight, self.stages = Oversight(settings, self.shards), StageBook(settings, self.ledger)
         self.calls = Calls(self.roster, self.stages)
+        self.arrivals, self.departures = (
+            Arrivals(self.roster, self.stages, self.calls),
+            Departures(self.roster, self.ledger),
+        )
+        self.sizing = Sizing(settings, placement, self.roster, self.departures)
         self.nodes_at_start: list[NodeInfo] | None = None
         self.time_limit = TimeLimit(settings, placement)
 
         self._actions: list[Action] = []
-        self._min_nodes = settings.min_nodes if settings.mode == "dask" else None
+        self._min_nodes = settings.fewest_nodes if settings.mode == "dask" else None
         self._scheduler = ""
         self._start: Start | None = None
         self._standing: dict[type, Order] = {}  # the last order of each kind to all, for a node that dials again
@@ -73,9 +93,10 @@ class Coordinator:
         self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
         self._suspects: set[int] = set()  # the nodes that had hung up when it came
         self._verdict_from: int | None = None
+        self._unexplained: set[int] = set()  # nodes that hung up, while Slurm is asked whether it took them away
         self._now = 0.0
         self._age = 0.0  # the sum of the ticks. The rest are ages.
-        self._pinged = self._ended = self._began = 0.0
+        self._pinged = self._ended = self._began = self._renewed = 0.0
         self._start_deadline, self._next_report = settings.start_timeout, FIRST_REPORT
         self._stop_sent: float | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -86,7 +107,16 @@ class Coordinator:
             Shards: lambda shards: self.oversight.shards_reported(shards),
             events.StagesRead: self._stages_read,
             StageRequested: self._stage_requested,
-            Drained: lambda report: self._change_workers(self.calls.drained(report)),
+            Drained: lambda report: self._apply(self.calls.drained(report)),
+            messages.JoinRequest: self._join_requested,
+            messages.ScaleRequest: self._scale_requested,
+            messages.RenewRequest: lambda _: self._renew(),
+            Retired: lambda report: self._apply(self.departures.retired(report)),
+            events.SiteChecked: lambda site: self._resize(self.sizing.site_checked(site)),
+            events.NodeQueued: lambda answer: self._resize(self.sizing.requests.answered(answer)),
+            events.QueueListed: lambda listing: self._resize(self.sizing.requests.listed(listing)),
+            events.GivenBack: lambda answer: self._apply(self.departures.given_back(answer)),
+            events.NodesChecked: self._nodes_checked,
             events.Received: self._received,
             events.Disconnected: self._disconnected,
             events.NoteFound: self._note_found,
@@ -105,7 +135,7 @@ class Coordinator:
     @property
     def has_nodes_left_behind(self) -> bool:
         """Whether some node may still be running, frozen or out of reach."""
-        return any(node.id and not node.is_gone for node in self.roster.nodes.values())
+        return any(node.id and not (node.is_gone or node.is_joiner) for node in self.roster.nodes.values())
 
     # Connections
 
@@ -128,24 +158,45 @@ class Coordinator:
 
         if node.state is NodeState.LOST and node.loss:
             self._send(node, Stop(node.loss))
+        elif node.release:
+            self._send(node, node.release)
         elif stop := self._stop_order():
             node.state = NodeState.DRAINING
             self._send(node, stop)
         else:
             self._send(node, Ping(self._backup_writer(), node.notes_received))
-            for order in self._standing.values():
+            for order in self._standing_for(node):
                 self._send(node, order)
         self._clear_suspect(node)
+
+    def _standing_for(self, node: RosterEntry) -> list[Order]:
+        if not node.begin:
+            return list(self._standing.values())
+        starts = [] if node.is_arriving or not self._start else [self._start]
+        others = [order for order in self._standing.values() if not isinstance(order, Begin | Start)]
+        return [node.begin, *(dataclasses.replace(one, generation=node.begin.generation) for one in starts), *others]
 
     def _disconnected(self, event: events.Disconnected) -> None:
         node = self.roster.nodes[event.node]
         if node.is_present:
             node.closed = self._age  # a live node dials again at once
+            if self.placement.has_broker and self._start and self.settings.mode == "dask" and not node.is_joiner:
+                self._actions += [] if self._unexplained or self.verdict else [events.CheckNodes()]
+                self._unexplained.add(node.id)
             return
         node.is_gone = True
+        if not self.verdict:
+            self._apply(self.departures.hung_up(node))
         if node.state is NodeState.DRAINING:
             node.state = NodeState.LEFT
             self._check_others_gone()
+
+    def _nodes_checked(self, held: events.NodesChecked) -> None:
+        self._unexplained.clear()
+        for node in self.roster.others_present() if held.names and not self.verdict else []:
+            if not node.is_joiner and node.info and node.info.name not in (held.names or []):
+                self._apply(self.departures.taken_away(node, "it was taken out of the allocation"))
+                self._clear_suspect(node)
 
     def _note_found(self, event: events.NoteFound) -> None:
         node = self.roster.nodes.get(event.node)
@@ -158,13 +209,17 @@ class Coordinator:
 
     def _broadcast(self, order: Order) -> None:
         self._standing[type(order)] = order
-        self._actions += [Send(node.id, order) for node in self.roster.nodes.values() if node.is_present]
+        nodes = (node for node in self.roster.nodes.values() if node.is_present)
+        self._actions += [Send(node.id, order) for node in nodes if not (node.is_arriving and type(order) is Start)]
 
     def _backup_writer(self) -> int:
         heard_lately = (
             node.id
             for node in self.roster.nodes.values()
-            if node.id and node.is_present and self._age - node.heard < timeouts.REDIAL_AFTER
+            if node.id
+            and node.is_present
+            and not node.is_dispensable
+            and self._age - node.heard < timeouts.REDIAL_AFTER
         )
         return next(heard_lately, 0)
 
@@ -172,8 +227,8 @@ class Coordinator:
 
     def _received(self, event: events.Received) -> None:
         node, report = self.roster.nodes[event.node], event.report
-        node.heard = self._age
-        if node.state is NodeState.LOST:
+        node.heard, generation = self._age, node.begin.generation if node.begin else self.stages.first_generation
+        if node.state is NodeState.LOST or node.release:
             return
         if isinstance(report, messages.Alive):
             node.usage = report.usage
@@ -185,9 +240,11 @@ class Coordinator:
                 self._note(report)
         elif isinstance(report, messages.Ended):
             self._node_ended(node, report.outcome)
+        elif isinstance(report, messages.Leaving):
+            self._apply([] if self.verdict else self.departures.force(node, report.why, timeouts.FORCED_LEAVE))
         elif isinstance(report, messages.Prepared | messages.Switched):
-            self._change_workers(self.calls.received(node.id, report))
-        elif not self.verdict and report.generation == self.stages.first_generation:
+            self._apply(self.calls.received(node.id, report))
+        elif not self.verdict and report.generation == generation:
             self._progress(node, report)
 
     def _progress(self, node: RosterEntry, report: messages.Report) -> None:
@@ -197,11 +254,16 @@ class Coordinator:
                 self._note(warning(topic, warned))
         elif isinstance(report, messages.Ready):
             node.state = NodeState.READY
+            if self.arrivals.is_first_ready(node):
+                self._welcome(node)
         elif isinstance(report, messages.Running):
-            self.phase, self._stage_ended = Phase.RUNNING, None
+            self.phase, self._stage_ended, self._renewed = Phase.RUNNING, None, self._age
+            self.sizing.start_took = self.sizing.start_took or self.ledger.seconds
+            self._actions += [Pack(is_on=True)] if self.sizing.range else []
         elif isinstance(report, messages.Done):
             node.is_done = True
         self._pass_barriers()
+        self._apply(self.arrivals.advance(self._start))
 
     def _pass_barriers(self) -> None:
         is_dask = self.settings.mode == "dask"
@@ -246,7 +308,9 @@ class Coordinator:
             is_close = self._age - self._ended <= timeouts.SIGNAL_RACE and self.phase is Phase.STOPPING
             if is_signal and was_process and is_close:
                 self.verdict = self.stages.named(outcome)
-        elif node.id and self._min_nodes:
+        elif node.is_joiner and is_signal:
+            self._apply(self.departures.let_go(node, outcome.reason.removesuffix(".")))
+        elif node.id and (self._min_nodes or node.is_dispensable):
             if not is_signal:
                 self._lose([node], outcome)
             elif node.signalled is None:  # the same signal may be on its way to us; then the command keeps every node
@@ -258,7 +322,7 @@ class Coordinator:
             self._end(outcome, reported_by=node.id)
 
     def _hung_up(self) -> set[int]:
-        return {node.id for node in self.roster.others_present() if node.closed is not None}
+        return {node.id for node in self.roster.others_present() if node.closed is not None and not node.is_dispensable}
 
     def _clear_suspect(self, node: RosterEntry) -> None:
         self._suspects.discard(node.id)
@@ -280,6 +344,68 @@ class Coordinator:
         for note in self.oversight.sampled(event.work, self.nodes_at_start or []):
             if not self.verdict:  # which will say it all
                 self._note(note)
+        self._resize()
+
+    # Size
+
+    def _join_requested(self, request: messages.JoinRequest) -> None:
+        most = self.sizing.range.most if self.sizing.range else None
+        why_not = scaling.obstacle(self.stages.job, self.placement, needs_slurm=False)
+        why_not = why_not or self.arrivals.obstacle(request, most)
+        if self.verdict:
+            self._actions.append(messages.Admission(cluster_failed(f"the job has ended: {self.verdict.reason}")))
+        elif why_not:
+            self._actions.append(messages.Admission(BadInput(why_not).outcome))
+            self._note(Note(NoteKind.WARNING, f"warning: {request.name} could not join: {why_not}"))
+        else:
+            node = self.arrivals.admit(request, self._now)
+            self.ledger.add(node.id, request.billed)
+            self.sizing.joined(node)
+            self._actions.append(messages.Admission(node=node.id))
+
+    def _welcome(self, node: RosterEntry) -> None:
+        assert node.info
+        self.nodes_at_start = [*(info for info in self.nodes_at_start or [] if info.rank != node.id), node.info]
+        workers, size = text.count(node.info.workers, f"{node.info.device.upper()} worker"), len(self.roster.active())
+        self._note(Note(NoteKind.INFO, f"{node.label} has joined with {workers}. The job has {size} nodes."))
+        self._apply([*filter(None, [start.mixed_devices(self.roster.infos())]), Save()])
+
+    def _scale_requested(self, request: messages.ScaleRequest) -> None:
+        if self.verdict:
+            self._actions.append(messages.Scaled(cluster_failed(f"the job has ended: {self.verdict.reason}")))
+            return
+        answer = self.sizing.requested(request)
+        self._actions.append(answer)
+        if not answer.problem:
+            self._resize([Note(NoteKind.INFO, answer.told), Pack(is_on=bool(self.sizing.range)), Save()])
+
+    def _resize(self, steps: Iterable[object] = (), seconds: float = 0) -> None:
+        self._apply(steps)
+        is_wanted = self.sizing.range or self.sizing.target
+        if is_wanted and self.phase is Phase.RUNNING and not self.calls.is_under_way:
+            sample, limit = self.health.fresh_sample, self.time_limit
+            work = demand.of(sample, self.oversight.work, self.shards.calls.values()) if sample else demand.Demand()
+            is_late = limit.is_near or (limit.deadline and limit.deadline - self._now < LAST_REQUEST)
+            self._apply(self.sizing.decide(seconds, sample, work, may_grow=not is_late))
+
+    def _check_size(self, seconds: float) -> None:
+        self._apply(self.arrivals.overdue(seconds))
+        self._apply(self.arrivals.advance(self._start))
+        for node, left in self.arrivals.near_their_limit(self._now, self.time_limit.deadline):
+            why = f"its own time limit is {text.duration(max(0, left))} away"
+            self._apply(self.departures.force(node, why, left - timeouts.TIME_TO_STOP))
+        self._apply(self.departures.tick(seconds))
+        self._resize(self.sizing.requests.tick(seconds), seconds)
+
+    def _renew(self) -> None:
+        self._renewed = self._age
+
+    def _check_lease(self) -> None:
+        lease = self.settings.lease
+        if lease and self.phase is Phase.RUNNING and self._age - self._renewed > lease:
+            self._stop_requested(
+                events.StopRequested(f"{text.duration(lease)} of silence from the Python that made it")
+            )
 
     # Stages
 
@@ -305,11 +431,13 @@ class Coordinator:
         if self.time_limit.is_near and stages.has_finished_any:
             self._end_before(stages.listed.here[index].name)
             return
+        self.calls.forget()
+        self._apply(step for step in self.departures.let_all_go() if not isinstance(step, Left))
         self._earlier_oversight = self.oversight
         stages.keep_work(stages.first_generation, self.oversight.work)
         stages.begin(index)
-        self.calls.forget()
         self.roster.begin_stage()
+        self.arrivals.begin_stage()
         self.settings, self.phase, self.shards.last = stages.settings, Phase.STARTING, None
         self.health, self.oversight = Health(self.settings), Oversight(self.settings, self.shards, stages.name)
         self._start, self._scheduler, self._may_run, self._standing = None, "", False, {}
@@ -323,11 +451,16 @@ class Coordinator:
 
     def _stage_requested(self, request: StageRequested) -> None:
         if self.phase is Phase.RUNNING:  # else its scheduler is about to end
-            self._change_workers(self.calls.requested(request))
+            self._apply(self.calls.requested(request))
 
-    def _change_workers(self, steps: list[changeover.Result]) -> None:
+    def _apply(self, steps: Iterable[Any]) -> None:
+        """Carry out what one of the other rules has decided."""
         for step in [] if self.verdict else steps:
-            if isinstance(step, Order):
+            if isinstance(step, Left):
+                self.nodes_at_start = [info for info in self.nodes_at_start or [] if info.rank != step.node]
+                self._apply(self.calls.advance())
+                self._pass_barriers()
+            elif isinstance(step, Order):
                 self._broadcast(step)
             elif isinstance(step, Note):
                 self._note(step)
@@ -354,10 +487,12 @@ class Coordinator:
             return
         self._check_nodes()
         self._check_time_limit()
+        self._check_lease()
+        self._check_size(tick.seconds)
         if self.phase is Phase.STARTING:
             self._check_start()
         elif self.calls.is_under_way:  # so the workers may well be gone, or idle
-            self._change_workers(self.calls.tick(tick.seconds, self.oversight.work))
+            self._apply(self.calls.tick(tick.seconds, self.oversight.work))
             self._actions += self.oversight.overdue(tick.seconds)
         elif stall := self.health.tick(tick.seconds):
             self._end(stall)
@@ -385,6 +520,8 @@ class Coordinator:
             if node.signalled is not None and node.loss and self._age - node.signalled > timeouts.PING:
                 self._lose([node], node.loss)
             elif node.closed is not None and self._age - node.closed > timeouts.RECONNECT:
+                if node.id in self._unexplained:
+                    continue
                 node.is_gone = True
                 self._lose([node], cluster_failed(f"{node.label} died: its process was killed, or its node failed."))
             elif self._age - node.heard > limit:
@@ -453,9 +590,10 @@ class Coordinator:
                 node.state, node.loss, node.usage = NodeState.LOST, outcome, None
                 self._send(node, Stop(outcome))
         left = len(self.roster.active())
-        if not self._min_nodes or nodes[0].id == 0:
+        is_needed = not all(node.is_dispensable for node in nodes)
+        if nodes[0].id == 0 or (is_needed and not self._min_nodes):
             self._end(outcome)
-        elif left < self._min_nodes:
+        elif is_needed and left < (self._min_nodes or 0):
             code = outcome.exit_code if outcome.cause is Cause.SETTINGS else CLUSTER_FAILED
             too_few = outcome.adding(f"; that leaves fewer than the {self._min_nodes} nodes of --min-nodes")
             self._end(Outcome(State.FAILED, code, too_few.reason, outcome.detail))
@@ -464,8 +602,8 @@ class Coordinator:
             self._actions.append(Save())
             for node in nodes:
                 self.ledger.lost(node.id)
-                self._actions.append(Forget(node.id))
-            self._change_workers(self.calls.advance())
+                self._apply([Forget(node.id), *self.sizing.lost(node)])
+            self._apply(self.calls.advance())
             self._pass_barriers()
 
     def _stop_requested(self, request: events.StopRequested) -> None:

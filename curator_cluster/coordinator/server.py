@@ -6,12 +6,10 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
 
-from curator_cluster import records
 from curator_cluster.control import channel, timeouts
 from curator_cluster.control.channel import LONGEST_LINE, Link
-from curator_cluster.control.messages import Hello, Opening, Order, Report, Stop, StopRequest, TasksRequest
-from curator_cluster.control.work import TaskList
-from curator_cluster.coordinator.events import Accept, Action, Disconnected, Event, Received, Refuse, StopRequested
+from curator_cluster.control.messages import DashboardRequest, Hello, Opening, Order, Report, Request, Stop
+from curator_cluster.coordinator.events import Accept, Action, Disconnected, Event, Received, Refuse
 from curator_cluster.coordinator.rules import SPARES
 from curator_cluster.files import Json
 
@@ -20,10 +18,10 @@ class ControlServer:
     def __init__(
         self,
         handle: Callable[[Event], None],
-        describe: Callable[[], Json],
-        list_tasks: Callable[[bool], Awaitable[TaskList]],
+        answer: Callable[[Request], Awaitable[Json]],
+        dashboard: Callable[[], int | None],
     ) -> None:
-        self.handle, self.describe, self.list_tasks = handle, describe, list_tasks
+        self.handle, self.answer, self.dashboard = handle, answer, dashboard
         self._links: dict[int, Link] = {}
         self._spares: set[Link] = set()
         self._greeting: Link | None = None  # the connection whose hello is being handled
@@ -60,12 +58,11 @@ class ControlServer:
             first = await asyncio.wait_for(link.receive(Opening), timeouts.HANDSHAKE)
             if isinstance(first, Hello):
                 await self._follow(first, link)
-            elif isinstance(first, TasksRequest):
-                link.write(channel.encode("reply", **records.to_json(await self.list_tasks(first.with_stacks))))
+            elif isinstance(first, DashboardRequest):
+                if port := self.dashboard():
+                    await link.splice(asyncio.open_connection("127.0.0.1", port))
             elif first:
-                if isinstance(first, StopRequest):
-                    self.handle(StopRequested("`curator-cluster stop`"))
-                link.write(channel.encode("reply", **self.describe()))
+                link.write(channel.encode("reply", **await self.answer(first)))
         except (asyncio.TimeoutError, asyncio.CancelledError):
             pass  # before Python 3.13, asyncio logs a traceback for a cancelled handler
         finally:

@@ -17,7 +17,7 @@ from curator_cluster import __version__, records, text
 from curator_cluster.control import credentials, messages, timeouts
 from curator_cluster.control.background import Inbox, Tasks, off_loop
 from curator_cluster.control.membership import Exit, Tick
-from curator_cluster.control.messages import Report
+from curator_cluster.control.messages import Admission, Report, Scaled
 from curator_cluster.control.service_messages import ListTasks, SchedulerUp, TasksListed
 from curator_cluster.control.work import TaskList
 from curator_cluster.coordinator import events
@@ -25,15 +25,16 @@ from curator_cluster.coordinator.events import Action, Event
 from curator_cluster.coordinator.roster import NodeState
 from curator_cluster.coordinator.rules import Coordinator
 from curator_cluster.coordinator.server import ControlServer
+from curator_cluster.coordinator.slurm_calls import SlurmCalls
 from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
+from curator_cluster.files import Json
 from curator_cluster.jobdir import keys, summary
 from curator_cluster.jobdir.job import Layout, marker_of
 from curator_cluster.jobdir.state import JobState, Phase, Sample
 from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import Placement, hostname, user
-from curator_cluster.plan import controller
-from curator_cluster.settings import Settings
+from curator_cluster.settings import SECRET_ENV, STAGES, Settings
 
 MOST_NOTES = 200  # the last ones are kept, and all are counted
 
@@ -46,13 +47,17 @@ class CoordinatorService:
         billed_before = max(0, time.time() - placement.billed_since) if placement.billed_since else 0
         self.rules = Coordinator(settings, placement, str(layout.log_dir), billed_before)
         self.writer = AttemptWriter(layout, placement)
-        self.server = ControlServer(self.handle, lambda: records.to_json(self.snapshot()), self._list_tasks)
+        self.server = ControlServer(self.handle, self._answer, lambda: self.description.dashboard)
+        self.slurm = SlurmCalls(placement, layout)
+        self._reply: Admission | Scaled = Scaled()
+        self._slurm_calls: set[asyncio.Task[None]] = set()
         self.tell_scheduler: Callable[[object], None] = lambda _: None
         self._listings: dict[int, asyncio.Future[TaskList]] = {}
         self._listing_numbers = itertools.count()
         self._notes: deque[tuple[float, str]] = deque(maxlen=MOST_NOTES)
         self._saving = asyncio.Lock()
         self._is_writable = False
+        self.directory = ""  # in which the workers run
         self._listening: asyncio.Task[None] | None = None
         # What describes the job. The rules hold what decides it, and `snapshot` joins the two.
         self.description = JobState(
@@ -101,8 +106,56 @@ class CoordinatorService:
                 self.inbox.put(action)
             case events.CheckDeadline():
                 self.tasks.start(self._check_deadline())
+            case Admission() | Scaled():
+                self._reply = action
+            case _ if isinstance(action, events.ForSlurm):
+                self._slurm_calls.add(call := self.tasks.start(self._call_slurm(action)))
+                call.add_done_callback(self._slurm_calls.discard)
             case _:
                 self.tell_scheduler(action)
+
+    async def _call_slurm(self, action: events.ForSlurm) -> None:
+        if answer := await off_loop(self.slurm.carry_out, action):
+            self.handle(answer)
+
+    async def _until_slurm_has_answered(self) -> None:
+        while calls := [call for call in self._slurm_calls if not call.done()]:
+            await asyncio.wait(calls)
+
+    async def _answer(self, request: messages.Request) -> Json:
+        match request:
+            case messages.TasksRequest(with_stacks):
+                return records.to_json(await self._list_tasks(with_stacks))
+            case messages.JoinRequest():
+                return records.to_json(self._admit(request))
+            case messages.ScaleRequest():
+                return records.to_json(await self._scale(request))
+            case messages.RenewRequest():
+                self.handle(request)
+                return {}
+            case messages.StopRequest():
+                self.handle(events.StopRequested("`curator-cluster stop`"))
+        return records.to_json(self.snapshot())
+
+    def _admit(self, request: messages.JoinRequest) -> Admission:
+        self.handle(request)
+        admission, settings = self._reply, self.settings
+        assert isinstance(admission, Admission)
+        if not admission.problem:
+            admission.variables = {**settings.variables, SECRET_ENV: os.environ.get(SECRET_ENV, "{}")}
+            admission.variables[STAGES] = settings.stages.as_text() if settings.stages else ""
+            admission.words, admission.directory = list(settings.words), self.directory
+        return admission
+
+    async def _scale(self, request: messages.ScaleRequest) -> Scaled:
+        """Whoever asks is told of a refusal, unless Slurm is slow."""
+        self.handle(request)
+        answer, sizing = self._reply, self.rules.sizing
+        assert isinstance(answer, Scaled)
+        if answer.problem:
+            return answer
+        await self.tasks.within(timeouts.SCALE_ANSWER, self._until_slurm_has_answered())
+        return sizing.after_slurm(answer)
 
     async def _list_tasks(self, with_stacks: bool) -> TaskList:
         """Raises `asyncio.TimeoutError` if the scheduler is too busy."""
@@ -148,6 +201,9 @@ class CoordinatorService:
         self.rules.ledger.tick(0, time.time())
         self.handle(events.Finished())
         is_marked = await self._write_verdict()
+        if self.rules.sizing.requests.count or any(node.slurm_id for node in self.rules.roster.nodes.values()):
+            await self.tasks.within(timeouts.SCONTROL, self._until_slurm_has_answered())
+            await self.tasks.within(timeouts.SCONTROL, off_loop(self.slurm.end_joiners))
         verdict, placement = self.rules.verdict, self.placement
         assert verdict
         if placement.prints_marker or (self._is_writable and not is_marked):
@@ -201,6 +257,8 @@ class CoordinatorService:
             stages=rules.stages.states(),
             has_finished_stages=bool(self.settings.stages and rules.verdict and not rules.verdict.exit_code),
             shards=list(rules.shards.calls.values()),
+            left=list(rules.departures.left),
+            sizing=rules.sizing.state(),
         )
 
     async def save(self, *, with_sample: bool = False) -> None:
@@ -277,7 +335,7 @@ class CoordinatorService:
 
     async def _check_deadline(self) -> None:
         known = self.rules.time_limit.deadline
-        self.description.deadline = await off_loop(controller.deadline, self.placement.job_id, known)
+        self.description.deadline = await off_loop(self.slurm.deadline, known)
         self.handle(events.DeadlineChecked(self.description.deadline))
 
     async def _mark_early(self, outcome: Outcome) -> None:

@@ -40,6 +40,11 @@ class StageBook:
         return self.job.of_stage(self.index) if self.index >= 0 else self.job
 
     @property
+    def generation(self) -> int:
+        """That of the workers which are running or starting."""
+        return max(self._states)
+
+    @property
     def has_finished_any(self) -> bool:
         return any(state.has_succeeded for state in self._states.values())
 
@@ -65,7 +70,7 @@ class StageBook:
             noun = f"{node.device.upper()} worker" if node.ranks is None else "rank"
             workers[noun] += node.workers or len(node.ranks or ())
         words = " and ".join(text.count(count, noun) for noun, count in workers.items())
-        self._states[max(self._states)].workers = words
+        self._states[self.generation].workers = words
         return words
 
     def keep_work(self, generation: int, work: Work | None) -> None:

@@ -16,14 +16,14 @@ from curator_cluster.settings import Settings
 def decide(nodes: Sequence[NodeInfo], settings: Settings, scheduler: str, generation: int) -> Start:
     """Raises Problem if these nodes cannot work together."""
     if settings.mode == "dask":
-        _demand_same_versions(nodes)
+        demand_same_versions(nodes)
         return Start(scheduler=scheduler, generation=generation)
     held = ranks.assign([node.processes or 0 for node in nodes], settings.rank_map)
     addresses, port = [node.address for node in nodes], nodes[ranks.master(held)].port or 0
     return Start(ranks=held, addresses=addresses, port=port, generation=generation)
 
 
-def _demand_same_versions(nodes: Sequence[NodeInfo]) -> None:
+def demand_same_versions(nodes: Sequence[NodeInfo]) -> None:
     """Pickles do not travel between versions, and the errors that follow name neither."""
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for node in nodes:

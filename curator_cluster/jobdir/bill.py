@@ -127,7 +127,8 @@ class Bill:
 
     def of_one_attempt(self) -> str:
         longest = self.in_brief().seconds
-        return f"Bill: {text.count(len(self.nodes), 'node')} for {text.duration(longest)}, {self.in_words()}."
+        span = "for up to" if any(node.seconds < 0.9 * longest for node in self.nodes) else "for"
+        return f"Bill: {text.count(len(self.nodes), 'node')} {span} {text.duration(longest)}, {self.in_words()}."
 
 
 def hours(seconds: float) -> str:

@@ -52,6 +52,20 @@ class StageState:
 
 
 @dataclass
+class SizeState:
+    """How the job is growing or shrinking."""
+
+    target: int | None = None  # from `scale`, until it is reached
+    least: int | None = None  # these three while it sizes itself
+    most: int | None = None
+    release_idle: float | None = None
+    queued: list[str] = field(default_factory=list)  # the Slurm jobs of the nodes that it has asked for
+    arriving: list[str] = field(default_factory=list)  # names of nodes
+    leaving: list[str] = field(default_factory=list)
+    refusal: str = ""  # Slurm's answer to the last request, if that failed
+
+
+@dataclass
 class JobState:
     """Rank 0's account of the job. With no `phase`, there is none yet."""
 
@@ -94,12 +108,19 @@ class JobState:
     stages: list[StageState] = field(default_factory=list)
     shards: list[Shards] = field(default_factory=list)
     has_finished_stages: bool = False  # all those of its allocation
+    left: list[NodeInfo] = field(default_factory=list)  # in good order. They are no longer among `nodes`.
+    sizing: SizeState | None = field(default=None, metadata=OMIT_NONE)  # none if its release could not be joined
     updated: float | None = field(default=None, metadata=OMIT_NONE)
 
     @property
     def works(self) -> list[Work]:
         """That of each scheduler that the attempt has had."""
         return [work for work in (*(stage.work for stage in self.stages), self.work) if work]
+
+    @property
+    def all_nodes(self) -> list[NodeInfo]:
+        """With those that have left."""
+        return sorted([*(self.nodes or []), *self.left], key=lambda node: node.rank)
 
     def count(self, kind: NoteKind) -> int:
         if self.note_counts is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from curator_cluster.jobfile import changes, document, sections, stages, task, w
 from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import JobFile
 
-__all__ = ["JobFile", "from_mapping", "parse", "read"]
+__all__ = ["JobFile", "from_mapping", "laid_over", "parse", "read"]
 
 
 def read(
@@ -34,6 +35,17 @@ def parse(
 def from_mapping(content: Mapping[str, Any], environ: Mapping[str, str]) -> JobFile:
     """It is read like a file called `job` in the current directory."""
     return _of(changes.from_python(content, "job"), Path("job"), environ, {})
+
+
+def laid_over(spec: object, keys: Mapping[str, Any], environ: Mapping[str, str]) -> JobFile:
+    """`spec` is a file's path or a mapping. `keys` beat its own, as those of a stage do."""
+    if isinstance(spec, Mapping):
+        root, path = changes.from_python(spec, "job"), Path("job")
+    elif isinstance(spec, str | os.PathLike):
+        root, path = document.load(document.read_text(Path(spec)), str(Path(spec))), Path(spec)
+    else:
+        raise BadInput(f"spec must be the path of a job file or a mapping with its keys, not a {type(spec).__name__}.")
+    return _of(stages.laid_over(root, changes.from_python(keys, root.file)) if keys else root, path, environ, {})
 
 
 def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:

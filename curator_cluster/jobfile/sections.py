@@ -48,7 +48,8 @@ def with_cluster(job: JobFile, section: Item | None) -> JobFile:
         mode, why = "dask", "the file has a cluster section"
     else:
         mode, why = "per-node", "the file has no cluster section, so `run` runs on every node with no Dask"
-    for name, needs in (("rank_map", "per-gpu"), ("min_nodes", "dask")):
+    needed = {"rank_map": "per-gpu", **dict.fromkeys(["min_nodes", "max_nodes", "release_idle"], "dask")}
+    for name, needs in needed.items():
         if name in cluster and mode != needs:
             raise items[name].error(f"cluster.{name} needs `mode: {needs}`.")
     return dataclasses.replace(job, cluster=cluster, mode=mode, mode_why=why)

@@ -38,7 +38,7 @@ def add(job: JobFile, root: Item, listed: Item, read: Callable[[Item], JobFile])
         if name.lower() in found:
             raise keys["name"].error(f"two stages are called {name}: give each its own name.")
         own = {key: inner for key, inner in item.mapping().items() if bare(key) != "name"}
-        whole = read(_laid_over(root, dataclasses.replace(item, value=own)))
+        whole = read(laid_over(root, dataclasses.replace(item, value=own)))
         if not whole.run and "script_path" not in whole.cluster:
             raise item.error(f"stage {name} has no `run`: add its command.")
         if place := next((key for key in PLACES if whole.cluster.get(key) != job.cluster.get(key)), None):
@@ -49,14 +49,14 @@ def add(job: JobFile, root: Item, listed: Item, read: Callable[[Item], JobFile])
     return dataclasses.replace(job, stages=stages, sections={**on_slurm, **job.sections})
 
 
-def _laid_over(below: Item, above: Item, *, has_own_names: bool = False) -> Item:
+def laid_over(below: Item, above: Item, *, has_own_names: bool = False) -> Item:
     keys = dict(below.mapping())
     for key, item in above.mapping().items():
         name = key if has_own_names else next((name for name in below.mapping() if bare(name) == bare(key)), key)
         is_merged = not has_own_names and bare(key) in (*MERGED, *MERGED_BY_OWN_NAMES)
         is_merged &= isinstance(item.value, dict | None) and not item.path.lower().endswith("cluster.resources")
         if is_merged and name in keys and isinstance(keys[name].value, dict):
-            item = _laid_over(keys[name], item, has_own_names=bare(key) in MERGED_BY_OWN_NAMES)
+            item = laid_over(keys[name], item, has_own_names=bare(key) in MERGED_BY_OWN_NAMES)
         keys[name] = item
     return dataclasses.replace(above, value=keys)
 

@@ -68,6 +68,8 @@ class Placement:
     billed_since: int | None = None  # if the allocation began before us, and is ours alone
 
     spare: bool = False  # a further task on a node that already has one: it only waits for the end
+    is_joiner: bool = False  # it came to a live job, which gave it `attempt` and `rank`. The rest is its own.
+    has_broker: bool = False  # Slurm can be called, by the batch script or by this node
     restarts_failures: bool = False  # the platform starts a failed node again under the same attempt
     prints_marker: bool = False  # the submitter sees our output, but none of our files
     exit_codes: Mapping[int, int] = field(default_factory=dict)  # codes that the platform would misread

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
 import os
 import signal
@@ -11,8 +12,17 @@ from curator_cluster import plan as planning
 from curator_cluster import text
 from curator_cluster.control import credentials, timeouts
 from curator_cluster.control.background import off_loop
-from curator_cluster.control.messages import Alive, Begin, Stop, Warn, warning
-from curator_cluster.errors import BadInput, Cause, Outcome, Problem, cluster_failed, command_ended, interrupted
+from curator_cluster.control.messages import Alive, Begin, Leaving, Start, Stop, Warn, warning
+from curator_cluster.errors import (
+    BadInput,
+    Cause,
+    Outcome,
+    Problem,
+    cluster_failed,
+    command_ended,
+    interrupted,
+    signal_name,
+)
 from curator_cluster.jobdir import keys
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.node import changeover, guard, modes, processes, slurm_step
@@ -21,7 +31,8 @@ from curator_cluster.node.context import Node
 from curator_cluster.node.dask_processes import DaskProcesses
 from curator_cluster.node.usage import Meter
 from curator_cluster.plan import environment
-from curator_cluster.settings import ACTIVATED, BATCH_STARTED, STAGES, shell_text, values
+from curator_cluster.settings import ACTIVATED, BATCH_STARTED, BROKER, STAGES, shell_text, values
+from curator_cluster.settings.stages import Stage
 
 
 class NodeAgent:
@@ -40,13 +51,16 @@ class NodeAgent:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGCHLD])
 
         work = node.tasks.start(self._work())
+        stop = None
         try:
-            outcome = (await node.control.inbox.get(Stop)).outcome
-            guard.die_after(node.settings.grace_period + timeouts.LAST_RESORT)
+            stop = await node.control.inbox.get(Stop)
+            guard.die_after(node.settings.grace_period + timeouts.LAST_RESORT + timeouts.LEFT * stop.is_release)
             work.cancel()
-            await self._stop_in_order(outcome)
+            await self._stop_in_order(stop.outcome)
         finally:
             await self._sweep()
+            if stop and stop.is_release:
+                await node.tasks.within(timeouts.LEFT, off_loop(node.scratch.remove))
             ending = await node.control.close()
             if ending.nodes_left_behind:
                 await node.tasks.within(timeouts.SCONTROL, off_loop(slurm_step.cut_short, node.placement, node.layout))
@@ -61,6 +75,7 @@ class NodeAgent:
         activated = node.environ.pop(ACTIVATED, None)
         node.environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
         node.environ.pop(STAGES, None)
+        node.environ.pop(BROKER, None)
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
         if placement.spare:
             return
@@ -72,16 +87,18 @@ class NodeAgent:
         if activated not in (None, "0"):
             raise Problem.of(command_ended(f"activate on {node.label}", int(activated), cause=Cause.SETUP))
         await off_loop(self._enter_workdir)
+        if node.coordinator:
+            node.coordinator.directory = await off_loop(os.getcwd)
         await self.commands.set_up()
         node.tasks.start(self._measure())
         node.tasks.start(self._pass_on_warning())
-        await (self._run_stages() if settings.stages else self._run())
+        await (self._run_stages() if settings.stages or placement.is_joiner else self._run())
 
     async def _run_stages(self) -> None:
         """Nothing of one stage lasts into the next, just as if each had an allocation of its own."""
         node, job, environ = self.node, self.node.settings, self.node.environ
-        assert job.stages
-        await off_loop(planning.check_stages, job, node.placement, environ)
+        if not node.placement.is_joiner:  # which may well help with the stages that it can run
+            await off_loop(planning.check_stages, job, node.placement, environ)
         from_setup = await off_loop(processes.descendants)
 
         async def run() -> None:
@@ -90,10 +107,12 @@ class NodeAgent:
 
         begin = await node.control.inbox.get(Begin)
         while True:
-            stage = job.stages.here[begin.index]
-            node.settings, node.stage, node.generation = job.of_stage(begin.index), stage.name, begin.generation
+            stage = job.stages.here[begin.index] if job.stages else Stage("")
+            node.stage_settings = job.of_stage(begin.index) if job.stages else dataclasses.replace(job, setup=None)
+            node.settings = node.stage_settings.changed(begin.settings)
+            node.stage, node.generation = stage.name, begin.generation
             own = values.variables(stage.settings.get("env") or "{}")
-            node.environ = {**environ, **own, **environment.for_stage(stage.name)}
+            node.environ = {**environ, **own, **environment.for_stage(begin.call or stage.name)}
             running = node.tasks.start(run())
             try:
                 begin = await node.control.inbox.get(Begin, begin.generation + 1)
@@ -153,6 +172,11 @@ class NodeAgent:
             self._interrupts += 1
         if self._interrupts > 1 or number == signal.SIGQUIT:
             self.node.tasks.hurry.set()
+        elif self.node.placement.is_joiner and self.node.control.inbox.has(Start):
+            if number == signal.SIGINT:
+                self.node.console.say("leaving once the running tasks are done; press Ctrl-C again to leave at once")
+            self.node.control.report(Leaving(f"it received {signal_name(number)}"))
+            return
         elif number == signal.SIGINT and self.node.coordinator:
             self.node.console.say("stopping; press Ctrl-C again to stop at once")
         self.node.end(interrupted(number, self.node.label))

@@ -36,7 +36,7 @@ class Changeover:
         control, generation = self.node.control, self.node.generation
         while True:
             order = await control.inbox.get(Prepare, generation + 1)
-            generation, settings = order.generation, self.node.settings.changed(order.settings)
+            generation, settings = order.generation, self.node.stage_settings.changed(order.settings)
             preparing = self.node.tasks.start(self._prepare(order, settings))
             try:
                 switch = await control.inbox.get(Switch, generation)

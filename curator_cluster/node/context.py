@@ -43,6 +43,7 @@ class Node:
         self, settings: Settings, placement: Placement, layout: Layout, scratch: Scratch, environ: dict[str, str]
     ) -> None:
         self.settings, self.placement, self.layout, self.scratch = settings, placement, layout, scratch
+        self.stage_settings = settings  # those over which `cc.stage` lays its own
         self.environ = environ  # of the command
         self.stage_environ = environ  # the same, before the device was chosen
         self.stage, self.generation = "", 0  # of the job file's stage that runs

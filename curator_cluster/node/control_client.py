@@ -133,7 +133,8 @@ class ControlClient:
         attempt = self.attempt
         state = attempt.read_state() if files.is_listed(attempt.state) else JobState()
         has_exited = files.is_listed(attempt.exit_note(0))
-        return Looked(self.writer.verdict(), state.updated, self.placement.rank in state.lost, has_exited), state
+        is_dropped = self.placement.rank in (*state.lost, *(node.rank for node in state.left))
+        return Looked(self.writer.verdict(), state.updated, is_dropped, has_exited), state
 
     def _fetch_key(self) -> ssl.SSLContext | None:
         try:

@@ -55,7 +55,7 @@ def run(settings: Settings, placement: Placement, environ: Mapping[str, str]) ->
     status = guard.guard(
         lambda signals: asyncio.new_event_loop().run_until_complete(run_agent(signals)),
         held,
-        settings.grace_period + timeouts.LAST_RESORT,
+        settings.grace_period + timeouts.LAST_RESORT + (timeouts.FORCED_LEAVE if placement.is_joiner else 0),
     )
     if status < 0:
         guard.die_after(timeouts.REMOVE_SCRATCH)
@@ -78,7 +78,7 @@ def _last_word(outcome: Outcome, layout: Layout, placement: Placement) -> int:
     writer = AttemptWriter(layout, placement)
     if placement.leads:
         outcome, _ = writer.finish(outcome)
-    elif not placement.spare and layout.attempt.read_state().phase in (None, Phase.STARTING):
+    elif not (placement.spare or placement.is_joiner) and layout.attempt.read_state().phase in (None, Phase.STARTING):
         writer.leave_note(outcome)
     text.say(str(outcome))
     return outcome.exit_code

@@ -102,12 +102,13 @@ async def serve(
     node: Node, coordinator: CoordinatorService, commands: Commands, added: Mapping[str, str], address: str
 ) -> None:
     settings, jupyter = node.settings, None
-    if await off_loop(importlib.util.find_spec, "jupyterlab"):
+    jupyterlab = await off_loop(importlib.util.find_spec, "jupyterlab")
+    if jupyterlab and not settings.lease:
         host = address if settings.notebook_listen == "interface" else network.LOOPBACK
         ports = None if host == network.LOOPBACK else settings.ports
         jupyter = Jupyter(host, settings.notebook_port or network.free_port(host, ports))
         coordinator.description.notebook = await _start(node, coordinator.description, commands, added, jupyter)
-    else:
+    elif not settings.lease:
         install = "pip install 'curator-cluster[notebook]'"
         node.console.say(f"JupyterLab is not installed ({install}), so there is no notebook")
     await node.tasks.within(timeouts.FILE, coordinator.save())

@@ -16,7 +16,7 @@ from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import rmm_pools, shortfall
+from curator_cluster.plan import rmm_pools, scaling, shortfall
 from curator_cluster.settings import SETTINGS, Settings
 
 LEAST_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
@@ -80,11 +80,10 @@ def check(settings: Settings, placement: Placement) -> None:
         raise BadInput(f"{settings.named('rank_map')} numbers GPUs, so it needs --mode per-gpu.")
     if settings.min_nodes and settings.mode != "dask":
         raise BadInput(f"{settings.named('min_nodes')} needs --mode dask: other modes need every rank.")
-    if settings.min_nodes and settings.min_nodes > placement.size:
-        raise BadInput(
-            f"{settings.named('min_nodes')}={settings.min_nodes} is more than the job's "
-            f"{text.count(placement.size, 'node')}: lower it."
-        )
+    if not placement.is_joiner:
+        scaling.check_range(settings, placement.size)
+    if settings.sizes_itself and placement.leads and (why := scaling.obstacle(settings, placement, needs_slurm=True)):
+        raise BadInput(f"{settings.named('max_nodes' if settings.max_nodes else 'release_idle')} is set, but {why}")
     rmm_pools.is_async(settings)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import subprocess
 from collections.abc import Mapping
@@ -35,9 +34,3 @@ def line_on(job_id: str, answer: str) -> str:
 def end_time(job: str) -> int | None:
     found = re.search(r" EndTime=(\d+) ", job)
     return int(found[1]) if found else None
-
-
-def deadline(job_id: str, otherwise: int | None) -> int | None:
-    """The job's time limit as it is now."""
-    job = line_on(job_id, show_job(job_id, os.environ))
-    return None if " TimeLimit=UNLIMITED " in job else end_time(job) or otherwise

@@ -16,6 +16,8 @@ from curator_cluster.settings import (
     ACTIVATED,
     BATCH_OUTPUTS,
     BATCH_STARTED,
+    BROKER,
+    JOIN,
     PREFIX,
     PYTHON,
     SECRET_ENV,
@@ -33,7 +35,7 @@ DASHBOARD_LINK = "DASK_DISTRIBUTED__DASHBOARD__LINK"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
-    *(BATCH_OUTPUTS, BATCH_STARTED, STAGE, STAGES),
+    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES),
 )
 # Slurm's commands read these as if they were flags: filters, another cluster, another format.
 SLURM_FLAG_PREFIXES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_")

@@ -7,9 +7,9 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
+from curator_cluster.machine import hostlist
 from curator_cluster.machine.placement import Holding, Placement
 from curator_cluster.plan import controller
-from curator_cluster.platforms import hostlist
 
 
 def from_variables(slurm: Mapping[str, str], node: str) -> Holding:

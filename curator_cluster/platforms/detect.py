@@ -10,12 +10,14 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
 
 from curator_cluster.errors import BadInput
+from curator_cluster.machine import hostlist
 from curator_cluster.machine.placement import Placement, hostname, new_id
-from curator_cluster.platforms import allocation, hostlist
-from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, Settings, values
+from curator_cluster.platforms import allocation
+from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, BROKER, Settings, values
 
 Environ = Mapping[str, str]
 
@@ -48,7 +50,8 @@ def refine(placement: Placement, settings: Settings, environ: Environ) -> Placem
     # The controller is the whole site's, so the other ranks ask only if they have a command to warn.
     lacks_deadline = settings.warn_before and settings.mode != "dask" and not (settings.deadline or placement.deadline)
     if placement.platform == "slurm" and not placement.spare and (placement.rank == 0 or lacks_deadline):
-        return allocation.ask_controller(placement, environ)
+        has_broker = bool(placement.step and (environ.get(BROKER) or shutil.which("scontrol")))
+        return allocation.ask_controller(dataclasses.replace(placement, has_broker=has_broker), environ)
     return placement
 
 

@@ -23,14 +23,17 @@ ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's 
 HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
 BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
 BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
+BROKER = PREFIX + "BROKER"  # the folder under LOGDIR in which the batch script takes rank 0's calls to Slurm
+JOIN = PREFIX + "JOIN"  # `run --join`
 STAGES = PREFIX + "STAGES"  # those of a job file, as JSON
 STAGE = PREFIX + "STAGE"  # for the command and the workers: the name of theirs
 OTHER_VARIABLES = (
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
-    *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT"),
+    *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
 )
 LONGEST_VALUE = 100_000
 MOST_WORKERS = 4096
+RELEASE_IDLE = 120
 
 
 @dataclass(frozen=True)
@@ -161,12 +164,22 @@ class Settings:
         seconds(1), "Seconds that work may be stuck before the job says why, and restarts a worker or ends.", 120)
     task_timeout: float | None = setting(
         values.or_off(seconds(1), None), "Fail a task that has run for this many seconds, and restart its worker.")
-    min_nodes: int | None = setting(
-        whole(1, values.MOST_RANKS), "Survive the loss of worker nodes down to this many.", shown="all")
     deadline: int | None = setting(
         whole(1, 2**40), "When the time limit falls, in seconds since 1970.", shown="Slurm's, if known")
     warn_before: float | None = setting(
         seconds(1), "Send the command SIGUSR1 this many seconds before the deadline.")
+
+    # Size
+    min_nodes: int | None = setting(
+        whole(1, values.MOST_RANKS),
+        "Survive the loss of worker nodes down to this many. A job that sizes itself keeps this many.",
+        shown="all; 1 if the job sizes itself")
+    max_nodes: int | None = setting(
+        whole(1, values.MOST_RANKS), "The job sizes itself, and asks Slurm for up to this many nodes in all.",
+        shown="those that it starts with")
+    release_idle: float | None = setting(
+        seconds(0), "The job sizes itself, and gives back a node that has been idle for this many seconds.",
+        shown=f"{RELEASE_IDLE} with --max-nodes")
 
     # Output
     progress: float = setting(
@@ -191,16 +204,28 @@ class Settings:
     dashboard: bool | None = setting(
         or_auto(boolean), "Serve Dask's dashboard on rank 0's loopback.", shown="on for a notebook")
     idle_timeout: float | None = setting(seconds(1), "End a job with no command after this many idle seconds.")
+    lease: float | None = setting(
+        seconds(5), "For cc.Cluster: start no JupyterLab, and end once its Python is unheard for this many seconds.")
 
     words: tuple[str, ...] = ()  # the command, where it came after `--`
     stages: Stages | None = None  # in its place
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
+    variables: Mapping[str, str] = field(default_factory=dict)  # each given value as it was typed, for a joiner
     errors: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
     warnings: tuple[str, ...] = ()  # variables that look like ours and are not
 
     @property
     def serves_notebook(self) -> bool:
         return not (self.words or self.command or self.script_path or self.stages)
+
+    @property
+    def sizes_itself(self) -> bool:
+        return bool(self.max_nodes) or self.release_idle is not None
+
+    @property
+    def fewest_nodes(self) -> int | None:
+        """With which the job survives a loss. None if it needs all of its first allocation."""
+        return 1 if self.sizes_itself else self.min_nodes
 
     def named(self, name: str) -> str:
         """What the user called a setting, for messages."""
@@ -243,7 +268,7 @@ def parse(name: str, raw: str) -> object:
 
 def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[str, ...] = ()) -> Settings:
     given: dict[str, Any] = {}
-    origins, errors = {}, []
+    origins, typed, errors = {}, {}, []
     for name in ("env", *(name for name in SETTINGS if name != "env")):  # `env` may hold the others
         declared = SETTINGS[name]
         sources = [(declared.flag, flags.get(name, "")), *((v, environ.get(v, "")) for v in declared.variables)]
@@ -258,6 +283,7 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
             continue
         if value is not None:
             given[name], origins[name] = value, origin
+            typed[declared.variables[0] if origin == declared.flag else origin] = raw
         if name == "env":
             environ = {**environ, **given["env"]}
     try:
@@ -272,4 +298,6 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
         if name.removeprefix(PREFIX) not in OTHER_VARIABLES
         and (near := difflib.get_close_matches(name.removeprefix(PREFIX), list(map(str.upper, SETTINGS)), n=1))
     ]
-    return Settings(**given, words=words, origins=origins, errors=tuple(errors), warnings=tuple(warnings))
+    return Settings(
+        **given, words=words, origins=origins, variables=typed, errors=tuple(errors), warnings=tuple(warnings)
+    )

@@ -60,7 +60,7 @@ class Changeover:
                 if self.scheduler.workers.get(worker.address) is worker:  # it was killed, and Dask has yet to notice
                     await self.scheduler.remove_worker(worker.address, stimulus_id=STIMULUS, expected=True)
             self._drained = []
-            self._set_taking(self._ours(), is_taking=True)
+            set_taking(self.scheduler, self._ours(), is_taking=True)
         finally:
             if self._answer:
                 self._answer.set_result(answer)
@@ -89,7 +89,7 @@ class Changeover:
             workers = self._ours()
             # A task that has left its thread may be waiting for others, which must then be able to start.
             has_subtasks = any(worker.long_running for worker in workers)
-            self._set_taking(workers, is_taking=has_subtasks)
+            set_taking(self.scheduler, workers, is_taking=has_subtasks)
             if not has_subtasks and await self._are_drained(workers):
                 return
             await asyncio.sleep(pause)
@@ -107,15 +107,6 @@ class Changeover:
                 raise answer
         return all(answers.get(worker.address) is True for worker in self._ours())
 
-    def _set_taking(self, workers: Collection[Any], *, is_taking: bool) -> None:
-        """As `retire_workers` does it, which would go on to move their results to workers that we do not have."""
-        status = Status.running if is_taking else Status.closing_gracefully
-        for worker in workers:
-            if worker.status in ((Status.closing_gracefully,) if is_taking else (Status.running, Status.paused)):
-                self.scheduler.handle_worker_status_change(status, worker, STIMULUS)
-                order = {"op": "worker-status-change", "status": status.name, "stimulus_id": STIMULUS}
-                self.scheduler.worker_send(worker.address, order)
-
     async def _find_irreplaceable(self) -> str:
         deadline = time.monotonic() + RELEASE_TIMEOUT
         while (found := _irreplaceable(self._ours())) and time.monotonic() < deadline:
@@ -127,6 +118,16 @@ class Changeover:
             f"{text.count(len(found), 'result')} in the workers cannot be recomputed ({keys}), being scattered data, "
             "an actor, or made from such: save what you need, delete those futures, and call stage() again."
         )
+
+
+def set_taking(scheduler: Scheduler, workers: Collection[Any], *, is_taking: bool) -> None:
+    """As `retire_workers` does it, which would go on at once to move their results, and wait for no task."""
+    status = Status.running if is_taking else Status.closing_gracefully
+    for worker in workers:
+        if worker.status in ((Status.closing_gracefully,) if is_taking else (Status.running, Status.paused)):
+            scheduler.handle_worker_status_change(status, worker, STIMULUS)
+            order = {"op": "worker-status-change", "status": status.name, "stimulus_id": STIMULUS}
+            scheduler.worker_send(worker.address, order)
 
 
 def _refusal(reason: str) -> Json:

@@ -29,6 +29,11 @@ def dask_setup(worker: Worker) -> None:
     worker.handlers["curator_cluster_is_drained"] = lambda: (
         worker.status == Status.closing_gracefully and not worker.state.all_running_tasks
     )
+    worker.handlers["curator_cluster_unstarted"] = lambda: [
+        ascii(key)
+        for key, ts in worker.state.tasks.items()
+        if worker.status == Status.closing_gracefully and ts.state in ("waiting", "ready", "constrained")
+    ]
     _has_run = True
     keep_preload_errors(lambda _: None)  # if it does not fit, the pool has said so
 

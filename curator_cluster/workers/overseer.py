@@ -126,11 +126,15 @@ class Overseer:
 
     # On request
 
-    async def list_tasks(self, *, with_stacks: bool) -> TaskList:
-        one_of_each = {str(worker.name).rpartition("-")[0]: worker for worker in self.scheduler.workers.values()}
+    async def refresh(self, workers: Iterable[Any]) -> None:
+        """Get a reading from each of their nodes now."""
+        one_of_each = {str(worker.name).rpartition("-")[0]: worker for worker in workers}
         ours = [worker for worker in one_of_each.values() if rank_of(worker.name).isdecimal()]
         looks = (self._ask_nanny(worker, "curator_cluster_look", LOOK_TIMEOUT) for worker in ours)
         self._readings.update({reading.node: reading for reading in await asyncio.gather(*looks) if reading})
+
+    async def list_tasks(self, *, with_stacks: bool) -> TaskList:
+        await self.refresh(self.scheduler.workers.values())
         runs = self._runs()
         listed = [(run, self._describe(run)) for run in _oldest(runs, MOST_LISTED)]
 

@@ -65,6 +65,8 @@ RUNNING_TASKS = Optional("watching tasks run", "`tasks` lists none, and no slow 
 TASK_INPUTS = Optional("reading a task's arguments", "tasks are shown by their keys alone")
 WORK = Optional("the account of the work", "there is no progress line, and no failed or stuck task is named")
 RESTARTS = Optional("restarting a worker", "a worker that is stuck stays so")
+PACKING = Optional("filling the first nodes first", "a few tasks may keep many nodes from being given back")
+LEAVING = Optional("retiring a node's workers", "no node is released, and one that must go loses its work")
 CPU_AFFINITY = Optional("the CPUs of GPU workers", "dask-cuda chooses them")
 
 HTTP_PORT = Protection("Dask's HTTP port cannot be closed, and would answer anyone on the node")

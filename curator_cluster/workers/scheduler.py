@@ -24,11 +24,14 @@ from curator_cluster.control.service_messages import ServerSpec
 from curator_cluster.errors import Problem, causes, in_brief
 from curator_cluster.workers import http_port, logs, patches, scripts, tls, tuning
 from curator_cluster.workers.changeover import Changeover
+from curator_cluster.workers.departure import Departures, in_shuffles
 from curator_cluster.workers.overseer import Overseer
+from curator_cluster.workers.packing import Packing
 from curator_cluster.workers.process import AgentSocket
 from curator_cluster.workers.tally import Tally, rank_of
 
 SAMPLE_EVERY = 1  # seconds
+SAMPLE_WHILE_SIZING = 0.25  # and a millisecond for each worker
 LEAST_PAUSE = 0.1  # between two samples, however much is new
 PORT_TRIES = 5
 
@@ -70,6 +73,7 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
 
     is_news = asyncio.Event()
     overseer, changeover = Overseer(scheduler, tally, is_news.set), Changeover(scheduler, link)
+    departures, packing = Departures(scheduler, overseer, link), Packing(scheduler)
     tally.errors.on_new_group = is_news.set  # the command may be about to end of it
     can_account = True
 
@@ -88,13 +92,14 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     async def keep_sampling() -> None:
         while send_sample():
             await asyncio.sleep(LEAST_PAUSE)
+            period = SAMPLE_WHILE_SIZING + len(scheduler.workers) / 1000 if packing.is_on else SAMPLE_EVERY
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(is_news.wait(), SAMPLE_EVERY - LEAST_PAUSE)
+                await asyncio.wait_for(is_news.wait(), min(SAMPLE_EVERY, period) - LEAST_PAUSE)
             is_news.clear()
 
     background = {asyncio.ensure_future(keep_sampling())}
     while (order := await link.receive(messages.SchedulerOrder)) and not isinstance(order, messages.Close):
-        background.add(task := asyncio.ensure_future(_obey(order, overseer, changeover, link)))
+        background.add(task := asyncio.ensure_future(_obey(order, overseer, changeover, departures, packing, link)))
         task.add_done_callback(background.discard)
     deadline = time.monotonic() + (order.workers_timeout if order else 0)
     while scheduler.workers and time.monotonic() < deadline:
@@ -134,13 +139,26 @@ async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> 
     raise Problem(f"other programs keep taking the ports of --ports on {spec.node}: widen the range.")
 
 
-async def _obey(order: messages.SchedulerOrder, overseer: Overseer, changeover: Changeover, link: Link) -> None:
+async def _obey(
+    order: messages.SchedulerOrder,
+    overseer: Overseer,
+    changeover: Changeover,
+    departures: Departures,
+    packing: Packing,
+    link: Link,
+) -> None:
     scheduler = overseer.scheduler
     match order:
         case messages.Greet():
             with patches.WARM_CACHES.tried(link.send):
                 await scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")
+        case messages.Retire():
+            departures.begin(order)
+        case messages.Pack(is_on):
+            with patches.PACKING.tried(link.send):
+                packing.switch(is_on=is_on)
         case messages.Forget(rank):
+            departures.call_off(rank)
             with patches.LOST_WORKERS.tried(link.send):
                 for address, worker in list(scheduler.workers.items()):
                     if rank_of(worker.name) == str(rank):
@@ -170,9 +188,13 @@ def _sample(scheduler: Scheduler, tally: Tally) -> DaskSample:
     for prefix in scheduler.task_prefixes.values():  # not by group, of which client.map makes one for each task
         states.update(prefix.states)
     nodes: dict[str, NodeSample] = defaultdict(NodeSample)
-    workers = list(scheduler.workers.values())
+    workers, now, shuffling = list(scheduler.workers.values()), time.monotonic(), in_shuffles(scheduler)
     for worker in workers:
         node, memory = nodes[rank_of(worker.name)], worker.memory
+        is_busy = worker.processing or worker.address in shuffling or (node.workers and node.idle is None)
+        idle = round(now - tally.last_active.get(worker.address, now), 2)
+        node.idle = None if is_busy else min(idle, idle if node.idle is None else node.idle)
+        node.has_worked |= bool(worker.processing) or worker.address in tally.have_worked
         node.workers += 1
         node.memory += memory.process
         node.spilled += memory.spilled
@@ -191,5 +213,6 @@ def _sample(scheduler: Scheduler, tally: Tally) -> DaskSample:
         running=states["processing"],
         waiting=states["waiting"] + states["queued"] + states["no-worker"],
         nodes=dict(nodes),
+        queued=states["queued"],
         busy=scheduler.check_idle() is None,
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import json
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -35,6 +37,7 @@ MOST_RAISED = 1000  # that wait for their task's end. That of a cancelled task n
 PENDING = ("waiting", "queued", "no-worker", "processing")
 
 
+@functools.lru_cache(2**14)
 def rank_of(worker: object) -> str:
     """Our workers are named NODE-RANK-INDEX. One that a user added may have any name."""
     parts = str(worker).split("-")
@@ -53,6 +56,8 @@ class Tally(SchedulerPlugin):
         self.finished: Counter[str] = Counter()  # runs, by the state that they led to
         self.errors = ErrorGroups()
         self.full_disks: set[int] = set()
+        self.last_active: dict[str, float] = {}  # by worker: when it came, or last ended a task
+        self.have_worked: set[str] = set()
         self._kinds: dict[str, Kind] = {}
         self._slowest: list[tuple[float, int, TaskInfo]] = []  # a heap
         self._order = itertools.count()
@@ -65,9 +70,19 @@ class Tally(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
 
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self.last_active[worker] = time.monotonic()
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self.last_active.pop(worker, None)
+        self.have_worked.discard(worker)
+
     def transition(self, key: object, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if start == "processing":
             self.finished[finish] += 1
+            if (worker := kwargs.get("worker")) in self.last_active:
+                self.last_active[worker] = time.monotonic()
+                self.have_worked.add(worker)
             if finish == "memory":
                 self._ran(key, kwargs).done += 1
                 self._undone.discard(key)

@@ -15,6 +15,7 @@ path_of() {
 
 start_job() {
   local image job_dir log_dir marker script entrypoint=(curator-cluster run)
+  exit_if_too_late
   image=$(clean "${CONTAINER_IMAGE:-}")
   if [[ ${SLURM_EXPORT_ENV:-} =~ ^(NONE|NIL)$ ]]; then
     echo "curator-cluster: warning: sbatch was told to pass on none of your variables, such as CONTAINER_IMAGE" \
@@ -49,11 +50,35 @@ start_job() {
   prepare_step "$log_dir"
   if [[ -n $image ]]; then use_pyxis "$image" "$BASE_DIR"; fi
 
-  if [[ -z ${CURATOR_CLUSTER_MIN_NODES:-} ]]; then
-    exec "${srun[@]}" "${before[@]}" "${entrypoint[@]}" -- "$@"
+  if [[ -n ${CURATOR_CLUSTER_JOIN:-} ]]; then exec "${srun[@]}" "${before[@]}" "${entrypoint[@]}"; fi
+
+  local status=0 spares=${CURATOR_CLUSTER_MIN_NODES:-}${CURATOR_CLUSTER_MAX_NODES:-}${CURATOR_CLUSTER_RELEASE_IDLE:-}
+  if [[ -n $spares ]]; then
+    srun+=(--no-kill)
+    rm -f "$marker"
   fi
-  # srun reports a lost node even if the job did without it, so the marker has the last word.
-  rm -f "$marker"
-  "${srun[@]}" --no-kill "${before[@]}" "${entrypoint[@]}" -- "$@" || grep -qs '^  "state": "succeeded"' "$marker" ||
-    exit "$(sed -n 's/^  "exit_code": \([0-9]*\).*/\1/p' "$marker" 2>/dev/null | grep . || echo 125)"
+  start_broker "$log_dir" "$@"
+  pass_signals_to "${srun[@]}" "${before[@]}" "${entrypoint[@]}" -- "$@" || status=$?
+  # srun reports a node that was lost or taken away even if the job did without it, so the marker has the last word.
+  if [[ $status != 0 && (-n $spares || ($status == 137 && $marker -nt $broker/joiner.sbatch)) ]]; then
+    status=$(sed -n 's/^  "exit_code": \([0-9]*\).*/\1/p' "$marker" 2>/dev/null | grep . || echo 125)
+  fi
+  stop_broker
+  return "$status"
+}
+
+# Runs a command, which gets the signals that are sent to this script, as by sbatch --signal=B:USR1.
+pass_signals_to() {
+  local name child status=0 was_signalled=1
+  "$@" <&0 &
+  child=$!
+  for name in USR1 USR2 INT TERM; do
+    # shellcheck disable=SC2064 # with these values
+    trap "was_signalled=1; kill -$name $child 2>/dev/null || true" "$name"
+  done
+  while ((was_signalled)); do
+    was_signalled=0 status=0
+    wait "$child" || status=$?
+  done
+  return "$status"
 }

@@ -76,7 +76,7 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
         options["mem"] = "0"
     if spec.option("slurm", "requeue", values.whole(0, 1000)):
         options["requeue"] = None
-    if "min_nodes" in spec.cluster:
+    if {"min_nodes", "max_nodes", "release_idle"} & spec.cluster.keys():
         options["no-kill"] = None
     if {"ntasks", "ntasks-per-gpu", "ntasks-per-core", "ntasks-per-socket"} & extra.keys():
         del options["ntasks-per-node"]  # they size the allocation; the step still has one task on each node

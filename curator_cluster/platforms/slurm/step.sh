@@ -23,7 +23,7 @@ prepare_step() {
   srun+=(--export=ALL --kill-on-bad-exit=0 --wait=0)
   hide_from_srun "$job"
   ask_for_gpus "$job"
-  note_early_exits "$1"
+  if [[ -z ${CURATOR_CLUSTER_JOIN:-} ]]; then note_early_exits "$1"; fi
 }
 
 # For `logs`, once Slurm has forgotten the job. In a container, rank 0 could not ask for them.
