@@ -90,7 +90,8 @@ def test_a_node_that_leaves_finishes_its_task_and_hands_its_results_over(box, ho
     behind = client.submit(noted, "behind", **there)
     step("left")
     assert client.gather([kept, running, behind, scattered]) == ["kept", "running", "behind", b"x" * 1000]
-    assert client.run_on_scheduler(lambda dask_scheduler: max(ts.suspicious for ts in dask_scheduler.tasks.values())) <= 0
+    assert not client.run_on_scheduler(lambda dask_scheduler: [k for k, ts in dask_scheduler.tasks.items()
+                                                               if ts.suspicious > 0])
     """
     job = start(box, script)
     limit = int(time.time()) + 3600
@@ -118,7 +119,6 @@ def test_a_node_that_leaves_finishes_its_task_and_hands_its_results_over(box, ho
 def test_a_task_that_waits_on_a_leaving_node_starts_elsewhere_at_once(box):
     script = """
     there = {"workers": of_joiner(), "allow_other_workers": True}
-    client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.extensions["stealing"].stop())
     running = client.submit(noted, "running", until="finish", **there)
     hold("more")
     behind = client.submit(noted, "behind", **there)
@@ -127,7 +127,7 @@ def test_a_task_that_waits_on_a_leaving_node_starts_elsewhere_at_once(box):
     step("both")
     assert client.gather([running, behind]) == ["running", "behind"]
     """
-    job, joiner = start(box, script), join(box)
+    job, joiner = start(box, script, env={"DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING": False}), join(box)
     until(lambda: starts(box))
     go(box, "more")
     job.says("both")
@@ -242,8 +242,10 @@ def test_map_shards_starts_no_shard_twice_while_nodes_come_and_go(box):
 def test_a_joiner_takes_the_current_stage_and_follows_the_next(box):
     first = """
     import curator_cluster as cc
+    def shape(dask_worker):
+        return dask_worker.state.nthreads, os.environ["CURATOR_CLUSTER_STAGE"]
     def shapes():
-        return list(client.run(lambda dask_worker: (dask_worker.state.nthreads, os.environ["CURATOR_CLUSTER_STAGE"])).values())
+        return list(client.run(shape).values())
     cc.stage("wide", threads=4)
     print("staged", flush=True)
     of_joiner()
