@@ -84,7 +84,9 @@ def test_scale_gives_nodes_back_and_queues_others(slurm, request, way):
 def test_a_further_node_is_like_the_first(slurm):
     flags = ["-N1", "--gres=gpu:1", "--mem=3G", "--cpus-per-task=1", "--time=30", "--comment=a b", "--exclude=n2"]
     slurm.copy("scripts")
-    script = slurm.write("mine.sh", (slurm.dir / "scripts/start-slurm.sh").read_text().replace("#SBATCH --exclusive\n", ""))
+    script = slurm.write(
+        "mine.sh", (slurm.dir / "scripts/start-slurm.sh").read_text().replace("#SBATCH --exclusive\n", "")
+    )
     slurm.main = slurm.queue(*flags, script, "python", slurm.script(HOLDING), env={"SBATCH_TIMELIMIT": 5})
     scale(slurm, 2).exits(0)
     has_workers(slurm, 2)
@@ -168,7 +170,12 @@ def test_a_preempted_joiner_finishes_its_task(slurm):
     until((slurm.dir / "starts").exists)
     (joiner,) = set(queue(slurm)) - {slurm.main}
     slurm.start("scancel", joiner).exits(0)
-    until(lambda: "takes no more tasks" in "".join(note for _, note in slurm.state()["notes"]) or slurm.status()["sizing"]["leaving"])
+    until(
+        lambda: (
+            "takes no more tasks" in "".join(note for _, note in slurm.state()["notes"])
+            or slurm.status()["sizing"]["leaving"]
+        )
+    )
     (slurm.dir / "finish").touch()
     until(lambda: slurm.status()["left"])
     ends_well(slurm)
