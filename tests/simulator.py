@@ -153,6 +153,8 @@ class RankZero(Process):
                 self.mark(action.outcome)
             elif kind is events.OthersGone:
                 self.later(0, self.finish)
+            else:
+                self.world.carry_out(action)
 
     def save(self):
         self.files.heartbeat = self.world.now
@@ -296,8 +298,18 @@ class Member(Process):
 
 
 class World:
+    horizon = HORIZON
+
+    def begin(self, seed):
+        self.seed, self.random, self.now, self.files = seed, random.Random(seed), 0, Files()
+        # What really happened, for the judge.
+        self.commands_succeeded, self.dropped, self.told_to_stop = set(), set(), set()
+        self.reported, self.died = {}, {}  # a reason, or a rank: when
+        self.stop_requested = NEVER
+        self.fatal, self.wrong_writers = [], []
+
     def __init__(self, seed):
-        self.seed, self.random, self.now = seed, random.Random(seed), 0
+        self.begin(seed)
         chance = self.random.random()
         self.size = self.random.randint(1, 500 if chance < 0.001 else 24 if chance < 0.02 else 4)
         mode = self.random.choice(["dask", "dask", "per-node"])
@@ -305,15 +317,9 @@ class World:
         self.settings = Settings(
             command="x", mode=mode, min_nodes=min_nodes, silence_timeout=SILENCE, start_timeout=START_TIMEOUT
         )
-        self.shares_files, self.files = self.random.random() < 0.75, Files()
+        self.shares_files = self.random.random() < 0.75
         self.names = tuple(f"n{rank}" for rank in range(self.size))
         self.command_takes, self.command_code = self.random.choice([3, 8, 25]), self.random.choice([0, 0, 0, 7])
-
-        # What really happened, for the judge.
-        self.commands_succeeded, self.dropped, self.told_to_stop = set(), set(), set()
-        self.reported, self.died = {}, {}  # a reason, or a rank: when
-        self.stop_requested = NEVER
-        self.fatal, self.wrong_writers = [], []
 
         late = {self.random.randrange(self.size): self.random.choice([8, 15, 30, NEVER])} if chance > 0.85 else {}
         starts = [late.get(rank, self.random.randrange(2)) for rank in range(self.size)]
@@ -387,18 +393,24 @@ class World:
             self.stop_requested = min(self.stop_requested, self.now)
             self.nodes[0].handle(events.StopRequested("the user"))
 
+    def carry_out(self, action):
+        """An action for Slurm or for Dask, which only simulator_sizing.py has."""
+
+    def advance(self):
+        """Their step."""
+
     def is_over(self):
         return not any(node.is_alive and max(node.starts, node.frozen_until) < NEVER for node in self.nodes)
 
     def play(self):
-        first, others = self.nodes[0], self.nodes[1:]
+        first = self.nodes[0]
         while not self.is_over():
-            assert self.now < HORIZON, "the job never ended"
+            assert self.now < self.horizon, "the job never ended"
             for fault, node in self.schedule.pop(self.now, ()):
                 self.inject(fault, node)
             running = [node for node in self.nodes if node.is_running()]
             first_is_there = first.is_running() and self.now > first.cut_until  # a dial may miss a cut's first step
-            for node in others:
+            for node in self.nodes[1:]:
                 is_there = first_is_there and self.now > node.cut_until and node.is_running()
                 if is_there:
                     node.outage = 0
@@ -409,6 +421,7 @@ class World:
                 node.step()
             while sum(node.is_alive and node.receive() for node in running):
                 pass
+            self.advance()
             self.now += 1
 
 

@@ -145,8 +145,9 @@ def test_nothing_bills_after_the_end(slurm, end):
     if end == "scancel":
         slurm.start("scancel", slurm.main).exits(0)
     else:
-        word = "curator-cluster run" if end == "rank 0 is killed" else ""
-        kill_at_once(slurm.processes(word, SLURM_JOB_ID=slurm.main, SLURMD_NODENAME="n1"))
+        # All of the task, as a site's cgroup would end what its entrypoint has left. The testbed has none.
+        task = {"SLURM_STEP_ID": "0"} if end == "rank 0 is killed" else {}
+        kill_at_once(slurm.processes(SLURM_JOB_ID=slurm.main, SLURMD_NODENAME="n1", **task))
     until(lambda: not queue(slurm), "an empty queue")
     late = [path.read_text() for path in slurm.job.glob("logs/joiner_*.log") if "joins job" not in path.read_text()]
     assert all("has ended" in said or "does not answer" in said for said in late)

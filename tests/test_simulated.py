@@ -1,14 +1,15 @@
-"""The real rules under seeded schedules of faults: see simulator.py."""
+"""The real rules under seeded schedules of faults: see simulator.py and simulator_sizing.py."""
 
 from collections import Counter
 
 import pytest
 import simulator
+import simulator_sizing
 
 from curator_cluster.control import timeouts
-from curator_cluster.coordinator import roster, rules
+from curator_cluster.coordinator import demand, departures, node_requests, roster, rules, sizing
 
-SCHEDULES, PARTS = 10_000, 4
+SCHEDULES, OF_SIZING, PARTS = 10_000, 1000, 4
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -48,3 +49,37 @@ def test_the_simulator_finds_a_rule_that_is_broken_on_purpose(monkeypatch, owner
     with pytest.raises(AssertionError, match=found):
         for seed in range(SCHEDULES):
             simulator.run(seed)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_a_job_that_grows_and_shrinks_keeps_every_rule(part):
+    counts = sum((simulator_sizing.run(seed)[1] for seed in range(part, OF_SIZING, PARTS)), Counter())
+    assert min(counts[what] for what in ("requests", "joins", "releases")) > 150
+
+
+def release_at_once(self, node, why, **_):
+    return self.let_go(node, why)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "found"),
+    [
+        (sizing, "MOST_QUEUED", 99, "too many requests"),
+        (sizing.Sizing, "_grow", lambda _: [], "does not grow|not replaced|fewer than"),
+        (sizing.Sizing, "_shrink", lambda *_: [], "not scaled"),
+        (demand.Demand, "nodes", lambda self, *_: self.tasks, "for which there is no task"),
+        (node_requests, "BACK_OFF", (0,), "no pause"),
+        (node_requests.NodeRequests, "cancel_newest", lambda self: self.queued.popitem()[:0], "in vain|no task"),
+        (node_requests.NodeRequests, "doom", lambda *_: None, "still billed"),
+        (departures.Departures, "release", release_at_once, "a task was cut"),
+        (departures.Departures, "may_try", lambda *_: False, "idle node is kept|not scaled"),
+        (departures.Departures, "could_go", lambda _, node: node.id, "what it forbids"),
+        (roster.RosterEntry, "is_dispensable", False, "did not survive"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_the_simulator_finds_a_rule_of_sizing_that_is_broken_on_purpose(monkeypatch, owner, name, broken, found):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=found):
+        for seed in range(OF_SIZING):
+            simulator_sizing.run(seed)

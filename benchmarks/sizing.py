@@ -1,0 +1,122 @@
+"""What Slurm bills for a job that sizes itself, beside dask-jobqueue's `adapt`. It needs root and the testbed.
+
+    python benchmarks/sizing.py [--only JOB] [--ways WAY ...] [--rounds 3]
+
+Up to four nodes of two threads each. Tasks sleep, so that four nodes fit on one machine. The bill is `sacct`'s.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+import environments
+from harness import LoginSandbox, Testbed, until
+
+NODES, THREADS = 4, 2
+# Each step is (tasks, seconds of each), and begins when the one before has ended.
+JOBS = {
+    "tail": [(160, 2), (1, 60)],
+    "fan-out": [(1, 20), (160, 2)],
+    "alternating": [(64, 2), (1, 15)] * 3,
+}
+WORK = """
+    def wide(number, seconds):
+        time.sleep(seconds)
+        return number
+    def narrow(number, seconds):
+        return wide(number, seconds)
+    for tasks, seconds in {steps}:
+        futures = client.map(wide if tasks > 1 else narrow, range(tasks), seconds=seconds, pure=False)
+        assert client.gather(futures) == list(range(tasks))
+        del futures
+    pathlib.Path("finished").write_text(str(time.time()))
+"""
+PEER = f"""
+    from dask_jobqueue import SLURMCluster
+    cluster = SLURMCluster(
+        cores={THREADS}, processes=1, memory="4GB", walltime="20", nanny=False, worker_extra_args=["--no-dashboard"],
+        scheduler_options={{{{"dashboard": False, "dashboard_address": "127.0.0.1:0"}}}}, interface=None,
+    )
+    cluster.adapt(maximum_jobs={NODES}, {{adapt}})
+    client = Client(cluster)
+"""
+OURS = {"fixed": {}, "ours": {"max_nodes": NODES, "release_idle": 0.25}}
+# Its scheduler and its script run on the login host, which is not billed. Ours are on the first node, which is.
+PEERS = {
+    "adapt": "minimum_jobs=1",
+    "adapt, quick": "minimum_jobs=1, interval='250ms', wait_count=2",
+    "adapt, quickest": "minimum_jobs=1, interval='100ms', wait_count=1",
+}
+
+
+def least(steps):
+    return sum(-(-tasks // THREADS) * seconds for tasks, seconds in steps)
+
+
+def start(box, way, steps):
+    work = WORK.format(steps=steps)
+    if way in PEERS:
+        return box.start("python", box.script(PEER.format(adapt=PEERS[way]) + work + "    cluster.close()\n"))
+    nodes = NODES if way == "fixed" or steps[0][0] > 1 else 1
+    cluster = {"workers": 1, "threads": THREADS, **OURS[way]}
+    script = box.script("\n    client = Client()" + work)
+    return box.cli("submit", box.job_file(num_nodes=nodes, run=f"python {script}", cluster=cluster, slurm={"time": 20}))
+
+
+def records(testbed):
+    """Slurm starts a new one each time that a job shrinks."""
+    fields = "--format=JobID,Submit,Start,State,ElapsedRaw,NNodes"
+    lines = testbed("run", "sacct", "--allusers", "--allocations", "--duplicates", "--noheader", "--parsable2", fields)
+    return [line.split("|") for line in lines.splitlines()]
+
+
+def measure(testbed, way, steps):
+    """Node-seconds, and seconds from the start of the first command to the last result."""
+    box, earlier = LoginSandbox(testbed, environments.CACHE / "site/bin"), {one[0] for one in records(testbed)}
+    try:
+        began, finished = time.time(), box.dir / "finished"
+        process = start(box, way, steps)
+        deadline = began + 2 * least(steps)
+        while not (finished.exists() or process.popen.poll()) and time.time() < deadline:
+            time.sleep(1)  # looking more often would take the nodes' CPU
+        assert finished.exists(), process.output
+        process.exits(0)
+        until(lambda: not testbed("run", "squeue", "--noheader"), "an empty queue")
+        until(lambda: not any(one[3] in ("RUNNING", "PENDING") for one in records(testbed)), "Slurm's account")
+        own = [one for one in records(testbed) if one[0] not in earlier]
+        if os.environ.get("BENCH_VERBOSE"):
+            print(*own, *(path.read_text() for path in box.dir.rglob("slurm*.out")), sep="\n")
+        return sum(int(one[4]) * int(one[5]) for one in own), float(finished.read_text()) - began
+    finally:
+        box.close(show_output=False)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=JOBS)
+    parser.add_argument("--ways", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    environments.build("site")
+    testbed = Testbed(f"sizing{os.getpid()}")
+    testbed.environ["TESTBED_ACCOUNTING"] = "1"
+    print("| Job | Way | Node-seconds | Times the least | Seconds | All rounds |\n|---|---|---|---|---|---|")
+    try:
+        testbed("up", NODES)
+        for name in [args.only] if args.only else JOBS:
+            rounds = [{way: measure(testbed, way, JOBS[name]) for way in args.ways} for _ in range(args.rounds)]
+            for way in args.ways:
+                billed, took = (statistics.median(one[way][index] for one in rounds) for index in (0, 1))
+                each = ", ".join("{} in {:.1f}".format(*one[way]) for one in rounds)
+                print(f"| {name} | {way} | {billed:.0f} | {billed / least(JOBS[name]):.2f} | {took:.1f} | {each} |")
+            sys.stdout.flush()
+    finally:
+        testbed("down")
+
+
+if __name__ == "__main__":
+    main()
