@@ -1,9 +1,10 @@
-"""Short two-node jobs on real Slurm, each with one random fault at a random moment. It needs root and the testbed.
+"""Short two-node jobs on real Slurm, each with a random fault or change of size at a random moment.
 
     python benchmarks/soak.py [--jobs 200] [--seed 1] [--testbeds 4]
 
-Counts hangs, wrong verdicts and leftovers, and exits 1 unless all three are 0. A fault may land in
-start-up, in the run, in the shutdown or after it, so each has a set of true verdicts.
+It needs root and the testbed. It counts hangs, wrong verdicts or results, leftovers and orphaned Slurm jobs, and
+exits 1 unless all are 0. A fault may land in start-up, in the run, in the shutdown or after it, so each has a set of
+true verdicts.
 """
 
 import argparse
@@ -30,6 +31,20 @@ SCRIPT = """
     hold()
     assert sum(client.gather(client.map(lambda n: time.sleep(0.05) or n, range(40)))) == 780
     open("finished", "w")
+"""
+# It holds every result to the end, so a node that leaves has some to hand over.
+BUSY_SCRIPT = """
+    from distributed import wait
+    client, kept = Client(), []
+    def task(number):
+        print(end="x", file=open("runs", "a"))
+        return time.sleep(0.5) or number
+    open("started", "w")
+    while not (kept and os.path.exists("release")):
+        kept += client.map(task, range(len(kept), len(kept) + 6), pure=False)
+        wait(kept)
+    assert client.gather(kept) == list(range(len(kept)))
+    print(end="x" * len(kept), file=open("finished", "w"))
 """
 SILENCE, SHORT, LONG = 15, 6, 25  # seconds: the job's timeout, and faults well below and above it
 FLAGS = ("--workers", 1, "--interface", "ib0", "--silence-timeout", SILENCE, "--start-timeout", 60)
@@ -113,8 +128,73 @@ OUTAGES = {
     "a long freeze": (freezing(LONG), {FAILED}),
 }
 FOR_GOOD = "a freeze for good"
-FAULTS = {**SIGNALS, **OUTAGES, FOR_GOOD: (freezing(None), {FAILED})}
-WEIGHTS = [*[1] * len(SIGNALS), *[2] * len(OUTAGES), 1]
+
+
+def scale(nodes):
+    return lambda box: box.cli("scale", "--nodes", nodes).exits(0)
+
+
+def joiner(box):
+    return until(lambda: box.processes(SLURMD_NODENAME="n3"), "the joiner")
+
+
+def cancel_joiner(box):
+    box.start("scancel", joiner(box)[0].environ()["SLURM_JOB_ID"]).exits(0)
+
+
+def kill_rank_0(box):
+    send(box.guard_and_node(SLURMD_NODENAME="n1")[1:], signal.SIGKILL)
+
+
+# name: (its steps, each followed by a random pause; true verdicts beside success; whether a task may run twice)
+RESIZES = {
+    "a join": ([scale(3)], set(), False),
+    "more nodes than there are": ([scale(5)], set(), False),
+    "a release": ([scale(1)], set(), False),
+    "a join, then two releases": ([scale(3), scale(1)], set(), False),
+    "a release, then two joins": ([scale(1), scale(3)], set(), False),
+    "a cancelled joiner": ([scale(3), joiner, cancel_joiner], set(), True),
+    "a killed joiner": (
+        [scale(3), joiner, lambda box: send(box.guard_and_node(SLURMD_NODENAME="n3")[:1], signal.SIGKILL)],
+        set(),
+        True,
+    ),
+    "a joiner that is cut off": ([scale(3), joiner, lambda box: cutting(LONG)(box, 2)], set(), True),
+    "a joiner that freezes for good": ([scale(3), joiner, lambda box: send(joiner(box), signal.SIGSTOP)], set(), True),
+    "rank 0 is killed while nodes are queued": ([scale(5), kill_rank_0], {FAILED}, True),
+}
+FAULTS = {**SIGNALS, **OUTAGES, FOR_GOOD: (freezing(None), {FAILED}), **RESIZES}
+WEIGHTS = [*[1] * len(SIGNALS), *[2] * len(OUTAGES), 1, *[2] * len(RESIZES)]
+CHANGES = Counter()
+
+
+def resize_one(testbed, fault, by_submit, delay, _):
+    """Under a bare srun rank 0 calls Slurm itself; under `submit` the batch script does."""
+    box, (steps, allowed, may_run_twice) = LoginSandbox(testbed, environments.CACHE / "site/bin"), RESIZES[fault]
+    try:
+        if by_submit:
+            cluster = {flag[2:]: value for flag, value in zip(FLAGS[::2], FLAGS[1::2], strict=True)}
+            content = box.job_file(num_nodes=2, run=f"python {box.script(BUSY_SCRIPT)}", cluster=cluster, slurm={})
+            job = box.cli("submit", content, "--wait")
+        else:
+            job = box.run(BUSY_SCRIPT, *FLAGS, launcher=["srun", "-N2", "--exclusive"])
+        until((box.dir / "started").exists, "the command")
+        pauses = random.Random(delay)
+        for step in steps:
+            step(box)
+            time.sleep(pauses.uniform(0, 3 * delay))
+        box.release()
+        verdict, wrong = judge(box, job, allowed, must_agree=not allowed)
+        state, sizes = box.state(), {path.name: path.stat().st_size for path in box.dir.iterdir()}
+        if not (may_run_twice or wrong) and sizes["runs"] != sizes["finished"]:
+            wrong.append(("wrong verdict", f"{sizes['runs']} runs of {sizes['finished']} tasks\n{job.output}"))
+        joined = sum(node["rank"] > 1 for node in [*state["nodes"], *state["left"]])
+        CHANGES.update(joined=joined, left=len(state["left"]), lost=len(state["lost"]))
+        return verdict, [(kind, story + box.logs()[-6000:]) for kind, story in wrong]
+    except AssertionError as error:
+        return "none", [("wrong verdict", f"{error}\n{box.logs()[-6000:]}")]
+    finally:
+        box.close(show_output=False)
 
 
 def run_one(testbed, fault, rank, delay, may_lose_a_node):
@@ -148,6 +228,10 @@ def judge(box, job, allowed, must_agree):
     except AssertionError:
         return "none", [("hang" if box.guard_and_node() else "leftover", job.output)]
     wrong = []
+    try:
+        until(lambda: not box.testbed("run", "squeue", "--noheader"), patience=FREED_WITHIN)
+    except AssertionError:
+        wrong.append(("orphan", box.testbed("run", "squeue") + job.output))
     marker = box.marker() if (box.job / "logs/done.txt").exists() else {}
     verdict = (marker.get("state"), marker.get("exit_code"))
     true = allowed | ({SUCCEEDED} if (box.dir / "finished").exists() else set())
@@ -170,7 +254,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--testbeds", type=int, default=4, help="side by side; most of a job is waiting")
-    parser.add_argument("--only", choices=FAULTS, help="one kind of fault")
+    parser.add_argument("--only", nargs="+", choices=FAULTS, help="these kinds of fault, in turn")
     args = parser.parse_args()
     environments.build("site")
     generator, verdicts, wrongs = random.Random(args.seed), Counter(), Counter()
@@ -179,9 +263,9 @@ def main():
     def on_a_testbed(case):
         testbed = idle.get()
         try:
-            result = run_one(testbed, *case)
+            result = (resize_one if case[0] in RESIZES else run_one)(testbed, *case)
             if result[1]:
-                testbed("up", 2)
+                testbed("up", 3)
             until(lambda: not testbed("run", "squeue", "--noheader"), "an empty queue")
             return result
         finally:
@@ -189,7 +273,7 @@ def main():
 
     try:
         for testbed in testbeds:
-            testbed("up", 2)
+            testbed("up", 3)
             idle.put(testbed)
         with ThreadPoolExecutor(args.testbeds) as pool:
             length = min(seconds for seconds, _ in pool.map(on_a_testbed, [(None, 0, 0, False)] * args.testbeds))
@@ -197,9 +281,9 @@ def main():
             cases = []
             faults = generator.choices(list(FAULTS), WEIGHTS, k=args.jobs)
             if args.only:
-                faults = [args.only] * args.jobs
+                faults = [args.only[index % len(args.only)] for index in range(args.jobs)]
             for fault in faults:
-                may_lose_a_node = fault not in SIGNALS and generator.random() < 0.5
+                may_lose_a_node = fault not in SIGNALS | RESIZES and generator.random() < 0.5
                 cases.append((fault, generator.randrange(2), generator.uniform(0, length * 0.6), may_lose_a_node))
             for index, (case, (verdict, wrong)) in enumerate(zip(cases, pool.map(on_a_testbed, cases), strict=True)):
                 verdicts[verdict] += 1
@@ -211,8 +295,10 @@ def main():
     finally:
         for testbed in testbeds:
             testbed("down")
-    print(f"{args.jobs} jobs: {dict(verdicts)}")
-    print(f"{wrongs['hang']} hangs, {wrongs['wrong verdict']} wrong verdicts, {wrongs['leftover']} leftovers")
+    print(
+        f"{args.jobs} jobs: {dict(verdicts)}; {sum(fault in RESIZES for fault in faults)} changed size: {dict(CHANGES)}"
+    )
+    print(", ".join(f"{wrongs[kind]} {kind}s" for kind in ("hang", "wrong verdict", "leftover", "orphan")))
     sys.exit(any(wrongs.values()))
 
 

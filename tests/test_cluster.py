@@ -1,9 +1,10 @@
 """`cc.Cluster`, used as by someone who comes from dask-jobqueue."""
 
 import os
+import re
 
 import pytest
-from harness import until
+from harness import ROOT, until
 from test_scale import held, queue
 
 import curator_cluster as cc
@@ -145,3 +146,8 @@ def test_bad_arguments_are_refused_before_anything_is_sent(tmp_path, monkeypatch
     with pytest.raises(BadInput, match=why):
         cc.Cluster(**arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_client_with_sizes_raises_inside_a_job_as_the_manual_says(box):
+    (error,) = re.findall("^ValueError: .*", (ROOT / "docs/dask-clusters.md").read_text(), re.MULTILINE)
+    box.run("Client(n_workers=2)", "--workers", 1).exits(1).says(error)
