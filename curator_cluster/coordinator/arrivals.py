@@ -9,13 +9,16 @@ import dataclasses
 
 from curator_cluster import text
 from curator_cluster.control import messages, timeouts
-from curator_cluster.control.messages import Begin, JoinRequest, Start
+from curator_cluster.control.messages import Begin, JoinRequest, Note, Order, Start
+from curator_cluster.control.reports import NodeInfo, NoteKind
 from curator_cluster.coordinator import start
 from curator_cluster.coordinator.changeover import Calls, Loss
-from curator_cluster.coordinator.events import Send
+from curator_cluster.coordinator.events import Save, Send
 from curator_cluster.coordinator.roster import NodeState, Roster, RosterEntry
 from curator_cluster.coordinator.stages import StageBook
 from curator_cluster.errors import Problem, cluster_failed
+from curator_cluster.machine.placement import Placement
+from curator_cluster.plan import scaling
 
 LEAVE_BEFORE = 300  # seconds before its time limit, but no sooner than halfway
 SAME_END = 60  # a limit this close to the job's own is no reason to leave early
@@ -28,7 +31,9 @@ class Arrivals:
         self._limits: dict[int, tuple[float, float]] = {}  # by the wall clock: when it is to leave, and its limit
         self._age = 0.0
 
-    def obstacle(self, request: JoinRequest, most: int | None) -> str:
+    def obstacle(self, request: JoinRequest, placement: Placement, most: int | None) -> str:
+        if why_not := scaling.obstacle(self.stages.job, placement, needs_slurm=False):
+            return why_not
         if request.version != messages.VERSION:
             return "it runs another release of curator-cluster: use the job's image or environment."
         if most and len(self.roster.staying()) >= most:
@@ -44,6 +49,19 @@ class Arrivals:
 
     def is_first_ready(self, node: RosterEntry) -> bool:
         return self._admitted.pop(node.id, None) is not None
+
+    def welcome(self, info: NodeInfo, label: str) -> list[Note | Save]:
+        workers, size = text.count(info.workers, f"{info.device.upper()} worker"), len(self.roster.active())
+        told = Note(NoteKind.INFO, f"{label} has joined with {workers}. The job has {size} nodes.")
+        return [told, *filter(None, [start.mixed_devices(self.roster.infos())]), Save()]
+
+    def orders_for(self, node: RosterEntry, standing: list[Order]) -> list[Order]:
+        """What a node that dials is told of the orders that stand. A joiner has its own `Begin` and `Start`."""
+        if not node.begin:
+            return standing
+        starts = [order for order in standing if isinstance(order, Start) and not node.is_arriving]
+        others = [order for order in standing if not isinstance(order, Begin | Start)]
+        return [node.begin, *(dataclasses.replace(one, generation=node.begin.generation) for one in starts), *others]
 
     def _in_force(self) -> Begin:
         call = self.calls.in_force

@@ -68,6 +68,10 @@ class Departures:
         told = Note(NoteKind.INFO, f"{node.label} takes no more tasks: {why}")
         return [Retire(node.id, seconds, is_forced=True), told]
 
+    def out_of_time(self, node: RosterEntry, left: float) -> list[Result]:
+        why = f"its own time limit is {text.duration(max(0, left))} away"
+        return self.force(node, why, left - timeouts.TIME_TO_STOP)
+
     def retired(self, report: Retired) -> list[Result]:
         node = self.roster.nodes[report.rank]
         if not (node.is_leaving and node.is_present) or (report.stays and node.id in self._forced):

@@ -56,7 +56,6 @@ from curator_cluster.errors import (
 )
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import scaling
 from curator_cluster.settings import Settings
 
 SPARES = -1  # stands for all further tasks on the nodes, which only wait for the end
@@ -165,16 +164,9 @@ class Coordinator:
             self._send(node, stop)
         else:
             self._send(node, Ping(self._backup_writer(), node.notes_received))
-            for order in self._standing_for(node):
+            for order in self.arrivals.orders_for(node, list(self._standing.values())):
                 self._send(node, order)
         self._clear_suspect(node)
-
-    def _standing_for(self, node: RosterEntry) -> list[Order]:
-        if not node.begin:
-            return list(self._standing.values())
-        starts = [] if node.is_arriving or not self._start else [self._start]
-        others = [order for order in self._standing.values() if not isinstance(order, Begin | Start)]
-        return [node.begin, *(dataclasses.replace(one, generation=node.begin.generation) for one in starts), *others]
 
     def _disconnected(self, event: events.Disconnected) -> None:
         node = self.roster.nodes[event.node]
@@ -255,7 +247,9 @@ class Coordinator:
         elif isinstance(report, messages.Ready):
             node.state = NodeState.READY
             if self.arrivals.is_first_ready(node):
-                self._welcome(node)
+                assert node.info
+                self.nodes_at_start = [*(one for one in self.nodes_at_start or [] if one.rank != node.id), node.info]
+                self._apply(self.arrivals.welcome(node.info, node.label))
         elif isinstance(report, messages.Running):
             self.phase, self._stage_ended, self._renewed = Phase.RUNNING, None, self._age
             self.sizing.start_took = self.sizing.start_took or self.ledger.seconds
@@ -349,12 +343,9 @@ class Coordinator:
     # Size
 
     def _join_requested(self, request: messages.JoinRequest) -> None:
-        most = self.sizing.range.most if self.sizing.range else None
-        why_not = scaling.obstacle(self.stages.job, self.placement, needs_slurm=False)
-        why_not = why_not or self.arrivals.obstacle(request, most)
         if self.verdict:
             self._actions.append(messages.Admission(cluster_failed(f"the job has ended: {self.verdict.reason}")))
-        elif why_not:
+        elif why_not := self.arrivals.obstacle(request, self.placement, self.sizing.range and self.sizing.range.most):
             self._actions.append(messages.Admission(BadInput(why_not).outcome))
             self._note(Note(NoteKind.WARNING, f"warning: {request.name} could not join: {why_not}"))
         else:
@@ -362,13 +353,6 @@ class Coordinator:
             self.ledger.add(node.id, request.billed)
             self.sizing.joined(node)
             self._actions.append(messages.Admission(node=node.id))
-
-    def _welcome(self, node: RosterEntry) -> None:
-        assert node.info
-        self.nodes_at_start = [*(info for info in self.nodes_at_start or [] if info.rank != node.id), node.info]
-        workers, size = text.count(node.info.workers, f"{node.info.device.upper()} worker"), len(self.roster.active())
-        self._note(Note(NoteKind.INFO, f"{node.label} has joined with {workers}. The job has {size} nodes."))
-        self._apply([*filter(None, [start.mixed_devices(self.roster.infos())]), Save()])
 
     def _scale_requested(self, request: messages.ScaleRequest) -> None:
         if self.verdict:
@@ -392,8 +376,7 @@ class Coordinator:
         self._apply(self.arrivals.overdue(seconds))
         self._apply(self.arrivals.advance(self._start))
         for node, left in self.arrivals.near_their_limit(self._now, self.time_limit.deadline):
-            why = f"its own time limit is {text.duration(max(0, left))} away"
-            self._apply(self.departures.force(node, why, left - timeouts.TIME_TO_STOP))
+            self._apply(self.departures.out_of_time(node, left))
         self._apply(self.departures.tick(seconds))
         self._resize(self.sizing.requests.tick(seconds), seconds)
 
