@@ -43,7 +43,9 @@ def attempt(nodes=4, busy=0.85, peak=1.0, seconds=3600, device="cpu", **rest):
 
 
 def lines(account, has_succeeded=True):
-    return next_time.lines(cost.Cost({"a": account.bill}, [], [], [], False), account, has_succeeded=has_succeeded)
+    return next_time.lines(
+        cost.Cost({"a": account.bill}, [], [], [], False, [], []), account, has_succeeded=has_succeeded
+    )
 
 
 @pytest.mark.parametrize(

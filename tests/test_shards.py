@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
 from harness import PATIENCE, kill_at_once, until
@@ -24,6 +25,13 @@ from curator_cluster.shards import listing, lock
 
 def cluster(**options):
     return LocalCluster(host="127.0.0.1", protocol="tcp://", dashboard_address=None, **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nannies_stay():
+    """15 s after a death, LocalCluster closes the Nanny if it has no worker just then, as after the next death."""
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}):
+        yield
 
 
 @pytest.fixture(scope="module")

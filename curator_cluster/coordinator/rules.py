@@ -343,9 +343,10 @@ class Coordinator:
     # Size
 
     def _join_requested(self, request: messages.JoinRequest) -> None:
+        most = self.sizing.range.most if self.sizing.range else None
         if self.verdict:
             self._actions.append(messages.Admission(cluster_failed(f"the job has ended: {self.verdict.reason}")))
-        elif why_not := self.arrivals.obstacle(request, self.placement, self.sizing.range and self.sizing.range.most):
+        elif why_not := self.arrivals.obstacle(request, self.placement, most):
             self._actions.append(messages.Admission(BadInput(why_not).outcome))
             self._note(Note(NoteKind.WARNING, f"warning: {request.name} could not join: {why_not}"))
         else:
