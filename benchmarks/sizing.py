@@ -61,7 +61,7 @@ def start(box, way, steps):
     work = WORK.format(steps=steps)
     if way in PEERS:
         return box.start("python", box.script(PEER.format(adapt=PEERS[way]) + work + "    cluster.close()\n"))
-    nodes = NODES if way == "fixed" or steps[0][0] > 1 else 1
+    nodes = NODES if way == "fixed" else 1
     cluster = {"workers": 1, "threads": THREADS, **OURS[way]}
     script = box.script("\n    client = Client()" + work)
     return box.cli("submit", box.job_file(num_nodes=nodes, run=f"python {script}", cluster=cluster, slurm={"time": 20}))
@@ -89,7 +89,9 @@ def measure(testbed, way, steps):
         until(lambda: not any(one[3] in ("RUNNING", "PENDING") for one in records(testbed)), "Slurm's account")
         own = [one for one in records(testbed) if one[0] not in earlier]
         if os.environ.get("BENCH_VERBOSE"):
-            print(*own, *(path.read_text() for path in box.dir.rglob("slurm*.out")), sep="\n")
+            import shutil
+            shutil.rmtree("/tmp/bench", ignore_errors=True); shutil.copytree(box.dir, "/tmp/bench", ignore_dangling_symlinks=True)
+            print(began, finished.read_text(), *own, sep="\n")
         return sum(int(one[4]) * int(one[5]) for one in own), float(finished.read_text()) - began
     finally:
         box.close(show_output=False)

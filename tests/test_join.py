@@ -79,6 +79,33 @@ def test_a_joiner_works_with_the_jobs_settings_and_ends_with_it(box):
     )
 
 
+def test_a_released_nodes_workers_tear_their_plugins_down(box):
+    """They are closing of their own accord when their Nannies are told to close them."""
+    script = """
+    from distributed import WorkerPlugin
+    class Noting(WorkerPlugin):
+        def setup(self, worker):
+            log_event = worker.log_event
+            def slowly(topic, message):  # the first thing that it does in closing
+                time.sleep(0.3 * ("closing-worker" in str(message)))
+                log_event(topic, message)
+            worker.log_event = slowly
+        def teardown(self, worker):
+            noted(worker.name.split("-")[-2])
+    client.register_plugin(Noting())
+    client.wait_for_workers(2, timeout=170)
+    step("joined")
+    """
+    job = start(box, script)
+    joiner = join(box)
+    job.says("joined").says("has joined with")
+    box.cli("scale", "--nodes", 1).exits(0)
+    joiner.exits(0).says("has left the job")
+    assert starts(box) == ["1"]
+    go(box, "joined")
+    job.exits(0)
+
+
 @pytest.mark.parametrize("how", ["scale", "SIGTERM", "SIGINT", "time limit"])
 def test_a_node_that_leaves_finishes_its_task_and_hands_its_results_over(box, how):
     script = """

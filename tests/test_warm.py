@@ -25,6 +25,19 @@ def test_modules_are_imported_once_per_node_unless_forking_is_off(box, fork, war
     assert ("has no effect" in job.stderr) == (not warm)
 
 
+def test_dataframes_are_imported_beforehand_only_for_several_workers(box):
+    script = """
+    import curator_cluster as cc
+    client = Client()
+    def found():
+        return list(client.run(lambda: "dask.dataframe" in sys.modules).values())
+    alone = found()
+    cc.stage("wide", workers=2)
+    print(json.dumps([alone, found()]))
+    """
+    assert box.run(script, "--workers", 1).json() == [[False], [True, True]]
+
+
 def test_a_warm_import_that_fails_is_reported(box):
     box.write("broken.py", "import no_such_dependency")
     box.run("", "--warm-imports", "broken").exits(125)

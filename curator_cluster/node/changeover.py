@@ -55,7 +55,8 @@ class Changeover:
         has_new_modules = (settings.preload, settings.warm_imports) != (proven.preload, proven.warm_imports)
         try:
             plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in node.plan.pools})
-            if has_new_modules or not (self.dask.pool and node.plan.fork and plan.fork):
+            is_warm_enough = node.plan.workers > 1 or plan.workers == 1  # one worker's pool has imported less
+            if has_new_modules or not (self.dask.pool and node.plan.fork and plan.fork and is_warm_enough):
                 environ = environment.with_device(node.stage_environ, settings, plan) | environment.for_stage(
                     order.name
                 )

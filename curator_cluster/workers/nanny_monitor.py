@@ -99,7 +99,13 @@ class NannyMonitor:
         self.has_started = True
 
     async def close(self) -> None:
-        await self.nanny.close(timeout=CLOSE_TIMEOUT)
+        """A worker that has begun to close by itself first calls its Nanny, whose own close stops listening."""
+        try:
+            if self.nanny.status == Status.running:
+                self.nanny.close_gracefully()
+                await self.nanny.kill(timeout=CLOSE_TIMEOUT, reason="nanny-close")
+        finally:
+            await self.nanny.close(timeout=CLOSE_TIMEOUT)
 
     def _exited(self, status: int) -> None:
         was_asked, is_out_of_memory = self.was_asked, self.is_out_of_memory

@@ -32,8 +32,8 @@ from curator_cluster.workers import http_port, patches, tls, tuning
 from curator_cluster.workers.process import AgentSocket, set_title, shield
 
 # What a worker would otherwise import on its own. Each may be missing.
+DATA_STACK = "dask.dataframe"  # half of a node's start. One worker shares it with none, and may never need it.
 USUAL = (
-    "dask.dataframe",
     "dask.multiprocessing",
     "multiprocessing.popen_forkserver",
     "multiprocessing.synchronize",
@@ -52,7 +52,7 @@ def up(spec: WorkerSpec, agent: AgentSocket) -> None:
             # Dask's first look at the context imports pandas, only to overwrite the preload list.
             if not distributed.utils._forkserver_preload_set:
                 distributed.utils._forkserver_preload_set = True
-        multiprocessing.set_forkserver_preload(["distributed", *USUAL])  # for a stock server, as after a kill
+        multiprocessing.set_forkserver_preload(["distributed", *_usual(spec)])  # for a stock server, as after a kill
         with patches.FORK_SERVER.tried(agent.send):
             imported, importing = multiprocessing.Pipe(duplex=False)
             with imported, importing:
@@ -66,9 +66,13 @@ def up(spec: WorkerSpec, agent: AgentSocket) -> None:
         agent.send(warning("warm imports", message))
 
 
+def _usual(spec: WorkerSpec) -> tuple[str, ...]:
+    return (DATA_STACK, *USUAL) if spec.workers > 1 else USUAL
+
+
 def _warm_up(spec: WorkerSpec, agent: AgentSocket, *pipe: Connection) -> None:
     """Runs in the fork server, before it serves. It closes `pipe` once it is done."""
-    for name in USUAL:
+    for name in _usual(spec):
         with contextlib.suppress(Exception):  # a broken pandas is for the script that needs it to report
             importlib.import_module(name)
     tuning.find_user_modules(spec.server)
