@@ -35,21 +35,20 @@ WORK = """
         del futures
     pathlib.Path("finished").write_text(str(time.time()))
 """
-PEER = f"""
+PEER = """
     from dask_jobqueue import SLURMCluster
     cluster = SLURMCluster(
-        cores={THREADS}, processes=1, memory="4GB", walltime="20", nanny=False, worker_extra_args=["--no-dashboard"],
-        scheduler_options={{{{"dashboard": False, "dashboard_address": "127.0.0.1:0"}}}}, interface=None,
+        cores={threads}, processes=1, memory="4GB", walltime="20", nanny={nanny}, worker_extra_args=["--no-dashboard"],
+        scheduler_options=dict(dashboard=False, dashboard_address="127.0.0.1:0"),
     )
-    cluster.adapt(maximum_jobs={NODES}, {{adapt}})
+    cluster.adapt(maximum_jobs={nodes}, **{adapt})
     client = Client(cluster)
 """
-OURS = {"fixed": {}, "ours": {"max_nodes": NODES, "release_idle": 0.25}}
+OURS = {"fixed": {}, "ours": {"max_nodes": NODES, "release_idle": 0.1}}
 # Its scheduler and its script run on the login host, which is not billed. Ours are on the first node, which is.
 PEERS = {
-    "adapt": "minimum_jobs=1",
-    "adapt, quick": "minimum_jobs=1, interval='250ms', wait_count=2",
-    "adapt, quickest": "minimum_jobs=1, interval='100ms', wait_count=1",
+    "adapt": {"nanny": True, "adapt": {}},
+    "adapt-tuned": {"nanny": False, "adapt": {"minimum_jobs": 1, "interval": "100ms", "wait_count": 1}},
 }
 
 
@@ -60,7 +59,8 @@ def least(steps):
 def start(box, way, steps):
     work = WORK.format(steps=steps)
     if way in PEERS:
-        return box.start("python", box.script(PEER.format(adapt=PEERS[way]) + work + "    cluster.close()\n"))
+        cluster = PEER.format(threads=THREADS, nodes=NODES, **PEERS[way])
+        return box.start("python", box.script(cluster + work + "    cluster.close()\n"))
     nodes = NODES if way == "fixed" else 1
     cluster = {"workers": 1, "threads": THREADS, **OURS[way]}
     script = box.script("\n    client = Client()" + work)
@@ -88,10 +88,6 @@ def measure(testbed, way, steps):
         until(lambda: not testbed("run", "squeue", "--noheader"), "an empty queue")
         until(lambda: not any(one[3] in ("RUNNING", "PENDING") for one in records(testbed)), "Slurm's account")
         own = [one for one in records(testbed) if one[0] not in earlier]
-        if os.environ.get("BENCH_VERBOSE"):
-            import shutil
-            shutil.rmtree("/tmp/bench", ignore_errors=True); shutil.copytree(box.dir, "/tmp/bench", ignore_dangling_symlinks=True)
-            print(began, finished.read_text(), *own, sep="\n")
         return sum(int(one[4]) * int(one[5]) for one in own), float(finished.read_text()) - began
     finally:
         box.close(show_output=False)

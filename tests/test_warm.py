@@ -94,9 +94,9 @@ def test_a_forked_worker_imports_nothing_and_its_server_has_one_thread(box):
             import note, psutil
             late = sorted(set(sys.modules) - note.loaded - {"note"})
             return [late, psutil.Process(os.getppid()).num_threads()]
-        print(json.dumps(*Client().run(look).values()))
+        print(json.dumps(list(Client().run(look).values())))
     """
-    assert box.run(script, "--workers", 1, "--warm-imports", "note").json() == [[], 1]
+    assert box.run(script, "--workers", 2, "--warm-imports", "note").json() == [[[], 1]] * 2
 
 
 def test_the_users_dask_configuration_beats_our_defaults(box):
