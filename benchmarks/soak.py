@@ -174,10 +174,11 @@ def resize_one(testbed, fault, by_submit, delay, _):
     try:
         if by_submit:
             cluster = {flag[2:]: value for flag, value in zip(FLAGS[::2], FLAGS[1::2], strict=True)}
-            content = box.job_file(num_nodes=2, run=f"python {box.script(BUSY_SCRIPT)}", cluster=cluster, slurm={})
+            run = f"python {box.script(BUSY_SCRIPT)}"
+            content = box.job_file(num_nodes=2, run=run, cluster=cluster, slurm={"nodelist": "n1,n2"})
             job = box.cli("submit", content, "--wait")
         else:
-            job = box.run(BUSY_SCRIPT, *FLAGS, launcher=["srun", "-N2", "--exclusive"])
+            job = box.run(BUSY_SCRIPT, *FLAGS, launcher=["srun", "--nodelist=n1,n2", "-N2", "--exclusive"])
         until((box.dir / "started").exists, "the command")
         pauses = random.Random(delay)
         for step in steps:
