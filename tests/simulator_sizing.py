@@ -283,7 +283,10 @@ class World(simulator.World):
         elif fault == "hang":
             node.frozen_until = NEVER
         elif fault == "join":
-            self.join()
+            if (joiner := self.join()) and choose.random() < 0.3:
+                self.story.append("which is lost")
+                self.schedule.setdefault(self.now + choose.choice([1, 5, 20]), []).append(("kill", joiner))
+                self.failures += 1
         elif fault == "refuse":
             self.slurm.refuses_until = self.now + choose.choice([5, 100])
         elif fault == "broken joiner":
