@@ -160,7 +160,7 @@ def test_the_batch_script_is_as_recorded(monkeypatch):
         "  partition: batch\n  gpu_type: a100\n  requeue: 2\n  options: {mail-type: END, comment: 'a \"b\" #c'}\n"
     )
     made = request("slurm", content)
-    shared = batch_script.shell_functions("step.sh", "image.sh", "container.sh")
+    shared = batch_script.shell_functions("step.sh", "broker.sh", "image.sh", "container.sh")
     assert (
         made.text.replace(shared, "# (the shell functions)\n")
         == (Path(__file__).parent / "data/job.sbatch").read_text()

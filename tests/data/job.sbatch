@@ -30,6 +30,7 @@ export CURATOR_CLUSTER_WORKDIR=/
 
 # (the shell functions)
 
+exit_if_too_late
 log_dir=/jobs/j/logs
 add_mounts /:/,/jobs/j:/jobs/j
 mount_scratch /tmp /var/tmp
@@ -40,8 +41,10 @@ use_pyxis example.com/curator:1 /
 half=$(((${SLURM_JOB_END_TIME:-0} - $(date +%s)) / 2))
 export CURATOR_CLUSTER_WARN_BEFORE=$((half > 0 && half < 300 ? half : 300))
 trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order
+start_broker "$log_dir"
 "${srun[@]}" "${before[@]}" python3 /jobs/j/curator_cluster.zip run
 status=$?
+stop_broker
 
 # srun reports the highest code of any node. The marker has the job's own.
 marker=$log_dir/attempts/$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.0/done.json
