@@ -16,18 +16,18 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))  # for the testbed and its environments
-DEADLINE = 400
+DEADLINE = 3000
 # The peers get no dashboard either, which would cost each of their workers an import of Bokeh.
 QUIET = '--scheduler-file "$SCHEDULER_FILE" --host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0'
 
 
-def command(launcher, workers):
+def command(launcher, workers, threads):
     memory = "4GiB" if workers <= 2 else "1GiB"
     probe = f"python {shlex.quote(str(HERE / 'probe.py'))} {workers}"
-    sized = f"--nworkers {workers} --nthreads 1 --memory-limit {memory}"
+    sized = f"--nworkers {workers} --nthreads {threads} --memory-limit {memory}"
     stock = f"dask scheduler {QUIET} --port 0 & dask worker {QUIET} {sized}"
     srun, cpus = "exec srun -N2", ",".join(map(str, os.sched_getaffinity(0)))
-    ours = f"exec curator-cluster run --workers {workers} --memory-limit {memory}"
+    ours = f"exec curator-cluster run --workers {workers} --threads {threads} --memory-limit {memory}"
     return {
         "ours": f"{ours} -- {probe}",
         "ours, TCP": f"{ours} --protocol tcp -- {probe}",
@@ -41,7 +41,7 @@ def command(launcher, workers):
 
 
 class Cluster:
-    def __init__(self, launcher, workers, prefix=(), bin_dir=Path(sys.executable).parent):
+    def __init__(self, launcher, workers, prefix=(), bin_dir=Path(sys.executable).parent, threads=1):
         self.folder = Path(tempfile.mkdtemp(prefix="bench-", dir="/var/tmp"))
         self.folder.chmod(0o777)
         shutil.copy(HERE / "probe.py", self.folder)
@@ -49,7 +49,7 @@ class Cluster:
         environ = {**os.environ, "PATH": f"{bin_dir}:{os.environ['PATH']}", "BENCH_TAG": self.tag}
         environ |= {"SCHEDULER_FILE": f"{self.folder}/s.json", "TMPDIR": str(self.folder)}
         environ["PYTHONPATH"] = str(HERE.parent / "examples")
-        words = ["timeout", str(DEADLINE), *map(str, prefix), "bash", "-c", command(launcher, workers)]
+        words = ["timeout", str(DEADLINE), *map(str, prefix), "bash", "-c", command(launcher, workers, threads)]
         with (self.folder / "log").open("w") as log:
             began = time.time()
             self.process = subprocess.Popen(

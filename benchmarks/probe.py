@@ -58,8 +58,10 @@ def serve(client, workers):
     client.wait_for_workers(workers)
     client.run(load)
     print(json.dumps({"time": time.time(), "pid": os.getpid()}), flush=True)
-    while request := sys.stdin.readline().strip():
-        print(json.dumps(globals()[request](client)), flush=True)
+    while request := sys.stdin.readline().split():
+        module, _, name = request[0].rpartition(".")
+        measure = getattr(importlib.import_module(module or "__main__"), name)
+        print(json.dumps(measure(client, *request[1:])), flush=True)
     client.close()
     print(json.dumps(time.time()), flush=True)
 

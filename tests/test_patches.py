@@ -52,6 +52,7 @@ def rename(box, package, old, new=None):
         ("distributed", "_run_task", patches.RUNNING_TASKS),
         ("distributed", "unrunnable", patches.WORK),
         ("distributed", "run_spec", patches.TASK_INPUTS),
+        ("tornado", "read_from_fd", patches.QUICK_TLS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -23,6 +23,7 @@ from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.job import INSIDE
 from curator_cluster.plan import environment
 from curator_cluster.platforms import base
+from curator_cluster.workers import quick_tls
 
 if TYPE_CHECKING:
     from distributed import Client, Security
@@ -94,6 +95,7 @@ def security_for(live: AttemptFiles) -> Security:
     key = str(live.attempt.key)
     if not str(live.account.scheduler).startswith("tls://"):
         return Security()
+    quick_tls.dask_setup(None)
     # What is left out here would come from the user's Dask configuration, and not fit our certificate.
     ours = {"tls_ca_file": key, "tls_client_cert": key, "tls_client_key": key, "tls_ciphers": None}
     return Security(require_encryption=True, tls_max_version=None, **ours)
@@ -115,6 +117,10 @@ def _variables(live: AttemptFiles) -> dict[str, str]:
     added |= environment.for_dashboard(live.account.dashboard, environment.without_inherited(os.environ))
     if not own.exists():  # the job runs on other machines, and only its logs are here
         del added["SCHEDULER_FILE"]
+    if live.attempt.tls_preload.exists():  # a job of the first release has none
+        from curator_cluster.workers import client_variables
+
+        added |= client_variables.for_preloads([str(live.attempt.tls_preload)])
     return environment.noting(added, added)
 
 

@@ -24,6 +24,7 @@ from curator_cluster.jobdir.state import JobState
 LAST_EVENTS = 5
 MOST_PARTS = 30  # rows of attempts or elements
 WATCH_EVERY = 2  # seconds
+STALE = 5  # seconds
 MOST_KINDS = 10
 BAR_WIDTH = 30
 
@@ -57,6 +58,7 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "sizing": records.to_json(account.sizing) if account.sizing and is_live else None,
         "workers": dask.workers if dask and is_live else 0,
         "tasks": tasks,
+        "sampled": account.sample.time - account.sample.dask_age if dask else None,
         "kinds": list(map(records.to_json, account.work.kinds if account.work else [])),
         "errors": list(map(records.to_json, work_summary.by_blame(account.work.errors) if account.work else [])),
         "last_progress": account.last_progress,
@@ -177,6 +179,8 @@ def _overview(target: Target, status: JobStatus) -> str:
         progress = f"{text.duration(max(0, facts.now - last))} ago" if last else "none yet"
         tasks = ", ".join(f"{count} {key}" for key, count in info["tasks"].items())
         rows.append(("tasks", f"{tasks}; last progress {progress}" if is_up(status) else tasks))
+        if is_up(status) and (silent := status.account.sample.dask_age) > STALE:
+            rows.append(("scheduler", f"busy or stuck for {text.duration(silent)}, so its figures here are that old"))
     rows += [("warning", problem) for problem in facts.damage[:LAST_EVENTS]]
     return text.table(rows)
 

@@ -43,7 +43,7 @@ class WorkerSpec:
     server: ServerSpec
     name: str  # of the workers, less their index
     semaphore_tag: str
-    client_preload: str
+    client_preloads: list[str]
     workers: int
     threads: int
     memory_limit: int

@@ -16,20 +16,20 @@ class Health:
         self.settings = settings
         self.sample: DaskSample | None = None
         self.last_progress: float | None = None
-        self._idle = self._stalled = self._unheard = 0.0
+        self._idle = self._stalled = self.unheard = 0.0
 
     @property
     def idle(self) -> float:
         """Only time between two idle samples counts: a scheduler that sends none is at work."""
-        return self._idle if self._unheard <= FRESH else 0
+        return self._idle if self.unheard <= FRESH else 0
 
     @property
     def fresh_sample(self) -> DaskSample | None:
-        return self.sample if self._unheard <= FRESH else None
+        return self.sample if self.unheard <= FRESH else None
 
     def sampled(self, sample: DaskSample | None, now: float) -> None:
-        before, gap = self.sample or DaskSample(), self._unheard
-        self.sample, self._unheard = sample, 0
+        before, gap = self.sample or DaskSample(), self.unheard
+        self.sample, self.unheard = sample, 0
         if sample is None:
             self._idle = 0
             return
@@ -45,15 +45,15 @@ class Health:
         sample, limit = self.sample, self.settings.stall_timeout
         if not sample:
             return None
-        self._unheard += seconds
+        self.unheard += seconds
         if sample.closed:
             return None
-        if self._unheard > max(SCHEDULER_TIMEOUT * limit, 10):
+        if self.unheard > max(SCHEDULER_TIMEOUT * limit, 10):
             return cluster_failed(
-                f"the scheduler has not answered for {text.duration(self._unheard)}: submit smaller graphs, "
+                f"the scheduler has not answered for {text.duration(self.unheard)}: submit smaller graphs, "
                 f"or raise {self.settings.named('stall_timeout')}."
             )
-        if self._unheard > FRESH:
+        if self.unheard > FRESH:
             return None
         # With nothing waiting, a script may well do without workers.
         is_stuck = (sample.waiting or sample.running) and sample.paused == sample.workers

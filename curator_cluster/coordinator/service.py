@@ -250,7 +250,7 @@ class CoordinatorService:
             waiting_for=[node.label for node in rules.roster.lagging()] if rules.phase is Phase.STARTING else [],
             lost=[node.id for node in nodes if node.state is NodeState.LOST],
             last_progress=rules.health.last_progress,
-            sample=Sample(time.time(), usage, rules.health.sample),
+            sample=Sample(time.time(), usage, rules.health.sample, round(rules.health.unheard, 2)),
             work=rules.oversight.work,
             unfinished=rules.oversight.unfinished,
             bill=rules.ledger.bill(),

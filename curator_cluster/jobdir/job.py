@@ -58,8 +58,13 @@ class Attempt:
         return self.directory / "scheduler.json"
 
     @property
-    def client_preload(self) -> Path:
-        return self.directory / "curator_cluster_preload.py"
+    def tls_preload(self) -> Path:
+        return self.directory / "curator_cluster_tls.py"
+
+    @property
+    def client_preloads(self) -> dict[str, Path]:
+        """By the file in `curator_cluster.workers` that each is a copy of."""
+        return {"client_preload.py": self.directory / "curator_cluster_preload.py", "quick_tls.py": self.tls_preload}
 
     @property
     def cut_short(self) -> Path:

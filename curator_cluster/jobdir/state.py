@@ -24,6 +24,7 @@ class Sample:
     time: float = 0
     usage: dict[str, Usage] = field(default_factory=dict)  # by rank
     dask: DaskSample | None = field(default=None, metadata=NONE_IS_EMPTY)
+    dask_age: float = 0  # seconds that the scheduler had been silent by then
 
 
 @dataclass(frozen=True)

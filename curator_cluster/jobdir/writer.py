@@ -123,11 +123,11 @@ class AttemptWriter:
             raise BadInput(f"cannot write {layout.scheduler_file} ({error.strerror}): free space there.") from None
         return paths[-1]
 
-    def publish_client_preload(self) -> bool:
-        """It stays, because what the command has queued may inherit the variable that names it."""
-        source = resources.files("curator_cluster") / "workers" / "client_preload.py"
+    def publish_client_preloads(self) -> bool:
+        """They stay, because what the command has queued may inherit the variable that names them."""
         with contextlib.suppress(OSError):
-            files.publish(self.layout.attempt.client_preload, source.read_bytes())
+            for source, copy in self.layout.attempt.client_preloads.items():
+                files.publish(copy, (resources.files("curator_cluster") / "workers" / source).read_bytes())
             return True
         return False
 

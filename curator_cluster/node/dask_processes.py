@@ -209,7 +209,7 @@ class DaskProcesses:
             server=server,
             name=f"{node.placement.name}-{node.placement.rank}",
             semaphore_tag=node.scratch.tag,
-            client_preload=str(node.layout.attempt.client_preload),
+            client_preloads=list(map(str, node.layout.attempt.client_preloads.values())),
             workers=plan.workers,
             threads=settings.threads,
             memory_limit=plan.memory_limit,

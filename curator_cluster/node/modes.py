@@ -70,7 +70,7 @@ async def _run_command(
     scheduler_file = await coordinator.open_to_clients(scheduler)
     added = environment.for_client(scheduler.address, scheduler_file, node.scratch.key)
     added |= environment.for_dashboard(scheduler.dashboard, node.environ)
-    if await off_loop(coordinator.writer.publish_client_preload):
+    if await off_loop(coordinator.writer.publish_client_preloads):
         added |= loaded.client_variables
     argv = await off_loop(command_line, node.settings, scheduler_file, plan.device)
     await coordinator.announce_running()

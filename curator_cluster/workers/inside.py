@@ -7,7 +7,7 @@ from typing import Any
 from distributed import Status, Worker, WorkerPlugin
 
 from curator_cluster.errors import Problem
-from curator_cluster.workers import http_port, patches, tuning
+from curator_cluster.workers import http_port, patches, quick_tls, tuning
 from curator_cluster.workers.process import set_title, shield
 
 # Dask only logs a preload's failure, and the worker then takes tasks. So a plugin raises the first of these.
@@ -20,6 +20,7 @@ def dask_setup(worker: Worker) -> None:
     shield()
     set_title("dask-worker")
     tuning.shorten_closed_connections()
+    quick_tls.dask_setup(worker)
     try:
         http_port.close(worker)
         # The dashboard would link to that port. The scheduler keeps its entry, without which `dashboard_link` raises.

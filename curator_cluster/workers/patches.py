@@ -57,6 +57,7 @@ FINALIZERS = Optional("multiprocessing's finalizers", "semaphores are removed la
 NANNY_TIMERS = Optional("the Nannies' timers", "idle workers take more CPU")
 CRASH_REPORTS = Optional("crash reports", "only the worker logs show a worker that crashes or runs out of memory")
 PRELOAD_ERRORS = Optional("preload errors", "a preload that fails is only logged")
+QUICK_TLS = Optional("reading TLS in bursts", "transfers into a worker that runs Python are slow")
 RMM_METRIC = Optional("the RMM metric", "CPU workers may touch CUDA")
 SAMPLES = Optional("the scheduler's samples", "`status` shows no tasks, and no stalled or idle cluster is noticed")
 LOST_WORKERS = Optional("removing a lost node's workers", "Dask waits minutes before it moves their tasks")

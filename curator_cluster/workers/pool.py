@@ -30,7 +30,18 @@ from curator_cluster.control.service_messages import (
     WorkersUp,
 )
 from curator_cluster.errors import in_brief
-from curator_cluster.workers import http_port, inside, logs, patches, scripts, tls, tuning, warm, witness
+from curator_cluster.workers import (
+    client_variables,
+    http_port,
+    inside,
+    logs,
+    patches,
+    quick_tls,
+    tls,
+    tuning,
+    warm,
+    witness,
+)
 from curator_cluster.workers.lookout import Lookout
 from curator_cluster.workers.nanny_monitor import NannyMonitor, failed_to_start
 from curator_cluster.workers.process import AgentSocket
@@ -43,6 +54,8 @@ def main(agent: AgentSocket, spec: WorkerSpec) -> None:
         del config["semprefix"]  # raises if the key is another by now
         config["semprefix"] = "/" + spec.semaphore_tag
     inside.keep_preload_errors(agent.send)
+    with patches.QUICK_TLS.tried(agent.send):
+        quick_tls.install()
     warm.up(spec, agent)
     if spec.gpus:
         importlib.import_module("curator_cluster.workers.cuda")
@@ -55,10 +68,10 @@ def main(agent: AgentSocket, spec: WorkerSpec) -> None:
         "distributed": distributed.__version__,
         "curator-cluster": __version__,
     }
-    client_variables = {}
+    for_clients = {}
     with patches.SCRIPT_FOLDERS.tried(agent.send):
-        client_variables = scripts.client_variables(spec.client_preload)
-    agent.send(Loaded(versions, dask.config.get("temporary-directory", None), client_variables))
+        for_clients = client_variables.for_preloads(spec.client_preloads)
+    agent.send(Loaded(versions, dask.config.get("temporary-directory", None), for_clients))
     gc.freeze()
     gc.enable()
     asyncio.run(_serve(agent, spec, agent.receive(StartWorkers)))

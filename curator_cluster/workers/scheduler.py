@@ -22,7 +22,7 @@ from curator_cluster.control.channel import Link
 from curator_cluster.control.reports import DaskSample, NodeSample
 from curator_cluster.control.service_messages import ServerSpec
 from curator_cluster.errors import Problem, causes, in_brief
-from curator_cluster.workers import http_port, logs, patches, scripts, tls, tuning
+from curator_cluster.workers import http_port, logs, patches, quick_tls, scripts, tls, tuning
 from curator_cluster.workers.changeover import Changeover
 from curator_cluster.workers.departure import Departures, in_shuffles
 from curator_cluster.workers.overseer import Overseer
@@ -41,6 +41,8 @@ def main(agent: AgentSocket, spec: ServerSpec) -> None:
     if spec.protocol == "tls":
         with patches.WARM_CACHES.tried(agent.send):
             tls.load_system_certificates()  # now, rather than while the first worker waits
+        with patches.QUICK_TLS.tried(agent.send):
+            quick_tls.install()
     asyncio.run(_serve(agent, spec, agent.receive(messages.StartScheduler).host))
 
 

@@ -21,24 +21,6 @@ from curator_cluster.workers import patches
 FOLLOW_TIMEOUT = 60  # seconds that Client() waits for a busy worker, which then follows later
 
 
-def client_variables(preload_file: str) -> dict[str, str]:
-    """What makes the command's clients run that file, on top of the user's own Dask configuration."""
-    preloads, arguments = (dask.config.get(f"distributed.client.{key}") for key in ("preload", "preload-argv"))
-    preloads = [preloads] if isinstance(preloads, str) else list(preloads)
-    variables = {"DASK_DISTRIBUTED__CLIENT__PRELOAD": repr([*preloads, preload_file])}
-    if arguments and not isinstance(arguments[0], str):  # one list for each preload
-        variables["DASK_DISTRIBUTED__CLIENT__PRELOAD_ARGV"] = repr([*arguments, []])
-
-    # Dask announces each preload with several lines. It takes logging from `distributed`, else from the top.
-    is_nested = {"logging", "logging-file-config"} & dask.config.get("distributed").keys()
-    section = dask.config.get("distributed") if is_nested else dask.config.config
-    levels = section.get("logging") or {}
-    if "logging-file-config" not in section and "version" not in levels:
-        name = "DASK_DISTRIBUTED__LOGGING" if is_nested else "DASK_LOGGING"
-        variables[name] = repr({"distributed.preloading": "warning", "distributed.utils": "warning", **levels})
-    return variables
-
-
 @dataclass
 class ScriptFolders(WorkerPlugin):
     """A plugin, so that a worker which restarts follows too."""
