@@ -29,6 +29,7 @@ from curator_cluster.workers.overseer import Overseer
 from curator_cluster.workers.packing import Packing
 from curator_cluster.workers.process import AgentSocket
 from curator_cluster.workers.tally import Tally, rank_of
+from curator_cluster.workers.versions import DistinctVersions
 
 SAMPLE_EVERY = 1  # seconds
 SAMPLE_WHILE_SIZING = 0.25  # and a millisecond for each worker
@@ -65,6 +66,8 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
         await link.receive(messages.Close)
         return
     tuning.find_user_modules(spec)
+    with patches.VERSIONS.tried(link.send):
+        DistinctVersions().install(scheduler)
     with patches.SCRIPT_FOLDERS.tried(link.send):
         # Several notebooks share the workers, and none may pull the directory from under another.
         scripts.ScriptFollower(scheduler, link.send, changes_directory=not spec.serves_notebook)
