@@ -42,18 +42,6 @@ def shuffle(client):
     return time.perf_counter() - began
 
 
-def transfer(client):
-    """GiB a second from one worker to another."""
-    import numpy
-
-    source, target = list(client.nthreads())[:2]
-    blocks = [client.submit(numpy.random.bytes, 2**26, workers=[source], pure=False) for _ in range(8)]
-    wait(blocks)
-    began = time.perf_counter()
-    client.submit(len, blocks, workers=[target]).result()
-    return 0.5 / (time.perf_counter() - began)
-
-
 def serve(client, workers):
     client.wait_for_workers(workers)
     client.run(load)

@@ -72,11 +72,14 @@ both_busy = functools.partial(replicate, source_is_busy=True, target_is_busy=Tru
 both_idle = functools.partial(replicate, source_is_busy=False, target_is_busy=False)
 
 
-def gather_from_busy(client):
+def gather_from_busy(client, direct=None):
     workers = sorted(client.nthreads())
     blocks = blocks_on(client, workers, 1 + BLOCKS)
     with busy(client, workers):
-        return rate(client.gather, blocks)
+        return rate(functools.partial(client.gather, direct=direct), blocks)
+
+
+direct_gather_from_busy = functools.partial(gather_from_busy, direct=True)
 
 
 def gather_to_busy(client):

@@ -1,6 +1,6 @@
 """What Slurm bills for a job that sizes itself, beside dask-jobqueue's `adapt`. It needs root and the testbed.
 
-    python benchmarks/sizing.py [--only JOB] [--ways WAY ...] [--rounds 3]
+    python benchmarks/sizing.py [--only JOB] [--ways WAY ...] [--rounds 2]
 
 Up to four nodes of two threads each. Tasks sleep, so that four nodes fit on one machine. The bill is `sacct`'s.
 """
@@ -97,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=JOBS)
     parser.add_argument("--ways", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     environments.build("site")
     testbed = Testbed(f"sizing{os.getpid()}")

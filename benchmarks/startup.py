@@ -161,12 +161,10 @@ def idle(args):
 def work(args):
     def measure(launcher):
         with Cluster(launcher, 2) as cluster:
-            return {request: cluster.ask(request) for request in ("tasks", "shuffle", "transfer")}
+            return {request: cluster.ask(request) for request in ("tasks", "shuffle")}
 
     results = medians(args.rounds + 2, ("stock", "ours, TCP", "ours"), measure)
-    show(
-        "Work on 2 workers", results, {"tasks": "{:.0f}/s", "shuffle": "{:.2f} s", "transfer": "{:.2f} GiB/s"}, "stock"
-    )
+    show("Work on 2 workers", results, {"tasks": "{:.0f}/s", "shuffle": "{:.2f} s"}, "stock")
 
 
 def control(args):

@@ -21,6 +21,7 @@ MEASURES = {
     "both_idle": "Between idle workers, MiB/s",
     "shuffle_while_busy": "A shuffle of text on busy workers, MiB/s",
     "gather_from_busy": "A gather from busy workers, MiB/s",
+    "direct_gather_from_busy": "The same with direct=True",
     "gather_to_busy": "A gather to a busy client, MiB/s",
     "loop_alone": "A Python task alone, thousand turns/s",
     "loop_while_receiving": "The same while its worker receives",

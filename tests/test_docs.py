@@ -120,7 +120,7 @@ def test_links_and_paths_lead_somewhere(page):
 def test_flags_in_the_text_exist(page):
     ours = {flag for command in cli.main.commands.values() for option in command.params for flag in option.opts}
     of_other_programs = {"--exclusive", "--cpus-per-task", "--no-kill", "--down", "--gres", "--only", "--nworkers"}
-    of_other_programs |= {"--mem-per-cpu", "--mem-per-gpu", "--hint", "--export", "--nv", "--testbeds"}
+    of_other_programs |= {"--mem-per-cpu", "--mem-per-gpu", "--hint", "--export", "--nv", "--testbeds", "--sizing"}
     assert set(re.findall(r"(?<=[ (|]`)--[a-z-]+", page.read_text())) <= ours | of_other_programs
 
 

@@ -45,6 +45,17 @@ def test_workers_on_every_node_follow_one_script_after_another(slurm):
     assert job.stdout.split() == ["a", slurm.dir.name]
 
 
+@pytest.mark.parametrize(
+    ("most_nodes", "own", "expected"), [(1, None, "120s"), (2500, None, "625s"), (2500, "9s", "9s")]
+)
+def test_workers_wait_longer_for_a_connection_in_a_job_that_may_grow_large(slurm, most_nodes, own, expected):
+    script = "import dask; print(*set(Client().run(dask.config.get, 'distributed.comm.timeouts.connect').values()))"
+    flags, environ = ["--workers", 2, "--max-nodes", most_nodes], {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": own}
+    job = slurm.run(script, *flags, launcher=["srun", "-N1"], env=environ).exits(0)
+    assert job.stdout == expected + "\n"
+    assert ("more than one scheduler serves well" in job.stderr) == (most_nodes > 1)
+
+
 def dask_config(box, content):
     box.environ["DASK_CONFIG"] = box.write("dask.yaml", json.dumps(content))
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -38,6 +39,18 @@ def test_a_live_job_can_be_seen_joined_and_stopped(box):
     box.ended("interrupted", 143, "stop")
     box.start("python", "-c", CONNECT).exits(1).says("has ended: interrupted: the command was stopped")
     box.cli("stop").exits(0).says("already ended")
+
+
+def test_status_says_how_old_the_figures_of_a_silent_scheduler_are(box):
+    job = box.run(HOLDING, "--workers", 1).says("holding")
+    until(lambda: box.cli("status", "--json").json()["sampled"])
+    (scheduler := box.scheduler()).suspend()
+    until(lambda: "busy or stuck for" in box.cli("status").exits(0).stdout)
+    assert box.cli("status", "--json").json()["sampled"] < time.time() - 5
+    scheduler.resume()
+    until(lambda: "busy or stuck for" not in box.cli("status").exits(0).stdout)
+    box.release()
+    job.exits(0)
 
 
 def test_stop_and_following_outlast_the_early_marker_of_an_interrupted_job(box):

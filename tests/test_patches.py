@@ -52,6 +52,7 @@ def rename(box, package, old, new=None):
         ("distributed", "_run_task", patches.RUNNING_TASKS),
         ("distributed", "unrunnable", patches.WORK),
         ("distributed", "run_spec", patches.TASK_INPUTS),
+        ("distributed", "add_plugin", patches.VERSIONS),
         ("tornado", "read_from_fd", patches.QUICK_TLS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -62,6 +63,34 @@ def test_an_optional_patch_that_does_not_fit_gives_one_warning_and_the_stock_pat
     (warning,) = [line for line in job.stderr.splitlines() if "warning" in line]
     assert f"the patch for {patch.name} does not fit" in warning
     assert warning.endswith(f"so {patch.without}.")
+
+
+def test_each_kind_of_worker_is_compared_once_and_still_warns(box):
+    script = """
+        import asyncio, warnings, distributed.worker
+        from distributed import Worker, versions
+
+        async def mismatches():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                async with Client(asynchronous=True) as client:
+                    kinds = await client.run_on_scheduler(
+                        lambda dask_scheduler: len(dask_scheduler.plugins["curator-cluster-versions"]._versions)
+                    )
+            return kinds, "0.0.7" in "".join(str(one.message) for one in caught)
+
+        async def main():
+            print(await mismatches())
+            own = versions.get_versions()
+            distributed.worker.get_versions = lambda: {**own, "packages": {**own["packages"], "tornado": "0.0.7"}}
+            async with Worker(os.environ["SCHEDULER_ADDRESS"], host="127.0.0.1", dashboard_address="127.0.0.1:0"):
+                print(await mismatches())
+            while await mismatches() != (1, False):
+                pass
+
+        asyncio.run(asyncio.wait_for(main(), 120))
+    """
+    assert box.run(script, "--workers", 3).exits(0).stdout == "(1, False)\n(2, True)\n"
 
 
 def test_a_script_runs_on_if_the_workers_cannot_follow_it(box):

@@ -259,6 +259,30 @@ def test_risky_settings_get_a_warning(flags, words):
 
 
 @pytest.mark.parametrize(
+    ("nodes", "flags", "open_files", "words"),
+    [
+        (15, {}, 65536, None),
+        (16, {}, 65536, "2,048 workers (16 nodes of 128) are more than one scheduler serves well"),
+        (16, {}, 65536, "--workers 64 --threads 2."),
+        (40, {}, 65536, "--workers 42 --threads 3."),
+        (40, {"workers": "42", "threads": "3"}, 65536, None),
+        (40, {"threads": "2"}, 65536, "--workers 32 --threads 4."),
+        (1, {"max_nodes": "40"}, 65536, "5,120 workers (40 nodes of 128)"),
+        (3000, {"workers": "2"}, 65536, "--workers 1 --threads 2."),
+        (3000, {"workers": "1"}, 65536, None),
+        (8, {}, 4096, None),
+        (9, {}, 4096, "may open 4,096 files on n1, and 1,152 workers (9 nodes of 128) can take 4,608"),
+    ],
+)
+def test_rank_0_warns_of_more_workers_than_its_scheduler_can_serve(nodes, flags, open_files, words):
+    big = dataclasses.replace(MACHINE, grant=resources.Grant(128, "test", 999 * GIB, "test"), open_files=open_files)
+    first = dataclasses.replace(HERE, platform="slurm", has_broker=True, size=nodes)
+    found = plan.make(resolve(flags, {}), first, big).warnings.values()
+    assert [words in warning for warning in found] == ([True] if words else [])
+    assert not plan.make(resolve(flags, {}), dataclasses.replace(first, rank=1), big).warnings
+
+
+@pytest.mark.parametrize(
     ("flags", "words"),
     [
         ({"protocol": "ucx"}, "distributed-ucxx"),

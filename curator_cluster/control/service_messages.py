@@ -22,6 +22,7 @@ class ServerSpec:
     scratch: str
     ports: tuple[int, int] | None
     workers_per_cpu: float
+    workers_in_all: int  # if the job had all the nodes that it may have, and each were like this one
     dashboard: bool
     serves_notebook: bool
     generation: int = 0

@@ -23,7 +23,7 @@ from curator_cluster.node import processes
 from curator_cluster.node.context import Node
 from curator_cluster.node.logs import Log
 from curator_cluster.node.processes import Child
-from curator_cluster.plan import Plan, command_line, environment, import_paths
+from curator_cluster.plan import Plan, command_line, crowd, environment, import_paths
 from curator_cluster.settings import STAGE, Settings
 
 # The working directory leaves the path, so that a user's own queue.py cannot shadow Python's.
@@ -201,6 +201,7 @@ class DaskProcesses:
             scratch=str(node.scratch.spill),
             ports=(settings.ports.low, settings.ports.high) if settings.ports else None,
             workers_per_cpu=1 if plan.pools else plan.workers / plan.grant.cpus,
+            workers_in_all=plan.workers * crowd.most_nodes(settings, node.placement),
             dashboard=settings.serves_notebook if settings.dashboard is None else settings.dashboard,
             serves_notebook=settings.serves_notebook,
             generation=generation,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import resource
 import shlex
 import shutil
 import sys
@@ -16,7 +17,7 @@ from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import rmm_pools, scaling, shortfall
+from curator_cluster.plan import crowd, rmm_pools, scaling, shortfall
 from curator_cluster.settings import SETTINGS, Settings
 
 LEAST_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
@@ -31,6 +32,7 @@ class Machine:
     driver: bool
     installed: frozenset[str]
     not_granted: int = 0  # GPUs that the platform left visible, though it gave us none
+    open_files: int = sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def survey(settings: Settings, placement: Placement, environ: Mapping[str, str])
     usable = driver and settings.mode == "dask" and "dask_cuda" in installed
     devices = tuple(map(gpus.inspect, ids)) if usable else ()
     address = network.own_address(settings, placement)
-    return Machine(address, resources.granted(placement), ids, devices, driver, installed, not_granted)
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return Machine(address, resources.granted(placement), ids, devices, driver, installed, not_granted, open_files)
 
 
 def check(settings: Settings, placement: Placement) -> None:
@@ -148,6 +151,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {placement.name}: "
             f"unset {settings.named('workers')} for one per CPU."
         )
+    warnings |= crowd.warnings(settings, placement, workers, machine.open_files, on_gpu)
     if limit * workers > grant.memory:
         warnings["memory limit"] = (
             f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "

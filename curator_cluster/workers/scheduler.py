@@ -35,6 +35,7 @@ SAMPLE_EVERY = 1  # seconds
 SAMPLE_WHILE_SIZING = 0.25  # and a millisecond for each worker
 LEAST_PAUSE = 0.1  # between two samples, however much is new
 PORT_TRIES = 5
+MOST_GREETED = 500  # Dask keeps 512 connections, so more would be made only to be closed
 
 
 def main(agent: AgentSocket, spec: ServerSpec) -> None:
@@ -154,7 +155,7 @@ async def _obey(
 ) -> None:
     scheduler = overseer.scheduler
     match order:
-        case messages.Greet():
+        case messages.Greet() if len(scheduler.workers) <= MOST_GREETED:
             with patches.WARM_CACHES.tried(link.send):
                 await scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")
         case messages.Retire():

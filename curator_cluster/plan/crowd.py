@@ -1,0 +1,35 @@
+"""What one scheduler can serve. docs/benchmarks.md#many-workers has the measurements."""
+
+from __future__ import annotations
+
+import math
+
+from curator_cluster.machine.placement import Placement
+from curator_cluster.settings import Settings
+
+MOST_WORKERS = 2000
+FILES_EACH = 4  # at most, of the scheduler's: a worker's two connections, its Nanny's, and one to the worker
+
+
+def most_nodes(settings: Settings, placement: Placement) -> int:
+    return max(placement.size, settings.max_nodes or 0)
+
+
+def warnings(settings: Settings, placement: Placement, workers: int, open_files: int, on_gpu: bool) -> dict[str, str]:
+    """Rank 0 gives them, as if every node had as many `workers` as it has."""
+    if placement.rank:
+        return {}
+    nodes, found = most_nodes(settings, placement), {}
+    crowd = f"{nodes * workers:,} workers ({nodes:,} nodes of {workers})" if nodes > 1 else f"{workers:,} workers"
+    if nodes * workers > MOST_WORKERS and workers > 1 and not on_gpu:
+        merged = math.ceil(workers / max(1, MOST_WORKERS // nodes))
+        found["many workers"] = (
+            f"{crowd} are more than one scheduler serves well, which is about {MOST_WORKERS:,}: start fewer and "
+            f"larger ones, as with --workers {workers // merged} --threads {settings.threads * merged}."
+        )
+    if (needed := FILES_EACH * nodes * workers) > open_files:
+        found["open files"] = (
+            f"the scheduler may open {open_files:,} files on {placement.name}, and {crowd} can take {needed:,}: "
+            "have the site raise `ulimit -Hn`, or start fewer and larger workers."
+        )
+    return found
