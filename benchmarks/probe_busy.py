@@ -79,7 +79,7 @@ def gather_from_busy(client, direct=None):
         return rate(functools.partial(client.gather, direct=direct), blocks)
 
 
-direct_gather_from_busy = functools.partial(gather_from_busy, direct=True)
+relayed_gather_from_busy = functools.partial(gather_from_busy, direct=False)
 
 
 def gather_to_busy(client):
@@ -114,6 +114,18 @@ def loop_alone(client):
     with busy(client, sorted(client.nthreads())[1:]) as loops:
         time.sleep(1)  # the period that is measured
     return loops[0].result()
+
+
+def share_alone(client):
+    """All that a worker can take from its task is time on a core. Unlike a rate, this ignores how fast the core is."""
+
+    def task():
+        began, used = time.perf_counter(), time.thread_time()
+        while (took := time.perf_counter() - began) < 2:
+            pass
+        return 1000 * (time.thread_time() - used) / took
+
+    return client.submit(task, pure=False).result()
 
 
 def loop_while_receiving(client):

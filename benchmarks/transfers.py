@@ -21,19 +21,21 @@ MEASURES = {
     "both_idle": "Between idle workers, MiB/s",
     "shuffle_while_busy": "A shuffle of text on busy workers, MiB/s",
     "gather_from_busy": "A gather from busy workers, MiB/s",
-    "direct_gather_from_busy": "The same with direct=True",
+    "relayed_gather_from_busy": "The same with direct=False",
     "gather_to_busy": "A gather to a busy client, MiB/s",
     "loop_alone": "A Python task alone, thousand turns/s",
+    "share_alone": "The same, per mille of its time on a core",
     "loop_while_receiving": "The same while its worker receives",
 }
 
 
 def start(launcher):
-    if launcher != "first release":
-        return Cluster(launcher, 2, threads=2)
+    """All run on the same build of Python, as two builds differ by more than we do."""
     import environments
 
-    return Cluster("ours", 2, bin_dir=environments.released(), threads=2)
+    if launcher == "first release":
+        return Cluster("ours", 2, bin_dir=environments.released(), threads=2)
+    return Cluster(launcher, 2, bin_dir=environments.build("site"), threads=2)
 
 
 def main():
