@@ -5,7 +5,8 @@ import subprocess
 
 import environments
 import pytest
-from harness import LoginSandbox, Sandbox, Testbed, require
+from fakes.vertex import Vertex
+from harness import ROOT, LoginSandbox, Sandbox, Testbed, require
 from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -66,3 +67,22 @@ def slurm(testbed):
     sandbox = LoginSandbox(testbed, environments.build("site"))
     yield sandbox
     sandbox.close()
+
+
+@pytest.fixture
+def cloud(box):
+    """The submitter has our package. The nodes have the libraries only."""
+    require(os.getuid() == 0, "root, to give the fake nodes a /gcs")
+    on_nodes = f"{environments.build('dependencies')}:/usr/bin:/bin"
+    box.vertex = Vertex(box.dir / "vertex", {"PATH": on_nodes, "TEST_TAG": box.environ["TEST_TAG"]})
+    program = (ROOT / "tests/fakes/sky.py").read_text()
+    box.write("bin/sky", f"#!{environments.build('skypilot')}/python\n{program}").chmod(0o755)
+    box.use(box.dir / "bin")
+    box.environ.update(
+        FAKE_SKY=box.dir / "sky", FAKE_SKY_PATH=on_nodes, HOME=box.dir, SKYPILOT_DISABLE_USAGE_COLLECTION=1
+    )
+    box.environ["CURATOR_CLUSTER_VERTEX_ENDPOINT"] = box.vertex.url
+    box.copy("examples")
+    yield box
+    box.vertex.shutdown()
+    box.vertex.server_close()

@@ -2,14 +2,12 @@
 
 import base64
 import json
-import os
 import re
 
 import environments
 import pytest
 import yaml
-from fakes.vertex import Vertex
-from harness import ROOT, require, until
+from harness import until
 from test_jobfile import request
 
 from curator_cluster.control import credentials
@@ -45,25 +43,6 @@ containerSpec:
 """
 AS_MAPPING = "workerPoolSpecs:\n" + "".join(f"  {line}\n" for line in POOL.splitlines())
 AS_LIST = AS_MAPPING.replace("\n  ", "\n    ").replace("    machineSpec", "  - machineSpec")
-
-
-@pytest.fixture
-def cloud(box):
-    """The submitter has our package. The nodes have the libraries only."""
-    require(os.getuid() == 0, "root, to give the fake nodes a /gcs")
-    on_nodes = f"{environments.build('dependencies')}:/usr/bin:/bin"
-    box.vertex = Vertex(box.dir / "vertex", {"PATH": on_nodes, "TEST_TAG": box.environ["TEST_TAG"]})
-    program = (ROOT / "tests/fakes/sky.py").read_text()
-    box.write("bin/sky", f"#!{environments.build('skypilot')}/python\n{program}").chmod(0o755)
-    box.use(box.dir / "bin")
-    box.environ.update(
-        FAKE_SKY=box.dir / "sky", FAKE_SKY_PATH=on_nodes, HOME=box.dir, SKYPILOT_DISABLE_USAGE_COLLECTION=1
-    )
-    box.environ["CURATOR_CLUSTER_VERTEX_ENDPOINT"] = box.vertex.url
-    box.copy("examples")
-    yield box
-    box.vertex.shutdown()
-    box.vertex.server_close()
 
 
 def job_file(cloud, vertex=(), **content):
@@ -162,13 +141,6 @@ def test_status_logs_and_stop_work_without_wait(cloud, platform):
     cloud.ended("interrupted", 143)
     assert cloud.cli("logs").exits(0).stdout.count("going\n") == 1
     no_cluster_is_billing(cloud)
-
-
-def test_a_cluster_that_will_not_go_down_is_not_a_success(cloud):
-    job = cloud.cli(
-        "submit", job_file(cloud, run="true"), "--on", "skypilot", "--wait", env={"FAKE_SKY_FAULT": "stuck"}
-    )
-    job.exits(125).says("may be billing: run `sky down cc-")
 
 
 def test_buckets_appear_where_asked_and_can_hold_the_marker_and_the_secret(cloud):

@@ -128,7 +128,12 @@ def test_all_bad_hosts_are_named_together_and_nothing_starts(slurm, testbed):
 
 
 @pytest.mark.parametrize(
-    ("error", "code", "calls"), [("kex_exchange_identification: closed", 0, 3), ("Permission denied", 2, 1)]
+    ("error", "code", "calls"),
+    [
+        ("kex_exchange_identification: closed", 0, 3),
+        ("Connection closed by 10.77.0.3 port 22", 0, 3),  # all that OpenSSH says from 9.6 on
+        ("Permission denied", 2, 1),
+    ],
 )
 def test_only_dropped_handshakes_are_retried_and_secrets_stay_off_the_command_line(fleet, error, code, calls):
     wrapper = f"""\
@@ -151,6 +156,30 @@ def test_only_dropped_handshakes_are_retried_and_secrets_stay_off_the_command_li
     fleet.cli("submit", file, "--wait").exits(code)
     made = (fleet.dir / "calls").read_text()
     assert (made.count("\n"), "s3cret" in made) == (calls, False)
+
+
+def test_hosts_behind_tunnels_get_addresses_that_their_peers_reach(fleet, testbed):
+    tunnels = "".join(f"Host t{n}\n  HostName 127.0.0.1\n  ProxyJump n{n}\n" for n in (1, 2))
+    fleet.write("config", f"{tunnels}Host *\nInclude {testbed.state}/ssh_config\n")
+    run = "python3 -c 'import distributed as d; print(sorted(a.split(\":\")[1] for a in d.Client().nthreads()))'"
+    content = {"setup": "echo $SKYPILOT_SETUP_NODE_IPS", "run": run, "cluster": {"workers": 1}}
+    job = fleet.cli("submit", job_file(fleet, ["t1", "t2"], {"config": "config"}, **content), "--wait").exits(0)
+    assert "10.77.0.1 10.77.0.2\n['//10.77.0.1', '//10.77.0.2']" in job.stdout
+
+
+def test_a_host_behind_nat_is_reached_at_the_address_that_we_log_in_to(fleet, testbed):
+    """n1's sshd sees 10.79.0.1, which only n1 can reach. Its control port is open at 10.77.0.101 alone."""
+    testbed.damaged = True
+    testbed("on", "n1", "ip", "address", "add", "10.79.0.1/32", "dev", "lo")
+    testbed("on", "n1", *["iptables", "-t", "nat", "-A", "PREROUTING", "-d", "10.77.0.101", "-j", "DNAT", "--to-destination", "10.79.0.1"])
+    testbed("on", "n1", *["iptables", "-A", "INPUT", "!", "-i", "lo", "!", "-d", "10.79.0.1", "-p", "tcp", "--dport", "25000", "-j", "REJECT"])
+    for host in ("login", "n2"):
+        testbed("on", host, "ip", "route", "add", "10.77.0.101", "via", "10.77.0.1")
+    file = job_file(fleet, ["10.77.0.101", "n2"], {"control_port": 25000}, run="echo master $MASTER_ADDR")
+    fleet.cli("submit", file, "--wait").exits(0).says("master 10.77.0.101")
+    refusal = fleet.cli("submit", file, "--set", "cluster.workers=1").exits(2)
+    refusal.says("n2 cannot reach port 25000 of 10.77.0.101 at 10.79.0.1, 10.77.0.1, 10.78.0.1: open that port")
+    nothing_is_left(testbed)
 
 
 def test_without_wait_the_job_outlives_the_launcher_and_is_found_again(fleet, testbed):

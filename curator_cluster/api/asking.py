@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from curator_cluster import files, platforms
+from curator_cluster import files, platforms, text
 from curator_cluster.api.facts import Scope
 from curator_cluster.api.target import Target
-from curator_cluster.errors import Outcome, Problem, cluster_failed
+from curator_cluster.errors import Outcome, Problem, cluster_failed, in_brief
 from curator_cluster.jobdir.job import JobDirectory, marker_of
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.machine.placement import hostname
@@ -163,7 +163,17 @@ def _poll(job: JobDirectory, record: JobRecord, sending: PlatformStatus | None) 
     if status.state is PlatformState.ENDED and status.outcome:
         record["marker"] = show_verdict(job, record, status.outcome)
         _complete(job, record, {})
+        collect(job, record)
     return status
+
+
+def collect(job: JobDirectory, record: JobRecord) -> None:
+    """What a job that has ended has left with its platform."""
+    if record.get("id") and traits_of(record).keeps_files:
+        try:
+            platforms.named(record["platform"]).collect(job, record)
+        except (Problem, files.Damaged, OSError, KeyError) as trouble:
+            text.log.warning(f"the end of the job's logs may be missing ({in_brief(trouble)})")
 
 
 def show_verdict(job: JobDirectory, record: JobRecord, outcome: Outcome) -> files.Json:

@@ -82,7 +82,7 @@ class Job:
         """
         if lines is not None and lines < 0:
             raise BadInput(f"lines={lines} is not valid: use 0 or more.")
-        status, content = self.status(), io.BytesIO()
+        status, content = logs.fetch(self._target), io.BytesIO()
         chosen = list(filter(logs.choice(status, role, node), logs.of(self._target, status)))
         logs.Reader(content.write, headings=len(chosen) > 1, lines=lines).catch_up(chosen)
         return content.getvalue().decode(errors="replace")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from curator_cluster import files, text
-from curator_cluster.api import watch
+from curator_cluster.api import asking, gather, watch
 from curator_cluster.api.facts import JobStatus
 from curator_cluster.api.target import Target
 from curator_cluster.errors import BadInput, suggestion
@@ -27,6 +27,14 @@ class Log:
     role: str
     node: int
     node_name: str = ""
+
+
+def fetch(target: Target) -> JobStatus:
+    """Bring here what lies on other machines, and what a cloud has logged since the job ended."""
+    status = gather.read_status(target)
+    if status.has_ended:
+        asking.collect(target.job, status.facts.record)
+    return status
 
 
 def of(target: Target, status: JobStatus) -> list[Log]:

@@ -73,9 +73,11 @@ def plan(
 ) -> Submission:
     """Every platform's request is made first, so that a mistake shows now and not after an hour's queue."""
     environ = environment.outside_any_job(os.environ)
-    own = settings.resolve(spec.cluster, {**environ, **spec.envs})
+    own = spec.own_settings(environ)
     if own.errors:
         raise BadInput(" ".join(own.errors))
+    if not all(map(values.is_utf8, [os.getcwd(), own.base_job_dir, own.job_dir or ""])):
+        raise BadInput("the path of this folder, or of the job's, is not UTF-8 text: rename it, or use another.")
     _check_stages(spec, environ)
     traits = [platforms.named(name).TRAITS for name in names]
     on_cloud = any(platform.is_cloud for platform in traits)  # there, cluster.job_dir is a path on the nodes

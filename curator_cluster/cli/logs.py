@@ -6,7 +6,7 @@ import sys
 from typing import BinaryIO
 
 from curator_cluster import text
-from curator_cluster.api import gather, logs
+from curator_cluster.api import logs
 from curator_cluster.api.target import Target
 
 
@@ -19,7 +19,7 @@ def printer(stream: BinaryIO, *, headings: bool, lines: int | None = None) -> lo
 
 
 def show(target: Target, *, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
-    status = gather.read_status(target)  # it also fetches what lies on other machines
+    status = logs.fetch(target)
     wanted = logs.choice(status, role, node)
     reader = printer(sys.stdout.buffer, headings=True, lines=lines)
     if follow and not status.has_ended:

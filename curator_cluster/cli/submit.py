@@ -21,10 +21,11 @@ from curator_cluster.cli.logs import printer
 from curator_cluster.cli.status import as_dict
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.state import slurm_ids
-from curator_cluster.jobfile import JobFile, stages
-from curator_cluster.jobfile.document import Item
+from curator_cluster.jobfile import JobFile, changes, stages
 from curator_cluster.platforms import base
 from curator_cluster.settings import values
+
+FLAGS = "the command line"
 
 
 def read(file: Path, envs: Sequence[str], vertex: Mapping[str, str | None], sets: Sequence[str]) -> JobFile:
@@ -35,7 +36,7 @@ def read(file: Path, envs: Sequence[str], vertex: Mapping[str, str | None], sets
             raise BadInput(f"--env {name[:40]!r} is not valid: use NAME=VALUE, or the NAME of an exported variable.")
         overrides[name] = value if equals else os.environ[name]
     spec = jobfile.read(file, os.environ, overrides, sets)
-    flags = {key: Item("the command line", 0, f"vertex.{key}", value) for key, value in vertex.items() if value}
+    flags = {key: changes.from_python(value, FLAGS, f"vertex.{key}") for key, value in vertex.items() if value}
     if flags:
         spec = dataclasses.replace(
             spec, sections={**spec.sections, "vertex": {**spec.sections.get("vertex", {}), **flags}}

@@ -186,6 +186,7 @@ class JobRecord(Process, total=False):
     project: str | None
     endpoint: str | None
     native: bool
+    upload: str | None
     resource: str
     # SkyPilot:
     offset: int

@@ -12,6 +12,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import changes, document, sections, stages, task, worker_pools
 from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import JobFile
+from curator_cluster.settings import values
 
 __all__ = ["JobFile", "from_mapping", "laid_over", "parse", "read"]
 
@@ -49,6 +50,7 @@ def laid_over(spec: object, keys: Mapping[str, Any], environ: Mapping[str, str])
 
 
 def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
+    root = worker_pools.unwrapped(root)
     job = _less_stages(root, path, environ, overrides)
     keys = {key: item for key, item in root.mapping().items() if bare(key) != "stages"}
     for listed in (item for key, item in root.mapping().items() if key not in keys and item.value is not None):
@@ -68,4 +70,16 @@ def _less_stages(root: Item, path: Path, environ: Mapping[str, str], overrides: 
     present = {key.strip().lower(): item for key, item in root.mapping().items()}
     own = {name: present[name].section(known) for name, known in sections.PLATFORM_KEYS.items() if name in present}
     job = dataclasses.replace(job, sections=own, activate=keys["activate"].text() if "activate" in keys else "")
-    return sections.with_cluster(job, present.get("cluster"))
+    job = sections.with_cluster(job, present.get("cluster"))
+    _check_encoding(job)
+    return job
+
+
+def _check_encoding(job: JobFile) -> None:
+    """What comes from the command line, the environment or the file system may hold any bytes."""
+    texts = {f"the value of {name}": value for name, value in {**job.envs, **job.secrets}.items()}
+    texts |= {"the file's name, which names the job,": job.name, "the path of workdir": str(job.workdir)}
+    texts |= {f"the source of {mount.target}": mount.source for mount in job.mounts}
+    for what, value in texts.items():
+        if not values.is_utf8(value):
+            raise BadInput(f"{job.path}: {what} is not UTF-8 text, and no platform takes that: convert it.")

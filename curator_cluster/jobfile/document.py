@@ -10,7 +10,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ T = TypeVar("T")
 LARGEST_FILE = 2**18
 DEEPEST = 20
 MOST_VALUES = 50_000  # with aliases expanded
+MOST_PATH_CHARACTERS = 2**24  # each value keeps the keys that lead to it
 PASTED_SPACE = re.compile(r"^ *[\w-]+:\u00a0.*(\s+[\w-]+:?)?\s*\Z", re.MULTILINE)  # YAML fails at the next key
 YAML_TAG = "tag:yaml.org,2002:"
 
@@ -38,6 +39,9 @@ class Item:
     def error(self, message: str) -> BadInput:
         key = "" if self.line or self.path in message else f"{self.path}: "
         return BadInput(f"{self.where}{key}{message}")
+
+    def lacks_value(self, variable: str) -> BadInput:
+        return self.error(f'{variable} has no value: export it, pass --env {variable}=VALUE, or write "" for empty.')
 
     def twice(self, first: Item) -> BadInput:
         where = f"on line {first.line}" if first.line else f"as {first.path}"
@@ -129,9 +133,14 @@ def load(content: str, file: str) -> Item:
         raise _syntax_error(error, content, file) from None
     if not documents:
         raise BadInput(f"{file} is empty: a job file needs at least `run: COMMAND`.")
-    if len(documents) > 1:
-        raise BadInput(f"{file}, line {documents[1].start_mark.line + 1}: a second document. A file holds one job.")
-    return from_node(documents[0], file, "")
+    root, *others = (from_node(node, file, "") for node in documents[:3])
+    if others and isinstance(root.value, dict) and {*map(bare, root.value)} in ({"name"}, {"name", "execution"}):
+        name, (root, *others) = root.section(["name", "execution"]).get("name"), others  # SkyPilot's heading
+        if name and "name" not in map(bare, root.mapping()):
+            root = replace(root, value={"name": name, **root.mapping()})
+    if others:
+        raise others[0].error("a second document. A file holds one job: for several commands in order, use `stages`.")
+    return root
 
 
 def from_node(node: yaml.Node, file: str, path: str) -> Item:
@@ -158,12 +167,16 @@ def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
 
 class _Walk:
     def __init__(self, file: str) -> None:
-        self.file, self.values, self.characters = file, 0, 0
+        self.file, self.values, self.characters, self.path_characters = file, 0, 0, 0
 
     def item(self, node: yaml.Node, path: str, line: int, depth: int) -> Item:
         here = Item(self.file, line, path, None)
         self.values += 1
         self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        self.path_characters += len(path)
+        if self.path_characters > MOST_PATH_CHARACTERS:
+            short = replace(here, path=text.short(path, 60))
+            raise short.error(f"{short.path} is too long a key to hold so many values: shorten it.")
         if depth > DEEPEST:
             raise here.error(f"this is nested deeper than the limit of {DEEPEST} levels.")
         if self.values > MOST_VALUES or self.characters > 4 * LARGEST_FILE:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -23,13 +23,17 @@ EVERYWHERE = ("name", "num_nodes", "workdir", "envs", "secrets", "setup", "run")
 
 @dataclass(frozen=True)
 class Amount:
-    """SkyPilot's `16`, or `16+`."""
+    """SkyPilot's `16`, or `16+`; and for memory, `4x`."""
 
     number: float
     or_more: bool
+    per_cpu: bool = False
 
     def allows(self, have: float) -> bool:
         return have >= self.number if self.or_more else have == self.number
+
+    def for_cpus(self, cpus: float) -> float:
+        return self.number * cpus if self.per_cpu else self.number
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Mount:
     source: str  # a local path, or a URL such as gs://bucket/folder
     copy: bool
     item: Item
+    bucket: str = ""  # the `name` of one that SkyPilot would make, and fill from a local source
 
     @property
     def is_local(self) -> bool:
@@ -64,18 +69,20 @@ class JobFile:
     workdir: Path | None = None
     envs: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)
+    stored_secrets: Section = field(default_factory=dict)  # in SkyPilot's server. The value is the key that names it.
     mounts: tuple[Mount, ...] = ()
     activate: str = ""
     setup: str = ""
     run: str = ""
     mode: str = "dask"
     mode_why: str = ""
+    is_plain_task: bool = False  # it has no `cluster` section, so it was not written with our settings in mind
     cluster: dict[str, str] = field(default_factory=dict)  # settings of `run`, as text
     resources: Section = field(default_factory=dict)
     sections: dict[str, Section] = field(default_factory=dict)  # each platform's own
     given: Section = field(default_factory=dict)  # every key that a platform has to honour, or report
-    task: Json = field(default_factory=dict)  # the file less our sections, for SkyPilot
-    vertex_spec: Json | None = None  # the same, where the file is Vertex AI's
+    task: Section = field(default_factory=dict)  # the file less our sections, for SkyPilot
+    vertex_spec: Json | None = None  # the CustomJobSpec, where the file is Vertex AI's
     after: tuple[str, ...] = ()  # from `submit`: the platform's ids of the jobs that must succeed first
     stages: tuple[FileStage, ...] = ()
     first_stage: int = 0  # from `submit --from`
@@ -105,11 +112,17 @@ class JobFile:
         chosen = {**self.cluster, "mode": self.mode, "setup": self.setup, "command": self.run}
         chosen["env"] = json.dumps(self.envs, indent=2, ensure_ascii=False) if self.envs else ""
         chosen["stages"] = self.for_nodes.as_text() if self.for_nodes else ""
+        chosen["plain_task"] = "1" if self.is_plain_task else ""
+        chosen["env_names"] = ",".join([*(self.envs if "env" in without else ()), *self.secrets, *self.stored_secrets])
         for name, value in chosen.items():
             if len(value.encode()) > settings.LONGEST_VALUE:
                 key = {"command": "run", "env": "envs"}.get(name, name)
                 raise BadInput(f"{self.path}: {key} is over the limit of {settings.LONGEST_VALUE} bytes: use a file.")
         return {settings.PREFIX + name.upper(): v for name, v in chosen.items() if v and name not in without}
+
+    def own_settings(self, environ: Mapping[str, str]) -> settings.Settings:
+        """As its nodes will read them."""
+        return settings.resolve(self.cluster, {**environ, **self.variables(without=[*self.cluster, "stages"])})
 
     def secret_variables(self) -> dict[str, str]:
         """`secrets`, apart from the rest so that they stay out of scripts and dry runs."""

@@ -52,7 +52,7 @@ def with_cluster(job: JobFile, section: Item | None) -> JobFile:
     for name, needs in needed.items():
         if name in cluster and mode != needs:
             raise items[name].error(f"cluster.{name} needs `mode: {needs}`.")
-    return dataclasses.replace(job, cluster=cluster, mode=mode, mode_why=why)
+    return dataclasses.replace(job, cluster=cluster, mode=mode, mode_why=why, is_plain_task=not section)
 
 
 def _moved_up(job: JobFile, name: str, item: Item) -> JobFile:

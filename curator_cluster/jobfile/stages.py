@@ -87,6 +87,7 @@ def allocations(job: JobFile) -> list[JobFile]:
             setup=job.setup,
             envs=job.envs,
             mode=next(mode for mode in ("dask", "per-gpu", "per-node") if mode in modes),  # which needs the most
+            is_plain_task=all(stage.whole.is_plain_task for stage in stages),
             cluster=cluster | {name: value for name, value in whole.cluster.items() if name not in OF_A_STAGE},
             sections={**job.sections, **own_section},
             after=() if parts else job.after,
@@ -133,4 +134,5 @@ def _for_nodes(stage: FileStage, job: JobFile) -> Stage:
     envs = {name: value for name, value in whole.envs.items() if job.envs.get(name) != value}
     own |= {"setup": whole.setup} if whole.setup != job.setup else {}
     own |= {"env": json.dumps(envs, ensure_ascii=False)} if envs else {}
+    own |= {"plain_task": "1"} if whole.is_plain_task else {}
     return Stage(stage.name, {"command": whole.run, "mode": whole.mode, **own})

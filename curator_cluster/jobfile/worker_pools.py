@@ -1,7 +1,8 @@
-"""Vertex AI's CustomJobSpec, as `gcloud ai custom-jobs create --config` takes it."""
+"""Vertex AI's CustomJobSpec, as `gcloud ai custom-jobs create --config` takes it, or a whole CustomJob."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import shlex
 from collections.abc import Mapping
@@ -13,11 +14,16 @@ from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import JobFile, Mount, Section
 from curator_cluster.settings import values
 
-KEYS = (
+SPEC_KEYS = (
     *("workerPoolSpecs", "scheduling", "serviceAccount", "network", "reservedIpRanges", "baseOutputDirectory"),
     *("tensorboard", "enableWebAccess", "enableDashboardAccess", "experiment", "experimentRun", "models"),
     *("persistentResourceId", "pscInterfaceConfig", "protectedArtifactLocationId"),
 )
+OUTPUT_KEYS = (  # those that `gcloud ai custom-jobs describe` adds
+    *("state", "error", "createTime", "startTime", "endTime", "updateTime"),
+    *("webAccessUris", "satisfiesPzs", "satisfiesPzi"),
+)
+KEYS = (*SPEC_KEYS, "name", "displayName", "labels", "encryptionSpec", *OUTPUT_KEYS)
 POOL_KEYS = (
     "machineSpec",
     "replicaCount",
@@ -27,10 +33,23 @@ POOL_KEYS = (
     "nfsMounts",
     "lustreMounts",
 )
+DISK_KEYS = ("bootDiskType", "bootDiskSizeGb")
 MACHINE_KEYS = (
     *("machineType", "acceleratorType", "acceleratorCount"),
     *("gpuPartitionSize", "tpuTopology", "reservationAffinity"),
 )
+SCHEDULING_KEYS = ("timeout", "restartJobOnWorkerRestart", "strategy", "disableRetries", "maxWaitDuration")
+
+
+def unwrapped(root: Item) -> Item:
+    """A CustomJob, with the keys of its `jobSpec` beside its own."""
+    keys: Section = {}
+    for key, item in root.mapping().items():
+        for name, inner in (item.mapping() if bare(key) == "jobspec" else {key: item}).items():
+            if name in keys:
+                raise inner.twice(keys[name])
+            keys[name] = inner
+    return dataclasses.replace(root, value=keys)
 
 
 def fits(root: Item) -> bool:
@@ -48,13 +67,23 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
     machine = pools[0].get("machineSpec", nothing).section(MACHINE_KEYS)
     container = first.get("containerSpec", {})
 
-    given = {key: item for key, item in keys.items() if key != "workerPoolSpecs"}
-    given.update({key: pools[0][key] for key in POOL_KEYS[4:] if key in pools[0]})
+    names = [values.clean(keys[key].text()) for key in ("name", "displayName") if key in keys]
+    given = {key: item for key, item in keys.items() if key not in ("workerPoolSpecs", "displayName", "labels")}
+    scheduling = given.pop("scheduling", nothing).section(SCHEDULING_KEYS)
+    given |= {f"scheduling.{key}": item for key, item in scheduling.items()}
+    for pool in pools:
+        given |= _beyond_resources(pool, nothing)
     for item, spec in zip(listed[1:], specs[1:], strict=True):
         if spec and any(spec.get(key) != first.get(key) for key in ("machineSpec", "containerSpec")):
             given["pools that differ"] = item
+        if spec and spec.get("diskSpec") != first.get("diskSpec"):
+            given["a diskSpec that differs from the first pool's"] = item
     resources = {"instance_type": machine["machineType"]} if "machineType" in machine else {}
-    if disk := pools[0].get("diskSpec", nothing).section(["bootDiskType", "bootDiskSizeGb"]).get("bootDiskSizeGb"):
+    if "labels" in keys:
+        resources["labels"] = keys["labels"]
+    if "imageUri" in container:
+        resources["image_id"] = dataclasses.replace(pools[0]["containerSpec"], value=f"docker:{container['imageUri']}")
+    if disk := pools[0].get("diskSpec", nothing).section(DISK_KEYS).get("bootDiskSizeGb"):
         resources["disk_size"] = disk
     if "acceleratorType" in machine:
         resources["accelerators"] = machine["acceleratorType"]
@@ -66,9 +95,13 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
     words = [expand(word, envs) for word in (*container.get("command", ()), *container.get("args", ()))]
     # On Vertex AI every bucket is under /gcs. Elsewhere, those that the file names have to be mounted.
     buckets = dict.fromkeys(re.findall(r"(?<![\w/])/gcs/([a-z0-9][\w.-]*)", " ".join([*words, *envs.values()])))
+    given |= {"file_mounts": listed[0]} if buckets else {}
+    spec = {key: item.plain() for key, item in keys.items() if key in SPEC_KEYS} | {"workerPoolSpecs": specs}
+    if scheduling:
+        spec["scheduling"] = {key: item.plain() for key, item in scheduling.items()}
     return JobFile(
         path,
-        name=path.stem,
+        name=next((name for name in names if name and not name.startswith("projects/")), path.stem),
         num_nodes=sum(spec["replicaCount"] for spec in specs if spec),
         accelerator=machine["acceleratorType"].text() if "acceleratorType" in machine else None,
         gpus=first.get("machineSpec", {}).get("acceleratorCount", 0),
@@ -78,8 +111,15 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
         run=shlex.join(words) if container.get("command") else "",
         resources=resources,
         given=given,
-        vertex_spec={**{key: item.plain() for key, item in keys.items()}, "workerPoolSpecs": specs},
+        vertex_spec=spec,
     )
+
+
+def _beyond_resources(pool: Section, nothing: Item) -> Section:
+    """What a pool asks for that a task has no key for."""
+    machine, disk = pool.get("machineSpec", nothing).section(MACHINE_KEYS), pool.get("diskSpec", nothing)
+    keys = {**pool, **machine, **disk.section(DISK_KEYS)}
+    return {key: keys[key] for key in (*POOL_KEYS[4:], *MACHINE_KEYS[3:], "bootDiskType") if key in keys}
 
 
 def expand(value: str, envs: Mapping[str, str]) -> str:
@@ -105,10 +145,16 @@ def _pool_spec(pool: Section, overrides: Mapping[str, str]) -> dict[str, Any]:
         container.update(
             {key: [word.text() for word in keys[key].items()] for key in ("command", "args") if key in keys}
         )
-        entries = [entry.section(["name", "value"]) for entry in keys["env"].items()] if "env" in keys else []
-        envs = {e["name"].text(): e["value"].text() if "value" in e else "" for e in entries if "name" in e}
-        envs.update({name: value.replace("$(", "$$(") for name, value in overrides.items()})
-        spec["containerSpec"] = container | (
-            {"env": [{"name": n, "value": v} for n, v in envs.items()]} if envs else {}
-        )
+        spec["containerSpec"] = container | _env(keys, overrides)
+    if "pythonPackageSpec" in pool:
+        keys = pool["pythonPackageSpec"].section(["executorImageUri", "packageUris", "pythonModule", "args", "env"])
+        lists = {key: [word.text() for word in keys[key].items()] for key in ("packageUris", "args") if key in keys}
+        spec["pythonPackageSpec"] = {key: item.plain() for key, item in keys.items()} | lists | _env(keys, overrides)
     return spec
+
+
+def _env(keys: Section, overrides: Mapping[str, str]) -> dict[str, Any]:
+    entries = [entry.section(["name", "value"]) for entry in keys["env"].items()] if "env" in keys else []
+    envs = {e["name"].text(): e["value"].text() if "value" in e else "" for e in entries if "name" in e}
+    envs.update({name: value.replace("$(", "$$(") for name, value in overrides.items()})
+    return {"env": [{"name": name, "value": value} for name, value in envs.items()]} if envs else {}

@@ -49,12 +49,16 @@ class Placement:
     step: str = ""  # the Slurm step that we run in
     directory: str = ""  # the default job directory's name, if that is not the job id
     aliases: tuple[str, ...] = ()  # other ids that people know the job by
+    task_id: str = ""  # SkyPilot's own, where it runs the job
+    upload: str = ""  # the file that brought the job here, which nobody needs once the job has succeeded
     cluster: str = ""  # Slurm's name for the cluster, within which the id is unique
     array_size: int = 0
     outputs: tuple[str, ...] = ()  # the files that the batch script writes to
 
     leader: tuple[str, int] | None = None  # rank 0's host and port; None: see the shared job directory
     address: str | None = None  # how the other nodes know this one
+    addresses: tuple[str, ...] = ()  # the same for every node by rank, where that is not its name
+    is_behind_nat: bool = False  # `address` is none of this machine's own
     neighbour: str | None = None  # an address on the cluster's network, to choose an interface by
     login: str | None = None  # the host that users log in to
 

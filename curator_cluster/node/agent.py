@@ -31,7 +31,17 @@ from curator_cluster.node.context import Node
 from curator_cluster.node.dask_processes import DaskProcesses
 from curator_cluster.node.usage import Meter
 from curator_cluster.plan import environment
-from curator_cluster.settings import ACTIVATED, BATCH_STARTED, BROKER, STAGES, shell_text, values
+from curator_cluster.settings import (
+    ACTIVATED,
+    BATCH_STARTED,
+    BROKER,
+    ENV_NAMES,
+    PLAIN_TASK,
+    STAGES,
+    UPLOAD,
+    shell_text,
+    values,
+)
 from curator_cluster.settings.stages import Stage
 
 
@@ -74,8 +84,8 @@ class NodeAgent:
         secret = node.environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
         activated = node.environ.pop(ACTIVATED, None)
         node.environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
-        node.environ.pop(STAGES, None)
-        node.environ.pop(BROKER, None)
+        for name in (STAGES, BROKER, PLAIN_TASK, ENV_NAMES, UPLOAD):
+            node.environ.pop(name, None)
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
         if placement.spare:
             return

@@ -17,7 +17,7 @@ from curator_cluster.errors import Cause, Outcome, Problem, State, command_ended
 from curator_cluster.node.context import Node
 from curator_cluster.node.logs import Log
 from curator_cluster.node.processes import POLL, Child, find_program
-from curator_cluster.plan import environment, shell
+from curator_cluster.plan import environment, shell, variables_for_setup
 
 LAST_WORDS = 0.05  # seconds for a failed command's output to reach its log; its peers will fail next
 
@@ -64,7 +64,7 @@ class Commands:
         outcome = await self.run_logged(
             f"setup on {self.node.label}",
             await off_loop(shell, script),
-            {"SKYPILOT_SETUP_NODE_RANK": str(placement.rank), "SKYPILOT_NUM_NODES": str(placement.size)},
+            await off_loop(variables_for_setup, self.node.settings, placement, self.node.environ),
             log_name=f"setup_{placement.rank}.log",
             prefix=f"[setup {placement.name}] " if placement.size > 1 else "",
             stdin=False,

@@ -62,6 +62,10 @@ def run(settings: Settings, placement: Placement, environ: Mapping[str, str]) ->
         how = "did not end in time" if status == -signal.SIGALRM else how_ended(status)
         status = _last_word(cluster_failed(f"the supervisor of {placement.label} {how}."), layout, placement)
         scratch.remove()
+    if placement.upload and placement.leads and not status:  # after a failure, the platform may start a node again
+        guard.die_after(timeouts.REMOVE_SCRATCH)
+        with contextlib.suppress(OSError):  # the submitter tries too
+            os.remove(placement.upload)
     return placement.exit_codes.get(status, status)
 
 

@@ -91,18 +91,22 @@ async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
     port = settings.master_port or network.free_port(address, settings.ports)
     argv = await off_loop(command_line, settings, node.layout.scheduler_file, plan.device)
     info = dataclasses.replace(_describe(node, plan, address, plan.warnings), processes=processes, port=port)
+    if placement.is_behind_nat and placement.address:
+        info = dataclasses.replace(info, address=placement.address)
     control.report(Joined(info, plan.warnings, generation=node.generation))
     start = await control.inbox.get(Start, node.generation)
     if node.coordinator:
         await node.coordinator.announce_running()
-    defaults = _defaults_for_ranks(node, address, plan.grant.cpus, processes)
+    defaults, left_out = _defaults_for_ranks(node, address, plan.grant.cpus, processes), set(settings.env_names)
+    if settings.is_plain_task and len(plan.gpu_ids) > 1:
+        left_out |= ranks.SIGNS_OF_TORCHRUN
 
     async def run(local: int, rank: int) -> None:
         own = ranks.variables(start.ranks, start.addresses, placement.rank, local, start.port, len(plan.gpu_ids))
         outcome = await commands.run_logged(
             f"rank {rank} on {placement.name}",
             argv,
-            {**defaults, **own},
+            {name: value for name, value in {**defaults, **own}.items() if name not in left_out},
             log_name=f"rank_{rank}.log",
             prefix=f"[rank {rank}] " if rank else "",
             stdin=placement.rank == local == 0,

@@ -20,6 +20,7 @@ from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import crowd, rmm_pools, scaling, shortfall
 from curator_cluster.settings import SETTINGS, Settings
 
+MOST_LOOKED_UP = 64  # nodes. Each asks for the address of every other, so in a larger job they stay names.
 LEAST_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
 
 
@@ -54,6 +55,32 @@ def survey(settings: Settings, placement: Placement, environ: Mapping[str, str])
     importlib.invalidate_caches()  # `setup` may have installed something
     optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp")
     installed = frozenset(name for name in optional if importlib.util.find_spec(name))
+    ids, not_granted, driver = _gpus(settings, placement, environ)
+    usable = driver and settings.mode == "dask" and "dask_cuda" in installed
+    devices = tuple(map(gpus.inspect, ids)) if usable else ()
+    address = network.own_address(settings, placement)
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return Machine(address, resources.granted(placement), ids, devices, driver, installed, not_granted, open_files)
+
+
+def variables_for_setup(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> dict[str, str]:
+    """SkyPilot's. The nodes have not met yet, so the addresses come from the platform."""
+    hosts = placement.addresses or placement.names or (placement.name,)
+    if len(hosts) <= MOST_LOOKED_UP:
+        hosts = tuple(network.resolve(host) or host for host in hosts)
+    if not (placement.addresses or placement.is_joiner) and placement.rank < len(hosts):  # its name may be loopback's
+        hosts = (*hosts[: placement.rank], network.own_address(settings, placement), *hosts[placement.rank + 1 :])
+    variables = {
+        "SKYPILOT_NUM_NODES": str(placement.size),
+        "SKYPILOT_SETUP_NODE_RANK": str(placement.rank),
+        "SKYPILOT_SETUP_NODE_IPS": "\n".join(hosts),
+        "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": str(len(_gpus(settings, placement, environ)[0])),
+    }
+    return {name: value for name, value in variables.items() if name not in settings.env_names}
+
+
+def _gpus(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> tuple[tuple[str, ...], int, bool]:
+    """Those to use, how many of the machine's were not granted, and whether there is a driver."""
     wanted = settings.device != "cpu" or settings.mode != "dask"
     ids = gpus.granted(environ) if wanted else ()
     not_granted = 0
@@ -66,11 +93,7 @@ def survey(settings: Settings, placement: Placement, environ: Mapping[str, str])
     driver = wanted and gpus.has_driver()
     if settings.gpus and settings.mode != "dask" and not driver and "CUDA_VISIBLE_DEVICES" not in environ:
         ids = tuple(map(str, range(settings.gpus)))  # nothing contradicts the count, and we use no GPU
-    usable = driver and settings.mode == "dask" and "dask_cuda" in installed
-    devices = tuple(map(gpus.inspect, ids)) if usable else ()
-    address = network.own_address(settings, placement)
-    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return Machine(address, resources.granted(placement), ids, devices, driver, installed, not_granted, open_files)
+    return ids, not_granted, driver
 
 
 def check(settings: Settings, placement: Placement) -> None:

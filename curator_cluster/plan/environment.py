@@ -17,7 +17,9 @@ from curator_cluster.settings import (
     BATCH_OUTPUTS,
     BATCH_STARTED,
     BROKER,
+    ENV_NAMES,
     JOIN,
+    PLAIN_TASK,
     PREFIX,
     PYTHON,
     SECRET_ENV,
@@ -35,10 +37,10 @@ DASHBOARD_LINK = "DASK_DISTRIBUTED__DASHBOARD__LINK"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
-    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES),
+    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES),
 )
 # Slurm's commands read these as if they were flags: filters, another cluster, another format.
-SLURM_FLAG_PREFIXES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_")
+SLURM_FLAG_PREFIXES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_")
 SLURM_FLAG_NAMES = ("SLURM_CLUSTERS", "SLURM_BITSTR_LEN", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML")
 
 # Each of these libraries would otherwise start a thread for every CPU of the machine, in every process.
@@ -130,6 +132,8 @@ def for_job(settings: Settings, placement: Placement, layout: Layout, environ: M
     own = settings.env or {}
     if ACTIVATED in environ:  # they were set before `activate`, which may have added to them
         own = {name: environ.get(name, value) for name, value in own.items()}
+    added = _without(added, set(settings.untouchable))
+    added |= _without({"SKYPILOT_TASK_ID": placement.task_id or layout.job_dir.name}, set(settings.env_names))
     return {**own, **secrets, **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
 
 
@@ -213,6 +217,11 @@ def for_client(address: str, scheduler_file: Path, key_file: Path) -> dict[str, 
 
 def with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> dict[str, str]:
     """What the command, the scheduler and the workers must agree on."""
+    tasks_own = {name: value for name, value in environ.items() if name in settings.untouchable}
+    return _with_device(environ, settings, plan) | tasks_own
+
+
+def _with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> dict[str, str]:
     result = {**environ, "DEVICE": plan.device}
     if plan.device != "gpu":
         return result

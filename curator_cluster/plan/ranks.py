@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from curator_cluster import text
 from curator_cluster.errors import BadInput
 
+# With either of these, Lightning takes it that each GPU has its process already, and starts none.
+SIGNS_OF_TORCHRUN = {"TORCHELASTIC_RUN_ID", "LOCAL_RANK"}
+
 
 def assign(counts: Sequence[int], rank_map: Sequence[int] | int | None) -> list[list[int]]:
     """The ranks on each node, given how many processes each has."""

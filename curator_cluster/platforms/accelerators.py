@@ -94,6 +94,15 @@ def find(name: str) -> Accelerator | None:
     return _BY_SPELLING.get(_bare(name))
 
 
+def built_into(machine: str) -> tuple[Accelerator | None, int]:
+    """The GPUs that a machine type comes with. N1 machines have only those that are asked for."""
+    for entry in () if machine.startswith("n1-") else TABLE:
+        for count, machines in entry.machines.items():
+            if machine in (one.name for one in machines):
+                return entry, count
+    return None, 0
+
+
 def named(name: str, count: int) -> Accelerator:
     """Raises ValueError with the valid names, or the valid counts."""
     entry, names = find(name), [entry.name for entry in TABLE]
@@ -115,7 +124,8 @@ def machine(entry: Accelerator | None, count: int, cpus: Amount | None, memory: 
     fitting = [
         machine
         for machine in valid
-        if not name and (not cpus or cpus.allows(machine.cpus)) and (not memory or machine.memory >= memory.number)
+        if not name and (not cpus or cpus.allows(machine.cpus))
+        if not memory or machine.memory >= memory.for_cpus(machine.cpus)
     ]
     if not fitting:
         listed = text.some((f"{m.name} ({m.cpus} CPUs, {m.memory:g} GiB)" for m in valid), 32)

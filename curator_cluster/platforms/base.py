@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import subprocess
 import threading
@@ -28,6 +29,7 @@ from curator_cluster.machine.placement import hostname
 from curator_cluster.records import StringEnum
 
 STOPPED_EARLY = Outcome(State.INTERRUPTED, 143, "the job was stopped before it started.")
+NOT_A_GPU = re.compile("tpu|inferentia|trainium|gaudi", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Traits:
     slowest_poll: float  # seconds between two questions, once a job has run for a while
     is_remote: bool = False  # its nodes do not write to the job directory, and its rank 0 is not ours to dial
     is_cloud: bool = False  # only its output comes back, and it reports a lack of capacity
+    keeps_files: bool = False  # the job's logs and our upload outlast the job there, so it has `collect`
     has_queue: bool = False  # Slurm's, which is asked about many jobs at once and lets one wait for another
 
 
@@ -116,6 +119,9 @@ class Platform(Protocol):
 
     def cancel(self, job: JobDirectory, record: JobRecord) -> None: ...
 
+    def collect(self, job: JobDirectory, record: JobRecord) -> None:
+        """Once the job has ended: fetch the logs that came late, and remove what we uploaded."""
+
 
 def call(words: Sequence[str], timeout: float, **options: Any) -> subprocess.CompletedProcess[str]:
     options.setdefault("stdin", subprocess.DEVNULL)
@@ -176,6 +182,21 @@ def needs_run(spec: JobFile) -> None:
         raise BadInput(f"{spec.path} has no containerSpec.command: add the image's entrypoint there.")
     if item := spec.given.get("pools that differ"):
         raise item.error("this pool differs from the first, but here all nodes are alike: make them the same.")
+
+
+def needs_secrets(spec: JobFile) -> None:
+    """Only SkyPilot can look up one that has no value here."""
+    for name, item in spec.stored_secrets.items():
+        if name not in spec.secrets:
+            raise item.lacks_value(name)
+
+
+def needs_gpus(spec: JobFile, platform: str) -> None:
+    """For a platform that takes `accelerators` only for a number of GPUs."""
+    if spec.gpus and NOT_A_GPU.search(spec.accelerator or ""):
+        raise spec.resources["accelerators"].error(
+            f"{spec.accelerator} is not a GPU, and {platform} can be asked only for those: name one, or use SkyPilot."
+        )
 
 
 def places(job: JobDirectory, workdir: Path | None) -> dict[str, str]:

@@ -17,7 +17,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.machine import hostlist
 from curator_cluster.machine.placement import Placement, hostname, new_id
 from curator_cluster.platforms import allocation
-from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, BROKER, Settings, values
+from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, BROKER, UPLOAD, Settings, values
 
 Environ = Mapping[str, str]
 
@@ -185,6 +185,8 @@ def vertex(environ: Environ) -> Placement | None:
         names=names,
         leader=(host, int((spec.get("open_ports") or [port])[0])),  # only declared ports pass through the name
         address=endpoints[names[rank]].rpartition(":")[0],
+        addresses=tuple(endpoint.rpartition(":")[0] or endpoint for endpoint in endpoints.values()),
+        upload=environ.get(UPLOAD, ""),
         restarts_failures=True,
         prints_marker=True,
         exit_codes=dict.fromkeys(VERTEX_RETRIES, 1),
@@ -203,6 +205,7 @@ def skypilot(environ: Environ) -> Placement | None:
         rank=rank,
         size=len(addresses),
         names=tuple(addresses),
+        task_id=environ.get("SKYPILOT_TASK_ID", ""),
         leader=(addresses[0], CONTROL_PORT),
         address=addresses[rank],
         prints_marker=True,

@@ -24,6 +24,7 @@ TRAITS = Traits(slowest_poll=2)
 
 def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
+    base.needs_secrets(spec)
     if (spec.num_nodes or 1) > 1:
         raise BadInput(
             f"{spec.path} asks for {spec.num_nodes} nodes, and this machine is one: "
@@ -38,6 +39,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     }
     counts = spec.gpus and spec.mode != "dask"
     if counts:
+        base.needs_gpus(spec, "this machine")
         variables.setdefault("CURATOR_CLUSTER_GPUS", str(spec.gpus))
     words = [sys.executable, "-m", "curator_cluster", "run"]
     package = job.directory / shipping.PACKAGE

@@ -8,19 +8,21 @@ import shlex
 import tarfile
 import tempfile
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
+from curator_cluster import text
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobfile import JobFile
+from curator_cluster.platforms import ignoring
 
 # What `run` imports on a node, by module: the package that brings it.
 NODE_NEEDS = {"click": "click", "cryptography": "cryptography", "psutil": "psutil"}
 DASK_NEEDS = {**NODE_NEEDS, "distributed": "dask[distributed]"}
 PACKAGE = "curator_cluster.zip"
-NOT_SHIPPED = {".git", ".venv", "__pycache__", "curator-jobs"}
 
 
 def needs(spec: JobFile) -> dict[str, str]:
@@ -50,26 +52,45 @@ def package() -> bytes:
 
 @contextlib.contextmanager
 def packed(spec: JobFile, job: JobDirectory, *, with_package: bool) -> Iterator[Path]:
-    """A tar file: the workdir as `work` and the local mounts by number, less what `NOT_SHIPPED` names."""
-
-    def add(archive: tarfile.TarFile, name: str, source: Path) -> None:
-        archive.add(source, name, recursive=False)
-        if source.is_dir() and not source.is_symlink():
-            for entry in sorted(source.iterdir()):
-                if entry.name not in NOT_SHIPPED and entry != job.directory and not (entry / "pyvenv.cfg").exists():
-                    add(archive, f"{name}/{entry.name}", entry)
-
-    sources = {str(index): Path(mount.source) for index, mount in enumerate(spec.local_mounts)}
-    if spec.workdir:
-        sources["work"] = spec.workdir
+    """A tar file: the workdir as `work` and the local mounts by number, less what is ignored."""
+    sources = _sources(spec)
     with tempfile.TemporaryDirectory() as folder:
         if with_package:
             sources[PACKAGE] = Path(folder, PACKAGE)
             sources[PACKAGE].write_bytes(package())
-        try:
-            with tarfile.open(path := Path(folder, "files.tgz"), "w:gz", compresslevel=1) as archive:
-                for name, source in sources.items():
-                    add(archive, name, source.resolve())
-        except OSError as error:
-            raise BadInput(f"cannot pack {error.filename} for the nodes: {error.strerror}.") from None
+        with _reading(), tarfile.open(path := Path(folder, "files.tgz"), "w:gz", compresslevel=1) as archive:
+            for name, source in sources.items():
+                for entry in ignoring.walk(source, job.directory):
+                    archive.add(entry.path, name / entry.path.relative_to(source), recursive=False)
         yield path
+
+
+def warnings(spec: JobFile, job: JobDirectory) -> list[str]:
+    """SkyPilot would leave out what .gitignore names. A job may need it, as the first release copied it."""
+    found = []
+    for source in _sources(spec).values():
+        sizes: Counter[str] = Counter()
+        with _reading():
+            for entry in ignoring.walk(source, job.directory):
+                if entry.git_ignores and not entry.path.is_dir():
+                    sizes[text.short(str(entry.git_ignores.relative_to(source)), 80)] += entry.path.lstat().st_size
+        if sizes:
+            named = text.some(f"{name} ({text.size(size)})" for name, size in sizes.most_common())
+            found.append(
+                f"{text.size(sizes.total())} that .gitignore names are copied from {source}: {named}. "
+                "List them in .skyignore to leave them out, or with a leading ! to copy them with no warning."
+            )
+    return found
+
+
+def _sources(spec: JobFile) -> dict[str, Path]:
+    sources = {str(index): Path(mount.source).resolve() for index, mount in enumerate(spec.local_mounts)}
+    return sources | ({"work": spec.workdir.resolve()} if spec.workdir else {})
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot pack {error.filename} for the nodes: {error.strerror}.") from None

@@ -1,6 +1,6 @@
 """The far end of an SSH connection. It comes from the submitter, and needs only the standard library.
 
-It answers one JSON request a line: check, start, sync, detach, stop. Once it has started the node it
+It answers one JSON request a line: each method of `Agent` is one. Once it has started the node it
 stays until that ends. While attached, end of input or a long silence means that the launcher is
 gone, and then it ends the node.
 """
@@ -23,6 +23,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from curator_cluster import files, text
@@ -31,7 +32,7 @@ from curator_cluster.control.messages import StopRequest
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
 from curator_cluster.machine import gpus
-from curator_cluster.remote import shaping
+from curator_cluster.remote import reaching, shaping
 
 SILENCE = 45  # seconds; a dropped network sends no end of input
 UNASKED = 900  # seconds that a host waits for the others to be checked and supplied
@@ -45,6 +46,7 @@ class Agent:
         self.node: subprocess.Popen[bytes] | None = None
         self.attached = True
         self.cleanup = contextlib.ExitStack()
+        self.listener = self.cleanup.enter_context(contextlib.ExitStack())
         self.archive = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
 
     def serve(self) -> None:
@@ -82,16 +84,18 @@ class Agent:
             nearest = next(folder for folder in (path, *path.parents) if folder.exists())
             if not os.access(nearest, os.W_OK):
                 raise Problem(f"it cannot write {path}: choose another path.")
-        if request.get("port"):
-            with socket.socket() as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                try:
-                    probe.bind(("", request["port"]))
-                except OSError:
-                    raise Problem(f"its port {request['port']} is taken: set ssh.control_port.") from None
         granted = len(gpus.granted(os.environ)) if gpus.has_driver() or "CUDA_VISIBLE_DEVICES" in os.environ else None
-        # Where the login name means nothing to the peers, the address that we were reached on may.
-        return {"gpus": granted, "reached_on": (os.environ.get("SSH_CONNECTION", "").split() or [""] * 4)[2]}
+        return {"gpus": granted}
+
+    def listen(self, request: Json) -> Json:
+        """Until `prepare`."""
+        port = self.listener.enter_context(reaching.listening(request["ports"], request["token"]))
+        is_named_own = bool(request["named"]) and reaching.is_own(request["named"])
+        return {"port": port, "addresses": reaching.own_addresses(), "is_named_own": is_named_own}
+
+    def reach(self, request: Json) -> Json:
+        with ThreadPoolExecutor(64) as pool:
+            return {"reached": list(pool.map(lambda target: reaching.first_to_answer(*target), request["targets"]))}
 
     def check_links(self, request: Json) -> Json:
         shaping.check(_resolved(request["links"]))
@@ -102,6 +106,7 @@ class Agent:
         return {}
 
     def prepare(self, request: Json) -> Json:
+        self.listener.close()
         home = Path(request["directory"]).expanduser().absolute()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home) as unpacked:

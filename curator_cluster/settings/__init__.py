@@ -27,7 +27,11 @@ BROKER = PREFIX + "BROKER"  # the folder under LOGDIR in which the batch script 
 JOIN = PREFIX + "JOIN"  # `run --join`
 STAGES = PREFIX + "STAGES"  # those of a job file, as JSON
 STAGE = PREFIX + "STAGE"  # for the command and the workers: the name of theirs
+PLAIN_TASK = PREFIX + "PLAIN_TASK"  # a job file with no `cluster` section: its `envs` are no aliases of our settings
+ENV_NAMES = PREFIX + "ENV_NAMES"  # those of a job file's variables that do not travel in `env`
+UPLOAD = PREFIX + "UPLOAD"  # on Vertex AI: the archive in `vertex.staging`
 OTHER_VARIABLES = (
+    *("PLAIN_TASK", "ENV_NAMES", "UPLOAD"),
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
 )
@@ -209,6 +213,8 @@ class Settings:
 
     words: tuple[str, ...] = ()  # the command, where it came after `--`
     stages: Stages | None = None  # in its place
+    is_plain_task: bool = False
+    env_names: frozenset[str] = frozenset()  # of all variables that the user has given the job
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
     variables: Mapping[str, str] = field(default_factory=dict)  # each given value as it was typed, for a joiner
     errors: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
@@ -227,16 +233,23 @@ class Settings:
         """With which the job survives a loss. None if it needs all of its first allocation."""
         return 1 if self.sizes_itself else self.min_nodes
 
+    @property
+    def untouchable(self) -> frozenset[str]:
+        """The variables that we neither read nor set, whatever their names."""
+        return self.env_names if self.is_plain_task else frozenset()
+
     def named(self, name: str) -> str:
         """What the user called a setting, for messages."""
         return self.origins.get(name, SETTINGS[name].flag)
 
     def changed(self, given: Mapping[str, str]) -> Settings:
         """With a stage's settings laid over these."""
-        own = resolve(given, {})
+        own = resolve(given, {PLAIN_TASK: given.get("plain_task", "")})
         names = {*given, *own.origins} & {*OF_A_STAGE}
         chosen: dict[str, Any] = {name: getattr(own, name) for name in names}
         chosen["env"] = {**(self.env or {}), **(own.env or {})}
+        chosen["env_names"] = self.env_names | own.env_names
+        chosen["is_plain_task"] = own.is_plain_task if "mode" in given else self.is_plain_task
         origins = {name: origin for name, origin in self.origins.items() if name not in names}
         origins |= {name: name if name in given else own.origins[name] for name in names & own.origins.keys()}
         return dataclasses.replace(self, **chosen, origins=origins, errors=(*self.errors, *own.errors))
@@ -269,9 +282,11 @@ def parse(name: str, raw: str) -> object:
 def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[str, ...] = ()) -> Settings:
     given: dict[str, Any] = {}
     origins, typed, errors = {}, {}, []
+    is_plain_task, env_names = bool(environ.get(PLAIN_TASK)), frozenset(names(environ.get(ENV_NAMES, "")))
     for name in ("env", *(name for name in SETTINGS if name != "env")):  # `env` may hold the others
         declared = SETTINGS[name]
-        sources = [(declared.flag, flags.get(name, "")), *((v, environ.get(v, "")) for v in declared.variables)]
+        variables = declared.variables[:1] if is_plain_task and declared.alias in env_names else declared.variables
+        sources = [(declared.flag, flags.get(name, "")), *((v, environ.get(v, "")) for v in variables)]
         origin, raw = next(((origin, raw) for origin, raw in sources if clean(raw)), ("", ""))
         if not origin:
             continue
@@ -285,7 +300,7 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
             given[name], origins[name] = value, origin
             typed[declared.variables[0] if origin == declared.flag else origin] = raw
         if name == "env":
-            environ = {**environ, **given["env"]}
+            environ, env_names = {**environ, **given["env"]}, env_names.union(given["env"])
     try:
         given["stages"] = Stages.of(environ[STAGES]) if environ.get(STAGES) else None
     except ValueError:
@@ -298,6 +313,7 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
         if name.removeprefix(PREFIX) not in OTHER_VARIABLES
         and (near := difflib.get_close_matches(name.removeprefix(PREFIX), list(map(str.upper, SETTINGS)), n=1))
     ]
+    given |= {"is_plain_task": is_plain_task, "env_names": env_names}
     return Settings(
         **given, words=words, origins=origins, variables=typed, errors=tuple(errors), warnings=tuple(warnings)
     )

@@ -17,6 +17,7 @@ OF_WORKERS = (
 # A stage of a job file may change these. Any other holds for a whole allocation.
 OF_A_STAGE = (*OF_WORKERS, "command", "script_path", "setup", "env", "mode", "rank_map", "master_port", "progress")
 LONGEST_NAME = 60
+JOINER, NON_JOINER = "\u200d", "\u200c"  # within an emoji, or a word of Persian or Hindi
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,6 @@ class Stages:
 
 def stage_name(value: str) -> str:
     name = values.clean(value)
-    if not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+    if not 0 < len(name) <= LONGEST_NAME or not name.replace(JOINER, "").replace(NON_JOINER, "").isprintable():
         raise ValueError(f"use a name of 1 to {LONGEST_NAME} characters, on one line")
     return name

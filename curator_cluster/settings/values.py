@@ -207,6 +207,11 @@ def variables(value: str) -> dict[str, str]:
     return parsed
 
 
+def is_utf8(value: str) -> bool:
+    """Python keeps other bytes of an argument, a variable or a path as surrogates."""
+    return not re.search("[\ud800-\udfff]", value)
+
+
 def is_variable_name(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII))
 

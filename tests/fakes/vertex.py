@@ -3,13 +3,15 @@
 A job really runs: one process for each replica, with Vertex AI's variables and the buckets under /gcs.
 """
 
+import contextlib
 import json
 import re
 import subprocess
 import threading
 import time
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from curator_cluster.machine.network import free_port
 
@@ -17,12 +19,17 @@ QUOTA = "The following quota metrics exceed quota limits: aiplatform.googleapis.
 
 
 class Vertex(ThreadingHTTPServer):
-    """`regions` says how each behaves: quota, stock-out, queue, late-start, lost-reply or lost-request."""
+    """`regions` says how each behaves: quota, stock-out, preempted, queue, late-start, lost-reply or lost-request.
+
+    `sets_start_early` gives a job its startTime while it is PENDING. `log_answers` are the statuses of the next
+    answers about logs.
+    """
 
     def __init__(self, folder, environ):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.environ = folder, {name: str(value) for name, value in environ.items()}
         self.regions, self.jobs, self.creates, self.ran, self.logs, self.replicas = {}, {}, [], [], [], {}
+        self.sets_start_early, self.log_answers = False, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         (folder / "gcs").mkdir(parents=True)
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -37,8 +44,14 @@ class Vertex(ThreadingHTTPServer):
             return None, None
         name = f"{parent}/customJobs/{len(self.jobs) + 1}"
         job = self.jobs[name] = {**body, "name": name, "state": "JOB_STATE_PENDING"}
+        if self.sets_start_early:
+            job["startTime"] = stamp()
+        self.log(job, "service", textPayload="Waiting for job to be provisioned.")
         created = dict(job)
-        if how == "stock-out":
+        if how == "preempted":  # between two looks
+            job["startTime"] = stamp()
+            self.log(job, "workerpool0-0", textPayload="working")
+        if how in ("stock-out", "preempted"):
             job.update(
                 state="JOB_STATE_FAILED",
                 error={"code": 8, "message": f"Resources are insufficient in region: {region}"},
@@ -47,6 +60,26 @@ class Vertex(ThreadingHTTPServer):
             threading.Thread(target=self.run, args=[job], daemon=True).start()
         return (None, None) if how == "lost-reply" else (200, created)
 
+    def log(self, job, task, **payload):
+        labels = {"job_id": job["name"].split("/")[-1], "task_name": task}
+        entry = {"timestamp": stamp(), "resource": {"labels": labels}, "insertId": uuid.uuid4().hex}
+        self.logs.append({**entry, **payload})
+
+    def log_page(self, request):
+        if self.log_answers and (status := self.log_answers.pop(0)) != 200:
+            return status, {"error": {"code": status, "message": "Quota exceeded for quota metric 'Read requests'"}}
+        wanted = request["filter"]
+        job_id, since = re.search(r'job_id="(\d+)"(?: AND timestamp>="(.*)")?', wanted).groups("")
+        entries = [
+            entry
+            for entry in self.logs
+            if entry["resource"]["labels"]["job_id"] == job_id and entry["timestamp"] >= since
+            if 'task_name!="{task_name}"'.format(**entry["resource"]["labels"]) not in wanted
+        ]
+        start = int(request.get("pageToken", 0))
+        end = start + request["pageSize"]
+        return 200, {"entries": entries[start:end], **({"nextPageToken": str(end)} if end < len(entries) else {})}
+
     def cancel(self, job):
         if self.regions.get(job["name"].split("/")[3]) == "late-start":  # it got its machines just then
             self.run(job)
@@ -54,7 +87,7 @@ class Vertex(ThreadingHTTPServer):
         job["cancelled"] = True
         for replica in self.replicas.get(job["name"], ()):
             replica.terminate()
-        if "startTime" not in job:
+        if job["state"] == "JOB_STATE_PENDING":
             job["state"] = "JOB_STATE_CANCELLED"
 
     def run(self, job):
@@ -77,7 +110,7 @@ class Vertex(ThreadingHTTPServer):
             for kind, index, pool in members[::-1]
         ]
         self.replicas[job["name"]] = replicas
-        job.update(state="JOB_STATE_RUNNING", startTime=stamp())
+        job.update(state="JOB_STATE_RUNNING", startTime=job.get("startTime", stamp()))
         while replicas[-1].poll() is None and not any(replica.poll() for replica in replicas):
             time.sleep(0.05)
         code = next(filter(None, (replica.poll() for replica in replicas[::-1])), 0)
@@ -123,11 +156,12 @@ class Vertex(ThreadingHTTPServer):
         )
 
         def read():
-            labels = {"job_id": job_id, "task_name": task.replace("chief", "workerpool0")}
             with replica.stdout as lines:
                 for line in lines:
-                    entry = {"timestamp": stamp(), "textPayload": line, "resource": {"labels": labels}}
-                    self.logs.append({**entry, "insertId": f"{task}-{time.monotonic_ns()}"})
+                    payload = {"textPayload": line}
+                    with contextlib.suppress(ValueError):
+                        payload = {"jsonPayload": json.loads(line)} if line.startswith("{") else payload
+                    self.log(job, task.replace("chief", "workerpool0"), **payload)
 
         replica.reader = threading.Thread(target=read, daemon=True)
         replica.reader.start()
@@ -148,6 +182,14 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply(404, {"error": {"code": 404, "message": "not found"}})
 
+    def do_DELETE(self):
+        bucket, _, name = urlsplit(self.path).path.removeprefix("/storage/v1/b/").partition("/o/")
+        try:
+            (self.server.folder / "gcs" / bucket / unquote(name)).unlink()
+            self.reply(200, {})
+        except FileNotFoundError:
+            self.reply(404, {"error": {"code": 404, "message": "No such object"}})
+
     def do_POST(self):
         path, body = urlsplit(self.path).path, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if path.startswith("/upload/"):
@@ -159,11 +201,7 @@ class Handler(BaseHTTPRequestHandler):
             target.write_bytes(data.partition(b"\r\n\r\n")[2][:-2])
             self.reply(200, {"name": target.name})
         elif path == "/v2/entries:list":
-            job_id, since = re.search(r'job_id="(\d+)" AND timestamp>="(.*)"', json.loads(body)["filter"]).groups()
-            entries = [
-                e for e in self.server.logs if e["resource"]["labels"]["job_id"] == job_id and e["timestamp"] >= since
-            ]
-            self.reply(200, {"entries": entries})
+            self.reply(*self.server.log_page(json.loads(body)))
         elif path.endswith(":cancel"):
             self.server.cancel(self.server.jobs[path[len("/v1/") : -len(":cancel")]])
             self.reply(200, {})

@@ -14,7 +14,7 @@ from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.base import Request, Sending, Traits
-from curator_cluster.platforms.slurm import batch_script, options, sbatch
+from curator_cluster.platforms.slurm import batch_script, options, sbatch, size
 from curator_cluster.settings import values
 
 TRAITS = Traits(slowest_poll=30, has_queue=True)  # the whole site shares one controller
@@ -24,12 +24,13 @@ HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
 def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number: int = 0) -> Request:
     """`number` is that of the allocation, where a job's stages take several."""
     base.needs_run(spec)
+    base.needs_secrets(spec)
     runtime = batch_script.Runtime.of(spec)
     variables = {**spec.variables(), **runtime.variables(spec), **base.places(job, spec.workdir)}
     if spec.option("slurm", "warn_before", values.seconds(1)):
         variables["CURATOR_CLUSTER_WARN_BEFORE"] = spec.sections["slurm"]["warn_before"].text()
     asked = options.of(spec, job, environ)
-    on_nodes = settings.resolve({}, {**environ, **spec.envs, **variables})
+    on_nodes = settings.resolve({}, {**environ, **variables})
     layout = Layout.of(on_nodes, Placement("slurm", "", ""), start=spec.workdir)
     script = batch_script.render(spec, job, layout, runtime, asked, variables)
 
@@ -67,6 +68,7 @@ def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str
     contained = container != "none"
     honoured = [*HONOURED, "file_mounts", *(["resources.image_id"] if contained else [])]
     warnings = spec.unhonoured("Slurm" if contained else "Slurm with no container", honoured)
+    warnings += size.warnings(spec, asked)
     warnings += [
         f"{mount.item.where}Slurm cannot provide file_mounts' {mount.target}: only local paths, in a container."
         for mount in spec.mounts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import sys
@@ -107,7 +108,7 @@ def _container(spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtim
     workdir = str(spec.workdir or Path.cwd())
     listed = spec.sections.get("slurm", {}).get("mounts")
     typed = [mount for item in (listed.items() if listed else ()) for mount in item.parse(values.names)]
-    pairs = [(workdir, workdir), *((mount.source, mount.target) for mount in spec.local_mounts)]
+    pairs = [(workdir, workdir), *((mount.source, _in_container(mount.target, workdir)) for mount in spec.local_mounts)]
     written = [layout.log_dir, layout.profiles_dir]
     written += [file.parent for file in (layout.done_marker, layout.scheduler_file, layout.scheduler_log)]
     outside = [str(folder) for folder in dict.fromkeys(written) if not folder.is_relative_to(job.directory)]
@@ -126,6 +127,11 @@ def _container(spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtim
         'prepare_step "$log_dir"',
         shlex.join([f"use_{runtime.container}", _image(runtime), workdir]),
     ]
+
+
+def _in_container(target: str, workdir: str) -> str:
+    """Both runtimes keep the user's home directory."""
+    return os.path.normpath(os.path.join(workdir, os.path.expanduser(target)))
 
 
 def _image(runtime: Runtime) -> str:

@@ -111,6 +111,7 @@ queue_joiner() {
   fi
   if [[ $job =~ \ (OverSubscribe=NO|Exclusive=NODE)\  ]]; then
     flags+=(--exclusive)
+    if [[ $job =~ \ MinCPUsNode=([0-9]+) ]]; then flags+=(--mincpus="${BASH_REMATCH[1]}"); fi
   else
     flags+=(--cpus-per-task="${SLURM_JOB_CPUS_PER_NODE%%[!0-9]*}")
   fi

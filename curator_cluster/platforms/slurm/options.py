@@ -11,8 +11,10 @@ from curator_cluster import settings
 from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory
-from curator_cluster.jobfile import JobFile, task
+from curator_cluster.jobfile import JobFile
 from curator_cluster.jobfile.sections import SBATCH_KEYS
+from curator_cluster.platforms import base
+from curator_cluster.platforms.slurm import size
 from curator_cluster.settings import values
 
 Options = dict[str, str | None]  # None is a flag with no value
@@ -37,7 +39,7 @@ RIVALS = {
     ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"): (
         *("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "TRES_PER_TASK"),
     ),
-    ("cpus-per-task", "cpus-per-gpu"): ("CPUS_PER_GPU", "TRES_PER_TASK"),
+    ("cpus-per-task", "cpus-per-gpu", "mincpus"): ("CPUS_PER_GPU", "TRES_PER_TASK"),
     ("mem", "mem-per-cpu", "mem-per-gpu"): ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"),
     ("requeue", "no-requeue"): ("REQUEUE", "NO_REQUEUE"),
     ("oversubscribe",): ("EXCLUSIVE",),
@@ -60,20 +62,15 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
     if "time" in section:
         options["time"] = section["time"].parse(time_limit)
     gpus = spec.option("slurm", "gpus", values.whole(0, 1024))
+    if gpus is None and "gres" not in section:
+        base.needs_gpus(spec, "Slurm")
     if gpus := spec.gpus if gpus is None else gpus:
         kind = spec.option("slurm", "gpu_type", values.clean)
         options.setdefault("gres", f"gpu:{kind}:{gpus}" if kind else f"gpu:{gpus}")
-    cpus = spec.option("slurm", "cpus", task.cpus) or spec.cpus
-    memory = spec.option("slurm", "memory", task.memory) or spec.memory
     extra = _extra_options(spec)
-    if cpus:
-        options["cpus-per-task"] = str(math.ceil(cpus.number))
-    elif not {"cpus-per-task", "cpus-per-gpu", "oversubscribe"} & extra.keys():
-        options["exclusive"] = None  # or Slurm would grant one CPU on each node
-    if memory:
-        options["mem"] = f"{math.ceil(memory.number * 1024)}M"
-    elif "exclusive" in options and not {"mem-per-cpu", "mem-per-gpu"} & extra.keys():
-        options["mem"] = "0"
+    options |= size.options(spec, extra, clusters(spec, environ))
+    if too_small := options.pop(size.TOO_SMALL, None):
+        extra["exclude"] = ",".join(filter(None, [extra.get("exclude") or options.get("exclude"), too_small]))
     if spec.option("slurm", "requeue", values.whole(0, 1000)):
         options["requeue"] = None
     if {"min_nodes", "max_nodes", "release_idle"} & spec.cluster.keys():

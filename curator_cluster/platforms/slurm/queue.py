@@ -246,6 +246,12 @@ def cancel(label: str, cluster: str | None) -> None:
         raise Problem("Slurm refused to cancel the job.", complaint)
 
 
+def node_sizes(cluster: str | None) -> list[tuple[int, int, str]]:
+    """For each kind of node: its CPUs, its MiB and the list of its hosts."""
+    listed = _ask(["sinfo", "--all", "--noheader", "--exact", "--format=%c %m %N"], cluster)
+    return [(int(cpus), int(mib), hosts) for cpus, mib, hosts in re.findall(r"(?m)^(\d+) (\d+) (\S+)$", listed)]
+
+
 def _ask(words: Sequence[str], cluster: str | None) -> str:
     done = _call(words, cluster, ANSWER_TIMEOUT)
     if not done.returncode or "Invalid job id" in done.stderr:

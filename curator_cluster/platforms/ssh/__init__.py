@@ -10,9 +10,9 @@ from curator_cluster import settings, text
 from curator_cluster.jobdir.job import JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
-from curator_cluster.platforms import base, launcher
+from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.base import Request, Sending, Traits
-from curator_cluster.platforms.ssh import connection, fleet, hosts, launch, links
+from curator_cluster.platforms.ssh import connection, fleet, hosts, launch, links, options
 from curator_cluster.platforms.ssh.fleet import cancel, poll
 from curator_cluster.platforms.ssh.hosts import Host
 from curator_cluster.settings import values
@@ -27,11 +27,15 @@ PORTS = range(20000, 32768)  # above SkyPilot's Ray and below the kernel's own p
 
 def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
+    base.needs_secrets(spec)
     listed = hosts.of(spec)
     used = listed[: spec.num_nodes]
     shapes = links.between(spec.sections["ssh"].get("network"), used)
+    if any(host.gpus is None for host in used):
+        base.needs_gpus(spec, "an SSH fleet")
     counts = [host.gpus if host.gpus is not None else spec.gpus or None for host in used]
     warnings = spec.unhonoured("an SSH fleet", ["file_mounts", "resources.accelerators"])
+    warnings += shipping.warnings(spec, job)
     warnings += [
         f"{m.item.where}an SSH fleet cannot provide {m.target}: only local files are copied."
         for m in spec.mounts
@@ -86,13 +90,8 @@ def _ssh_command(spec: JobFile, host: Host) -> list[str]:
         words += ["-p", str(port)]
     if jumps := spec.option("ssh", "jump", lambda typed: [name for name in values.names(typed) if hosts.login(name)]):
         words += ["-J", ",".join(jumps)]
-    options: list[str] = []
-    if given := section.get("options"):
-        mapping = given.value if isinstance(given.value, dict) else {}
-        options = [f"{k}={v.text()}" for k, v in mapping.items()] or [
-            i.text().removeprefix("-o").strip() for i in given.items()
-        ]
-    return [*words, *(word for option in (*options, *connection.DEFAULTS) for word in ("-o", option)), "--", host.host]
+    own = options.of(section["options"]) if "options" in section else []
+    return [*words, *(word for option in (*own, *connection.DEFAULTS) for word in ("-o", option)), "--", host.host]
 
 
 def _describe(
@@ -123,4 +122,6 @@ def _describe(
     }
     parts = [table, text.table([("site", "site", "delay_ms", "rate_gbit"), *sorted(shaped)]) if shaped else ""]
     parts.append(f"# On each host, in {record['directory']}/work, by {shlex.join(record['hosts'][0]['ssh'])}")
+    copies = [*([(spec.workdir, ".")] if spec.workdir else []), *((m.source, m.target) for m in spec.local_mounts)]
+    parts[-1] += "".join(f"\n# with a copy of {str(source)!r} as {target!r}" for source, target in copies)
     return "\n\n".join(filter(None, parts))

@@ -23,7 +23,8 @@ from curator_cluster.platforms import shipping
 # sshd drops logins beyond ten in progress, and a jump host sees all of ours.
 HANDSHAKES = threading.Semaphore(8)
 TRIES = 6
-DROPPED = re.compile(r"kex_exchange_identification|ssh_exchange_identification")
+# From OpenSSH 9.6 on, a connection that is closed before the banner gives only the last of these.
+DROPPED = re.compile(r"(kex|ssh)_exchange_identification|Connection (closed|reset) by \S+ port \d+")
 # A jump host's own refusal also shows as a dropped handshake. Retrying that would get us locked out.
 FINAL = re.compile(r"Permission denied|Host key verification|open failed|Could not resolve|refused|No route")
 DEFAULTS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=15", "RemoteCommand=none")

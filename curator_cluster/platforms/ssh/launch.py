@@ -14,7 +14,7 @@ from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile
 from curator_cluster.plan import ranks
 from curator_cluster.platforms import detect, launcher, shipping
-from curator_cluster.platforms.ssh import links
+from curator_cluster.platforms.ssh import addresses, links
 from curator_cluster.platforms.ssh.fleet import Fleet
 from curator_cluster.platforms.ssh.hosts import Host
 
@@ -34,13 +34,11 @@ def launch(
 ) -> None:
     """Check all hosts, supply all, start all: each step ends everywhere before the next begins."""
     targets = [mount.target for mount in spec.local_mounts]
-    addresses = [host.address or host.host for host in used]
 
     def check(rank: int) -> None:
         outside = [target for target in targets if target.startswith(("/", "~"))]
         needs = {} if spec.activate else shipping.needs(spec)  # what `activate` brings is not there yet
-        found = fleet.ask(rank, "check", needs=needs, targets=outside, port=port if rank == 0 else None)
-        addresses[rank] = used[rank].address or found["reached_on"] or addresses[rank]
+        found = fleet.ask(rank, "check", needs=needs, targets=outside)
         wanted = counts[rank]
         if wanted and found["gpus"] is not None and found["gpus"] < wanted:
             raise Problem(f"it has {text.count(found['gpus'], 'GPU')}, not {wanted}.")
@@ -49,9 +47,11 @@ def launch(
         counts[rank] = found["gpus"] if wanted is None and spec.mode == "per-gpu" else wanted
 
     def own_links(rank: int) -> Json:
-        return {addresses[peer]: shape for peer, shape in shapes[rank].items()}
+        return {reached[peer].host: shape for peer, shape in shapes[rank].items()}
 
     fleet.each(check)
+    fleet.demand()
+    reached = addresses.find(fleet, used, port, settings.resolve(spec.cluster, {}).ports, needs_own=spec.mode == "dask")
     fleet.each(lambda rank: shapes[rank] and fleet.ask(rank, "check_links", links=own_links(rank)))
     fleet.demand()
     if spec.mode == "per-gpu":
@@ -76,8 +76,10 @@ def launch(
         place |= {
             "name": used[rank].host,
             "names": fleet.names,
-            "leader": [addresses[0], port],
-            "address": addresses[rank],
+            "leader": [reached[0].host, port],
+            "address": reached[rank].host,
+            "addresses": [address.host for address in reached],
+            "is_behind_nat": reached[rank].is_behind_nat,
         }
         own = {detect.PLACEMENT: json.dumps(place), credentials.SECRET_VARIABLE: secret}
         own |= {} if counts[rank] is None else {"CURATOR_CLUSTER_GPUS": str(counts[rank])}

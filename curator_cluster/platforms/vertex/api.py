@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from curator_cluster import text
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.files import Json
 
 TIMEOUT = 60
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+LOG_TIMEOUT = 600  # seconds for all pages
+
+
+@dataclass(frozen=True)
+class Job:
+    state: str  # less JOB_STATE_
+    error: str
+    started: float | None
+    ended: float | None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in ("UNSPECIFIED", "QUEUED", "PENDING")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED", "PARTIALLY_SUCCEEDED")
 
 
 class Refused(Problem):
@@ -48,14 +70,13 @@ class Api:
             raise BadInput("Vertex AI needs a project: set vertex.project, or pass --project.")
         self._clients: dict[str, Any] = {}
 
-    def job_spec(self, spec: Json) -> Any:
+    def checked(self, job: Json) -> Any:
         try:
-            return self.types.CustomJobSpec.from_json(json.dumps(spec))
+            return self.types.CustomJob.from_json(json.dumps(job))
         except Exception as error:
             raise BadInput(f"Google's client does not accept this job: {str(error).splitlines()[0]}") from None
 
-    def create(self, region: str, name: str, spec: Any, labels: Json) -> str:
-        job = self.types.CustomJob(display_name=name[:128], job_spec=spec, labels=labels)
+    def create(self, region: str, job: Any) -> str:
         return str(self._call(region, "create_custom_job", parent=self._parent(region), custom_job=job).name)
 
     def labelled(self, region: str, label: str, value: str) -> list[str]:
@@ -63,51 +84,71 @@ class Api:
         found = self._call(region, "list_custom_jobs", request=request).custom_jobs
         return [job.name for job in found if job.labels.get(label) == value]
 
-    def get(self, name: str) -> tuple[str, str, bool]:
-        """The state less JOB_STATE_, the error, and whether the job has ever run."""
+    def get(self, name: str) -> Job:
         job = self._call(name.split("/")[3], "get_custom_job", name=name)
         state = getattr(job.state, "name", "UNSPECIFIED").removeprefix("JOB_STATE_")
-        return state, job.error.message, "start_time" in job
+        started, ended = (moment and moment.timestamp() for moment in (job.start_time, job.end_time))
+        return Job(state, job.error.message, started, ended)
 
     def cancel(self, name: str) -> None:
         self._call(name.split("/")[3], "cancel_custom_job", name=name)
 
     def upload(self, path: Path, address: str) -> None:
+        try:
+            self._blob(address).upload_from_filename(str(path), timeout=10 * TIMEOUT)
+        except Exception as error:
+            raise Problem(f"cannot upload to {address} ({error}): check vertex.staging.") from None
+
+    def remove(self, address: str) -> None:
+        from google.api_core.exceptions import NotFound
+
+        try:
+            with contextlib.suppress(NotFound):
+                self._blob(address).delete(timeout=TIMEOUT, retry=None)
+        except Exception as error:
+            raise Problem(f"cannot remove {address} ({error}): run `gcloud storage rm {address}`") from None
+
+    def _blob(self, address: str) -> Any:
         from google.cloud import storage
 
         options = {"api_endpoint": self.endpoint} if self.endpoint else None
         bucket, _, name = address.removeprefix("gs://").partition("/")
-        try:
-            client = storage.Client(self.project, credentials=self.credentials, client_options=options)
-            client.bucket(bucket).blob(name).upload_from_filename(str(path), timeout=10 * TIMEOUT)
-        except Exception as error:
-            raise Problem(f"cannot upload to {address} ({error}): check vertex.staging.") from None
+        client = storage.Client(self.project, credentials=self.credentials, client_options=options)
+        return client.bucket(bucket).blob(name)
 
-    def log_entries(self, name: str, since: str) -> list[Json]:
+    def log_pages(self, name: str, since: str) -> Iterator[list[Json]]:
+        return self._log_pages(name, f'timestamp>="{since}"')
+
+    def has_replica_logged(self, name: str) -> bool:
+        """Vertex AI's own lines, about provisioning, are those of the task `service`."""
+        return any(self._log_pages(name, 'resource.labels.task_name!="service"'))
+
+    def _log_pages(self, name: str, condition: str) -> Iterator[list[Json]]:
         """Logs are in Cloud Logging, whose client the extra does not bring. One REST call will do."""
         from google.auth.transport.requests import AuthorizedSession
 
-        wanted = f'resource.type="ml_job" AND resource.labels.job_id="{name.split("/")[-1]}" AND timestamp>="{since}"'
         body = {
             "resourceNames": [f"projects/{self.project}"],
-            "filter": wanted,
+            "filter": f'resource.type="ml_job" AND resource.labels.job_id="{name.split("/")[-1]}" AND {condition}',
             "orderBy": "timestamp asc",
             "pageSize": 1000,
         }
-        url, entries = f"{self.endpoint or 'https://logging.googleapis.com'}/v2/entries:list", []
-        try:
-            with AuthorizedSession(self.credentials) as session:
-                for _ in range(20):
+        url = f"{self.endpoint or 'https://logging.googleapis.com'}/v2/entries:list"
+        deadline = time.monotonic() + LOG_TIMEOUT
+        with AuthorizedSession(self.credentials) as session:
+            while time.monotonic() < deadline:
+                try:
                     response = session.post(url, json=body, timeout=TIMEOUT)
                     response.raise_for_status()
                     page = response.json()
-                    entries += page.get("entries", [])
-                    if not (token := page.get("nextPageToken")):
-                        break
-                    body["pageToken"] = token
-        except Exception as error:
-            raise Unanswered(f"cannot read the job's logs ({error})") from None
-        return entries
+                except Exception as error:
+                    raise Unanswered(f"cannot read the job's logs ({error})") from None
+                if page.get("entries"):  # a search that is still going on gives an empty page
+                    yield page["entries"]
+                if not (token := page.get("nextPageToken")):
+                    return
+                body["pageToken"] = token
+        raise Unanswered(f"the job's logs are not all read after {text.duration(LOG_TIMEOUT)}")
 
     def _parent(self, region: str) -> str:
         return f"projects/{self.project}/locations/{region}"

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import base64
 import copy
+import importlib.resources
 import json
 import math
-from importlib import resources
 
 from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
-from curator_cluster.jobfile import JobFile, task
-from curator_cluster.platforms import accelerators, base, launcher, shipping
-from curator_cluster.settings import values
+from curator_cluster.jobfile import JobFile, resources, worker_pools
+from curator_cluster.platforms import accelerators, base, google, launcher, shipping
+from curator_cluster.settings import UPLOAD, values
 
 HONOURED = (
     "file_mounts",
@@ -21,6 +21,9 @@ HONOURED = (
     *(f"resources.{key}" for key in ("use_spot", "disk_size", "labels")),
 )
 HYPERDISK = ("a3-ultragpu", "a4", "g4-")  # machines that take no other kind of disk
+SMALLEST_DISK, LARGEST_DISK = 100, 64000  # GB
+LONGEST_NAME = 128
+CONTAINER, PYTHON_PACKAGE = ("containerSpec", "imageUri"), ("pythonPackageSpec", "executorImageUri")
 MOST_VARIABLES = 90  # of Vertex AI's 100
 
 
@@ -32,56 +35,109 @@ def is_native(spec: JobFile) -> bool:
 def build(spec: JobFile, name: str, archive: str | None) -> Json:
     """`archive` is the gs:// address that the package and the user's files will be uploaded to."""
     result = copy.deepcopy(spec.vertex_spec or {})
+    pools = result.get("workerPoolSpecs", [])
     if is_native(spec):
-        for pool in result["workerPoolSpecs"]:
-            if (given := pool.get("machineSpec", {})).get("acceleratorType"):
-                given.update(_machine_of_pool(spec, given))
+        for pool in filter(None, pools):
+            _apply_section(spec, pool)
     else:
         base.needs_run(spec)
-        machine = _machine(spec)
-        pool = {"machineSpec": machine, "replicaCount": 1, "containerSpec": _container(spec, name, archive)}
-        if "disk_size" in spec.resources:
-            size = math.ceil(spec.resources["disk_size"].parse(task.memory).number)
-            if not 100 <= size <= 64000:
-                raise spec.resources["disk_size"].error("Vertex AI takes a disk of 100 to 64000 GB.")
-            kind = "hyperdisk-balanced" if machine["machineType"].startswith(HYPERDISK) else "pd-ssd"
-            pool["diskSpec"] = {"bootDiskType": kind, "bootDiskSizeGb": size}
-        others = (spec.num_nodes or 1) - 1  # the first pool has exactly one replica
-        result["workerPoolSpecs"] = [pool, {**pool, "replicaCount": others}] if others else [pool]
+        base.needs_secrets(spec)
+        container, machine = _container(spec, name, archive), _machine(spec)
+        pools = pools or [{"replicaCount": spec.num_nodes or 1, **_disk(spec, machine["machineType"])}]
+        for pool in filter(None, pools):
+            pool |= {"machineSpec": {**pool.get("machineSpec", {}), **machine}, "containerSpec": container}
+        if (others := pools[0]["replicaCount"] - 1) > 0:  # the first pool has exactly one replica
+            first, second, *rest = pools if len(pools) > 1 else [*pools, {}]
+            second = {**(second or first), "replicaCount": second.get("replicaCount", 0) + others}
+            pools = [{**first, "replicaCount": 1}, second, *rest]
+        result["workerPoolSpecs"] = pools
     if scheduling := _scheduling(spec):
         result["scheduling"] = {**result.get("scheduling", {}), **scheduling}
+    if (
+        spec.option("vertex", "spot", values.boolean) is False
+        and result.get("scheduling", {}).get("strategy") == "SPOT"
+    ):
+        result["scheduling"]["strategy"] = "STANDARD"
     for key, field in (("service_account", "serviceAccount"), ("network", "network")):
         if value := spec.option("vertex", key, values.clean):
             result[field] = value
     return result
 
 
-def _machine(spec: JobFile) -> Json:
+def around_spec(spec: JobFile) -> Json:
+    """The CustomJob's other keys."""
+    around: Json = {"displayName": spec.name[:LONGEST_NAME], "labels": google.labels(spec)}
+    if "encryptionSpec" in spec.given:
+        around["encryptionSpec"] = spec.given["encryptionSpec"].plain()
+    return {key: value for key, value in around.items() if value}
+
+
+def warnings(spec: JobFile) -> list[str]:
+    section = spec.sections.get("vertex", {})
+    if spec.vertex_spec:
+        found = spec.unhonoured("a new job", spec.given.keys() - {*worker_pools.OUTPUT_KEYS})
+        unused = [section[key] for key in ("staging", "python") if key in section and is_native(spec)]
+        why = "a file with no `cluster` section is sent as it is"
+        return found + [f"{item.where}{item.path} is ignored: {why}." for item in unused]
+    found = spec.unhonoured("Vertex AI", HONOURED)
+    if "disk_size" in spec.resources and _disk_size(spec) < SMALLEST_DISK:
+        found.append(f"{spec.resources['disk_size'].where}the disk gets {SMALLEST_DISK} GB, Vertex AI's smallest.")
+    return found
+
+
+def _apply_section(spec: JobFile, pool: Json) -> None:
+    """To a pool of a file that is otherwise sent as it is."""
+    if image := spec.option("vertex", "image", values.clean):
+        kind, key = PYTHON_PACKAGE if PYTHON_PACKAGE[0] in pool else CONTAINER
+        pool.setdefault(kind, {})[key] = image
+    if machine := spec.option("vertex", "machine_type", values.clean):
+        pool.setdefault("machineSpec", {})["machineType"] = machine.lower()
+    if given := pool.get("machineSpec"):
+        given.update(_machine_of_pool(spec, given))
+
+
+def _disk_size(spec: JobFile) -> int:
+    return math.ceil(spec.resources["disk_size"].parse(resources.size).number)
+
+
+def _disk(spec: JobFile, machine: str) -> Json:
+    if "disk_size" not in spec.resources:
+        return {}
+    if _disk_size(spec) > LARGEST_DISK:
+        raise spec.resources["disk_size"].error(f"Vertex AI takes a disk of at most {LARGEST_DISK} GB.")
+    kind = "hyperdisk-balanced" if machine.startswith(HYPERDISK) else "pd-ssd"
+    return {"diskSpec": {"bootDiskType": kind, "bootDiskSizeGb": max(SMALLEST_DISK, _disk_size(spec))}}
+
+
+def _machine_name(spec: JobFile) -> str | None:
     item = spec.sections.get("vertex", {}).get("machine_type") or spec.resources.get("instance_type")
-    name = values.clean(item.text()).lower() if item else None
-    entry = None
-    if spec.accelerator and spec.gpus:
-        entry = spec.resources["accelerators"].parse(
-            lambda typed: accelerators.named(typed, spec.gpus), spec.accelerator
-        )
+    return values.clean(item.text()).lower() if item else None
+
+
+def _machine(spec: JobFile) -> Json:
+    name = _machine_name(spec)
+    entry, count = google.gpus(spec, name)
     try:
-        machine = {"machineType": accelerators.machine(entry, spec.gpus, spec.cpus, spec.memory, name)}
+        machine = {"machineType": accelerators.machine(entry, count, spec.cpus, spec.memory, name)}
     except ValueError as error:
         raise BadInput(f"{spec.path}: {error}.") from None
-    return {**machine, "acceleratorType": entry.vertex, "acceleratorCount": spec.gpus} if entry else machine
+    return {**machine, "acceleratorType": entry.vertex, "acceleratorCount": count} if entry else machine
 
 
 def _machine_of_pool(spec: JobFile, given: Json) -> Json:
     """gcloud lets an impossible pair through, and the job then fails in the queue."""
-    kind, count = str(given["acceleratorType"]), given.get("acceleratorCount", 0)
-    if kind.upper().startswith(("TPU", "ACCELERATOR_TYPE")):
+    name = str(given.get("machineType", "")).lower()
+    entry, count = accelerators.built_into(name)
+    kind = str(given.get("acceleratorType") or (entry.vertex if entry else ""))
+    if not kind or kind.upper().startswith(("TPU", "ACCELERATOR_TYPE")):
         return {}
+    count = given.get("acceleratorCount", count)
     try:
         entry = accelerators.named(kind, count)
-        machine = accelerators.machine(entry, count, None, None, str(given.get("machineType", "")).lower())
+        machine = accelerators.machine(entry, count, None, None, name)
     except ValueError as error:
         raise BadInput(f"{spec.path}: machineSpec with {kind}: {error}.") from None
-    return {"machineType": machine, "acceleratorType": entry.vertex}
+    return {"machineType": machine, "acceleratorType": entry.vertex, "acceleratorCount": count}
 
 
 def _scheduling(spec: JobFile) -> Json:
@@ -90,7 +146,7 @@ def _scheduling(spec: JobFile) -> Json:
         spot = spec.resources["use_spot"].parse(values.boolean)
     scheduling = {"strategy": "SPOT"} if spot else {}
     if spec.option("vertex", "flex_start", values.boolean):
-        entry, able = (accelerators.find(spec.accelerator or ""), [e.name for e in accelerators.TABLE if e.flex_start])
+        entry, able = google.gpus(spec, _machine_name(spec))[0], [e.name for e in accelerators.TABLE if e.flex_start]
         if spot or not entry or not entry.flex_start:
             raise spec.sections["vertex"]["flex_start"].error(
                 f"flex start excludes spot, and needs one of {', '.join(able)}."
@@ -115,6 +171,11 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
 
     mounts = []
     for mount in spec.mounts:
+        if mount.bucket and "://" not in mount.source and not (mount.is_local and mount.copy):
+            raise mount.item.error(
+                f"only SkyPilot makes and fills the bucket {mount.bucket}, which is to hold {mount.target}. "
+                f"Do that with `gcloud storage`, and write {{source: gs://{mount.bucket}, mode: MOUNT}}."
+            )
         if not mount.is_local and not mount.source.startswith("gs://"):
             raise mount.item.error(f"Vertex AI mounts only gs:// buckets, so {mount.target} needs a gs:// source.")
         source = str(local.index(mount)) if mount.is_local else in_container(mount.source)
@@ -126,6 +187,8 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
     for setting in ("JOB_DIR", "LOG_DIR", "DONE_MARKER", "SECRET_FILE"):
         if value := variables.get(f"CURATOR_CLUSTER_{setting}"):
             variables[f"CURATOR_CLUSTER_{setting}"] = in_container(values.clean(value))
+    if archive:
+        variables[UPLOAD] = in_container(archive)
     if (spec.num_nodes or 1) > 1 and "secret_file" not in spec.cluster:
         variables[credentials.SECRET_VARIABLE] = credentials.new_secret()
     # Vertex AI expands $(NAME), and has refused apostrophes and empty values. Those travel in base64.
@@ -142,7 +205,7 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
     if len(packed) > 130_000:  # Linux allows 128 KiB for one variable
         raise BadInput(f"{spec.path}: run, setup and envs are over Vertex AI's limit of about 95 KB: use files.")
     env = [{"name": name, "value": variables[name]} for name in safe]
-    boot = (resources.files("curator_cluster.remote") / "vertex_boot.py").read_text()
+    boot = (importlib.resources.files("curator_cluster.remote") / "vertex_boot.py").read_text()
     return {
         "imageUri": image,
         "command": [python or "python3", "-c", boot],

@@ -1,0 +1,35 @@
+"""What a job file asks of Google Cloud, whether Vertex AI or SkyPilot is to get it there."""
+
+from __future__ import annotations
+
+import re
+
+from curator_cluster.jobfile import JobFile
+from curator_cluster.platforms import accelerators
+from curator_cluster.platforms.accelerators import Accelerator
+from curator_cluster.settings import values
+
+
+def gpus(spec: JobFile, machine: str | None) -> tuple[Accelerator | None, int]:
+    """Those that the file names; else those that come with the machine."""
+    if spec.accelerator and spec.gpus:
+        item = spec.resources["accelerators"]
+        return item.parse(lambda typed: accelerators.named(typed, spec.gpus), spec.accelerator), spec.gpus
+    return accelerators.built_into(machine or "")
+
+
+def regions(spec: JobFile) -> list[str]:
+    listed = spec.sections.get("vertex", {}).get("regions")
+    return [region for item in (listed.items() if listed else ()) for region in item.parse(_regions)]
+
+
+def _regions(typed: str) -> tuple[str, ...]:
+    regions = values.names(typed.lower())
+    if not all(re.fullmatch(r"[a-z]+(-[a-z]+)+\d+", region) for region in regions):
+        raise ValueError("use a region such as us-central1, not a zone")
+    return regions
+
+
+def labels(spec: JobFile) -> dict[str, str]:
+    listed = spec.resources["labels"].mapping() if "labels" in spec.resources else {}
+    return {key: item.text() for key, item in listed.items()}
