@@ -22,7 +22,7 @@ from curator_cluster.platforms import shipping
 from curator_cluster.platforms.slurm import queue
 
 JOB = JobDirectory(Path("/jobs/j"))
-SECTIONS = {"ssh": {"hosts": ["a", "b"]}, "vertex": {"image": "i", "staging": "gs://bucket", "regions": "us-a1"}}
+SECTIONS = {"ssh": {"hosts": ["a", "b", "c"]}, "vertex": {"image": "i", "staging": "gs://bucket", "regions": "us-a1"}}
 POOL = {"machineSpec": {"machineType": "n1-standard-8"}, "containerSpec": {"imageUri": "i", "command": ["x"]}}
 
 
@@ -46,60 +46,122 @@ def task(**resources):
 # The rule: a value for each key of SkyPilot's schema and of Vertex AI's CustomJob.
 TASK_VALUES = {
     "": {
-        "name": "other", "workdir": str(ROOT / "examples/jobs"), "num_nodes": 2, "setup": "y", "run": "y",
-        "envs": {"A": "b"}, "secrets": {"A": "b"}, "resources": {"ports": 80}, "event_callback": "y",
-        "file_mounts": {"/other": "gs://other"}, "service": {"replicas": 1}, "pool": {"workers": 1},
-        "managed_secrets": ["A"], "inputs": {"gs://a": 1}, "outputs": {"gs://a": 1}, "volumes": {"/v": "v"},
-        "config": {"docker": {"run_options": "-t"}}, "volume_mounts": [{"path": "/v"}], "api_server_access": False,
+        "name": "other",
+        "workdir": str(ROOT / "examples/jobs"),
+        "num_nodes": 2,
+        "setup": "y",
+        "run": "y",
+        "envs": {"A": "b"},
+        "secrets": {"A": "b"},
+        "resources": {"ports": 80},
+        "event_callback": "y",
+        "file_mounts": {"/other": "gs://other"},
+        "service": {"replicas": 1},
+        "pool": {"workers": 1},
+        "managed_secrets": ["A"],
+        "inputs": {"gs://a": 1},
+        "outputs": {"gs://a": 1},
+        "volumes": {"/v": "v"},
+        "config": {"docker": {"run_options": "-t"}},
+        "volume_mounts": [{"path": "/v"}],
+        "api_server_access": False,
         "file_mounts_mapping": {"a": "b"},
     },
     "resources": {
-        "cloud": "gcp", "region": "us-c1", "zone": "us-c1-a", "infra": "gcp", "cpus": 16, "memory": 100,
-        "instance_type": "n1-highmem-8", "use_spot": True, "job_recovery": "FAILOVER", "volumes": [{"path": "/v"}],
-        "disk_size": 200, "ephemeral_storage": 9, "disk_tier": "high", "network_tier": "best", "ports": 80,
-        "local_disk": "nvme:100+", "max_hourly_cost": 2, "labels": {"a": "b"}, "image_id": "docker:other",
-        "accelerator_args": {"tpu_vm": True}, "autostop": 5, "priority": 5, "priority_class": "high",
-        "accelerators": "L4", "any_of": [{"cpus": 16}, {"cpus": 8}], "ordered": [{"cpus": 16}, {"cpus": 8}],
+        "cloud": "gcp",
+        "region": "us-c1",
+        "zone": "us-c1-a",
+        "infra": "gcp",
+        "cpus": 16,
+        "memory": 100,
+        "instance_type": "n1-highmem-8",
+        "use_spot": True,
+        "job_recovery": "FAILOVER",
+        "volumes": [{"path": "/v"}],
+        "disk_size": 200,
+        "ephemeral_storage": 9,
+        "disk_tier": "high",
+        "network_tier": "best",
+        "ports": 80,
+        "local_disk": "nvme:100+",
+        "max_hourly_cost": 2,
+        "labels": {"a": "b"},
+        "image_id": "docker:other",
+        "accelerator_args": {"tpu_vm": True},
+        "autostop": 5,
+        "priority": 5,
+        "priority_class": "high",
+        "accelerators": "L4",
+        "any_of": [{"cpus": 16}, {"cpus": 8}],
+        "ordered": [{"cpus": 16}, {"cpus": 8}],
     },
     "file_mounts./data": {
-        "name": "kept", "source": "gs://other", "store": "gcs", "persistent": False, "mode": "COPY",
-        "type": "DATASET_RO", "config": {"mount": {"read_only": True}},
+        "name": "kept",
+        "source": "gs://other",
+        "store": "gcs",
+        "persistent": False,
+        "mode": "COPY",
+        "type": "DATASET_RO",
+        "config": {"mount": {"read_only": True}},
     },
 }
 MOMENT = "2026-01-01T00:00:00Z"
 VERTEX_VALUES = {
     "": {
-        "name": "other", "displayName": "other", "labels": {"a": "b"}, "encryptionSpec": {"kmsKeyName": "k"},
-        "jobSpec": {"network": "n"}, "state": "JOB_STATE_FAILED", "error": {"code": 3}, "webAccessUris": {"a": "b"},
+        "name": "other",
+        "displayName": "other",
+        "labels": {"a": "b"},
+        "encryptionSpec": {"kmsKeyName": "k"},
+        "jobSpec": {"network": "n"},
+        "state": "JOB_STATE_FAILED",
+        "error": {"code": 3},
+        "webAccessUris": {"a": "b"},
         **dict.fromkeys(["createTime", "startTime", "endTime", "updateTime"], MOMENT),
         **dict.fromkeys(["satisfiesPzs", "satisfiesPzi", "enableWebAccess", "enableDashboardAccess"], True),
         **dict.fromkeys(["persistentResourceId", "serviceAccount", "network", "protectedArtifactLocationId"], "y"),
         **dict.fromkeys(["tensorboard", "experiment", "experimentRun"], "y"),
-
-            "workerPoolSpecs": [POOL, POOL],
-            "scheduling": {"timeout": "9s"},
-            "reservedIpRanges": ["r"],
-            "models": ["m"]
-        ,
-        "pscInterfaceConfig": {"networkAttachment": "n"}, "baseOutputDirectory": {"outputUriPrefix": "gs://o"},
+        "workerPoolSpecs": [POOL, POOL],
+        "scheduling": {"timeout": "9s"},
+        "reservedIpRanges": ["r"],
+        "models": ["m"],
+        "pscInterfaceConfig": {"networkAttachment": "n"},
+        "baseOutputDirectory": {"outputUriPrefix": "gs://o"},
     },
     "scheduling": {
-        "timeout": "9s", "restartJobOnWorkerRestart": True, "strategy": "SPOT", "disableRetries": True,
+        "timeout": "9s",
+        "restartJobOnWorkerRestart": True,
+        "strategy": "SPOT",
+        "disableRetries": True,
         "maxWaitDuration": "9s",
     },
     "workerPoolSpecs.0": {
-        "containerSpec": {"imageUri": "i", "command": ["y"]}, "pythonPackageSpec": {"pythonModule": "m"},
-        "machineSpec": {"machineType": "n1-highmem-8"}, "replicaCount": 2, "diskSpec": {"bootDiskSizeGb": 200},
-        "nfsMounts": [{"server": "s"}], "lustreMounts": [{"filesystem": "f"}],
+        "containerSpec": {"imageUri": "i", "command": ["y"]},
+        "pythonPackageSpec": {"pythonModule": "m"},
+        "machineSpec": {"machineType": "n1-highmem-8"},
+        "replicaCount": 2,
+        "diskSpec": {"bootDiskSizeGb": 200},
+        "nfsMounts": [{"server": "s"}],
+        "lustreMounts": [{"filesystem": "f"}],
     },
     "workerPoolSpecs.0.machineSpec": {
-        "machineType": "n1-highmem-8", "acceleratorType": "NVIDIA_TESLA_T4", "acceleratorCount": 2,
-        "gpuPartitionSize": "1g.10gb", "tpuTopology": "2x2", "reservationAffinity": {"key": "k"},
+        "machineType": "n1-highmem-8",
+        "acceleratorType": "NVIDIA_TESLA_T4",
+        "acceleratorCount": 2,
+        "gpuPartitionSize": "1g.10gb",
+        "tpuTopology": "2x2",
+        "reservationAffinity": {"key": "k"},
     },
     "workerPoolSpecs.0.containerSpec": {
-        "imageUri": "other", "command": ["y"], "args": ["y"], "env": [{"name": "A", "value": "b"}],
+        "imageUri": "other",
+        "command": ["y"],
+        "args": ["y"],
+        "env": [{"name": "A", "value": "b"}],
     },
     "workerPoolSpecs.0.diskSpec": {"bootDiskType": "pd-standard", "bootDiskSizeGb": 200},
+}
+WARNED_AS = {
+    **dict.fromkeys(["machineSpec", "machineType"], "resources.instance_type"),
+    "imageUri": "resources.image_id",
 }
 
 
@@ -125,7 +187,7 @@ def without_effect(platform, tree, table):
                 section = section[int(part)] if isinstance(section, list) else section.setdefault(part, {})
             section[key] = value
             after = effect(platform, changed)
-            if after == before and not any(path.split(".")[0] in warning for warning in before[3]):
+            if after == before and f"cannot honour {WARNED_AS.get(key, path)}," not in "".join(before[3]):
                 yield path
 
 

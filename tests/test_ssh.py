@@ -171,8 +171,11 @@ def test_a_host_behind_nat_is_reached_at_the_address_that_we_log_in_to(fleet, te
     """n1's sshd sees 10.79.0.1, which only n1 can reach. Its control port is open at 10.77.0.101 alone."""
     testbed.damaged = True
     testbed("on", "n1", "ip", "address", "add", "10.79.0.1/32", "dev", "lo")
-    testbed("on", "n1", *["iptables", "-t", "nat", "-A", "PREROUTING", "-d", "10.77.0.101", "-j", "DNAT", "--to-destination", "10.79.0.1"])
-    testbed("on", "n1", *["iptables", "-A", "INPUT", "!", "-i", "lo", "!", "-d", "10.79.0.1", "-p", "tcp", "--dport", "25000", "-j", "REJECT"])
+    for rule in (
+        "-t nat -A PREROUTING -d 10.77.0.101 -j DNAT --to-destination 10.79.0.1",
+        "-A INPUT ! -i lo ! -d 10.79.0.1 -p tcp --dport 25000 -j REJECT",
+    ):
+        testbed("on", "n1", "iptables", *rule.split())
     for host in ("login", "n2"):
         testbed("on", host, "ip", "route", "add", "10.77.0.101", "via", "10.77.0.1")
     file = job_file(fleet, ["10.77.0.101", "n2"], {"control_port": 25000}, run="echo master $MASTER_ADDR")

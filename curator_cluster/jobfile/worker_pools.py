@@ -85,8 +85,10 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
         resources["image_id"] = dataclasses.replace(pools[0]["containerSpec"], value=f"docker:{container['imageUri']}")
     if disk := pools[0].get("diskSpec", nothing).section(DISK_KEYS).get("bootDiskSizeGb"):
         resources["disk_size"] = disk
-    if "acceleratorType" in machine:
-        resources["accelerators"] = machine["acceleratorType"]
+    kind = machine["acceleratorType"].text() if "acceleratorType" in machine else ""
+    kind = "" if kind.upper().endswith("UNSPECIFIED") else kind
+    if gpus := first.get("machineSpec", {}).get("acceleratorCount", 1 if kind else 0):
+        resources["accelerators"] = machine.get("acceleratorType") or machine["acceleratorCount"]
     given.update({f"resources.{key}": item for key, item in resources.items()})
 
     envs: dict[str, str] = {}
@@ -103,8 +105,8 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
         path,
         name=next((name for name in names if name and not name.startswith("projects/")), path.stem),
         num_nodes=sum(spec["replicaCount"] for spec in specs if spec),
-        accelerator=machine["acceleratorType"].text() if "acceleratorType" in machine else None,
-        gpus=first.get("machineSpec", {}).get("acceleratorCount", 0),
+        accelerator=kind or None,
+        gpus=gpus,
         image=container.get("imageUri"),
         envs=envs,
         mounts=tuple(Mount(f"/gcs/{name}", f"gs://{name}", False, listed[0]) for name in buckets),

@@ -15,7 +15,10 @@ def gpus(spec: JobFile, machine: str | None) -> tuple[Accelerator | None, int]:
     if spec.accelerator and spec.gpus:
         item = spec.resources["accelerators"]
         return item.parse(lambda typed: accelerators.named(typed, spec.gpus), spec.accelerator), spec.gpus
-    return accelerators.built_into(machine or "")
+    entry, count = accelerators.built_into(machine or "")
+    if spec.gpus and not entry:
+        raise spec.resources["accelerators"].error("this number of GPUs needs their kind: give it, such as NVIDIA_L4.")
+    return entry, count
 
 
 def regions(spec: JobFile) -> list[str]:

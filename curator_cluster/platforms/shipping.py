@@ -83,6 +83,12 @@ def warnings(spec: JobFile, job: JobDirectory) -> list[str]:
     return found
 
 
+def as_comments(spec: JobFile) -> str:
+    """For a dry run."""
+    copies = [*([(spec.workdir, ".")] if spec.workdir else []), *((m.source, m.target) for m in spec.local_mounts)]
+    return "".join(f"# with a copy of {str(source)!r} as {target!r}\n" for source, target in copies)
+
+
 def _sources(spec: JobFile) -> dict[str, Path]:
     sources = {str(index): Path(mount.source).resolve() for index, mount in enumerate(spec.local_mounts)}
     return sources | ({"work": spec.workdir.resolve()} if spec.workdir else {})

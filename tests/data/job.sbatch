@@ -8,7 +8,8 @@
 #SBATCH --partition=batch
 #SBATCH --time=4:00:00
 #SBATCH --gres=gpu:a100:8
-#SBATCH --cpus-per-task=16
+#SBATCH --exclusive
+#SBATCH --mincpus=16
 #SBATCH --mem=65536M
 #SBATCH --requeue
 #SBATCH --mail-type=END

@@ -48,7 +48,7 @@ def write(path, content):
     path.with_suffix(".new").replace(path)
 
 
-def note_request(name, **keys):
+def note_request(name, /, **keys):
     write(SERVER / f"{name}.json", {**read(SERVER / f"{name}.json", {}), **keys})
 
 

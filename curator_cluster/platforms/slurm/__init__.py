@@ -79,7 +79,7 @@ def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str
         for key in ("image", "mounts")
         if key in section and not contained
     ]
-    if spec.gpus and not {"gpu_type", "gres", "constraint", "gpus"} & section.keys():
+    if spec.gpus and spec.accelerator and not {"gpu_type", "gres", "constraint", "gpus"} & section.keys():
         warnings.append(
             f"{spec.resources['accelerators'].where}each site has its own names for GPUs, so Slurm is asked for "
             f"{spec.gpus} of any kind. For {spec.accelerator} only, set slurm.gpu_type or slurm.constraint."

@@ -71,7 +71,8 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
             sending.record["id"] = None
             raise
 
-    shown = "\n".join([_describe(spec, used, counts, shapes, record), "\n".join(base.exports(variables)), ""])
+    shown = f"{_describe(spec, used, counts, shapes, record)}\n{shipping.as_comments(spec)}"
+    shown += "".join(f"{line}\n" for line in base.exports(variables))
     return Request(shown, send, warnings, detach=lambda: fleet.detach(job, record))
 
 
@@ -122,6 +123,4 @@ def _describe(
     }
     parts = [table, text.table([("site", "site", "delay_ms", "rate_gbit"), *sorted(shaped)]) if shaped else ""]
     parts.append(f"# On each host, in {record['directory']}/work, by {shlex.join(record['hosts'][0]['ssh'])}")
-    copies = [*([(spec.workdir, ".")] if spec.workdir else []), *((m.source, m.target) for m in spec.local_mounts)]
-    parts[-1] += "".join(f"\n# with a copy of {str(source)!r} as {target!r}" for source, target in copies)
     return "\n\n".join(filter(None, parts))

@@ -81,7 +81,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
             raise
 
     shown = custom_job.build(spec.with_secrets_hidden(), name, archive) if spec.secrets else job_spec
-    return Request(_heading(around) + base.as_yaml(shown), send, warnings)
+    return Request(_heading(around) + shipping.as_comments(spec) + base.as_yaml(shown), send, warnings)
 
 
 def _heading(around: Json) -> str:
