@@ -101,6 +101,13 @@ def test_a_stop_before_there_is_a_cluster_cancels_the_launch(cloud, keeper_is_ki
     cloud.start("sky", "check-calls").exits(0)
 
 
+def test_a_stop_that_comes_at_once_is_heard(cloud):
+    cloud.write("sky-server/hold", "")
+    script = cloud.script("import curator_cluster as cc\nprint(cc.submit({'run': 'true'}, on='skypilot').stop().state)")
+    assert cloud.start("python", script).exits(0).stdout == "interrupted\n"
+    cloud.ended("interrupted", 143)
+
+
 def uploads(cloud):
     return list(cloud.dir.glob("vertex/gcs/bucket/s/*"))
 

@@ -313,6 +313,14 @@ def test_spot_and_regions_go_to_skypilot_and_the_project_is_named():
     assert "runs in mine only if" in two.warnings[0]
 
 
+@pytest.mark.parametrize(("content", "is_ignored"), [("run: x", True), (AS_LIST, False)], ids=["task", "Vertex AI's"])
+def test_a_region_on_the_command_line_reaches_skypilot_or_gets_a_warning(box, content, is_ignored):
+    job = box.cli("submit", box.write("job.yaml", content), "--on", "skypilot", "--region", "us-a1", "--dry-run").exits(
+        0
+    )
+    assert ("so they are ignored" in job.stderr, "gcp/us-a1" in job.stdout) == (is_ignored, not is_ignored)
+
+
 @pytest.mark.parametrize("kind", ["any_of", "ordered"])
 def test_each_alternative_keeps_its_own_image_and_gpus(kind):
     file = task(

@@ -164,7 +164,7 @@ def test_hosts_behind_tunnels_get_addresses_that_their_peers_reach(fleet, testbe
     run = "python3 -c 'import distributed as d; print(sorted(a.split(\":\")[1] for a in d.Client().nthreads()))'"
     content = {"setup": "echo $SKYPILOT_SETUP_NODE_IPS", "run": run, "cluster": {"workers": 1}}
     job = fleet.cli("submit", job_file(fleet, ["t1", "t2"], {"config": "config"}, **content), "--wait").exits(0)
-    assert "10.77.0.1 10.77.0.2\n['//10.77.0.1', '//10.77.0.2']" in job.stdout
+    job.says("[setup t2] 10.77.0.1 10.77.0.2\n").says("['//10.77.0.1', '//10.77.0.2']")
 
 
 def test_a_host_behind_nat_is_reached_at_the_address_that_we_log_in_to(fleet, testbed):

@@ -50,6 +50,9 @@ def plan(spec: JobFile, on: str | None, after: Sequence[str], from_stage: str | 
     text.say(f"{' or '.join(submission.requests)}, {spec.mode_in_words}")
     for warning in submission.warnings:
         text.say(f"warning: {warning}")
+    has_flags = any(item.file == FLAGS for item in spec.sections.get("vertex", {}).values())
+    if has_flags and not ({"vertex", "skypilot"} if spec.vertex_spec else {"vertex"}) & submission.requests.keys():
+        text.say("warning: --project and --region are for Vertex AI and its files, so they are ignored.")
     return submission
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
-import sys
 from collections.abc import Mapping
 from secrets import token_hex
 from typing import cast
@@ -31,7 +30,6 @@ __all__ = ["RESULT", "TRAITS", "cancel", "poll", "request"]
 
 TRAITS = Traits(slowest_poll=2, is_remote=True, is_cloud=True)  # a question reads only files here
 NO_ROOM = re.compile(r"ResourcesUnavailableError|Failed to provision all possible|No launchable resource found")
-KEEPER = "from curator_cluster.platforms.skypilot.keeper import main; main()"
 
 
 def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
@@ -45,8 +43,8 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         files.publish(job.directory / shipping.PACKAGE, shipping.package())
         files.publish(job.directory / keeper.TASK, base.as_yaml(content).encode(), mode=0o600)
         offset = job.output.stat().st_size if job.output.exists() else 0
-        started = base.detach([sys.executable, "-c", KEEPER, str(job.directory), cluster, str(offset)], job, environ)
-        sending.note({"id": cluster, "offset": offset, **base.identify(started.pid)})
+        pid = keeper.start(job, cluster, offset, environ)
+        sending.note({"id": cluster, "offset": offset, **base.identify(pid)})
         if not (sending.wait or sending.has_fallback):
             return
         text.log.info(f"SkyPilot is looking for machines; its output is in {job.output}")

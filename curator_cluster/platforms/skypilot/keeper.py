@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from curator_cluster import files, text
@@ -36,6 +37,7 @@ class Keeper:
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._stop)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         status = sky.ERROR
         try:
             # --down is for the case that this machine goes away.
@@ -117,6 +119,16 @@ def _take_down(cluster: str) -> bool:
             troubles.append(trouble)
     text.log.warning(troubles[-1])
     return False
+
+
+def start(job: JobDirectory, cluster: str, offset: int, environ: Mapping[str, str]) -> int:
+    """Returns its process id. A `stop` that comes at once waits until it is ready for that."""
+    words = [sys.executable, "-c", f"from {__name__} import main; main()", str(job.directory), cluster, str(offset)]
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        return base.detach(words, job, environ).pid
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def main() -> None:
