@@ -22,6 +22,7 @@ FORMATS = {
     "idle CPU": "{:.1f}%",
     "memory": "{:.0f} MiB",
     "oldest status": "{:.1f} s",
+    "dropped": "{:.0f}",
     "end": "{:.1f} s",
     "all memory": "{:.0f} MiB",
 }
@@ -52,7 +53,9 @@ def measure(launcher, count):
         result["idle CPU"] = 100 * (cluster.cpu_seconds([scheduler]) - cpu) / (time.monotonic() - began)
         result["memory"] = (scheduler.memory_info().rss - memory) / 2**20
         result["all memory"] = sum(one.memory_info().rss for one in cluster.processes(script=True)) / 2**20
-        assert cluster.ask("probe_many.still_beating") == count
+        if dropped := cluster.ask("probe_many.dropped"):
+            print(f"{launcher} has dropped some of {count} stand-ins: {dropped}", flush=True)
+        result["dropped"] = sum(dropped.values())
         if ages:
             result |= {"oldest status": max(ages), "end": cluster.end()}
         return result

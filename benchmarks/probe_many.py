@@ -1,8 +1,10 @@
 """The request of many_workers.py: stand-ins, which register and send heartbeats as a worker does, but run nothing."""
 
 import asyncio
+import re
 import resource
 import time
+from collections import Counter
 
 from distributed.comm import connect
 from distributed.core import send_recv
@@ -67,5 +69,6 @@ def stand_ins(client, count):
     return time.perf_counter() - began
 
 
-def still_beating(client):
-    return sum(not task.done() for task in beating)
+def dropped(client):
+    """How many stand-ins have stopped, by their error."""
+    return Counter(re.sub(r"\d+", "N", repr(task.exception()))[:200] for task in beating if task.done())
