@@ -48,6 +48,13 @@ def rig(sandbox, release="rapids", libraries=("libnvidia-ml.so.1", "libcuda.so.1
     )
 
 
+def test_a_driver_that_setup_brings_is_found(box):
+    rig(box)
+    (box.dir / "rig/libnvidia-ml.so.1").rename(box.dir / "driver")
+    flags = ["--mode", "per-node", "--setup", "mv driver rig/libnvidia-ml.so.1"]
+    box.cli("run", *flags, "--", "sh", "-c", "echo found $SKYPILOT_NUM_GPUS_PER_NODE").exits(0).says("found 3")
+
+
 def column(workers, key):
     return [worker[key] for worker in workers]
 

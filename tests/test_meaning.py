@@ -560,6 +560,11 @@ def test_a_plain_task_with_several_gpus_does_not_look_as_if_torchrun_had_started
     assert (seen["NODE_RANK"], seen["MASTER_ADDR"]) == ("0", "mine")
 
 
+def test_setup_runs_before_the_interface_is_needed(box):
+    job = box.cli("run", "--interface", "vpn0", "--setup", "echo bringing it up", "--", "true")
+    job.exits(2).says("bringing it up").says("'vpn0' is not an interface")
+
+
 def test_skypilots_variables_are_set_in_setup_and_run_on_slurm(slurm):
     setup = "echo seen $SKYPILOT_TASK_ID $SKYPILOT_SETUP_NODE_RANK $SKYPILOT_SETUP_NUM_GPUS_PER_NODE "
     content = {"setup": setup + "$SKYPILOT_SETUP_NODE_IPS", "run": "echo seen $SKYPILOT_TASK_ID $SKYPILOT_NODE_IPS"}

@@ -31,6 +31,10 @@ def _nvml() -> ctypes.CDLL | None:
     return library if library.nvmlInitWithFlags(0) == 0 else None
 
 
+def look_for_driver_again() -> None:
+    _nvml.cache_clear()
+
+
 def has_driver() -> bool:
     return _nvml() is not None
 

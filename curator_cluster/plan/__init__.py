@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import resource
@@ -53,6 +54,7 @@ class Plan:
 
 def survey(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> Machine:
     importlib.invalidate_caches()  # `setup` may have installed something
+    gpus.look_for_driver_again()
     optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp")
     installed = frozenset(name for name in optional if importlib.util.find_spec(name))
     ids, not_granted, driver = _gpus(settings, placement, environ)
@@ -69,7 +71,8 @@ def variables_for_setup(settings: Settings, placement: Placement, environ: Mappi
     if len(hosts) <= MOST_LOOKED_UP:
         hosts = tuple(network.resolve(host) or host for host in hosts)
     if not (placement.addresses or placement.is_joiner) and placement.rank < len(hosts):  # its name may be loopback's
-        hosts = (*hosts[: placement.rank], network.own_address(settings, placement), *hosts[placement.rank + 1 :])
+        with contextlib.suppress(BadInput):  # `setup` may be what brings the interface up
+            hosts = (*hosts[: placement.rank], network.own_address(settings, placement), *hosts[placement.rank + 1 :])
     variables = {
         "SKYPILOT_NUM_NODES": str(placement.size),
         "SKYPILOT_SETUP_NODE_RANK": str(placement.rank),
