@@ -55,6 +55,7 @@ def measure(launcher, count):
         result["all memory"] = sum(one.memory_info().rss for one in cluster.processes(script=True)) / 2**20
         if dropped := cluster.ask("probe_many.dropped"):
             print(f"{launcher} has dropped some of {count} stand-ins: {dropped}", flush=True)
+        assert launcher == "stock" or not dropped
         result["dropped"] = sum(dropped.values())
         if ages:
             result |= {"oldest status": max(ages), "end": cluster.end()}

@@ -122,7 +122,7 @@ class JobFile:
 
     def own_settings(self, environ: Mapping[str, str]) -> settings.Settings:
         """As its nodes will read them."""
-        return settings.resolve(self.cluster, {**environ, **self.variables(without=[*self.cluster, "stages"])})
+        return settings.resolve(self.cluster, {**environ, **self.variables()})
 
     def secret_variables(self) -> dict[str, str]:
         """`secrets`, apart from the rest so that they stay out of scripts and dry runs."""

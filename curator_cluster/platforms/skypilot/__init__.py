@@ -67,8 +67,9 @@ def _result(job: JobDirectory, record: JobRecord) -> SkyResult | None:
 
 def _no_room(job: JobDirectory, offset: int, result: SkyResult) -> str | None:
     """Only a launch that failed before anything ran on a node counts, whatever the command may print."""
-    has_run = output.has_started(job, offset) or base.printed_verdict(job, offset)
-    if result["status"] != sky.ERROR or result["stopped"] or has_run:
+    if result["status"] != sky.ERROR or result["stopped"]:
+        return None
+    if output.has_started(job, offset) or base.printed_verdict(job, offset):
         return None
     lines = reversed(output.end(job, offset).splitlines())
     return next((line.strip() for line in lines if NO_ROOM.search(line)), None)

@@ -68,9 +68,10 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
         kind = spec.option("slurm", "gpu_type", values.clean)
         options.setdefault("gres", f"gpu:{kind}:{gpus}" if kind else f"gpu:{gpus}")
     extra = _extra_options(spec)
-    options |= size.options(spec, extra, clusters(spec, environ))
-    if too_small := options.pop(size.TOO_SMALL, None):
-        extra["exclude"] = ",".join(filter(None, [extra.get("exclude") or options.get("exclude"), too_small]))
+    sizes, too_small = size.options(spec, extra, clusters(spec, environ))
+    options |= sizes
+    if too_small:
+        extra["exclude"] = ",".join(filter(None, [extra.get("exclude") or options.get("exclude"), *too_small]))
     if spec.option("slurm", "requeue", values.whole(0, 1000)):
         options["requeue"] = None
     if {"min_nodes", "max_nodes", "release_idle"} & spec.cluster.keys():

@@ -11,11 +11,9 @@ from curator_cluster.jobfile import JobFile, resources
 from curator_cluster.jobfile.model import Amount
 from curator_cluster.platforms.slurm import queue
 
-TOO_SMALL = "too small"  # no option, but the hosts to add to --exclude
 
-
-def options(spec: JobFile, given: Collection[str], cluster: str | None) -> dict[str, str | None]:
-    """`given` are the names of the user's own options, which beat these."""
+def options(spec: JobFile, given: Collection[str], cluster: str | None) -> tuple[dict[str, str | None], list[str]]:
+    """The options, and the hosts that are too small. `given` names the user's own options, which beat these."""
     cpus, memory = spec.option("slurm", "cpus", resources.cpus) or spec.cpus, _memory(spec)
     has_own_cpus = bool({"cpus-per-task", "cpus-per-gpu"} & {*given})
     takes_whole_nodes = (not cpus or cpus.or_more) and not has_own_cpus and "oversubscribe" not in given
@@ -25,12 +23,12 @@ def options(spec: JobFile, given: Collection[str], cluster: str | None) -> dict[
         result["mincpus" if is_floor else "cpus-per-task"] = str(math.ceil(cpus.number))
     has_own_memory = bool({"mem", "mem-per-cpu", "mem-per-gpu"} & {*given})
     if has_own_memory or not (memory or takes_whole_nodes):
-        return result
+        return result, []
     if not memory:
-        return result | {"mem": "0"}  # all of it
+        return result | {"mem": "0"}, []  # all of it
     if memory.or_more and takes_whole_nodes and (too_small := _too_small(spec, memory, cluster)) is not None:
-        return result | {"mem": "0", TOO_SMALL: ",".join(too_small)}
-    return result | {"mem-per-cpu" if memory.per_cpu else "mem": f"{math.ceil(memory.number * 1024)}M"}
+        return result | {"mem": "0"}, too_small
+    return result | {"mem-per-cpu" if memory.per_cpu else "mem": f"{math.ceil(memory.number * 1024)}M"}, []
 
 
 def warnings(spec: JobFile, asked: Mapping[str, str | None]) -> list[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from curator_cluster import text
 from curator_cluster.errors import BadInput
+from curator_cluster.files import Json
 from curator_cluster.machine import network
 from curator_cluster.platforms.ssh.fleet import Fleet
 from curator_cluster.platforms.ssh.hosts import Host
@@ -36,20 +37,24 @@ def _is_loopback(address: Address) -> bool:
     return address.host.startswith("127.")
 
 
+def _candidates(host: Host, reply: Json, *, needs_own: bool) -> list[Address]:
+    if host.address:
+        return [Address(host.address, is_behind_nat=not reply["is_named_own"])]
+    found = list(map(Address, reply["addresses"]))
+    if not needs_own and (login := network.resolve(host.host)) and login not in reply["addresses"]:
+        found.append(Address(login, is_behind_nat=True))
+    return found or [Address(host.host)]
+
+
 def find(fleet: Fleet, hosts: Sequence[Host], port: int, ports: Ports | None, *, needs_own: bool) -> list[Address]:
     """`port` is rank 0's. Dask's servers can give only an address that is their machine's own: `needs_own`."""
     listeners: dict[int, _Listener] = {}
+    others = [one for one in network.candidate_ports(ports) if one != port][:TRIED_PORTS]
 
     def listen(rank: int) -> None:
         token, host = secrets.token_hex(8), hosts[rank]
-        others = [one for one in network.candidate_ports(ports) if one != port][:TRIED_PORTS]
         reply = fleet.ask(rank, "listen", token=token, ports=[*others, 0] if rank else [port], named=host.address)
-        own, login = reply["addresses"], network.resolve(host.host)
-        outside = [Address(login, is_behind_nat=True)] if login and login not in own and not needs_own else []
-        given = [Address(host.address, not reply["is_named_own"])] if host.address else []
-        listeners[rank] = _Listener(
-            reply["port"], token, given or [*map(Address, own), *outside] or [Address(host.host)]
-        )
+        listeners[rank] = _Listener(reply["port"], token, _candidates(host, reply, needs_own=needs_own))
 
     def reached_from(rank: int, targets: Sequence[tuple[_Listener, Sequence[Address]]]) -> list[int | None]:
         """For each target, the index of the first of its addresses that answers."""

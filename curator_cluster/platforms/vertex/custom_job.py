@@ -29,7 +29,7 @@ MOST_VARIABLES = 90  # of Vertex AI's 100
 
 def is_native(spec: JobFile) -> bool:
     """Vertex AI's own file, with no `cluster` section, is sent as it is."""
-    return bool(spec.vertex_spec) and spec.mode == "per-node" and spec.mode_why != "cluster.mode" and not spec.activate
+    return bool(spec.vertex_spec) and spec.is_plain_task and not spec.activate
 
 
 def build(spec: JobFile, name: str, archive: str | None) -> Json:
@@ -53,11 +53,6 @@ def build(spec: JobFile, name: str, archive: str | None) -> Json:
         result["workerPoolSpecs"] = pools
     if scheduling := _scheduling(spec):
         result["scheduling"] = {**result.get("scheduling", {}), **scheduling}
-    if (
-        spec.option("vertex", "spot", values.boolean) is False
-        and result.get("scheduling", {}).get("strategy") == "SPOT"
-    ):
-        result["scheduling"]["strategy"] = "STANDARD"
     for key, field in (("service_account", "serviceAccount"), ("network", "network")):
         if value := spec.option("vertex", key, values.clean):
             result[field] = value
@@ -145,6 +140,8 @@ def _scheduling(spec: JobFile) -> Json:
     if spot is None and "use_spot" in spec.resources:
         spot = spec.resources["use_spot"].parse(values.boolean)
     scheduling = {"strategy": "SPOT"} if spot else {}
+    if spot is False and (spec.vertex_spec or {}).get("scheduling", {}).get("strategy") == "SPOT":
+        scheduling = {"strategy": "STANDARD"}
     if spec.option("vertex", "flex_start", values.boolean):
         entry, able = google.gpus(spec, _machine_name(spec))[0], [e.name for e in accelerators.TABLE if e.flex_start]
         if spot or not entry or not entry.flex_start:
