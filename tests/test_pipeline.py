@@ -7,7 +7,7 @@ import textwrap
 
 import pandas as pd
 import pytest
-from harness import until
+from harness import kill_at_once, until
 from test_stage import POOLS, on_fake_gpus
 
 import curator_cluster as cc
@@ -379,8 +379,7 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
         for process in on_the_node:
             process.suspend()
         testbed("run", "scontrol", "requeue", job_id)  # as Slurm does after a node's failure
-        for process in on_the_node:
-            process.kill()
+        kill_at_once(on_the_node)
     until(lambda: job.popen.poll() is not None, lambda: job.output, 540)
     assert is_killed or "out of time; requeueing" in job.exits(0).stdout
     calm, rough = (pd.read_parquet(slurm.dir / name / "scored") for name in ("calm", "rough"))
