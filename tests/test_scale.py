@@ -141,7 +141,8 @@ def test_nothing_bills_after_the_end(slurm, end):
     has_workers(slurm, 3)
     assert len(queue(slurm, "-t", "PENDING")) == 2
     if end == "success":
-        return ends_well(slurm)
+        ends_well(slurm)
+        return
     if end == "scancel":
         slurm.start("scancel", slurm.main).exits(0)
     else:
@@ -151,7 +152,7 @@ def test_nothing_bills_after_the_end(slurm, end):
     until(lambda: not queue(slurm), "an empty queue")
     late = [path.read_text() for path in slurm.job.glob("logs/joiner_*.log") if "joins job" not in path.read_text()]
     assert all("has ended" in said or "does not answer" in said for said in late)
-    return until(lambda: not slurm.processes(), "the end of all processes")
+    until(lambda: not slurm.processes(), "the end of all processes")
 
 
 def test_a_preempted_joiner_finishes_its_task(slurm):

@@ -17,6 +17,8 @@ from curator_cluster.control.work import (
     Fate,
     Kind,
     NodeLoad,
+    Shards,
+    ShardsState,
     TaskInfo,
     Trouble,
     TroubledWorker,
@@ -222,6 +224,26 @@ def test_the_verdict_has_the_schedulers_last_account_and_blames_only_a_failed_co
     assert job.rules.verdict.reason.endswith(in_reason)
     assert in_detail in job.rules.verdict.detail
     assert bool(job.rules.verdict.detail) == bool(in_detail)
+
+
+@pytest.mark.parametrize("is_known_in_time", [True, False], ids=["before the command ends", "only after"])
+@pytest.mark.parametrize(
+    "failure",
+    [
+        Sampled(BUSY, work(age=50, errors=[group("E")])),
+        Shards("clean", "/out", 9, failed=1, failures=[("/d/1.jsonl", "E")], state=ShardsState.FAILED),
+    ],
+    ids=["a task", "a shard"],
+)
+def test_a_command_that_dies_of_one_input_blames_none_that_was_running_beside_it(failure, is_known_in_time):
+    job = Job()
+    job.wait(1, BUSY, work(age=50))
+    ended = events.Received(0, Ended(command_ended("it", 1)))
+    for event in (failure, ended) if is_known_in_time else (ended, failure):
+        job(event)
+    job(events.Finished())
+    assert "failed" in job.rules.verdict.detail
+    assert "had been running" not in job.rules.verdict.detail
 
 
 def test_a_marker_that_another_node_wrote_stays_as_it_is():

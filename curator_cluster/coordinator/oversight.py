@@ -71,9 +71,9 @@ class Oversight:
         """All that is watched while the workers are being replaced."""
         return self._stalls.overdue(seconds, self.work) if self.work else []
 
-    def ending(self, outcome: Outcome) -> None:
-        """The workers are about to close. A command that fails by itself has not been waiting for these tasks."""
-        if self.work and (outcome.state is State.INTERRUPTED or outcome.cause is Cause.CLUSTER or not self.work.errors):
+    def ending(self) -> None:
+        """The workers are about to close."""
+        if self.work:
             self._running_at_end = work_summary.still_running(self.work)
 
     def explained(self, outcome: Outcome, nodes: Sequence[NodeInfo]) -> Outcome:
@@ -82,8 +82,12 @@ class Oversight:
             return outcome
         failures = work_summary.failures(work.errors, GROUPS_IN_A_VERDICT, TASKS_IN_A_VERDICT)
         last = self.shards.last
-        failures += work_summary.failed_shards(last, TASKS_IN_A_VERDICT) if last else []
-        lines = [*self._running_at_end, *failures, *work_summary.full_disks(work, nodes)]
+        if last:
+            failures += work_summary.failed_shards(last, TASKS_IN_A_VERDICT)
+        lines = [*failures, *work_summary.full_disks(work, nodes)]
+        # A command that ends by itself after a task or a shard has failed was not waiting for the others.
+        if outcome.state is State.INTERRUPTED or outcome.cause is Cause.CLUSTER or not failures:
+            lines = [*self._running_at_end, *lines]
         blamed = next((group for group in work_summary.by_blame(work.errors) if group.examples), None)
         is_explained = last and last.state is ShardsState.FAILED and last.failures
         if blamed and outcome.cause is Cause.COMMAND and outcome.state is State.FAILED and not is_explained:

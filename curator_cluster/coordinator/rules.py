@@ -603,7 +603,7 @@ class Coordinator:
         self.phase, self._ended, self._verdict_from = Phase.STOPPING, self._age, reported_by
         explained = self.shards.explained(self._explained(outcome), has_other_progress=self.stages.has_finished_any)
         self.verdict = self.stages.named(explained)
-        self.oversight.ending(self.verdict)
+        self.oversight.ending()
         # A command that has failed needs no time to save its work, whatever the job is called for it.
         self._actions += [Record("the job is ending", is_milestone=True), Save(), Send(0, Stop(outcome))]
         if outcome.state is State.INTERRUPTED:  # a SIGKILL may follow at any moment
