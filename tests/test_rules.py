@@ -125,7 +125,7 @@ def test_min_nodes_survives_any_failure_of_another_node(failure, by_note):
         made = job.tell(1, Ended(failure))
     assert Forget(1) in made
     job.start()
-    assert (job.verdict, job.rules.phase, len(job.rules.nodes_at_start)) == (None, "running", 2)
+    assert (job.verdict, job.rules.phase, len(job.rules.node_infos)) == (None, "running", 2)
     assert job.hello(1)[-1] == events.Send(1, Stop(failure))
     job.tell(2, Ended(failure))
     assert job.verdict == ("failed", 2 if failure.cause is Cause.SETTINGS else 125)

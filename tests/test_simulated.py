@@ -7,7 +7,7 @@ import simulator
 import simulator_sizing
 
 from curator_cluster.control import timeouts
-from curator_cluster.coordinator import demand, departures, node_requests, roster, rules, sizing
+from curator_cluster.coordinator import connections, demand, departures, node_requests, roster, rules, sizing, start
 
 SCHEDULES, OF_SIZING, PARTS = 10_000, 1000, 4
 
@@ -27,14 +27,15 @@ def test_the_schedules_reach_from_one_node_to_hundreds():
 
 def last_cause_wins(coordinator, node, outcome, first=rules.Coordinator._node_ended):
     first(coordinator, node, outcome)
-    coordinator.verdict = coordinator.verdict and outcome
+    if coordinator.ending:
+        coordinator.ending.verdict = outcome
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "found"),
     [
-        (rules.Coordinator, "_check_start", lambda _: None, "never ended"),
-        (rules.Coordinator, "_hung_up", lambda _: set(), "not the first cause"),
+        (start.Barriers, "tick", lambda *_: [], "never ended"),
+        (connections.Connections, "hung_up", lambda _: set(), "not the first cause"),
         (rules.Coordinator, "_node_ended", last_cause_wins, "not the first cause|did not reach|did not survive"),
         (rules.Coordinator, "_verdict_found", lambda *_: None, "the marker another"),
         (rules.Coordinator, "has_nodes_left_behind", False, "keeps the allocation"),

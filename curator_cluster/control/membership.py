@@ -16,7 +16,6 @@ import dataclasses
 import enum
 from dataclasses import dataclass
 
-from curator_cluster import text
 from curator_cluster.control import timeouts
 from curator_cluster.control.messages import VERSION, Alive, Ended, Hello, Note, Order, Ping, Report, Stop
 from curator_cluster.control.reports import Usage
@@ -88,7 +87,7 @@ class Exit:
 Action = Order | Hello | Report | LeaveNote | Exit
 
 
-class Stage(enum.Enum):
+class Contact(enum.Enum):
     SEEKING = enum.auto()
     JOINED = enum.auto()
     ORPHANED = enum.auto()
@@ -98,7 +97,7 @@ class Stage(enum.Enum):
 class Membership:
     def __init__(self, settings: Settings, placement: Placement, incarnation: str, state_file: str = "") -> None:
         self.settings, self.placement = settings, placement
-        self.stage = Stage.SEEKING
+        self.contact = Contact.SEEKING
         self._hello = Hello(placement.rank, placement.label, incarnation, placement.spare, VERSION)
         self._reports: list[Report] = []  # to say again on each new connection
         self._notes: list[Note] = []  # those that the coordinator has not confirmed
@@ -123,16 +122,16 @@ class Membership:
     def wants_connection(self) -> bool:
         is_silent = self._age - self._heard >= min(timeouts.REDIAL_AFTER, self.settings.silence_timeout)
         is_broken = is_silent or self._is_unheard or not self._is_connected
-        return self.stage in (Stage.SEEKING, Stage.JOINED) and is_broken
+        return self.contact in (Contact.SEEKING, Contact.JOINED) and is_broken
 
     @property
     def wants_files(self) -> bool:
-        if self.stage is Stage.SEEKING and self.placement.leader:
+        if self.contact is Contact.SEEKING and self.placement.leader:
             return False  # the platform says where rank 0 is
-        return self.stage is Stage.ORPHANED or self.wants_connection
+        return self.contact is Contact.ORPHANED or self.wants_connection
 
     def handle(self, event: Event) -> list[Action]:
-        if self.stage is Stage.OVER:
+        if self.contact is Contact.OVER:
             return []
         if isinstance(event, Tick):
             return self._tick(event.seconds)
@@ -156,9 +155,9 @@ class Membership:
     def _obey(self, order: Order) -> list[Action]:
         if isinstance(order, Stop):
             return self._stop(order)
-        if self.stage is Stage.ORPHANED:
+        if self.contact is Contact.ORPHANED:
             return []
-        self.stage, self._heard, self._failing_since, self._heartbeat = Stage.JOINED, self._age, None, None
+        self.contact, self._heard, self._failing_since, self._heartbeat = Contact.JOINED, self._age, None, None
         self._marker_is_old = self._was_refused = False
         if not isinstance(order, Ping):
             return [order]
@@ -170,12 +169,12 @@ class Membership:
 
     def _stop(self, order: Stop) -> list[Action]:
         if order.is_release or self.placement.is_joiner:
-            self.stage, code = Stage.OVER, 0 if order.is_verdict else order.outcome.exit_code
+            self.contact, code = Contact.OVER, 0 if order.is_verdict else order.outcome.exit_code
             return [order, Exit(code, order.outcome if self.placement.is_joiner else None)]
         if not (order.is_verdict and self.is_backup_writer) or self.placement.leader or self.placement.spare:
             return self._leave(order.outcome, Exit(0))  # srun reports the highest code, which must be the command's
         # Rank 0 may yet die before it has written its verdict down.
-        self.stage, self._orphaned, self._loss, self._was_told = Stage.ORPHANED, self._age, order.outcome, True
+        self.contact, self._orphaned, self._loss, self._was_told = Contact.ORPHANED, self._age, order.outcome, True
         self._marker_is_old = False
         return [order]
 
@@ -196,7 +195,7 @@ class Membership:
         is_first_signal = report.outcome.cause is Cause.SIGNAL and self._signalled is None
         if is_first_signal:
             self._signalled = self._age
-        if self.stage is Stage.ORPHANED or (self._own_end and not is_first_signal):
+        if self.contact is Contact.ORPHANED or (self._own_end and not is_first_signal):
             return []  # an echo
         self._reports.append(report)
         if self._own_end:
@@ -204,21 +203,21 @@ class Membership:
         self._own_end, self._ended = report.outcome, self._age
         if self.placement.spare:
             return self._leave(report.outcome, Exit(0))  # the node's first task speaks for it
-        needs_note = self.stage is Stage.SEEKING and not self.placement.is_joiner
+        needs_note = self.contact is Contact.SEEKING and not self.placement.is_joiner
         return [report, LeaveNote(report.outcome)] if needs_note else [report]
 
     def _dial_failed(self, failure: DialFailed) -> None:
         self._obstacle, self._was_refused = failure.obstacle, failure.refused
-        if self.stage is not Stage.SEEKING and not failure.refused:
+        if self.contact is not Contact.SEEKING and not failure.refused:
             self._failing_since = None
         elif self._failing_since is None:
             self._failing_since = self._age
 
     def _tick(self, seconds: float) -> list[Action]:
         self._age += seconds
-        if self.stage is Stage.SEEKING:
+        if self.contact is Contact.SEEKING:
             return self._keep_seeking()
-        if self.stage is Stage.ORPHANED:
+        if self.contact is Contact.ORPHANED:
             assert self._loss
             # A job that cannot spare us is over, whether or not rank 0 lives.
             must_write = self.is_backup_writer and not self._was_told and not self.settings.fewest_nodes
@@ -249,7 +248,7 @@ class Membership:
             is_due = self._age - self._ended > self._time_to_report(self._own_end)
             return self._leave_unheard(self._own_end) if is_due or self._is_out_of_time() else []
         if self._age > limit:
-            waited = f"{text.duration(limit)} ({self.settings.named('start_timeout')})"
+            waited = self.settings.time_in_words("start_timeout")
             return self._orphan(f"{coordinator} did not appear within {waited}; {self._obstacle}")
         # Rank 0 publishes its address only once it listens, so there is nothing more to wait for.
         if not self.placement.leader and self._has_failed_for(self.settings.silence_timeout):
@@ -274,8 +273,8 @@ class Membership:
         return self._failing_since is not None and self._age - self._failing_since > seconds
 
     def _orphan(self, reason: str) -> list[Action]:
-        was_seeking = self.stage is Stage.SEEKING
-        self.stage, self._orphaned = Stage.ORPHANED, self._age
+        was_seeking = self.contact is Contact.SEEKING
+        self.contact, self._orphaned = Contact.ORPHANED, self._age
         self._loss = cluster_failed(reason)
         # Our own end was the first cause only if it would have ended the job, and is no echo of rank 0's.
         if self._own_end and not self.settings.fewest_nodes:
@@ -292,7 +291,7 @@ class Membership:
         if files.marker:
             if self._marker_is_old and self._age <= timeouts.OLD_MARKER and not self._own_end:
                 return []
-            has_lost_rank_0 = self.stage is not Stage.SEEKING and not self._was_told
+            has_lost_rank_0 = self.contact is not Contact.SEEKING and not self._was_told
             is_failure = has_lost_rank_0 and files.marker.exit_code == CLUSTER_FAILED
             to_print = files.marker if self.placement.is_joiner else None
             return self._leave(files.marker, Exit(CLUSTER_FAILED if is_failure else 0, to_print))
@@ -301,9 +300,9 @@ class Membership:
             return self._leave(dropped, Exit(dropped.exit_code, dropped) if self.placement.is_joiner else Exit(0))
         if files.heartbeat != self._heartbeat:
             self._heartbeat, self._last_change = files.heartbeat, self._age
-        if self.stage is Stage.SEEKING and files.coordinator_exited:
+        if self.contact is Contact.SEEKING and files.coordinator_exited:
             return self._orphan(exited_early(self.placement.name_of(0)).reason)
-        return self._stand_in(files) if self.stage is Stage.ORPHANED else []
+        return self._stand_in(files) if self.contact is Contact.ORPHANED else []
 
     def _stand_in(self, files: Looked) -> list[Action]:
         """Write the marker in rank 0's place, once it is clear that the job has not gone on without us."""
@@ -324,11 +323,10 @@ class Membership:
     def _leave_unheard(self, outcome: Outcome) -> list[Action]:
         if self._was_told:
             return self._leave(outcome, Exit(0))
-        is_news = (
-            self.is_backup_writer or self.placement.is_joiner or outcome is self._own_end
-        )  # the others would all say the same
+        # The others would all say the same.
+        is_news = self.is_backup_writer or self.placement.is_joiner or outcome is self._own_end
         return self._leave(outcome, Exit(outcome.exit_code, outcome if is_news else None))
 
     def _leave(self, outcome: Outcome, how: Exit) -> list[Action]:
-        self.stage = Stage.OVER
+        self.contact = Contact.OVER
         return [Stop(outcome), how]

@@ -12,8 +12,8 @@ from curator_cluster.control import messages, timeouts
 from curator_cluster.control.messages import Begin, JoinRequest, Note, Order, Start
 from curator_cluster.control.reports import NodeInfo, NoteKind
 from curator_cluster.coordinator import start
-from curator_cluster.coordinator.changeover import Calls, Loss
-from curator_cluster.coordinator.events import Save, Send
+from curator_cluster.coordinator.changeover import Calls
+from curator_cluster.coordinator.events import Loss, Save, Send
 from curator_cluster.coordinator.roster import NodeState, Roster, RosterEntry
 from curator_cluster.coordinator.stages import StageBook
 from curator_cluster.errors import Problem, cluster_failed
@@ -53,7 +53,7 @@ class Arrivals:
     def welcome(self, info: NodeInfo, label: str) -> list[Note | Save]:
         workers, size = text.count(info.workers, f"{info.device.upper()} worker"), len(self.roster.active())
         told = Note(NoteKind.INFO, f"{label} has joined with {workers}. The job has {size} nodes.")
-        return [told, *filter(None, [start.mixed_devices(self.roster.infos())]), Save()]
+        return [told, *start.mixed_devices(self.roster.infos()), Save()]
 
     def orders_for(self, node: RosterEntry, standing: list[Order]) -> list[Order]:
         """What a node that dials is told of the orders that stand. A joiner has its own `Begin` and `Start`."""
@@ -74,10 +74,12 @@ class Arrivals:
 
     def advance(self, started: Start | None) -> list[Send | Loss]:
         """`started` is the order with which the others began this stage."""
+        if not self._admitted or not started or self.calls.is_under_way:
+            return []
         found: list[Send | Loss] = []
         first = self.roster.nodes[0].info
-        for node in self.roster.arriving() if self._admitted and started and not self.calls.is_under_way else []:
-            assert node.begin and started and first
+        for node in self.roster.arriving():
+            assert node.begin and first
             if node.begin.generation != self.stages.generation:
                 node.begin, node.has_joined = self._in_force(), False
                 found.append(Send(node.id, node.begin))
@@ -85,7 +87,7 @@ class Arrivals:
                 try:
                     start.demand_same_versions([first, node.info])
                 except Problem as problem:
-                    found.append(Loss(node.id, problem.outcome))
+                    found.append(Loss([node.id], problem.outcome))
                 else:
                     node.is_arriving = False
                     found.append(Send(node.id, dataclasses.replace(started, generation=node.begin.generation)))
@@ -101,9 +103,8 @@ class Arrivals:
             if has_come and not node.is_present:
                 del self._admitted[rank]
             elif self._age - admitted > limit:
-                found.append(
-                    Loss(rank, cluster_failed(f"{node.label} did not get ready within {text.duration(limit)}."))
-                )
+                late = cluster_failed(f"{node.label} did not get ready within {text.duration(limit)}.")
+                found.append(Loss([rank], late))
         return found
 
     def near_their_limit(self, now: float, jobs_limit: float | None) -> list[tuple[RosterEntry, float]]:

@@ -16,7 +16,7 @@ from curator_cluster.control.messages import Note, Prepare, Prepared, Switch, Sw
 from curator_cluster.control.service_messages import Drain, Drained, StageAnswer, StageRequested
 from curator_cluster.control.work import Work
 from curator_cluster.coordinator import start
-from curator_cluster.coordinator.events import Record, Save, Say
+from curator_cluster.coordinator.events import Loss, Record, Save, Say
 from curator_cluster.coordinator.roster import Roster, labels
 from curator_cluster.coordinator.stages import StageBook
 from curator_cluster.errors import BAD_INPUT, Outcome, cluster_failed
@@ -28,14 +28,6 @@ class Step(enum.Enum):
     PREPARING = enum.auto()
     DRAINING = enum.auto()
     SWITCHING = enum.auto()
-
-
-@dataclass
-class Loss:
-    """A node has no workers any more, and can get none."""
-
-    node: int
-    outcome: Outcome
 
 
 # `Settings` are those that hold from now on.
@@ -84,12 +76,12 @@ class Calls:
         change, nodes = self._change, {node.id for node in self.roster.active()}
         if not change or change.step is Step.DRAINING:
             return []
-        problems = [Loss(node, one.problem) for node, one in change.answers.items() if one.problem and node in nodes]
+        losses = [Loss([node], one.problem) for node, one in change.answers.items() if one.problem and node in nodes]
         needed = {node for node in nodes if not self.roster.nodes[node].is_dispensable}
-        if problems and not any(loss.node in needed for loss in problems):
+        problems = [loss for loss in losses if needed.issuperset(loss.nodes)]
+        if losses and not problems:
             # A joiner may lack what the stage needs. It goes, once the others have shown that the settings are good.
-            return [] if needed - change.answers.keys() else [problems[0]]
-        problems = [loss for loss in problems if loss.node in needed]
+            return [] if needed - change.answers.keys() else [losses[0]]
         if problems and change.undoes:
             return [problems[0]]
         if problems and change.step is Step.PREPARING:
@@ -125,7 +117,7 @@ class Calls:
         change.age += seconds
         if change.age - change.step_began <= settings.start_timeout:
             return []
-        within = f"within {text.duration(settings.start_timeout)} ({settings.named('start_timeout')})"
+        within = f"within {settings.time_in_words('start_timeout')}"
         lagging = [node for node in self.roster.active() if node.id not in change.answers]
         late = cluster_failed(f"{labels(lagging)} did not get the workers of stage {change.order.name} ready {within}.")
         if change.step is Step.DRAINING:
@@ -133,7 +125,7 @@ class Calls:
             late = cluster_failed(f"{oldest} did not finish {within}: wait for it before the stage.")
         only_joiners = change.step is Step.PREPARING and all(node.is_dispensable for node in lagging)
         if change.undoes or change.step is Step.SWITCHING or only_joiners:
-            return [Loss(node.id, late) for node in lagging]
+            return [Loss([node.id], late) for node in lagging]
         return self._call_off(change, late)
 
     def _call_off(self, change: Change, why: Outcome) -> list[Result]:
@@ -142,7 +134,8 @@ class Calls:
         return [Switch(change.order.generation, is_called_off=True), answer]
 
     def _complete(self, change: Change) -> list[Result]:
-        order, warnings = change.order, dict[str, str]()
+        order = change.order
+        warnings: dict[str, str] = {}
         self._change, self.in_force = None, StageRequested(order.name, order.settings)
         for node, report in change.answers.items():
             if isinstance(report, Switched) and report.info:
@@ -153,7 +146,7 @@ class Calls:
             problem = why.adding("; workers like the old ones have been started")
             return [settings, Save(), StageAnswer(problem, why.exit_code == BAD_INPUT, change.warnings)]
         ready = f"stage {order.name} is ready after {text.duration(change.age)}, with {workers}"
-        notes = [*(warning(*entry) for entry in warnings.items()), *filter(None, [start.mixed_devices(nodes)])]
+        notes = [*(warning(*entry) for entry in warnings.items()), *start.mixed_devices(nodes)]
         told: list[Result] = [
             Say(summary.nodes(nodes)),
             Say(ready),

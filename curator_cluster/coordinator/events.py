@@ -26,6 +26,8 @@ from curator_cluster.control.service_messages import (
 )
 from curator_cluster.errors import Outcome
 
+SPARES = -1  # in place of a node: all further tasks on the nodes, which only wait for the end
+
 # Events. So are a `Hello` or a request on a new connection, a `Tick`, and what the scheduler has `ForCoordinator`.
 
 
@@ -222,6 +224,14 @@ class GiveBack:
 
     node: int
     name: str
+
+
+@dataclass
+class Loss:
+    """From the other rules to `rules.py`, which decides whether the job goes on without these nodes."""
+
+    nodes: list[int]
+    outcome: Outcome
 
 
 ForSlurm = CheckSite | QueueNode | ListQueue | CancelJoiner | CheckNodes | GiveBack

@@ -60,7 +60,7 @@ class Health:
         self._stalled = self._stalled + seconds if is_stuck else 0
         if self._stalled <= limit:
             return None
-        waited = f"{text.duration(limit)} ({self.settings.named('stall_timeout')})"
+        waited = self.settings.time_in_words("stall_timeout")
         if not sample.workers:
             return cluster_failed(f"all workers have been gone for {waited}: see the worker logs for why.")
         return cluster_failed(

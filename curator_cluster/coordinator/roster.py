@@ -38,7 +38,7 @@ class RosterEntry:
     has_joined: bool = False  # these two hold for one stage
     is_done: bool = False
     notes_received: int = 0
-    # Times are the coordinator's age in seconds.
+    # Times are in seconds of the job's age, and `connections.py` keeps them.
     heard: float = 0
     closed: float | None = None  # its connection ended, and it has made no other
     signalled: float | None = None  # it got a signal that the rest may get too

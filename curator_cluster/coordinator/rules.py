@@ -2,12 +2,16 @@
 
     starting --rank 0 reports `Running`--> running --a verdict--> stopping --`Finished`--> ended
 
-While starting, the nodes pass two barriers: all have `Joined`, so they get `Start`; all are `Ready`, so
-rank 0 gets `Run`. Rank 0's own agent is node 0, and sends and gets the same messages as the others.
+Rank 0's own agent is node 0, and sends and gets the same messages as the others. Each stage of a job file goes
+from starting to running again, with a cluster of its own. This file has what decides between the phases. It asks:
 
-Each stage of a job file goes from starting to running again, with a cluster of its own. `cc.stage` replaces only
-the workers, by the rules of `changeover.py`. Nodes come and go by those of `arrivals.py`, `departures.py` and
-`sizing.py`.
+    connections.py                        whether a node is still there
+    start.py                              whether all have joined, and are ready
+    stages.py, changeover.py              which stage is next; how `cc.stage` replaces only the workers
+    arrivals.py, departures.py, sizing.py how nodes come and go
+    health.py, oversight.py               whether the cluster or its tasks are stuck
+    time_limit.py                         when to warn the command
+    ending.py                             how the nodes stop, once there is a verdict
 
 The first cause gives the verdict, in `_end`, and its echoes are dropped. Three things may still correct
 it: the signal that killed a command, a marker that another node wrote first, and one that cannot be written.
@@ -26,20 +30,22 @@ from typing import Any
 from curator_cluster import text
 from curator_cluster.control import messages, timeouts
 from curator_cluster.control.membership import Tick
-from curator_cluster.control.messages import Begin, Hello, Note, Order, Ping, Run, Start, Stop, Warn, warning
+from curator_cluster.control.messages import Begin, Hello, Note, Order, Ping, Start, Stop, Warn, warning
 from curator_cluster.control.reports import NodeInfo, NoteKind
 from curator_cluster.control.service_messages import Drained, Forget, Pack, Retired, Sampled, StageRequested
 from curator_cluster.control.work import Shards
-from curator_cluster.coordinator import changeover, demand, events, start
+from curator_cluster.coordinator import demand, events, start
 from curator_cluster.coordinator.arrivals import Arrivals
 from curator_cluster.coordinator.changeover import Calls
+from curator_cluster.coordinator.connections import Connections
 from curator_cluster.coordinator.departures import Departures, Left
-from curator_cluster.coordinator.events import Accept, Action, Event, Record, Refuse, Save, Say, Send
+from curator_cluster.coordinator.ending import Echo, Ending
+from curator_cluster.coordinator.events import SPARES, Accept, Action, Event, Loss, Record, Refuse, Save, Say, Send
 from curator_cluster.coordinator.health import Health
 from curator_cluster.coordinator.ledger import Ledger
 from curator_cluster.coordinator.notes import Notes
 from curator_cluster.coordinator.oversight import Oversight
-from curator_cluster.coordinator.roster import ACTIVE, NodeState, Roster, RosterEntry, labels
+from curator_cluster.coordinator.roster import ACTIVE, NodeState, Roster, RosterEntry
 from curator_cluster.coordinator.shard_calls import ShardCalls
 from curator_cluster.coordinator.sizing import Sizing
 from curator_cluster.coordinator.stages import StageBook
@@ -58,8 +64,6 @@ from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings
 
-SPARES = -1  # stands for all further tasks on the nodes, which only wait for the end
-FIRST_REPORT = 5.0  # seconds until a start says what it waits for
 LAST_REQUEST = 60  # seconds before the time limit, after which no node is asked for
 STOPPED = 128 + signal.SIGTERM
 
@@ -68,36 +72,28 @@ class Coordinator:
     def __init__(self, settings: Settings, placement: Placement, log_dir: str = "", billed_before: float = 0) -> None:
         self.settings, self.placement, self.log_dir = settings, placement, log_dir
         self.phase = Phase.STARTING
-        self.verdict: Outcome | None = None
-        self.roster, self.health, self.notes = Roster(placement), Health(settings), Notes()
-        self.shards, self.ledger = ShardCalls(), Ledger(self.roster, billed_before)
-        self.oversight, self.stages = Oversight(settings, self.shards), StageBook(settings, self.ledger)
+        self.node_infos: list[NodeInfo] | None = None  # those that the job shows: None until all have joined
+        self.roster = Roster(placement)
+        self.connections = Connections(self.roster, settings.silence_timeout)
+        self.barriers = start.Barriers(self.roster, settings, 0, log_dir)
+        self.ledger = Ledger(self.roster, billed_before)
+        self.stages = StageBook(settings, self.ledger)
         self.calls = Calls(self.roster, self.stages)
-        self.arrivals, self.departures = (
-            Arrivals(self.roster, self.stages, self.calls),
-            Departures(self.roster, self.ledger),
-        )
+        self.arrivals = Arrivals(self.roster, self.stages, self.calls)
+        self.departures = Departures(self.roster, self.ledger)
         self.sizing = Sizing(settings, placement, self.roster, self.departures)
-        self.nodes_at_start: list[NodeInfo] | None = None
+        self.health, self.notes, self.shards = Health(settings), Notes(), ShardCalls()
+        self.oversight = self._earlier_oversight = Oversight(settings, self.shards)  # of this stage, and the last
         self.time_limit = TimeLimit(settings, placement)
-
-        self._actions: list[Action] = []
+        self.ending: Ending | None = None
+        self._echo: Echo | None = None
         self._min_nodes = settings.fewest_nodes if settings.mode == "dask" else None
-        self._scheduler = ""
-        self._start: Start | None = None
         self._standing: dict[type, Order] = {}  # the last order of each kind to all, for a node that dials again
-        self._stage_ended: float | None = None  # while a signal that comes now may have been its cause
-        self._earlier_oversight = self.oversight  # of the stage before
-        self._may_run = self._warned = self._are_others_gone = self._is_anothers = False
-        self._held: tuple[int, Outcome] | None = None  # a failure that may be the echo of a death
-        self._suspects: set[int] = set()  # the nodes that had hung up when it came
-        self._verdict_from: int | None = None
-        self._unexplained: set[int] = set()  # nodes that hung up, while Slurm is asked whether it took them away
-        self._now = 0.0
-        self._age = 0.0  # the sum of the ticks. The rest are ages.
-        self._pinged = self._ended = self._began = self._renewed = 0.0
-        self._start_deadline, self._next_report = settings.start_timeout, FIRST_REPORT
-        self._stop_sent: float | None = None
+        self._has_warned = False
+        self._now = 0.0  # by the wall clock
+        self._age = self._renewed = 0.0  # the sum of the ticks; and that when the lease was last renewed
+        self._stage_ended: float | None = None  # its age then, while a signal that comes now may have been the cause
+        self._actions: list[Action] = []
         self._handlers: dict[type, Callable[[Any], None]] = {
             Tick: self._tick,
             Hello: self._hello,
@@ -132,69 +128,36 @@ class Coordinator:
         return actions
 
     @property
+    def verdict(self) -> Outcome | None:
+        return self.ending.verdict if self.ending else None
+
+    @property
     def has_nodes_left_behind(self) -> bool:
         """Whether some node may still be running, frozen or out of reach."""
         return any(node.id and not (node.is_gone or node.is_joiner) for node in self.roster.nodes.values())
 
-    # Connections
-
-    def _hello(self, hello: Hello) -> None:
-        node = self.roster.nodes.get(hello.rank)
-        if hello.spare:
-            self._actions += [Accept(SPARES), Send(SPARES, self._stop_order() or Ping())]
+    def _apply(self, steps: Iterable[Any]) -> None:
+        """Carry out what one of the other rules has decided, unless the job is ending."""
+        if self.ending:
             return
-        is_another = node is not None and node.incarnation not in ("", hello.incarnation)
-        if node is None or node.id == 0 or is_another:
-            self._actions.append(Refuse(cluster_failed(f"the job has no place for rank {hello.rank}.")))
-            return
-        self._actions.append(Accept(node.id))
-        node.incarnation, node.heard, node.closed = hello.incarnation, self._age, None
-        if node.state is NodeState.EXPECTED:
-            node.label, node.state = hello.label or node.label, NodeState.JOINED
-        if hello.version != messages.VERSION:
-            cure = "run the same image or environment on all."
-            self._lose([node], cluster_failed(f"{node.label} runs another release of curator-cluster: {cure}"))
-
-        if node.state is NodeState.LOST and node.loss:
-            self._send(node, Stop(node.loss))
-        elif node.release:
-            self._send(node, node.release)
-        elif stop := self._stop_order():
-            node.state = NodeState.DRAINING
-            self._send(node, stop)
-        else:
-            self._send(node, Ping(self._backup_writer(), node.notes_received))
-            for order in self.arrivals.orders_for(node, list(self._standing.values())):
-                self._send(node, order)
-        self._clear_suspect(node)
-
-    def _disconnected(self, event: events.Disconnected) -> None:
-        node = self.roster.nodes[event.node]
-        if node.is_present:
-            node.closed = self._age  # a live node dials again at once
-            if self.placement.has_broker and self._start and self.settings.mode == "dask" and not node.is_joiner:
-                self._actions += [] if self._unexplained or self.verdict else [events.CheckNodes()]
-                self._unexplained.add(node.id)
-            return
-        node.is_gone = True
-        if not self.verdict:
-            self._apply(self.departures.hung_up(node))
-        if node.state is NodeState.DRAINING:
-            node.state = NodeState.LEFT
-            self._check_others_gone()
-
-    def _nodes_checked(self, held: events.NodesChecked) -> None:
-        self._unexplained.clear()
-        for node in self.roster.others_present() if held.names and not self.verdict else []:
-            if not node.is_joiner and node.info and node.info.name not in (held.names or []):
-                self._apply(self.departures.taken_away(node, "it was taken out of the allocation"))
-                self._clear_suspect(node)
-
-    def _note_found(self, event: events.NoteFound) -> None:
-        node = self.roster.nodes.get(event.node)
-        if node and node.id and (event.outcome or node.state is NodeState.EXPECTED):
-            node.is_gone = True
-            self._lose([node], event.outcome or exited_early(node.label))
+        for step in steps:
+            if isinstance(step, Order):
+                self._broadcast(step)
+            elif isinstance(step, Note):
+                self._note(step)
+            elif isinstance(step, Outcome):
+                self._end(step)
+            elif isinstance(step, Loss):
+                self._lose([self.roster.nodes[rank] for rank in step.nodes], step.outcome)
+            elif isinstance(step, Left):
+                self._unlist(step.node)
+                self._go_on_with_fewer()
+            elif isinstance(step, Settings):  # of the workers that `cc.stage` has just started
+                self.settings = self.health.settings = step
+                self.node_infos = self.roster.infos()
+                self.oversight.workers_replaced(step)
+            else:
+                self._actions.append(step)
 
     def _send(self, node: RosterEntry, order: Order) -> None:
         self._actions.append(Send(node.id, order))
@@ -204,22 +167,75 @@ class Coordinator:
         nodes = (node for node in self.roster.nodes.values() if node.is_present)
         self._actions += [Send(node.id, order) for node in nodes if not (node.is_arriving and type(order) is Start)]
 
-    def _backup_writer(self) -> int:
-        heard_lately = (
-            node.id
-            for node in self.roster.nodes.values()
-            if node.id
-            and node.is_present
-            and not node.is_dispensable
-            and self._age - node.heard < timeouts.REDIAL_AFTER
-        )
-        return next(heard_lately, 0)
+    def _note(self, *notes: Note) -> None:
+        for note in notes:
+            self._actions += self.notes.add(note)
+
+    def _unlist(self, rank: int) -> list[NodeInfo]:
+        self.node_infos = [info for info in self.node_infos or [] if info.rank != rank]
+        return self.node_infos
+
+    # Connections
+
+    def _hello(self, hello: Hello) -> None:
+        stop = self.ending.stop_order if self.ending else None
+        if hello.spare:
+            self._actions += [Accept(SPARES), Send(SPARES, stop or Ping())]
+            return
+        if not (node := self.connections.greet(hello)):
+            self._actions.append(Refuse(cluster_failed(f"the job has no place for rank {hello.rank}.")))
+            return
+        self._actions.append(Accept(node.id))
+        if hello.version != messages.VERSION:
+            cure = "run the same image or environment on all."
+            self._lose([node], cluster_failed(f"{node.label} runs another release of curator-cluster: {cure}"))
+        if node.state is NodeState.LOST and node.loss:
+            self._send(node, Stop(node.loss))
+        elif node.release:
+            self._send(node, node.release)
+        elif stop:
+            node.state = NodeState.DRAINING
+            self._send(node, stop)
+        else:
+            self._send(node, Ping(self.connections.backup_writer(), node.notes_received))
+            for order in self.arrivals.orders_for(node, list(self._standing.values())):
+                self._send(node, order)
+        self._clear_suspect(node)
+
+    def _disconnected(self, event: events.Disconnected) -> None:
+        node = self.roster.nodes[event.node]
+        if node.is_present:
+            self.connections.closed(node)
+            may_shrink = self.placement.has_broker and self.barriers.start and self.settings.mode == "dask"
+            if may_shrink and not node.is_joiner:
+                self._apply(self.connections.ask_slurm_about(node))
+            return
+        node.is_gone = True
+        if not self.ending:
+            self._apply(self.departures.hung_up(node))
+        if node.state is NodeState.DRAINING:
+            node.state = NodeState.LEFT
+            if self.ending:
+                self._actions += self.ending.check_others_gone()
+
+    def _nodes_checked(self, held: events.NodesChecked) -> None:
+        if self.ending:
+            return
+        for node in self.connections.taken_away(held.names):
+            self._apply(self.departures.taken_away(node, "it was taken out of the allocation"))
+            self._clear_suspect(node)
+
+    def _note_found(self, event: events.NoteFound) -> None:
+        node = self.roster.nodes.get(event.node)
+        if node and node.id and (event.outcome or node.state is NodeState.EXPECTED):
+            node.is_gone = True
+            self._lose([node], event.outcome or exited_early(node.label))
 
     # What the nodes report
 
     def _received(self, event: events.Received) -> None:
         node, report = self.roster.nodes[event.node], event.report
-        node.heard, generation = self._age, node.begin.generation if node.begin else self.stages.first_generation
+        self.connections.heard(node)
         if node.state is NodeState.LOST or node.release:
             return
         if isinstance(report, messages.Alive):
@@ -232,113 +248,99 @@ class Coordinator:
                 self._note(report)
         elif isinstance(report, messages.Ended):
             self._node_ended(node, report.outcome)
-        elif isinstance(report, messages.Leaving):
-            self._apply([] if self.verdict else self.departures.force(node, report.why, timeouts.FORCED_LEAVE))
         elif isinstance(report, messages.Prepared | messages.Switched):
             self._apply(self.calls.received(node.id, report))
-        elif not self.verdict and report.generation == generation:
+        elif self.ending:
+            return
+        elif isinstance(report, messages.Leaving):
+            self._apply(self.departures.force(node, report.why, timeouts.FORCED_LEAVE))
+        elif report.generation == (node.begin.generation if node.begin else self.stages.first_generation):
             self._progress(node, report)
 
     def _progress(self, node: RosterEntry, report: messages.Report) -> None:
         if isinstance(report, messages.Joined) and not node.has_joined:
-            node.has_joined, node.info, self._scheduler = True, report.info, self._scheduler or report.scheduler
-            for topic, warned in report.warnings.items():
-                self._note(warning(topic, warned))
+            self._note(*self.barriers.joined(node, report))
         elif isinstance(report, messages.Ready):
             node.state = NodeState.READY
             if self.arrivals.is_first_ready(node):
                 assert node.info
-                self.nodes_at_start = [*(one for one in self.nodes_at_start or [] if one.rank != node.id), node.info]
+                self.node_infos = [*self._unlist(node.id), node.info]
                 self._apply(self.arrivals.welcome(node.info, node.label))
         elif isinstance(report, messages.Running):
             self.phase, self._stage_ended, self._renewed = Phase.RUNNING, None, self._age
             self.sizing.start_took = self.sizing.start_took or self.ledger.seconds
-            self._actions += [Pack(is_on=True)] if self.sizing.range else []
+            if self.sizing.range:
+                self._actions.append(Pack(is_on=True))
         elif isinstance(report, messages.Done):
             node.is_done = True
         self._pass_barriers()
-        self._apply(self.arrivals.advance(self._start))
+        self._apply(self.arrivals.advance(self.barriers.start))
 
     def _pass_barriers(self) -> None:
-        is_dask = self.settings.mode == "dask"
-        if not self._start:
+        is_dask, started = self.settings.mode == "dask", self.barriers.start
+        if not started:
             if self.roster.have_all_joined():
-                self._start_nodes(self.roster.infos())
+                self._start_nodes()
         elif self.stages.name and (self.roster.are_all_done() or (is_dask and self.roster.nodes[0].is_done)):
             self._finish_stage()
         elif not is_dask:
             if self.roster.are_all_done():
-                ranks = text.count(sum(map(len, self._start.ranks)), "rank")
+                ranks = text.count(sum(map(len, started.ranks)), "rank")
                 reason = f"the command exited with code 0 on {ranks}."
                 self._end(Outcome(State.SUCCEEDED, 0, reason, cause=Cause.COMMAND), reported_by=0)
-        elif not self._may_run and self.roster.may_run_command():
-            self._may_run = True
-            self.nodes_at_start = self.roster.infos()
-            run = Run(self.stages.first_generation)
+        elif run := self.barriers.pass_second():
+            self.node_infos = self.roster.infos()
             self._actions += [Record("all workers are ready", is_milestone=True), Send(0, run)]
 
-    def _start_nodes(self, nodes: list[NodeInfo]) -> None:
+    def _start_nodes(self) -> None:
         try:
-            self._start = start.decide(nodes, self.settings, self._scheduler, self.stages.first_generation)
+            order, self.node_infos = self.barriers.pass_first()
         except Problem as problem:
             self._end(problem.outcome)
             return
-        if self.settings.mode != "dask":
-            nodes = [dataclasses.replace(node, ranks=held) for node, held in zip(nodes, self._start.ranks, strict=True)]
-        elif mixed := start.mixed_devices(nodes):
-            self._note(mixed)
-        self.nodes_at_start = nodes
-        self.stages.describe(nodes)
+        if self.settings.mode == "dask":
+            self._note(*start.mixed_devices(self.node_infos))
+        self.stages.describe(self.node_infos)
         self._actions.append(Record("all nodes have joined", is_milestone=True))
-        self._broadcast(self._start)
+        self._broadcast(order)
 
     def _node_ended(self, node: RosterEntry, outcome: Outcome) -> None:
         is_signal = outcome.cause is Cause.SIGNAL
         if is_signal and self._stage_ended is not None and self._age - self._stage_ended <= timeouts.SIGNAL_RACE:
             self.stages.doubt_success()
             self._stage_ended = None
-        if self.verdict:
-            was_process = self.verdict.cause in (Cause.COMMAND, Cause.SETUP) and self._verdict_from == node.id
-            is_close = self._age - self._ended <= timeouts.SIGNAL_RACE and self.phase is Phase.STOPPING
-            if is_signal and was_process and is_close:
-                self.verdict = self.stages.named(outcome)
-        elif node.is_joiner and is_signal:
+        can_spare_it = node.id and (self._min_nodes or node.is_dispensable)
+        may_be_echo = outcome.state is State.FAILED and not self._min_nodes
+        if self.ending:
+            if is_signal and self.phase is Phase.STOPPING and self.ending.may_be_of_a_signal_to(node.id):
+                self.ending.verdict = self.stages.named(outcome)
+        elif is_signal and node.is_joiner:
             self._apply(self.departures.let_go(node, outcome.reason.removesuffix(".")))
-        elif node.id and (self._min_nodes or node.is_dispensable):
-            if not is_signal:
-                self._lose([node], outcome)
-            elif node.signalled is None:  # the same signal may be on its way to us; then the command keeps every node
-                node.signalled, node.loss = self._age, outcome
-        elif outcome.state is State.FAILED and not self._min_nodes and (self._held or self._hung_up()):
-            if not self._held:
-                self._held, self._suspects = (node.id, outcome), self._hung_up()
+        elif is_signal and can_spare_it:
+            self.connections.signalled(node, outcome)
+        elif can_spare_it:
+            self._lose([node], outcome)
+        elif may_be_echo and (self._echo or self.connections.hung_up()):
+            self._echo = self._echo or Echo(node.id, outcome, self.connections.hung_up())
         else:
             self._end(outcome, reported_by=node.id)
 
-    def _hung_up(self) -> set[int]:
-        return {node.id for node in self.roster.others_present() if node.closed is not None and not node.is_dispensable}
-
     def _clear_suspect(self, node: RosterEntry) -> None:
-        self._suspects.discard(node.id)
-        if self._held and not self._suspects:
-            self._end(self._held[1], reported_by=self._held[0])
-
-    def _note(self, note: Note) -> None:
-        self._actions += self.notes.add(note)
+        """It has not died. If none has, the failure was no echo."""
+        if echo := self._echo:
+            echo.suspects.discard(node.id)
+            if not echo.suspects:
+                self._end(echo.outcome, reported_by=echo.node)
 
     def _sampled(self, event: Sampled) -> None:
         self.ledger.loaded(event.loads)
         if event.generation != self.stages.first_generation:  # the last word of the stage before
             self.stages.keep_work(event.generation, event.work)
-            notes = self._earlier_oversight.sampled(event.work, [])
-            for note in notes + self._earlier_oversight.last_warnings(event.sample if event.is_last else None):
-                self._note(note)
+            self._note(*self._earlier_oversight.sampled(event.work, []))
+            self._note(*self._earlier_oversight.last_warnings(event.sample if event.is_last else None))
             return
         self.health.sampled(event.sample, self._now)
-        for note in self.oversight.sampled(event.work, self.nodes_at_start or []):
-            if not self.verdict:  # which will say it all
-                self._note(note)
-        self._resize()
+        self._resize(self.oversight.sampled(event.work, self.node_infos or []))
 
     # Size
 
@@ -375,7 +377,7 @@ class Coordinator:
 
     def _check_size(self, seconds: float) -> None:
         self._apply(self.arrivals.overdue(seconds))
-        self._apply(self.arrivals.advance(self._start))
+        self._apply(self.arrivals.advance(self.barriers.start))
         for node, left in self.arrivals.near_their_limit(self._now, self.time_limit.deadline):
             self._apply(self.departures.out_of_time(node, left))
         self._apply(self.departures.tick(seconds))
@@ -387,9 +389,8 @@ class Coordinator:
     def _check_lease(self) -> None:
         lease = self.settings.lease
         if lease and self.phase is Phase.RUNNING and self._age - self._renewed > lease:
-            self._stop_requested(
-                events.StopRequested(f"{text.duration(lease)} of silence from the Python that made it")
-            )
+            silence = f"{text.duration(lease)} of silence from the Python that made it"
+            self._stop_requested(events.StopRequested(silence))
 
     # Stages
 
@@ -398,7 +399,7 @@ class Coordinator:
         if event.finished:
             names = text.some(stage.name for stage in self.stages.listed.here if stage.name in event.finished)
             self._note(Note(NoteKind.INFO, f"skipping what an earlier attempt has finished: {names}"))
-        if not self.verdict:
+        if not self.ending:
             self._next_stage()
 
     def _finish_stage(self) -> None:
@@ -424,9 +425,8 @@ class Coordinator:
         self.arrivals.begin_stage()
         self.settings, self.phase, self.shards.last = stages.settings, Phase.STARTING, None
         self.health, self.oversight = Health(self.settings), Oversight(self.settings, self.shards, stages.name)
-        self._start, self._scheduler, self._may_run, self._standing = None, "", False, {}
-        self._began, self._next_report = self._age, self._age + FIRST_REPORT
-        self._start_deadline = self._age + self.settings.start_timeout
+        self.barriers = start.Barriers(self.roster, self.settings, stages.first_generation, self.log_dir)
+        self._standing = {}
         self._actions += [Say(f"{stages.title} begins"), Record(f"{stages.title} begins", is_milestone=True), Save()]
         self._broadcast(Begin(stages.first_generation, index))
 
@@ -437,112 +437,40 @@ class Coordinator:
         if self.phase is Phase.RUNNING:  # else its scheduler is about to end
             self._apply(self.calls.requested(request))
 
-    def _apply(self, steps: Iterable[Any]) -> None:
-        """Carry out what one of the other rules has decided."""
-        for step in [] if self.verdict else steps:
-            if isinstance(step, Left):
-                self.nodes_at_start = [info for info in self.nodes_at_start or [] if info.rank != step.node]
-                self._apply(self.calls.advance())
-                self._pass_barriers()
-            elif isinstance(step, Order):
-                self._broadcast(step)
-            elif isinstance(step, Note):
-                self._note(step)
-            elif isinstance(step, changeover.Loss):
-                self._lose([self.roster.nodes[step.node]], step.outcome)
-            elif isinstance(step, Settings):
-                self.settings = self.health.settings = step
-                self.nodes_at_start = self.roster.infos()
-                self.oversight.workers_replaced(step)
-            else:
-                self._actions.append(step)
-
     # Time
 
     def _tick(self, tick: Tick) -> None:
         self._age += tick.seconds
         self._now = tick.now
         self.ledger.tick(tick.seconds, tick.now)
-        if self._age - self._pinged >= timeouts.PING:
-            self._pinged = self._age
-            self._ping()
-        if self.verdict:
-            self._check_others_gone()
+        self._actions += self.connections.tick(tick.seconds)
+        if self.ending:
+            self._actions += self.ending.tick(tick.seconds)
             return
-        self._check_nodes()
+        self._apply(self.connections.overdue())
         self._check_time_limit()
         self._check_lease()
         self._check_size(tick.seconds)
         if self.phase is Phase.STARTING:
-            self._check_start()
+            self._apply(self.barriers.tick(tick.seconds))
         elif self.calls.is_under_way:  # so the workers may well be gone, or idle
             self._apply(self.calls.tick(tick.seconds, self.oversight.work))
-            self._actions += self.oversight.overdue(tick.seconds)
+            self._apply(self.oversight.overdue(tick.seconds))
         elif stall := self.health.tick(tick.seconds):
             self._end(stall)
-        elif not self.verdict:
-            self._check_work(tick.seconds)
-
-    def _check_work(self, seconds: float) -> None:
-        for found in self.oversight.tick(seconds, self.health.fresh_sample):
-            if isinstance(found, Outcome):
-                self._end(found)
-            elif isinstance(found, Note):
-                self._note(found)
-            else:
-                self._actions.append(found)
-
-    def _ping(self) -> None:
-        backup_writer = self._backup_writer()
-        for node in self.roster.others_present():
-            self._send(node, Ping(backup_writer, node.notes_received, self._age - node.heard))
-        self._actions.append(Send(SPARES, Ping()))
-
-    def _check_nodes(self) -> None:
-        limit, silent = self.settings.silence_timeout, []
-        for node in self.roster.others_present():
-            if node.signalled is not None and node.loss and self._age - node.signalled > timeouts.PING:
-                self._lose([node], node.loss)
-            elif node.closed is not None and self._age - node.closed > timeouts.RECONNECT:
-                if node.id in self._unexplained:
-                    continue
-                node.is_gone = True
-                self._lose([node], cluster_failed(f"{node.label} died: its process was killed, or its node failed."))
-            elif self._age - node.heard > limit:
-                silent.append(node)
-        if silent:
-            reason = f"{labels(silent)} fell silent for {text.duration(limit)}: the node or its network is down."
-            self._lose(silent, cluster_failed(reason))
-
-    def _check_start(self) -> None:
-        if self._age < min(self._start_deadline, self._next_report):
-            return
-        lagging = self.roster.lagging() or [self.roster.nodes[0]]
-        absent = [node for node in lagging if node.state is NodeState.EXPECTED]
-        if self._age < self._start_deadline:
-            self._next_report += min(self._next_report - self._began, 120)
-            waiting = f"{labels(absent)} to arrive" if absent else f"{labels(lagging)} to get ready"
-            self._actions.append(Say(f"waiting for {waiting} ({self._age - self._began:.0f} s)"))
-            return
-        limit = self.settings.start_timeout
-        self._start_deadline += limit  # for the rest, if the job may go on without these
-        within = f"within {text.duration(limit)} ({self.settings.named('start_timeout')})"
-        if absent:
-            reason = f"{labels(absent)} never arrived {within}: check that the entrypoint starts there."
         else:
-            reason = f"{labels(lagging)} did not get ready {within}: see the logs in {self.log_dir}."
-        self._lose(absent or lagging, cluster_failed(reason))
+            self._apply(self.oversight.tick(tick.seconds, self.health.fresh_sample))
 
     def _check_time_limit(self) -> None:
-        for found in [] if self.verdict else self.time_limit.check(self._now):
-            if isinstance(found, Note):
-                self._note(found)
-            elif found is Moment.WARNING:
+        if self.ending:
+            return
+        for found in self.time_limit.check(self._now):
+            if found is Moment.WARNING:
                 self._warn_command()
             elif found is Moment.END:
                 self._end_out_of_time("the job reached its time limit.")
             else:
-                self._actions.append(events.CheckDeadline())
+                self._apply([found])
 
     def _warn_command(self) -> None:
         if self.phase is Phase.STARTING and self.stages.has_finished_any:
@@ -551,15 +479,14 @@ class Coordinator:
             name = self.settings.named("warn_before")
             self._note(warning("deadline", f"the command had not started, so it gets no SIGUSR1: lower {name}."))
         elif not self.settings.serves_notebook:
-            self._warned = True
+            self._has_warned = True
             self._broadcast(Warn())
 
     def _end_out_of_time(self, reason: str, stage: str | None = None) -> None:
         self._end(Outcome(State.INTERRUPTED, STOPPED, reason, out_of_time=True, cause=Cause.TIME_LIMIT, stage=stage))
 
     def _deadline_checked(self, event: events.DeadlineChecked) -> None:
-        for note in self.time_limit.checked(event.deadline, self._now):
-            self._note(note)
+        self._note(*self.time_limit.checked(event.deadline, self._now))
         self._check_time_limit()
 
     # The end
@@ -567,7 +494,7 @@ class Coordinator:
     def _lose(self, nodes: list[RosterEntry], outcome: Outcome) -> None:
         """End the job, unless it has chosen to go on without these nodes."""
         nodes = [node for node in nodes if node.state in ACTIVE]
-        if self.verdict or not nodes:
+        if self.ending or not nodes:
             return
         for node in nodes:
             if node.id:
@@ -587,8 +514,12 @@ class Coordinator:
             for node in nodes:
                 self.ledger.lost(node.id)
                 self._apply([Forget(node.id), *self.sizing.lost(node)])
-            self._apply(self.calls.advance())
-            self._pass_barriers()
+            self._go_on_with_fewer()
+
+    def _go_on_with_fewer(self) -> None:
+        """Whatever was waiting for a node that is out of the job need wait no longer."""
+        self._apply(self.calls.advance())
+        self._pass_barriers()
 
     def _stop_requested(self, request: events.StopRequested) -> None:
         if self.settings.serves_notebook:
@@ -598,16 +529,19 @@ class Coordinator:
             self._end(Outcome(State.INTERRUPTED, STOPPED, reason, cause=Cause.REQUEST))
 
     def _end(self, outcome: Outcome, reported_by: int | None = None) -> None:
-        if self.verdict:
+        if self.ending:
             return
-        self.phase, self._ended, self._verdict_from = Phase.STOPPING, self._age, reported_by
         explained = self.shards.explained(self._explained(outcome), has_other_progress=self.stages.has_finished_any)
-        self.verdict = self.stages.named(explained)
+        verdict = self.stages.named(explained)
+        self.phase, self.ending = (
+            Phase.STOPPING,
+            Ending(verdict, reported_by, self.roster, self.settings, self.placement),
+        )
         self.oversight.ending()
         # A command that has failed needs no time to save its work, whatever the job is called for it.
         self._actions += [Record("the job is ending", is_milestone=True), Save(), Send(0, Stop(outcome))]
         if outcome.state is State.INTERRUPTED:  # a SIGKILL may follow at any moment
-            self._actions.append(events.MarkEarly(self.oversight.explained(self.verdict, self.nodes_at_start or [])))
+            self._actions.append(events.MarkEarly(self.oversight.explained(verdict, self.node_infos or [])))
         if self.settings.mode != "dask":
             self._broadcast_stop()
 
@@ -617,58 +551,29 @@ class Coordinator:
             return outcome
         if kills := self.notes.counts[NoteKind.MEMORY_KILL]:
             outcome = outcome.adding(f", after workers had passed their memory limit {text.count(kills, 'time')}")
-        if self._warned and not self.shards.rules_out_time_limit:
+        if self._has_warned and not self.shards.rules_out_time_limit:
             outcome = outcome.adding(" after the warning that the time limit is near")
             outcome = dataclasses.replace(outcome, state=State.INTERRUPTED, out_of_time=True)
         return outcome
 
     def _verdict_found(self, event: events.VerdictFound) -> None:
         self._end(event.outcome)
-        self.verdict, self._is_anothers = event.outcome, True
-
-    def _stop_order(self) -> Stop | None:
-        return Stop(self.verdict, is_verdict=True) if self.verdict and self._stop_sent is not None else None
+        assert self.ending
+        self.ending.verdict, self.ending.is_anothers = event.outcome, True
 
     def _broadcast_stop(self) -> None:
-        if not self.verdict or self._stop_sent is not None:
-            return
-        self._stop_sent, stop = self._age, Stop(self.verdict, is_verdict=True)
-        for node in self.roster.others_present():
-            if node.closed is None:
-                node.state = NodeState.DRAINING
-                self._send(node, stop)
-        self._actions.append(Send(SPARES, stop))
-        self._check_others_gone()
-
-    def _check_others_gone(self) -> None:
-        if not self.verdict or self._stop_sent is None or self._are_others_gone:
-            return
-        if self.settings.mode == "dask":
-            time_to_stop = timeouts.workers_close(self.verdict.exit_code == 0) + timeouts.PING
-        else:
-            time_to_stop = self.settings.grace_period + 2 * timeouts.PING
-        waited = self._age - self._stop_sent
-        if waited < time_to_stop and any(node.state is NodeState.DRAINING for node in self.roster.nodes.values()):
-            return
-        # Nodes that share no files with us can hear of a failure only by arriving.
-        must_be_told = self.placement.leader and self.verdict.state is State.FAILED
-        if must_be_told and waited < timeouts.LINGER and self.roster.in_state(NodeState.EXPECTED):
-            return
-        self._are_others_gone = True
-        self._actions.append(events.OthersGone())
+        if self.ending:
+            self._actions += self.ending.broadcast_stop()
 
     def _finish(self) -> None:
-        assert self.verdict
-        for note in [] if self.verdict.exit_code else self.oversight.last_warnings(self.health.sample):
-            self._note(note)
-        if not self._is_anothers:
-            self.verdict = self.oversight.explained(self.verdict, self.nodes_at_start or [])
+        assert self.ending
+        if not self.ending.verdict.exit_code:
+            self._note(*self.oversight.last_warnings(self.health.sample))
+        if not self.ending.is_anothers:
+            self.ending.verdict = self.oversight.explained(self.ending.verdict, self.node_infos or [])
         self.phase = Phase.ENDED
         self._actions.append(Record("all is stopped", is_milestone=True))
 
     def _marker_failed(self, event: events.MarkerFailed) -> None:
-        assert self.verdict
-        if self.verdict.exit_code == 0:  # whoever waits for the marker would wait for ever
-            self.verdict = cluster_failed(self.verdict.adding(f", but we {event.trouble}").reason)
-        elif self.verdict.cause is not Cause.SETTINGS:  # which names the directory already
-            self._actions.append(Say(f"warning: {event.trouble}"))
+        assert self.ending
+        self._actions += self.ending.marker_failed(event.trouble)

@@ -9,8 +9,7 @@ from collections.abc import Awaitable, Callable
 from curator_cluster.control import channel, timeouts
 from curator_cluster.control.channel import LONGEST_LINE, Link
 from curator_cluster.control.messages import DashboardRequest, Hello, Opening, Order, Report, Request, Stop
-from curator_cluster.coordinator.events import Accept, Action, Disconnected, Event, Received, Refuse
-from curator_cluster.coordinator.rules import SPARES
+from curator_cluster.coordinator.events import SPARES, Accept, Action, Disconnected, Event, Received, Refuse
 from curator_cluster.files import Json
 
 

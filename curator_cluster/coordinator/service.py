@@ -230,7 +230,7 @@ class CoordinatorService:
 
     async def announce_running(self) -> None:
         took = text.duration(time.time() - (self.description.started or 0))
-        self.console.say(summary.nodes(self.rules.nodes_at_start or []))
+        self.console.say(summary.nodes(self.rules.node_infos or []))
         if not self.rules.stages.has_finished_any:
             self.console.say(summary.ready(self.placement.job_id, took, self.layout.log_dir))
         self.report(messages.Running(self.rules.stages.first_generation))
@@ -246,7 +246,7 @@ class CoordinatorService:
             timeline=list(self.description.timeline),
             notes=list(self._notes),
             note_counts={str(kind): count for kind, count in rules.notes.counts.items()},
-            nodes=rules.nodes_at_start,
+            nodes=rules.node_infos,
             waiting_for=[node.label for node in rules.roster.lagging()] if rules.phase is Phase.STARTING else [],
             lost=[node.id for node in nodes if node.state is NodeState.LOST],
             last_progress=rules.health.last_progress,

@@ -26,7 +26,7 @@ Finding = Note | RestartWorker | Outcome
 class Stalls:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._waited = f"{text.duration(settings.stall_timeout)} ({settings.named('stall_timeout')})"
+        self._waited = settings.time_in_words("stall_timeout")
         self._seconds = 0.0
         self._lasted: dict[Hashable, float] = {}  # how long each condition has held without a break
         self._held_before: dict[Hashable, float] = {}
@@ -61,7 +61,7 @@ class Stalls:
             if limit and task.seconds > limit:
                 lasted = self._time("overdue", task.key, task.worker)
                 if (lasted - self._seconds) % ORDER_AGAIN < self._seconds:
-                    why = f"it ran for more than {text.duration(limit)} ({self.settings.named('task_timeout')})"
+                    why = f"it ran for more than {self.settings.time_in_words('task_timeout')}"
                     found.append(RestartWorker(task.worker, task.worker not in answers_not, task.key, why))
         return found
 

@@ -15,7 +15,7 @@ from curator_cluster import files, text
 from curator_cluster.control import credentials, membership, timeouts
 from curator_cluster.control.background import Inbox, Tasks, off_loop
 from curator_cluster.control.channel import LONGEST_LINE, Link
-from curator_cluster.control.membership import DialFailed, Exit, LeaveNote, Looked, Membership, Stage
+from curator_cluster.control.membership import Contact, DialFailed, Exit, LeaveNote, Looked, Membership
 from curator_cluster.control.messages import Order, Report
 from curator_cluster.errors import CLUSTER_FAILED, Problem
 from curator_cluster.jobdir import keys
@@ -109,7 +109,7 @@ class ControlClient:
             await asyncio.sleep(timeouts.TICK)
             self.handle(membership.Tick(timeouts.TICK))
             waited = time.monotonic() - self._began
-            if self.rules.stage is Stage.SEEKING and self.placement.rank == 1 and waited > next_report:
+            if self.rules.contact is Contact.SEEKING and self.placement.rank == 1 and waited > next_report:
                 next_report *= 2
                 label, coordinator = self.placement.label, self.placement.name_of(0)
                 self.tasks.console.say(f"{label} has waited {text.duration(waited)} for {coordinator}")
@@ -126,7 +126,7 @@ class ControlClient:
                 self._tls = self._tls or await off_loop(self._fetch_key)
             self.handle(looked)
             # Many nodes may lose rank 0 at once, and only one has a reason to hurry.
-            is_urgent = self.rules.stage is Stage.SEEKING or self.rules.is_backup_writer
+            is_urgent = self.rules.contact is Contact.SEEKING or self.rules.is_backup_writer
             await asyncio.sleep(_pause(began) if is_urgent else LONGEST_PAUSE)
 
     def _look(self) -> tuple[Looked, JobState]:
@@ -148,7 +148,7 @@ class ControlClient:
             await self._until(lambda: self.rules.wants_connection and self._target and self._tls)
             assert self._target and self._tls
             trying = self.tasks.start(self._try(*self._target, self._tls))
-            if self.rules.stage is Stage.SEEKING:  # one at a time: all nodes arrive at once
+            if self.rules.contact is Contact.SEEKING:  # one at a time: all nodes arrive at once
                 await asyncio.wait([trying])
                 await asyncio.sleep(_pause(self._began))
             else:
@@ -174,7 +174,7 @@ class ControlClient:
             await asyncio.wait_for(self._until(lambda: not self.rules.wants_connection), timeouts.DIAL)
 
     async def _dial(self, host: str, port: int, tls: ssl.SSLContext) -> Link:
-        is_first = self.rules.stage is Stage.SEEKING  # when all nodes arrive at once, rank 0 may be slow
+        is_first = self.rules.contact is Contact.SEEKING  # when all nodes arrive at once, rank 0 may be slow
         handshake = timeouts.HANDSHAKE if is_first else timeouts.REDIAL_HANDSHAKE
         connecting = off_loop(socket.create_connection, (host, port), timeouts.DIAL)
         connected = await asyncio.wait_for(connecting, timeouts.HANDSHAKE)  # a name server may hang

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from curator_cluster import text
 from curator_cluster.settings import values
 from curator_cluster.settings.stages import OF_A_STAGE, Stages
 from curator_cluster.settings.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
@@ -241,6 +242,10 @@ class Settings:
     def named(self, name: str) -> str:
         """What the user called a setting, for messages."""
         return self.origins.get(name, SETTINGS[name].flag)
+
+    def time_in_words(self, name: str) -> str:
+        """As in "2 min (--stall-timeout)"."""
+        return f"{text.duration(getattr(self, name))} ({self.named(name)})"
 
     def changed(self, given: Mapping[str, str]) -> Settings:
         """With a stage's settings laid over these."""
