@@ -53,7 +53,8 @@ def short(words: str, most: int) -> str:
 
 
 def table(rows: Sequence[Sequence[object]], widest: int = 40) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
+    """A column of None is left out."""
+    cells = [[str(cell) for cell in row if cell is not None] for row in rows]
     # One long cell, such as a command, must not push its whole column off the screen.
     widths = [max((len(c) for c in column if len(c) <= widest), default=0) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

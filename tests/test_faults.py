@@ -35,11 +35,11 @@ def test_the_scripts_end_is_the_jobs(box, ending, code, words):
 
 @pytest.mark.parametrize(
     ("victim", "words"),
-    [("scheduler", "the scheduler on"), ("pool", "the worker pool on"), ("supervisor", "the supervisor of")],
+    [("scheduler", "the scheduler on"), ("pool", "the worker pool on"), ("agent", "the agent of")],
 )
 def test_a_killed_part_fails_the_job_and_is_named(box, victim, words):
     job = box.run(HOLDING).says("holding")
-    parts = {"scheduler": box.scheduler(), "pool": box.titled("dask-pool")[0], "supervisor": box.guard_and_node()[1]}
+    parts = {"scheduler": box.scheduler(), "pool": box.titled("dask-pool")[0], "agent": box.guard_and_node()[1]}
     parts[victim].kill()
     assert words in job.exits(125).stderr.splitlines()[-1]
     box.ended("failed", 125, words, "SIGKILL")

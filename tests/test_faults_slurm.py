@@ -21,7 +21,7 @@ def test_a_killed_scheduler_ends_every_node(slurm):
     slurm.ended("failed", 125, "the scheduler on n1", "SIGKILL")
 
 
-@pytest.mark.parametrize("victims", [[0], [1]], ids=["guard", "supervisor"])
+@pytest.mark.parametrize("victims", [[0], [1]], ids=["guard", "agent"])
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_killed_entrypoint_ends_every_node(slurm, rank, victims):
     job = slurm.run(HOLDING, launcher=TWO).says("holding")

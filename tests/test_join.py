@@ -343,7 +343,7 @@ def test_the_job_outlives_a_joiner_that_is_killed_and_the_next_does_not_outlive_
     box.guard_and_node(WHO="first")[1].kill()
     third.exits(125)
     job.exits(125)
-    box.ended("failed", 125, "the supervisor of")
+    box.ended("failed", 125, "the agent of")
     join(box).exits(125).says("cannot join").says("has ended")
 
 

@@ -189,7 +189,7 @@ def test_a_bad_value_exits_2_with_what_is_allowed(box):
     box.ended("failed", 2, "DEVICE")
 
 
-def test_the_supervisor_holds_no_dask(box):
+def test_the_agent_holds_no_dask(box):
     job = box.run(HOLDING).says("holding")
     for process in box.guard_and_node():
         assert not [m.path for m in process.memory_maps() if re.search("msgpack|tornado|numpy|libcuda", m.path)]

@@ -13,6 +13,7 @@ from harness import HOLDING
 
 from curator_cluster.control import channel, credentials
 from curator_cluster.control.messages import StatusRequest
+from curator_cluster.jobdir.state import JobState
 
 STILL_WORKS = HOLDING + "    print('still', client.submit(abs, -5).result())"
 PROBE = """
@@ -96,7 +97,9 @@ def test_noise_on_the_control_port_does_not_disturb_the_job(box):
             for wrap in (tls.wrap_socket, lambda plain: plain):
                 with contextlib.suppress(OSError), wrap(socket.create_connection(tuple(state["control"]))) as stream:
                     stream.sendall(noise)
-        assert channel.ask(tuple(state["control"]), attempt / "key.pem", StatusRequest(), 60)["phase"] == "running"
+        assert (
+            channel.ask(tuple(state["control"]), attempt / "key.pem", StatusRequest(), JobState, 60).phase == "running"
+        )
         box.release()
         job.exits(0).says("still 5")
     assert "Traceback" not in job.output

@@ -43,7 +43,10 @@ def find(name: str | None, timeout: float = WAIT_TIMEOUT) -> Target:
 def ready(target: Target, timeout: float = WAIT_TIMEOUT, say: Callable[[str], None] = text.log.info) -> AttemptFiles:
     """Wait until the job's cluster is up."""
     watcher, began, shown = Watcher([target], slowest_look=2), time.monotonic(), ""
-    while not (live := _cluster_of(target, status := watcher.look(with_rank_0=True)[0])):
+    while True:
+        status = watcher.look(with_rank_0=True)[0]
+        if live := _cluster_of(target, status):
+            break
         now, left = f"job {target.name} is {status}", timeout - (time.monotonic() - began)
         if left <= 0:
             raise Problem(f"after {text.duration(timeout)}, {now.removesuffix('.')}.")
@@ -128,9 +131,9 @@ def exports(name: str | None) -> str:
     return "\n".join(f"export {key}={shlex.quote(value)}" for key, value in _variables(ready(find(name))).items())
 
 
-def execute(name: str | None, words: Sequence[str], *, restart: bool) -> int:
+def execute(name: str | None, argv: Sequence[str], *, restart: bool) -> int:
     live = ready(find(name))
-    paths = plan.import_paths(list(words))
+    paths = plan.import_paths(list(argv))
     with _client(live) as client:
         if restart:
             text.log.info("restarting the workers")
@@ -155,7 +158,7 @@ def execute(name: str | None, words: Sequence[str], *, restart: bool) -> int:
     added = {**_variables(live), "JOB_DIR": str(live.job.directory)}
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execvpe(words[0], list(words), {**os.environ, **environment.noting(added, added)})
+        os.execvpe(argv[0], list(argv), {**os.environ, **environment.noting(added, added)})
     except OSError as error:
-        text.log.info(f"{words[0]}: {error.strerror}")
+        text.log.info(f"{argv[0]}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126

@@ -110,7 +110,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
     def _submit(self) -> None:
         self.job = jobs.send(self._submission)
         lease = settings.resolve(self._submission.spec.cluster, {}).lease
-        words = [
+        argv = [
             sys.executable,
             "-m",
             "curator_cluster.api.keeper",
@@ -118,7 +118,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             str(os.getpid()),
             str(lease),
         ]
-        self._keeper = base.detach(words, self._submission.job, os.environ)
+        self._keeper = base.detach(argv, self._submission.job, os.environ)
         self._live: AttemptFiles = client.ready(self.job._target, self._timeout, text.say)
 
     async def _connect(self) -> None:
@@ -190,10 +190,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             raise BadInput(f"adapt()'s minimum is {least} nodes, and its maximum only {most}: raise that.")
         if release_idle is None and (interval is not None or wait_count is not None):
             release_idle = parse_timedelta(interval or 1) * (3 if wait_count is None else wait_count)
-        try:
-            idle = None if release_idle is None else values.seconds(0)(str(release_idle))
-        except ValueError as allowed:
-            raise BadInput(f"release_idle={release_idle!r:.80} is not valid: {allowed}.") from None
+        idle = None if release_idle is None else values.argument("release_idle", release_idle, values.seconds(0))
         # Dask's callers do not await this, so it blocks for its one question even on an event loop.
         live.scale(self.job._target, ScaleRequest(least=least, most=most, release_idle=idle))
         self._adaptive = Adapting(self._stop_adapting)

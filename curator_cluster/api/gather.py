@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from curator_cluster import files, records
+from curator_cluster import files
 from curator_cluster.api import asking, slurm_history
 from curator_cluster.api.asking import Answer
 from curator_cluster.api.facts import Condition, Facts, JobStatus, Scope
@@ -99,7 +99,8 @@ def _facts(
 
     is_submitted, never_ran = target.scope is Scope.SUBMITTED, not found and platform.state in ENDED
     damage = [answer.damage, target.damage, *(problem for attempt in found for problem in attempt.damage)]
-    own_id = listed.label if listed else found[-1].label if found else target.job_id
+    latest = listed or next(reversed(found), None)
+    own_id = latest.label if latest else target.job_id
     return Facts(
         now,
         target.scope,
@@ -147,7 +148,7 @@ def _look_for_life(
         return attempt, None
     if account.control and os.access(attempt.attempt.key, os.R_OK):
         try:
-            live = records.from_json(JobState, channel.ask(account.control, attempt.attempt.key, StatusRequest()))
+            live = channel.ask(account.control, attempt.attempt.key, StatusRequest(), JobState)
             return replace(attempt, account=live, seen=time.time()), True
         except ConnectionRefusedError:
             # A firewall refuses too, and another machine's loopback is not ours, so only our own host counts.

@@ -136,7 +136,7 @@ def submit(
     """
     read = jobfile.laid_over(spec, {}, os.environ)
     read = read if from_stage is None else stages.starting_from(read, from_stage)
-    listed = [] if after is None else [after] if isinstance(after, str | int | os.PathLike) else list(after)
+    listed = [after] if isinstance(after, Job | str | int | os.PathLike) else list(after or ())
     names = submitting.choose(read, as_list(on))
     return send(submitting.plan(read, names, [_predecessor(other) for other in listed]))
 
@@ -162,4 +162,6 @@ def _predecessor(name: Job | Name) -> Target:
 
 
 def _as_text(name: Name | None) -> str:
-    return os.fspath(name) if isinstance(name, os.PathLike) else "" if name is None else str(name)
+    if name is None:
+        return ""
+    return os.fspath(name) if isinstance(name, os.PathLike) else str(name)

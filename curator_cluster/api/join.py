@@ -70,7 +70,7 @@ def enter(
     )
     if placement.platform == "local" and job.account.platform != "local":
         joined = dataclasses.replace(joined, platform="ssh")  # any machine, which the others must be able to reach
-    resolved = settings.resolve({**places, **flags}, environ, tuple(admission.words))
+    resolved = settings.resolve({**places, **flags}, environ, tuple(admission.argv))
     return dataclasses.replace(resolved, secret_file=None), joined, environ
 
 

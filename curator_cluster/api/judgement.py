@@ -54,10 +54,11 @@ def judge_array(elements: Mapping[str, JobStatus], size: int) -> JobStatus:
         outcome = lost if missing > 0 else Outcome(State.SUCCEEDED, 0, f"all its elements succeeded ({len(elements)}).")
         status = _ended(outcome, like=list(elements.values())[-1])
     has_ended = all(element.has_ended for element in elements.values())
+    finished = max((element.finished for element in elements.values() if element.finished), default=None)
     return replace(
         status,
         has_ended=has_ended,
-        finished=max(element.finished or 0 for element in elements.values()) or None if status.outcome else None,
+        finished=finished if status.outcome else None,
         duration=time_covered(attempt for element in elements.values() for attempt in element.attempts.values()),
         time_left=None,
         attempts={},

@@ -27,7 +27,7 @@ def _renew(target: Target) -> bool:
     for attempt in target.read(target.job)[-1:]:
         with contextlib.suppress(OSError, ValueError):
             if attempt.account.control and not attempt.marker:
-                channel.ask(attempt.account.control, attempt.attempt.key, RenewRequest())
+                channel.ask(attempt.account.control, attempt.attempt.key, RenewRequest(), channel.Done)
                 return True
     return False
 

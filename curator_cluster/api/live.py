@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import TypeVar
 
-from curator_cluster import records
 from curator_cluster.api import client
 from curator_cluster.api.target import Target, job_dir_of
 from curator_cluster.control import channel, timeouts
@@ -54,7 +53,7 @@ def ask(live: AttemptFiles, request: Request, reply: type[T], timeout: float = t
     if network.is_loopback(account.control[0]) and account.host != hostname():
         raise BadInput(f"job {name} can be reached only on {account.host}: start it with --interface to open it.")
     try:
-        return records.from_json(reply, channel.ask(account.control, live.attempt.key, request, timeout))
+        return channel.ask(account.control, live.attempt.key, request, reply, timeout)
     except (OSError, ValueError) as error:
         ended = (attempts.read(live.job, live.attempt) or live).marker
         silent = f"rank 0 of job {name} does not answer ({in_brief(error)}): it has ended, or is out of reach."
@@ -62,10 +61,7 @@ def ask(live: AttemptFiles, request: Request, reply: type[T], timeout: float = t
 
 
 def node_count(name: str, value: object) -> int:
-    try:
-        return values.whole(1, values.MOST_RANKS)(str(value))
-    except ValueError as allowed:
-        raise BadInput(f"{name}={value!r:.80} is not valid: {allowed}. A job always keeps its first node.") from None
+    return values.argument(name, value, values.whole(1, values.MOST_RANKS), " A job always keeps its first node.")
 
 
 def scale(target: Target, request: ScaleRequest, timeout: float = client.WAIT_TIMEOUT) -> str:

@@ -47,7 +47,8 @@ def stage(name: str, **worker_settings: object) -> None:
     for warning in answer.warnings:
         warnings.warn(f"stage {name}: {warning}", stacklevel=2)
     if problem := answer.problem:
-        raise (BadInput if answer.is_bad_input else Problem)(f"stage {name}: {problem.reason}", problem.detail)
+        kind = BadInput if answer.is_bad_input else Problem
+        raise kind(f"stage {name}: {problem.reason}", problem.detail)
 
 
 def _as_text(key: str, value: object) -> str:

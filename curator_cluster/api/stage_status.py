@@ -60,12 +60,16 @@ def with_stages(status: JobStatus) -> JobStatus:
             return Condition.SUCCEEDED
         if is_out_of_sight and not (outcome and outcome.stage):
             return Condition.UNKNOWN
-        return status.state if name == current else NOT_RUN if outcome else WAITING
+        if name == current:
+            return status.state
+        return NOT_RUN if outcome else WAITING
 
     stages = []
     for name, allocation in planned.items():
         own, state = [state for state in states if state.name == name], state_of(name)
-        code = 0 if state == Condition.SUCCEEDED else status.exit_code if state == status.state else None
+        code = status.exit_code if state == status.state else None
+        if state == Condition.SUCCEEDED:
+            code = 0
         job_id = ids[allocation] if allocation is not None and allocation < len(ids) else None
         stages.append(StageStatus(name, str(state), code, job_id, own[-1].workers if own else "", cost_of(own)))
     if current and outcome and not outcome.stage and not is_out_of_sight:  # no node was there to name it

@@ -87,7 +87,7 @@ class _Stopper:
             raise BadInput(f"job {self.target.name} belongs to another user, and only its owner can stop it.")
         if control:
             with contextlib.suppress(OSError, ValueError):
-                channel.ask(control, key, StopRequest())
+                channel.ask(control, key, StopRequest(), channel.Done)
                 self._told.add(files.name)
                 return True
         # The marker ends a notebook as a success, and works from any machine. Rank 0 removes it as it starts.

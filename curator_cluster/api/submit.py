@@ -136,7 +136,9 @@ def _last_id(status: JobStatus) -> str | None:
 def _can_queue_behind(target: Target, status: JobStatus, cluster: str | None) -> bool:
     """Slurm waits for whole jobs on the same cluster, once they have an id."""
     record = status.facts.record
-    is_in_queue = bool(_last_id(status)) and asking.traits_of(record).has_queue if record else target.is_on_slurm
+    is_in_queue = target.is_on_slurm
+    if record:
+        is_in_queue = bool(_last_id(status)) and asking.traits_of(record).has_queue
     return is_in_queue and target.scope is not Scope.CLUSTER and status.facts.cluster == cluster
 
 

@@ -75,7 +75,8 @@ class Target:
                 return target
 
         # In its first moment, an attempt has only its directory's name.
-        named = [SLURM_ATTEMPT.fullmatch(attempt.directory.name) for attempt in ([] if newest else job.attempts())]
+        unread = [] if newest else job.attempts()
+        named = [SLURM_ATTEMPT.fullmatch(attempt.directory.name) for attempt in unread]
         early = next(filter(None, named), None)
         target.scope = Scope.CLUSTER
         target.job_id = newest.label if newest else early and early["job"]
@@ -118,8 +119,8 @@ class Target:
 
     def read(self, job: JobDirectory) -> list[AttemptFiles]:
         """Every attempt in one directory, oldest first."""
-        found = []
-        for attempt in [self.attempt] if self.attempt else job.attempts():
+        found, own = [], [self.attempt] if self.attempt else job.attempts()
+        for attempt in own:
             if read := self._over.get(attempt) or attempts.read(job, attempt):
                 found.append(read)
                 if read.is_over:

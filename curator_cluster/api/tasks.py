@@ -7,7 +7,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
-from curator_cluster import records, text
+from curator_cluster import text
 from curator_cluster.api.facts import JobStatus
 from curator_cluster.control import channel, timeouts
 from curator_cluster.control.messages import TasksRequest
@@ -31,8 +31,8 @@ def _running_in(live: AttemptFiles, with_stacks: bool) -> TaskList:
     if account.control and os.access(key, os.R_OK):
         why = "its scheduler is busy or out of reach"
         with contextlib.suppress(OSError, ValueError):
-            reply = channel.ask(account.control, key, TasksRequest(with_stacks), timeouts.LIST_TASKS + timeouts.DIAL)
-            return records.from_json(TaskList, reply)
+            timeout = timeouts.LIST_TASKS + timeouts.DIAL
+            return channel.ask(account.control, key, TasksRequest(with_stacks), TaskList, timeout)
     lacking = ", with no stacks" if with_stacks else ""
     text.log.warning(f"the job cannot be asked ({why}), so these are the oldest tasks that it last noted{lacking}.")
     return TaskList(account.work.oldest, account.work.running)

@@ -73,8 +73,8 @@ def read_flags(flags: dict[str, tuple[str, ...]]) -> dict[str, str]:
 @click.option("--dry-run", is_flag=True, help="Print the plan and where each value came from; start nothing.")
 @click.option("--join", metavar="JOB", help="Add this node to a live job, with that job's settings and no command.")
 @setting_flags
-@click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
-def run(dry_run: bool, join: str | None, words: tuple[str, ...], **flags: tuple[str, ...]) -> int:
+@click.argument("argv", nargs=-1, metavar="[-- COMMAND...]")
+def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[str, ...]) -> int:
     """Start this node's part of the cluster, and on rank 0 run the command.
 
     Start it once on each node. With no command it serves a notebook. Each flag is also a variable:
@@ -92,7 +92,7 @@ def run(dry_run: bool, join: str | None, words: tuple[str, ...], **flags: tuple[
     environ.pop(detect.PLACEMENT, None)
     named = environ.pop(settings.JOIN, "") or None
     if (join := named if join is None else join) is not None:
-        if dry_run or words:
+        if dry_run or argv:
             raise BadInput(f"--join runs only workers, at once: leave out {'--dry-run' if dry_run else 'the command'}.")
         if placement.spare:
             return 0
@@ -100,7 +100,7 @@ def run(dry_run: bool, join: str | None, words: tuple[str, ...], **flags: tuple[
 
         resolved, placement, environ = enter(join, read_flags(flags), environ, placement)
     else:
-        resolved = settings.resolve(read_flags(flags), environ, words)
+        resolved = settings.resolve(read_flags(flags), environ, argv)
         placement = detect.refine(placement, resolved, environ)
     if nested and join is None:
         for warning in environment.nested_run_warnings(os.environ):
@@ -334,7 +334,7 @@ class SplitAtDashes(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
-        ctx.meta["words"] = args[cut + 1 :]
+        ctx.meta["argv"] = args[cut + 1 :]
         return super().parse_args(ctx, args[:cut])
 
 
@@ -353,9 +353,9 @@ def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
     """
     from curator_cluster.api import client
 
-    if ctx.args or not ctx.meta["words"]:
+    if ctx.args or not ctx.meta["argv"]:
         raise click.UsageError("put -- before the command: curator-cluster exec [JOB] -- COMMAND...")
-    return client.execute(job, ctx.meta["words"], restart=restart)
+    return client.execute(job, ctx.meta["argv"], restart=restart)
 
 
 @main.command()

@@ -55,7 +55,8 @@ def examine(file: Path | None, on: str | None) -> int:
 
     def job_file() -> Iterator[str]:
         assert file
-        specs.append(spec := jobfile.read(file, os.environ))
+        spec = jobfile.read(file, os.environ)
+        specs.append(spec)
         yield f"{spec.name}, {spec.mode_in_words}"
 
     if not file:
@@ -63,8 +64,9 @@ def examine(file: Path | None, on: str | None) -> int:
     else:
         doctor.check("job file", job_file)
     for spec in specs:
-        for name in submit.choose(spec, on) if on or not spec.sections else spec.sections:
-            doctor.check(name, lambda name=name, spec=spec: _platform(spec, name))  # type: ignore[misc]
+        platforms = submit.choose(spec, on) if on or not spec.sections else spec.sections
+        for name in platforms:
+            doctor.check(name, functools.partial(_platform, spec, name))
             if name == "local":
                 _this_machine(doctor, settings.resolve({}, {**os.environ, **stages.allocations(spec)[0].variables()}))
     return BAD_INPUT if doctor.failed else 0

@@ -36,7 +36,9 @@ def lines(cost: Cost, account: JobState, *, has_succeeded: bool) -> list[Line]:
     shrinks_to = int(nodes.value) / len(account.nodes) * (workers / node.workers if node.workers else 1)
     if account.platform != "slurm":  # a `slurm` section would send the job there
         sizes = [_as_resources(line) if line.key == "slurm.memory" else line for line in sizes]
-    return [nodes, *sizes, *([] if account.serves else [_time(cost, account, shrinks_to, has_succeeded)])]
+    if account.serves:
+        return [nodes, *sizes]
+    return [nodes, *sizes, _time(cost, account, shrinks_to, has_succeeded)]
 
 
 def as_yaml(found: Sequence[Line], platform: str) -> str:
@@ -46,7 +48,9 @@ def as_yaml(found: Sequence[Line], platform: str) -> str:
         for line in of_section:
             indent = "  " if section else ""
             rows += [f"{indent}# {line.reason}", f"{indent}{line.key.rpartition('.')[2]}: {line.value}"]
-        shown += [f"# {row}" for row in rows] if section == "slurm" != platform else rows
+        if section == "slurm" and platform != "slurm":
+            rows = [f"# {row}" for row in rows]
+        shown += rows
     return "\n".join(shown)
 
 

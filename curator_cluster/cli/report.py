@@ -36,7 +36,9 @@ class Report:
 
     @property
     def caveat(self) -> str:
-        return NO_FILES if not self.status.facts.has_files else ESTIMATE if self.cost.is_estimate else ""
+        if not self.status.facts.has_files:
+            return NO_FILES
+        return ESTIMATE if self.cost.is_estimate else ""
 
 
 def read(target: Target) -> Report:
@@ -107,8 +109,10 @@ def _cost_as_dict(bill: BriefBill) -> Json:
 
 def as_text(report: Report) -> str:
     overview = [("job", report.target.name), ("state", status.in_words(report.status))]
-    overview += [("time", took)] if (took := status.time_run(report.status)) else []
-    overview += [("bill", report.cost.total.in_words())] if report.cost.bills else []
+    if took := status.time_run(report.status):
+        overview.append(("time", took))
+    if report.cost.bills:
+        overview.append(("bill", report.cost.total.in_words()))
     parts = [text.table(overview), report.caveat, report.status.detail, "\n".join(report.advice)]
     if report.next_time:
         parts.append(f"Next time\n{next_time.as_yaml(report.next_time, report.status.account.platform)}")

@@ -70,7 +70,8 @@ def _stages(cost: Cost, stages: Sequence[StageStatus]) -> Table:
         for one in own:
             title = ": ".join(filter(None, [name, one.call])) or "(at the start)"
             rows.append((title, "" if one.call else state, *figures_of(one)))
-        rows += [(name, state, *[""] * 6)] if name and not own else []
+        if name and not own:
+            rows.append((name, state, "", "", "", "", "", ""))
     header = ("stage", "state", "workers", "time", "node-hours", "GPU-hours", "workers busy", "fullest worker")
     return Table("Stages", header, rows, most=30)
 
@@ -118,11 +119,14 @@ def _slowest(cost: Cost) -> Table:
 def _nodes(cost: Cost) -> Table:
     def row(node: NodeBill) -> Row:
         alone = Bill([node])
-        shares = [alone.busy_share, alone.cpu_share, *[alone.gpu_share] * has_gpus]
+        shares = [alone.busy_share, alone.cpu_share]
+        if has_gpus:
+            shares.append(alone.gpu_share)
         return (node.name, text.duration(node.seconds), *map(_percent, shares), text.size(node.peak_memory))
 
     has_gpus = cost.total.gpu_share is not None
-    header = ("node", "time", "workers busy", "CPUs busy", *["GPUs busy"] * has_gpus, "peak memory")
+    of_gpus = ["GPUs busy"] if has_gpus else []
+    header = ("node", "time", "workers busy", "CPUs busy", *of_gpus, "peak memory")
     fullest_first = sorted(cost.by_node(), key=lambda node: -node.peak_memory)
     remark = "A node's memory is the sum of its processes', in which pages that they share count again."
     return Table("Nodes, the fullest first", header, list(map(row, fullest_first)), most=8, remark=remark)

@@ -82,8 +82,10 @@ def stage_as_dict(stage: StageStatus) -> Json:
 
 def stage_now(status: JobStatus) -> str:
     """The name that the live workers have from `cc.stage`, else from the job file."""
-    last = status.account.stages[-1] if status.account.stages and is_up(status) else None
-    return last.call or last.name if last else ""
+    if not status.account.stages or not is_up(status):
+        return ""
+    last = status.account.stages[-1]
+    return last.call or last.name
 
 
 def platform_of(target: Target, status: JobStatus) -> str:
@@ -128,7 +130,9 @@ def _node_as_dict(node: NodeInfo, account: JobState, is_live: bool) -> Json:
 
 def _token(status: JobStatus) -> str | None:
     path = status.files.attempt.token if status.files else None
-    return files.read_start(path, 4096) or None if path and os.access(path, os.R_OK) else None
+    if not path or not os.access(path, os.R_OK):
+        return None
+    return files.read_start(path, 4096) or None
 
 
 def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> str:
@@ -145,7 +149,9 @@ def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> st
     if status.outcome:
         parts += [status.outcome.detail, summary.nodes(account.nodes) if account.nodes else ""]
     elif account.nodes and is_up(status):
-        parts += [_usage_table(account), *(_work(account.work, shards, with_bars) if account.work else [])]
+        parts.append(_usage_table(account))
+        if account.work:
+            parts += _work(account.work, shards, with_bars)
     parts.append(_last_events(account))
     if status.files and status.state is Condition.RUNNING and is_up(status):
         directory = str(status.files.job.directory)
@@ -208,32 +214,31 @@ def _bar(ended: int, total: int) -> str:
 
 
 def _stages_table(status: JobStatus) -> str:
-    has_ids = bool(status.allocations)
-    rows = [
-        (one.name, *[one.job_id or ""] * has_ids, text.duration(one.cost.seconds) if one.cost.seconds else "")
-        for one in status.stages
-    ]
-    rows = [(*row, one.workers, one.state) for row, one in zip(rows, status.stages, strict=True)]
-    return text.table([("stage", *["Slurm job"] * has_ids, "time", "workers", "state"), *rows])
+    rows = [("stage", "Slurm job" if status.allocations else None, "time", "workers", "state")]
+    for stage in status.stages:
+        job_id = stage.job_id or ""
+        took = text.duration(stage.cost.seconds) if stage.cost.seconds else ""
+        rows.append((stage.name, job_id if status.allocations else None, took, stage.workers, stage.state))
+    return text.table(rows)
 
 
 def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) -> str:
-    rows = [
-        (one.function, *[_bar(one.total - one.left, one.total)] * with_bars, work_summary.shards_done(one), one.output)
-        for one in calls
-    ]
-    failures = [line for one in calls for line in work_summary.failed_shards(one, work_summary.TASKS_IN_A_VERDICT)]
-    header = ("function", *[""] * with_bars, "shards", "output")
-    return "\n".join([text.table([header, *rows]), *failures * with_failures]) if rows else ""
+    rows, failures = [("function", "" if with_bars else None, "shards", "output")], []
+    for call in calls:
+        bar = _bar(call.total - call.left, call.total) if with_bars else None
+        rows.append((call.function, bar, work_summary.shards_done(call), call.output))
+        if with_failures:
+            failures += work_summary.failed_shards(call, work_summary.TASKS_IN_A_VERDICT)
+    return "\n".join([text.table(rows), *failures]) if calls else ""
 
 
 def _work(work: Work, shards: Sequence[Shards], with_bars: bool) -> list[str]:
-    def bar(kind: Kind) -> list[str]:
-        return [_bar(kind.done + kind.failed, kind.total)] * with_bars
+    def bar(kind: Kind) -> str | None:
+        return _bar(kind.done + kind.failed, kind.total) if with_bars else None
 
     own = [kind for kind in work.kinds if kind.name not in {call.function.strip("_") for call in shards}]
     kinds = sorted(own, key=lambda kind: bool(kind.pending))[-MOST_KINDS:]  # then the latest that are done
-    rows = [(kind.name, *bar(kind), work_summary.done_of_total(kind)) for kind in own if kind in kinds]
+    rows = [(kind.name, bar(kind), work_summary.done_of_total(kind)) for kind in own if kind in kinds]
     oldest = [f"oldest task: {work_summary.on_node(one)}, for {text.duration(one.seconds)}" for one in work.oldest[:1]]
     failures = work_summary.failures(work.errors, work_summary.GROUPS_IN_A_VERDICT, 1)
     return [text.table(rows), "\n".join([*oldest, *failures])]

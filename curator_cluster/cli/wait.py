@@ -10,16 +10,12 @@ from curator_cluster.api import watch
 from curator_cluster.api.facts import JobStatus
 from curator_cluster.api.target import Target
 from curator_cluster.cli.status import in_words
-from curator_cluster.errors import BadInput
 from curator_cluster.platforms.base import PlatformState
 from curator_cluster.settings import values
 
 
 def wait(targets: Sequence[Target], timeout: str | None) -> int:
-    try:
-        seconds = None if timeout is None else values.seconds(0)(timeout)
-    except ValueError as allowed:
-        raise BadInput(f"--timeout={timeout!r} is not valid: {allowed}.") from None
+    seconds = None if timeout is None else values.argument("--timeout", timeout, values.seconds(0))
     told: set[int] = set()
 
     def tell(statuses: Sequence[JobStatus]) -> bool:

@@ -9,14 +9,20 @@ import json
 import socket
 import typing
 from collections.abc import Awaitable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from curator_cluster import records
 from curator_cluster.control import credentials
-from curator_cluster.files import Json
 
 LONGEST_LINE = 2**22
+T = TypeVar("T")
+
+
+@dataclass
+class Done:
+    """The reply that says nothing more. Any other reply can be read as one."""
 
 
 class Link:
@@ -64,12 +70,8 @@ class Link:
         self.writer.transport.abort()
 
 
-def encode(op: str, /, **fields: object) -> bytes:
-    return json.dumps({"op": op, **fields}).encode() + b"\n"
-
-
-def pack(message: object) -> bytes:
-    return encode(_op(type(message)), **records.to_json(message))
+def pack(message: object, op: str = "") -> bytes:
+    return json.dumps({"op": op or _op(type(message)), **records.to_json(message)}).encode() + b"\n"
 
 
 def unpack(line: bytes, kinds: Any) -> Any:
@@ -90,8 +92,8 @@ def _by_op(kinds: Any) -> dict[str, type]:
     return {_op(kind): kind for kind in typing.get_args(kinds) or [kinds]}
 
 
-def ask(address: tuple[str, int], key_file: Path, request: object, timeout: float = 3) -> Json:
-    """Put one request to a job's rank 0. Raises OSError if it does not answer."""
+def ask(address: tuple[str, int], key_file: Path, request: object, reply: type[T], timeout: float = 3) -> T:
+    """Put one request to a job's rank 0. Raises OSError if it does not answer, and ValueError for nonsense."""
     tls = credentials.context(key_file, server=False)
     with socket.create_connection(address, timeout) as plain, tls.wrap_socket(plain) as stream:
         stream.sendall(pack(request))
@@ -99,5 +101,4 @@ def ask(address: tuple[str, int], key_file: Path, request: object, timeout: floa
             line = lines.readline()
     if not line.endswith(b"\n"):
         raise ConnectionResetError("rank 0 closed the connection")
-    reply: Json = json.loads(line)
-    return reply
+    return records.from_json(reply, json.loads(line))

@@ -219,7 +219,7 @@ class Admission:
     problem: Outcome | None = None
     node: int = 0
     variables: dict[str, str] = field(default_factory=dict)  # the job's settings, stages and secrets
-    words: list[str] = field(default_factory=list)
+    argv: list[str] = field(default_factory=list)
     directory: str = ""
 
 

@@ -29,7 +29,8 @@ def of(sample: DaskSample, work: Work | None, calls: Iterable[Shards]) -> Demand
     tasks, seconds = sample.running + sample.queued, 0.0
     for call in calls:  # `map_shards` submits a shard only when a thread is free, and may put several in one task
         if call.state is ShardsState.RUNNING:
-            kind = kinds.pop(name := call.function.strip("_"), Kind())
+            name = call.function.strip("_")
+            kind = kinds.pop(name, Kind())
             tasks += max(0, call.left - kind.pending)
             seconds += call.left * (kind.seconds / call.done if call.done else oldest.get(name, 0))
     for name, kind in kinds.items():

@@ -89,7 +89,8 @@ class Departures:
         node.state, node.release, node.usage = NodeState.DRAINING, Stop(outcome, is_release=True), None
         self._stopping[node.id] = self._age if node.closed is None else -math.inf  # it has hung up already
         self._forced.pop(node.id, None)
-        self.left += [node.info] if node.info else []
+        if node.info:
+            self.left.append(node.info)
         told = Note(NoteKind.INFO, f"{outcome.reason} The job has {text.count(len(self.roster.active()), 'node')}.")
         return [Send(node.id, node.release), Forget(node.id), Left(node.id), told, Save()]
 
@@ -134,5 +135,6 @@ class Departures:
             if self._age - since > timeouts.LEFT:  # it is frozen, or out of reach
                 node = self.roster.nodes[rank]
                 found += self.hung_up(node)
-                found += [CancelJoiner(node.slurm_id)] if node.slurm_id else []
+                if node.slurm_id:
+                    found.append(CancelJoiner(node.slurm_id))
         return found

@@ -34,8 +34,10 @@ class Ledger:
 
     def tick(self, seconds: float, now: float) -> None:
         """Ticks come late on a busy node, so the clock has the say wherever it can be believed."""
-        passed, self._now = seconds if self._now is None else now - self._now, now
-        self.seconds += passed if 0 <= passed <= LONGEST_GAP else seconds
+        if self._now is not None and 0 <= now - self._now <= LONGEST_GAP:
+            seconds = now - self._now
+        self.seconds += seconds
+        self._now = now
 
     def measured(self, node: int, usage: Usage) -> None:
         span = min(self.seconds - self._measured.get(node, self.seconds - timeouts.MEASURE), 2 * LONGEST_GAP)
@@ -71,13 +73,12 @@ class Ledger:
         like = entry.info or self.roster.nodes[0].info  # one that never joined was held all the same
         was_there = any(node in nodes for nodes in self._earlier.values())
         began = self._began if was_there else self._came.get(node, self._began)
+        if like:
+            used = dataclasses.replace(used, cpus=like.cpus, gpus=like.gpus_held or 0, threads=like.threads or 0)
         return dataclasses.replace(
             used,
             name=entry.info.name if entry.info else entry.label,
             seconds=round(max(0, self._lost.get(node, self.seconds) - began), 2),
-            cpus=like.cpus if like else 0,
-            gpus=like.gpus_held or 0 if like else 0,
-            threads=like.threads or 0 if like else 0,
             cpu_seconds=round(used.cpu_seconds, 2),
             peak_memory=max([used.peak_memory, *used.worker_peaks]),
         )

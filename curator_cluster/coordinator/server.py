@@ -10,14 +10,13 @@ from curator_cluster.control import channel, timeouts
 from curator_cluster.control.channel import LONGEST_LINE, Link
 from curator_cluster.control.messages import DashboardRequest, Hello, Opening, Order, Report, Request, Stop
 from curator_cluster.coordinator.events import SPARES, Accept, Action, Disconnected, Event, Received, Refuse
-from curator_cluster.files import Json
 
 
 class ControlServer:
     def __init__(
         self,
         handle: Callable[[Event], None],
-        answer: Callable[[Request], Awaitable[Json]],
+        answer: Callable[[Request], Awaitable[object]],
         dashboard: Callable[[], int | None],
     ) -> None:
         self.handle, self.answer, self.dashboard = handle, answer, dashboard
@@ -61,7 +60,7 @@ class ControlServer:
                 if port := self.dashboard():
                     await link.splice(asyncio.open_connection("127.0.0.1", port))
             elif first:
-                link.write(channel.encode("reply", **await self.answer(first)))
+                link.write(channel.pack(await self.answer(first), op="reply"))
         except (asyncio.TimeoutError, asyncio.CancelledError):
             pass  # before Python 3.13, asyncio logs a traceback for a cancelled handler
         finally:

@@ -13,9 +13,10 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from curator_cluster import __version__, records, text
+from curator_cluster import __version__, text
 from curator_cluster.control import credentials, messages, timeouts
 from curator_cluster.control.background import Inbox, Tasks, off_loop
+from curator_cluster.control.channel import Done
 from curator_cluster.control.membership import Exit, Tick
 from curator_cluster.control.messages import Admission, Report, Scaled
 from curator_cluster.control.service_messages import ListTasks, SchedulerUp, TasksListed
@@ -27,7 +28,6 @@ from curator_cluster.coordinator.rules import Coordinator
 from curator_cluster.coordinator.server import ControlServer
 from curator_cluster.coordinator.slurm_calls import SlurmCalls
 from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
-from curator_cluster.files import Json
 from curator_cluster.jobdir import keys, summary
 from curator_cluster.jobdir.job import Layout, marker_of
 from curator_cluster.jobdir.state import JobState, Phase, Sample
@@ -109,7 +109,8 @@ class CoordinatorService:
             case Admission() | Scaled():
                 self._reply = action
             case _ if isinstance(action, events.ForSlurm):
-                self._slurm_calls.add(call := self.tasks.start(self._call_slurm(action)))
+                call = self.tasks.start(self._call_slurm(action))
+                self._slurm_calls.add(call)
                 call.add_done_callback(self._slurm_calls.discard)
             case _:
                 self.tell_scheduler(action)
@@ -122,20 +123,20 @@ class CoordinatorService:
         while calls := [call for call in self._slurm_calls if not call.done()]:
             await asyncio.wait(calls)
 
-    async def _answer(self, request: messages.Request) -> Json:
+    async def _answer(self, request: messages.Request) -> TaskList | Admission | Scaled | Done | JobState:
         match request:
             case messages.TasksRequest(with_stacks):
-                return records.to_json(await self._list_tasks(with_stacks))
+                return await self._list_tasks(with_stacks)
             case messages.JoinRequest():
-                return records.to_json(self._admit(request))
+                return self._admit(request)
             case messages.ScaleRequest():
-                return records.to_json(await self._scale(request))
+                return await self._scale(request)
             case messages.RenewRequest():
                 self.handle(request)
-                return {}
+                return Done()
             case messages.StopRequest():
                 self.handle(events.StopRequested("`curator-cluster stop`"))
-        return records.to_json(self.snapshot())
+        return self.snapshot()
 
     def _admit(self, request: messages.JoinRequest) -> Admission:
         self.handle(request)
@@ -144,7 +145,7 @@ class CoordinatorService:
         if not admission.problem:
             admission.variables = {**settings.variables, SECRET_ENV: os.environ.get(SECRET_ENV, "{}")}
             admission.variables[STAGES] = settings.stages.as_text() if settings.stages else ""
-            admission.words, admission.directory = list(settings.words), self.directory
+            admission.argv, admission.directory = list(settings.argv), self.directory
         return admission
 
     async def _scale(self, request: messages.ScaleRequest) -> Scaled:

@@ -84,8 +84,10 @@ class Sizing:
         self.target, self.range = request.nodes, None
         self.requests.forget_failures()
         if request.most:
-            idle = (had_range.release_idle if had_range else RELEASE_IDLE) if request.release_idle is None else None
-            self.range = Range(request.least, request.most, idle or request.release_idle or 0)
+            idle = request.release_idle
+            if idle is None:
+                idle = had_range.release_idle if had_range else RELEASE_IDLE
+            self.range = Range(request.least, request.most, idle)
             return Scaled(told=f"the job sizes itself, from {request.least} to {text.count(request.most, 'node')}")
         self.target = self.target or len(staying)
         change = f"goes from {before} to" if before != self.target else "keeps its"
@@ -183,7 +185,7 @@ class Sizing:
         staying, first = self.roster.staying(), self.roster.nodes[0].info
         ready = [node for node in staying if node.state is NodeState.READY]
         idle = {node.id: lasted for node in ready if (lasted := loads.get(node.id, NodeSample()).idle) is not None}
-        threads = first.threads or 1 if first else 1
+        threads = first.threads if first and first.threads else 1
         wanted = demand.nodes(threads, min(MOST_WORTH, max(LEAST_WORTH, self.start_took)))
         if any(lasted > SHARING_OUT for lasted in idle.values()):  # the tasks that wait cannot run just anywhere
             wanted = min(wanted, len(staying))

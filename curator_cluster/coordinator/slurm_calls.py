@@ -132,7 +132,8 @@ class SlurmCalls:
             while not files.is_listed(answer):
                 if time.monotonic() > deadline:
                     raise TimeoutError
-                time.sleep(pause := min(LONGEST_PAUSE, 1.1 * pause))
+                pause = min(LONGEST_PAUSE, 1.1 * pause)
+                time.sleep(pause)
             return answer.read_text(errors="replace")
         finally:
             files.remove(question)
@@ -144,15 +145,16 @@ class SlurmCalls:
             files.publish(folder / "joiner.sbatch", os.fsencode(_joiner_script()))
         program = f'{_functions("broker.sh")}\nbroker=$1 broker_logs=$2 joiner_name=$3; answer "$4" "$5"'
         name = f"curator-joiner-{self.placement.attempt}"
-        words = ["bash", "--norc", "-c", program, "broker", str(folder), str(self.layout.log_dir), name, verb, argument]
+        argv = ["bash", "--norc", "-c", program, "broker", str(folder), str(self.layout.log_dir), name, verb, argument]
         environ = environment.for_slurm_commands(os.environ)
-        done = subprocess.run(words, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+        done = subprocess.run(argv, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
         return done.stdout.decode(errors="replace")
 
 
 def _joiner_script() -> str:
     """It runs this very Python on this very package."""
     package = Path(__file__).parents[__name__.count(".")]
-    run = [sys.executable, *([str(package)] if package.is_file() else ["-m", "curator_cluster"]), "run"]
+    program = [str(package)] if package.is_file() else ["-m", "curator_cluster"]
+    run = [sys.executable, *program, "run"]
     steps = ["exit_if_too_late", "prepare_step ''", f'exec "${{srun[@]}}" "${{before[@]}}" {shlex.join(run)}']
     return "\n".join(["#!/bin/bash", _functions("step.sh"), _functions("broker.sh"), *steps, ""])

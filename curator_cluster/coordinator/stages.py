@@ -65,7 +65,7 @@ class StageBook:
 
     def describe(self, nodes: Sequence[NodeInfo]) -> str:
         """Note what the newest generation consists of."""
-        workers = Counter[str]()
+        workers: Counter[str] = Counter()
         for node in nodes:
             noun = f"{node.device.upper()} worker" if node.ranks is None else "rank"
             workers[noun] += node.workers or len(node.ranks or ())
@@ -102,7 +102,9 @@ class StageBook:
         return dataclasses.replace(outcome, last_succeeded=succeeded[-1] if succeeded else None)
 
     def states(self) -> list[StageState]:
-        found = []
-        for generation, state in self._states.items() if self.name or len(self._states) > 1 else ():
-            found.append(dataclasses.replace(state, cost=self.ledger.of_generation(generation).in_brief()))
-        return found
+        if not self.name and len(self._states) <= 1:
+            return []
+        return [
+            dataclasses.replace(state, cost=self.ledger.of_generation(generation).in_brief())
+            for generation, state in self._states.items()
+        ]

@@ -34,7 +34,8 @@ class TimeLimit:
         if not self.deadline:
             unknown = "--warn-before has no effect: the job's time limit is unknown. Give --deadline."
             return [warning("deadline", unknown)]
-        left, found = self.deadline - now, list[Note | CheckDeadline | Moment]()
+        left = self.deadline - now
+        found: list[Note | CheckDeadline | Moment] = []
         if left <= warn_before and not self._is_sure:
             was_checking, self._is_checking = self._is_checking, True
             return [] if was_checking else [CheckDeadline()]

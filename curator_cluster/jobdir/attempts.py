@@ -87,7 +87,8 @@ def read(job: JobDirectory, attempt: Attempt) -> AttemptFiles | None:
     content = load(attempt.marker)  # first, so that the state is no older than the marker
     account = records.from_json(JobState, load(attempt.state))
     marker = Marker.of(content)
-    if not marker and files.is_listed(shown := attempt.log_dir / account.done_marker):
+    shown = attempt.log_dir / account.done_marker
+    if not marker and files.is_listed(shown):
         content = files.read_json(shown)
         marker = Marker.of(content) if content.get("attempt") == attempt.directory.name else None
     seen = account.updated or (marker and marker.finished) or _changed(attempt)

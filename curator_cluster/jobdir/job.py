@@ -118,11 +118,11 @@ class Layout:
         return cls(
             job_dir,
             log_dir,
-            path(settings.profiles_dir, job_dir / "profiles"),
-            path(settings.scheduler_file, log_dir / "scheduler.json"),
-            path(settings.scheduler_log, log_dir / "scheduler.log"),
-            path(settings.done_marker, log_dir / "done.txt"),
-            Attempt(log_dir / "attempts" / placement.attempt),
+            profiles_dir=path(settings.profiles_dir, job_dir / "profiles"),
+            scheduler_file=path(settings.scheduler_file, log_dir / "scheduler.json"),
+            scheduler_log=path(settings.scheduler_log, log_dir / "scheduler.log"),
+            done_marker=path(settings.done_marker, log_dir / "done.txt"),
+            attempt=Attempt(log_dir / "attempts" / placement.attempt),
             is_last_allocation=not (settings.stages and settings.stages.after),
         )
 

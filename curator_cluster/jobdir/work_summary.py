@@ -78,7 +78,9 @@ def full_disks(work: Work, nodes: Sequence[NodeInfo]) -> list[str]:
 def still_running(work: Work) -> list[str]:
     shown = work.oldest[:TASKS_IN_A_VERDICT]
     lines = [f"task {on_node(task)} had been running for {text.duration(task.seconds)}" for task in shown]
-    return lines + [f"  and {text.count(work.running - len(shown), 'younger task')}"] * (work.running > len(shown))
+    if work.running > len(shown):
+        lines.append(f"  and {text.count(work.running - len(shown), 'younger task')}")
+    return lines
 
 
 def shards_done(shards: Shards) -> str:
@@ -88,7 +90,9 @@ def shards_done(shards: Shards) -> str:
 
 def failed_shards(shards: Shards, most: int) -> list[str]:
     lines = [f"shard {source} failed: {cause}" for source, cause in shards.failures[:most]]
-    return lines + [f"  and {shards.failed - len(lines):,} more of {shards.function}"] * (shards.failed > len(lines))
+    if shards.failed > len(lines):
+        lines.append(f"  and {shards.failed - len(lines):,} more of {shards.function}")
+    return lines
 
 
 def done_of_total(kind: Kind) -> str:

@@ -232,7 +232,8 @@ class AttemptWriter:
             for log_dir in (self.layout.log_dir, JobDirectory(Path(str(content.get("job_dir")))).log_dir):
                 attempt = Attempt(log_dir / "attempts" / name)
                 if os.access(attempt.key, os.R_OK) and (control := attempt.read_state().control):
-                    return bool(channel.ask(control, attempt.key, StatusRequest(), PROBE_TIMEOUT))
+                    channel.ask(control, attempt.key, StatusRequest(), channel.Done, PROBE_TIMEOUT)
+                    return True
                 if attempt.marker.exists():
                     return False
         # With no key to ask with, an open port has to do.

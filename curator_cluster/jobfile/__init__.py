@@ -63,7 +63,9 @@ def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[s
 
 def _less_stages(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
     form = worker_pools if worker_pools.fits(root) else task
-    ours = ("activate", "cluster", *sections.PLATFORM_KEYS, *["stages"] * (form is task))
+    ours = ["activate", "cluster", *sections.PLATFORM_KEYS]
+    if form is task:
+        ours.append("stages")
     keys = root.section((*form.KEYS, *ours))
     job = form.read(path, {key: item for key, item in keys.items() if key in form.KEYS}, environ, overrides)
     # `cluster:` with nothing under it still counts, so the sections are taken from the root.

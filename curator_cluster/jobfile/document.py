@@ -65,7 +65,9 @@ class Item:
 
     def items(self) -> list[Item]:
         """A single value counts as a list of one."""
-        return self.value if isinstance(self.value, list) else [] if self.value is None else [self]
+        if self.value is None:
+            return []
+        return self.value if isinstance(self.value, list) else [self]
 
     def mapping(self) -> dict[str, Item]:
         if self.value is not None and not isinstance(self.value, dict):
@@ -172,7 +174,8 @@ class _Walk:
     def item(self, node: yaml.Node, path: str, line: int, depth: int) -> Item:
         here = Item(self.file, line, path, None)
         self.values += 1
-        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if isinstance(node, yaml.ScalarNode):
+            self.characters += len(node.value)
         self.path_characters += len(path)
         if self.path_characters > MOST_PATH_CHARACTERS:
             short = replace(here, path=text.short(path, 60))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -103,9 +103,17 @@ class JobFile:
     def local_mounts(self) -> list[Mount]:
         return [mount for mount in self.mounts if mount.is_local]
 
+    def item(self, platform: str, key: str) -> Item | None:
+        return self.sections.get(platform, {}).get(key)
+
     def option(self, platform: str, key: str, parser: Callable[[str], T]) -> T | None:
-        item = self.sections.get(platform, {}).get(key)
+        item = self.item(platform, key)
         return item.parse(parser) if item else None
+
+    def options(self, platform: str, key: str, parser: Callable[[str], Iterable[T]]) -> list[T]:
+        """Of a key that takes a list, each of whose entries may hold several values."""
+        item = self.item(platform, key)
+        return [value for entry in item.items() for value in entry.parse(parser)] if item else []
 
     def variables(self, without: Collection[str] = ()) -> dict[str, str]:
         """What tells `curator-cluster run` on each node what to do. It holds none of `secrets`."""
@@ -113,7 +121,8 @@ class JobFile:
         chosen["env"] = json.dumps(self.envs, indent=2, ensure_ascii=False) if self.envs else ""
         chosen["stages"] = self.for_nodes.as_text() if self.for_nodes else ""
         chosen["plain_task"] = "1" if self.is_plain_task else ""
-        chosen["env_names"] = ",".join([*(self.envs if "env" in without else ()), *self.secrets, *self.stored_secrets])
+        passed_otherwise = list(self.envs) if "env" in without else []
+        chosen["env_names"] = ",".join([*passed_otherwise, *self.secrets, *self.stored_secrets])
         for name, value in chosen.items():
             if len(value.encode()) > settings.LONGEST_VALUE:
                 key = {"command": "run", "env": "envs"}.get(name, name)

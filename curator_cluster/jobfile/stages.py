@@ -73,7 +73,8 @@ def starting_from(job: JobFile, name: str) -> JobFile:
 
 def allocations(job: JobFile) -> list[JobFile]:
     """A job for each allocation, in order. A file with no stages is its own."""
-    parts, before = list[JobFile](), job.first_stage
+    parts: list[JobFile] = []
+    before = job.first_stage
     for _, group in itertools.groupby(job.stages[job.first_stage :], key=lambda stage: _machines(stage.whole)):
         stages = list(group)
         after = [stage.name for stage in job.stages[before + len(stages) :]]
@@ -132,7 +133,10 @@ def _for_nodes(stage: FileStage, job: JobFile) -> Stage:
     whole = stage.whole
     own = {name: whole.cluster.get(name, "") for name in OF_A_STAGE if whole.cluster.get(name) != job.cluster.get(name)}
     envs = {name: value for name, value in whole.envs.items() if job.envs.get(name) != value}
-    own |= {"setup": whole.setup} if whole.setup != job.setup else {}
-    own |= {"env": json.dumps(envs, ensure_ascii=False)} if envs else {}
-    own |= {"plain_task": "1"} if whole.is_plain_task else {}
+    if whole.setup != job.setup:
+        own["setup"] = whole.setup
+    if envs:
+        own["env"] = json.dumps(envs, ensure_ascii=False)
+    if whole.is_plain_task:
+        own["plain_task"] = "1"
     return Stage(stage.name, {"command": whole.run, "mode": whole.mode, **own})

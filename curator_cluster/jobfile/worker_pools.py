@@ -94,10 +94,11 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
     envs: dict[str, str] = {}
     for entry in container.get("env", []):
         envs[entry["name"]] = expand(entry["value"], envs)
-    words = [expand(word, envs) for word in (*container.get("command", ()), *container.get("args", ()))]
+    argv = [expand(word, envs) for word in (*container.get("command", ()), *container.get("args", ()))]
     # On Vertex AI every bucket is under /gcs. Elsewhere, those that the file names have to be mounted.
-    buckets = dict.fromkeys(re.findall(r"(?<![\w/])/gcs/([a-z0-9][\w.-]*)", " ".join([*words, *envs.values()])))
-    given |= {"file_mounts": listed[0]} if buckets else {}
+    buckets = dict.fromkeys(re.findall(r"(?<![\w/])/gcs/([a-z0-9][\w.-]*)", " ".join([*argv, *envs.values()])))
+    if buckets:
+        given["file_mounts"] = listed[0]
     spec = {key: item.plain() for key, item in keys.items() if key in SPEC_KEYS} | {"workerPoolSpecs": specs}
     if scheduling:
         spec["scheduling"] = {key: item.plain() for key, item in scheduling.items()}
@@ -110,7 +111,7 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
         image=container.get("imageUri"),
         envs=envs,
         mounts=tuple(Mount(f"/gcs/{name}", f"gs://{name}", False, listed[0]) for name in buckets),
-        run=shlex.join(words) if container.get("command") else "",
+        run=shlex.join(argv) if container.get("command") else "",
         resources=resources,
         given=given,
         vertex_spec=spec,

@@ -60,7 +60,7 @@ def run(settings: Settings, placement: Placement, environ: Mapping[str, str]) ->
     if status < 0:
         guard.die_after(timeouts.REMOVE_SCRATCH)
         how = "did not end in time" if status == -signal.SIGALRM else how_ended(status)
-        status = _last_word(cluster_failed(f"the supervisor of {placement.label} {how}."), layout, placement)
+        status = _last_word(cluster_failed(f"the agent of {placement.label} {how}."), layout, placement)
         scratch.remove()
     if placement.upload and placement.leads and not status:  # after a failure, the platform may start a node again
         guard.die_after(timeouts.REMOVE_SCRATCH)

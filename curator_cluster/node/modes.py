@@ -48,10 +48,10 @@ async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: P
     start = StartWorkers((await control.inbox.get(Start, generation)).scheduler, address, str(spill))
     await dask.start_workers(start)
     control.report(Ready(generation))
-    await asyncio.gather(
-        Changeover(node, dask, start, describe).follow_orders(),
-        *([_run_command(node, dask, commands, scheduler, loaded, plan, address)] if scheduler else []),
-    )
+    duties = [Changeover(node, dask, start, describe).follow_orders()]
+    if scheduler:
+        duties.append(_run_command(node, dask, commands, scheduler, loaded, plan, address))
+    await asyncio.gather(*duties)
 
 
 async def _run_command(

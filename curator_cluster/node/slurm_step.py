@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import subprocess
 
-from curator_cluster.control import timeouts
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import environment
+from curator_cluster.plan import controller
 
 
 def cut_short(placement: Placement, layout: Layout) -> None:
@@ -22,7 +20,4 @@ def cut_short(placement: Placement, layout: Layout) -> None:
         return
     with contextlib.suppress(OSError):
         layout.attempt.cut_short.touch()
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        update = ["scontrol", "update", f"StepId={placement.job_id}.{placement.step}", "TimeLimit=1"]
-        environ = environment.for_slurm_commands(os.environ)
-        subprocess.run(update, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeouts.SCONTROL)
+    controller.scontrol(["update", f"StepId={placement.job_id}.{placement.step}", "TimeLimit=1"], os.environ)

@@ -244,25 +244,26 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
 def shell(script: str) -> list[str]:
     """A warning signal goes to the whole group. The trap keeps it from killing the shell around a script."""
     bash = shutil.which("bash")  # under ssh, it would read ~/.bashrc again and undo the job's PATH
-    return [*([bash, "--norc"] if bash else ["sh"]), "-c", "trap : USR1 USR2; " + script]
+    program = [bash, "--norc"] if bash else ["sh"]
+    return [*program, "-c", "trap : USR1 USR2; " + script]
 
 
 def command_line(settings: Settings, scheduler_file: Path, device: str) -> list[str]:
-    if settings.words:
-        return list(settings.words)
+    if settings.argv:
+        return list(settings.argv)
     if settings.command:
         return shell(settings.command)
     script = settings.script_path or ""
     return [sys.executable, script, "--scheduler-file", str(scheduler_file), "--device", device]
 
 
-def import_paths(words: list[str]) -> list[str]:
+def import_paths(argv: list[str]) -> list[str]:
     """Where the command finds its own modules: beside each script that it names, then where it runs."""
     try:
-        words = words + [part for word in words for part in shlex.split(word, comments=True)]
+        argv = argv + [part for word in argv for part in shlex.split(word, comments=True)]
     except ValueError:  # not shell text, or more of it than shlex knows
-        words = words + [part for word in words for part in word.split()]
-    paths = [os.path.expandvars(word.rstrip(";")) for word in words]
+        argv = argv + [part for word in argv for part in word.split()]
+    paths = [os.path.expandvars(word.rstrip(";")) for word in argv]
     scripts = [p for p in paths if os.path.isfile(p) and (p.endswith(".py") or p == paths[0])]
     folders = [os.path.dirname(os.path.realpath(p)) for p in scripts if _is_python(p)]
     return list(dict.fromkeys([*folders, os.getcwd()]))
@@ -284,8 +285,8 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
         "device": (plan.device, plan.device_why),
         "interface": (f"{network.interface_of(plan.address)} ({plan.address})", "default"),
     }
-    if settings.words:
-        decided["command"] = (shlex.join(settings.words), "the command line")
+    if settings.argv:
+        decided["command"] = (shlex.join(settings.argv), "the command line")
     if settings.env:
         decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
     if settings.resources:
@@ -304,7 +305,7 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
     for name, declared in SETTINGS.items():
         given = getattr(settings, name) if name in settings.origins else declared.shown_default
         value, why = decided.get(name, (given, "default"))
-        if name != "device" and not (name == "command" and settings.words):
+        if name != "device" and not (name == "command" and settings.argv):
             why = settings.origins.get(name, why)
         shown = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
         listed.append((declared.flag[2:], shown.lower() if isinstance(value, bool) else shown, why))

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from curator_cluster.control import timeouts
 from curator_cluster.plan import environment
 
 
 def show_job(job_id: str, environ: Mapping[str, str]) -> str:
+    return scontrol(["--oneliner", "--details", "show", "job", job_id], environ)
+
+
+def scontrol(arguments: Sequence[str], environ: Mapping[str, str]) -> str:
+    """What it prints, which is nothing if it is missing or slow."""
     try:
         answer = subprocess.run(
-            ["scontrol", "--oneliner", "--details", "show", "job", job_id],
+            ["scontrol", *arguments],
             env=environment.for_slurm_commands(environ),
             stdin=subprocess.DEVNULL,
             capture_output=True,

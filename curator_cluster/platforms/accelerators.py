@@ -96,7 +96,9 @@ def find(name: str) -> Accelerator | None:
 
 def built_into(machine: str) -> tuple[Accelerator | None, int]:
     """The GPUs that a machine type comes with. N1 machines have only those that are asked for."""
-    for entry in () if machine.startswith("n1-") else TABLE:
+    if machine.startswith("n1-"):
+        return None, 0
+    for entry in TABLE:
         for count, machines in entry.machines.items():
             if machine in (one.name for one in machines):
                 return entry, count

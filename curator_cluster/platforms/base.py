@@ -123,24 +123,24 @@ class Platform(Protocol):
         """Once the job has ended: fetch the logs that came late, and remove what we uploaded."""
 
 
-def call(words: Sequence[str], timeout: float, **options: Any) -> subprocess.CompletedProcess[str]:
+def call(argv: Sequence[str], timeout: float, **options: Any) -> subprocess.CompletedProcess[str]:
     options.setdefault("stdin", subprocess.DEVNULL)
     try:
-        return subprocess.run(words, capture_output=True, text=True, errors="replace", timeout=timeout, **options)
+        return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=timeout, **options)
     except FileNotFoundError:
         raise BadInput(
-            f"there is no `{words[0]}` on PATH here: install it, or submit from a machine that has it."
+            f"there is no `{argv[0]}` on PATH here: install it, or submit from a machine that has it."
         ) from None
     except subprocess.TimeoutExpired:
-        raise Problem(f"`{words[0]}` gave no answer in {text.duration(timeout)}.") from None
+        raise Problem(f"`{argv[0]}` gave no answer in {text.duration(timeout)}.") from None
 
 
 def detach(
-    words: Sequence[str], job: JobDirectory, environ: Mapping[str, str], stdin: int = subprocess.DEVNULL
+    argv: Sequence[str], job: JobDirectory, environ: Mapping[str, str], stdin: int = subprocess.DEVNULL
 ) -> subprocess.Popen[bytes]:
     """Start a process that outlives us, writing to the job's output."""
     with job.output.open("ab") as output:
-        child = subprocess.Popen(words, env=environ, stdin=stdin, stdout=output, stderr=output, start_new_session=True)
+        child = subprocess.Popen(argv, env=environ, stdin=stdin, stdout=output, stderr=output, start_new_session=True)
     threading.Thread(target=child.wait, daemon=True).start()  # or a notebook would collect zombies
     return child
 
@@ -157,6 +157,14 @@ def running(noted: Process) -> psutil.Process | None:
         if noted["host"] == hostname() and resources.is_running(noted["pid"], noted["pid_age"]):
             return psutil.Process(noted["pid"])
     return None
+
+
+def terminate(noted: Process) -> bool:
+    """Returns whether it was still running."""
+    if process := running(noted):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    return process is not None
 
 
 def printed_verdict(job: JobDirectory, start: int = 0) -> Outcome | None:

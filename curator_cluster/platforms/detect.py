@@ -55,6 +55,12 @@ def refine(placement: Placement, settings: Settings, environ: Environ) -> Placem
     return placement
 
 
+def as_text(placement: Placement) -> str:
+    """For `submitted` to read. What is at its default is left out."""
+    defaults = vars(Placement("", "", "", name=""))
+    return json.dumps({name: value for name, value in vars(placement).items() if value != defaults[name]})
+
+
 def submitted(environ: Environ) -> Placement | None:
     """On SSH hosts and on this machine, `submit` itself says who is who."""
     if PLACEMENT not in environ:

@@ -22,8 +22,7 @@ def gpus(spec: JobFile, machine: str | None) -> tuple[Accelerator | None, int]:
 
 
 def regions(spec: JobFile) -> list[str]:
-    listed = spec.sections.get("vertex", {}).get("regions")
-    return [region for item in (listed.items() if listed else ()) for region in item.parse(_regions)]
+    return spec.options("vertex", "regions", _regions)
 
 
 def _regions(typed: str) -> tuple[str, ...]:

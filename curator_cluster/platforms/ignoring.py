@@ -57,8 +57,9 @@ def walk(source: Path, job_directory: Path) -> Iterator[Entry]:
 
 def _names(files: Sequence[Patterns], path: Path) -> bool | None:
     """True if the last pattern that matches ignores it, False if that keeps it, and None if none matches."""
+    ending = "/" if files and path.is_dir() and not path.is_symlink() else ""
     for file in reversed(files):
-        name = path.relative_to(file.folder).as_posix() + "/" * (path.is_dir() and not path.is_symlink())
+        name = path.relative_to(file.folder).as_posix() + ending
         if (is_ignored := file.patterns.check_file(name).include) is not None:
             return is_ignored
     return None

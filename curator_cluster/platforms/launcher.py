@@ -58,11 +58,11 @@ def variables(spec: JobFile, python: str | None = None, *, sees_our_python: bool
 def try_python(spec: JobFile, python: str, environ: Mapping[str, str]) -> str:
     """For `doctor`: run the nodes' Python here, after `activate`, and say what it has."""
     needs = shipping.needs(spec)
-    words = [*wrapper(spec), python, "-c", PROBE, *needs]
+    argv = [*wrapper(spec), python, "-c", PROBE, *needs]
     folder = spec.workdir or Path.cwd()
     if not spec.activate and not shutil.which(folder / python if os.sep in python else python):
         raise BadInput(f"there is no Python {python} here: correct the path, unless only the nodes have it.")
-    done = base.call(words, 300, env=environ, cwd=folder)
+    done = base.call(argv, 300, env=environ, cwd=folder)
     if done.returncode:
         raise BadInput(f"the job's Python ({python}) does not start here:", done.stderr)
     description, missing = json.loads(done.stdout.splitlines()[-1])

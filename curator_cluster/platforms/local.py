@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import shlex
 import sys
 from collections.abc import Mapping
-
-import psutil
 
 from curator_cluster import files, settings
 from curator_cluster.errors import BadInput
@@ -31,32 +27,33 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
             "choose a platform with --on slurm, ssh, vertex or skypilot."
         )
     name = job.directory.name
+    placement = Placement("local", name, attempt=name)
     variables = {
         **spec.variables(),
         **launcher.variables(spec, sees_our_python=True),
         **base.places(job, spec.workdir),
-        detect.PLACEMENT: json.dumps({"platform": "local", "job_id": name, "attempt": name}),
+        detect.PLACEMENT: detect.as_text(placement),
     }
     counts = spec.gpus and spec.mode != "dask"
     if counts:
         base.needs_gpus(spec, "this machine")
         variables.setdefault("CURATOR_CLUSTER_GPUS", str(spec.gpus))
-    words = [sys.executable, "-m", "curator_cluster", "run"]
+    argv = [sys.executable, "-m", "curator_cluster", "run"]
     package = job.directory / shipping.PACKAGE
     if spec.activate:  # its Python may lack this package
-        words = [*launcher.wrapper(spec), "python3", str(package), "run"]
+        argv = [*launcher.wrapper(spec), "python3", str(package), "run"]
 
     def trial() -> str:
         return launcher.try_python(spec, "python3" if spec.activate else sys.executable, {**environ, **variables})
 
     def send(sending: Sending) -> None:
-        layout = Layout.of(settings.resolve({}, {**environ, **variables}), Placement("local", name, name))
+        layout = Layout.of(settings.resolve({}, {**environ, **variables}), placement)
         if spec.activate:
             files.publish(package, shipping.package())
-        child = base.detach(words, job, {**environ, **spec.secret_variables(), **variables})
+        child = base.detach(argv, job, {**environ, **spec.secret_variables(), **variables})
         sending.note({"id": name, **base.identify(child.pid), **JobDirectory(layout.job_dir).way_to(layout.log_dir)})
 
-    script = "\n".join([*base.exports(variables), f"exec {shlex.join(words)}", ""])
+    script = "\n".join([*base.exports(variables), f"exec {shlex.join(argv)}", ""])
     return Request(script, send, spec.unhonoured("this machine", ["resources.accelerators"] if counts else []), trial)
 
 
@@ -69,6 +66,4 @@ def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
 
 
 def cancel(job: JobDirectory, record: JobRecord) -> None:
-    if process := base.running(record):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.terminate()
+    base.terminate(record)

@@ -58,7 +58,8 @@ def packed(spec: JobFile, job: JobDirectory, *, with_package: bool) -> Iterator[
         if with_package:
             sources[PACKAGE] = Path(folder, PACKAGE)
             sources[PACKAGE].write_bytes(package())
-        with _reading(), tarfile.open(path := Path(folder, "files.tgz"), "w:gz", compresslevel=1) as archive:
+        path = Path(folder, "files.tgz")
+        with _reading(), tarfile.open(path, "w:gz", compresslevel=1) as archive:
             for name, source in sources.items():
                 for entry in ignoring.walk(source, job.directory):
                     archive.add(entry.path, name / entry.path.relative_to(source), recursive=False)
@@ -85,8 +86,9 @@ def warnings(spec: JobFile, job: JobDirectory) -> list[str]:
 
 def as_comments(spec: JobFile) -> str:
     """For a dry run."""
-    copies = [*([(spec.workdir, ".")] if spec.workdir else []), *((m.source, m.target) for m in spec.local_mounts)]
-    return "".join(f"# with a copy of {str(source)!r} as {target!r}\n" for source, target in copies)
+    copies = [(str(spec.workdir), ".")] if spec.workdir else []
+    copies += [(mount.source, mount.target) for mount in spec.local_mounts]
+    return "".join(f"# with a copy of {source!r} as {target!r}\n" for source, target in copies)
 
 
 def _sources(spec: JobFile) -> dict[str, Path]:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from curator_cluster.errors import Problem
+from curator_cluster.remote.ssh_messages import Peer
 
 TIMEOUT = 3  # seconds
 
@@ -64,9 +65,9 @@ def listening(ports: Sequence[int], token: str) -> Iterator[int]:
             answering.join(2 * TIMEOUT)
 
 
-def first_to_answer(port: int, token: str, addresses: Sequence[str]) -> int | None:
-    for index, address in enumerate(addresses):
-        with contextlib.suppress(OSError), socket.create_connection((address, port), TIMEOUT) as connection:
-            if connection.recv(len(token)) == token.encode():
+def first_to_answer(peer: Peer) -> int | None:
+    for index, address in enumerate(peer.addresses):
+        with contextlib.suppress(OSError), socket.create_connection((address, peer.port), TIMEOUT) as connection:
+            if connection.recv(len(peer.token)) == peer.token.encode():
                 return index
     return None

@@ -13,14 +13,14 @@ import shlex
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from curator_cluster.errors import Problem
+from curator_cluster.remote.ssh_messages import Links
 
 HANDLE = "cc1:"  # marks the root as ours
 DEFAULT_HANDLE = "0:"  # what the kernel attaches by itself
 UNLIMITED_GBIT = 1000
-Links = Mapping[str, Sequence[float]]  # a peer's address: the delay in ms and the rate in Gbit/s, or 0
 
 
 def commands(device: str, links: Links, ssh_port: int = 22) -> list[str]:
@@ -97,8 +97,8 @@ def _claim(device: str) -> Iterator[tuple[bool, int]]:
         yield root["handle"] == HANDLE, lock.fileno()
 
 
-def _by_device(links: Links) -> dict[str, dict[str, Sequence[float]]]:
-    devices: dict[str, dict[str, Sequence[float]]] = {}
+def _by_device(links: Links) -> dict[str, Links]:
+    devices: dict[str, Links] = {}
     for address, link in links.items():
         route = _run([_program("ip"), "-4", "-json", "route", "get", address])
         if route.returncode:
@@ -107,8 +107,8 @@ def _by_device(links: Links) -> dict[str, dict[str, Sequence[float]]]:
     return devices
 
 
-def _tc(*words: str) -> list[str]:
-    return [*_sudo(), _program("tc"), *words]
+def _tc(*argv: str) -> list[str]:
+    return [*_sudo(), _program("tc"), *argv]
 
 
 def _sudo() -> list[str]:
@@ -123,5 +123,5 @@ def _program(name: str) -> str:
     raise Problem(f"shaping needs `{name}`: install iproute2 and util-linux.")
 
 
-def _run(words: Sequence[str], feed: str = "") -> subprocess.CompletedProcess[str]:
-    return subprocess.run(words, input=feed, capture_output=True, text=True, timeout=60)
+def _run(argv: Sequence[str], feed: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(argv, input=feed, capture_output=True, text=True, timeout=60)

@@ -1,6 +1,6 @@
 """The far end of an SSH connection. It comes from the submitter, and needs only the standard library.
 
-It answers one JSON request a line: each method of `Agent` is one. Once it has started the node it
+It answers the requests of `ssh_messages`, one a line. Once it has started the node it
 stays until that ends. While attached, end of input or a long silence means that the launcher is
 gone, and then it ends the node.
 """
@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import fcntl
 import importlib.util
-import json
 import os
 import select
 import shutil
@@ -30,9 +29,9 @@ from curator_cluster import files, text
 from curator_cluster.control import channel
 from curator_cluster.control.messages import StopRequest
 from curator_cluster.errors import Problem
-from curator_cluster.files import Json
 from curator_cluster.machine import gpus
 from curator_cluster.remote import reaching, shaping
+from curator_cluster.remote import ssh_messages as messages
 
 SILENCE = 45  # seconds; a dropped network sends no end of input
 UNASKED = 900  # seconds that a host waits for the others to be checked and supplied
@@ -43,11 +42,16 @@ PR_SET_PDEATHSIG = 1
 class Agent:
     def __init__(self, package: str) -> None:
         self.package = package
+        self.home, self.rank = Path(), 0  # until `OpenJob`
         self.node: subprocess.Popen[bytes] | None = None
-        self.attached = True
+        self.is_attached = True
         self.cleanup = contextlib.ExitStack()
         self.listener = self.cleanup.enter_context(contextlib.ExitStack())
         self.archive = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+
+    @property
+    def logs(self) -> Path:
+        return self.home / f"logs-{self.rank}"
 
     def serve(self) -> None:
         with self.cleanup:
@@ -60,135 +64,135 @@ class Agent:
                 if not (chunk := os.read(0, 2**20)):
                     break
                 *lines, pending = (pending + chunk).split(b"\n")
-                for request in map(json.loads, lines):
+                for line in lines:
                     try:
-                        reply = getattr(self, request["op"])(request)
+                        reply = self.answer(channel.unpack(line, messages.Request))
                     except (Problem, OSError, tarfile.TarError, subprocess.SubprocessError) as error:
-                        reply = {"error": str(error)}
-                    text.write_all(1, channel.encode("reply", **reply))
+                        reply = messages.Refusal(str(error))
+                    text.write_all(1, channel.pack(reply))
                 heard = time.monotonic()
             if self.node:
-                if self.attached:
+                if self.is_attached:
                     self.node.terminate()
                 self.node.wait()  # its guard has deadlines of its own
 
-    def check(self, request: Json) -> Json:
-        missing = [name for module, name in request["needs"].items() if not importlib.util.find_spec(module)]
+    def answer(self, request: messages.Request) -> object:
+        match request:
+            case messages.OpenJob(directory, rank):
+                self.home, self.rank = Path(directory).expanduser().absolute(), rank
+            case messages.Check():
+                return self._check(request)
+            case messages.Listen(ports, token, named):
+                port = self.listener.enter_context(reaching.listening(ports, token))
+                return messages.Listening(port, reaching.own_addresses(), named is not None and reaching.is_own(named))
+            case messages.Reach(peers):
+                with ThreadPoolExecutor(64) as pool:
+                    return messages.Reached(list(pool.map(reaching.first_to_answer, peers)))
+            case messages.CheckLinks(links):
+                shaping.check(_resolved(links))
+            case messages.Receive(data):
+                self.archive.write(base64.b64decode(data))
+            case messages.Prepare():
+                self._prepare(request)
+            case messages.Start():
+                self._start(request)
+            case messages.Detach():
+                self.is_attached = False
+            case messages.Sync(sizes):
+                return self._sync(sizes)
+            case messages.Stop(is_forced):
+                return self._stop(is_forced)
+        return channel.Done()
+
+    def _check(self, request: messages.Check) -> messages.Checked:
+        missing = [name for module, name in request.needs.items() if not importlib.util.find_spec(module)]
         if missing:
             install = " ".join(f"'{name}'" for name in missing)
             raise Problem(
                 f"it lacks packages: run there `{sys.executable} -m pip install {install}`, or set ssh.python."
             )
-        for name in (request["directory"], *request["targets"]):
+        for name in (str(self.home), *request.targets):
             path = Path(name).expanduser().absolute()
             nearest = next(folder for folder in (path, *path.parents) if folder.exists())
             if not os.access(nearest, os.W_OK):
                 raise Problem(f"it cannot write {path}: choose another path.")
-        granted = len(gpus.granted(os.environ)) if gpus.has_driver() or "CUDA_VISIBLE_DEVICES" in os.environ else None
-        return {"gpus": granted}
+        can_tell = gpus.has_driver() or "CUDA_VISIBLE_DEVICES" in os.environ
+        return messages.Checked(len(gpus.granted(os.environ)) if can_tell else None)
 
-    def listen(self, request: Json) -> Json:
-        """Until `prepare`."""
-        port = self.listener.enter_context(reaching.listening(request["ports"], request["token"]))
-        is_named_own = bool(request["named"]) and reaching.is_own(request["named"])
-        return {"port": port, "addresses": reaching.own_addresses(), "is_named_own": is_named_own}
-
-    def reach(self, request: Json) -> Json:
-        with ThreadPoolExecutor(64) as pool:
-            return {"reached": list(pool.map(lambda target: reaching.first_to_answer(*target), request["targets"]))}
-
-    def check_links(self, request: Json) -> Json:
-        shaping.check(_resolved(request["links"]))
-        return {}
-
-    def receive(self, request: Json) -> Json:
-        self.archive.write(base64.b64decode(request["data"]))
-        return {}
-
-    def prepare(self, request: Json) -> Json:
+    def _prepare(self, request: messages.Prepare) -> None:
         self.listener.close()
-        home = Path(request["directory"]).expanduser().absolute()
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home) as unpacked:
+        work = self.home / "work"
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.home) as unpacked:
             self.archive.seek(0)
             with tarfile.open(fileobj=self.archive) as archive:
                 archive.extraction_filter = lambda member, _: member  # it is the user's own
                 archive.extractall(unpacked)
             Path(unpacked, "work").mkdir(exist_ok=True)
             with contextlib.suppress(OSError):  # a host that shares this disk was first
-                os.rename(f"{unpacked}/work", home / "work")
-            for index, name in enumerate(request["targets"]):
-                source, target = Path(unpacked, str(index)), home / "work" / Path(name).expanduser()
+                os.rename(f"{unpacked}/work", work)
+            for index, name in enumerate(request.targets):
+                source, target = Path(unpacked, str(index)), work / Path(name).expanduser()
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if source.is_dir():
                     shutil.copytree(source, target, dirs_exist_ok=True)
                 else:
                     shutil.copy2(source, target)
         self.archive.close()
-        if request["links"]:
-            self.cleanup.enter_context(shaping.applied(_resolved(request["links"])))
-        return {}
+        if request.links:
+            self.cleanup.enter_context(shaping.applied(_resolved(request.links)))
 
-    def start(self, request: Json) -> Json:
-        logs = _logs(request)
-        logs.mkdir()
-        alive = self.cleanup.enter_context((logs / "alive").open("w"))
+    def _start(self, request: messages.Start) -> None:
+        self.logs.mkdir()
+        alive = self.cleanup.enter_context((self.logs / "alive").open("w"))
         fcntl.flock(alive, fcntl.LOCK_EX)
-        places = {"JOB_DIR": logs.parent, "LOG_DIR": logs, "WORKDIR": logs.parent / "work"}
-        environ = {**os.environ, **request["variables"], **{f"CURATOR_CLUSTER_{n}": str(p) for n, p in places.items()}}
+        places = {"JOB_DIR": self.home, "LOG_DIR": self.logs, "WORKDIR": self.home / "work"}
+        environ = {**os.environ, **request.variables}
+        environ.update({f"CURATOR_CLUSTER_{name}": str(path) for name, path in places.items()})
         # The command's `python` is then ours, as if its environment had been activated.
         environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
-        activated = request["wrapper"] and "CURATOR_CLUSTER_PYTHON" not in request["variables"]
-        words = [*request["wrapper"], "python3" if activated else sys.executable, self.package, "run"]
-        with (logs / f"output_{request['rank']}.log").open("ab") as output:
+        is_activated = request.wrapper and "CURATOR_CLUSTER_PYTHON" not in request.variables
+        argv = [*request.wrapper, "python3" if is_activated else sys.executable, self.package, "run"]
+        with (self.logs / f"output_{self.rank}.log").open("ab") as output:
             self.node = subprocess.Popen(
-                words, env=environ, stdin=subprocess.DEVNULL,
+                argv, env=environ, stdin=subprocess.DEVNULL,
                 stdout=output, stderr=output, start_new_session=True, preexec_fn=_end_with_parent,
             )  # fmt: skip
         print(self.node.pid, file=alive, flush=True)
-        return {}
 
-    def detach(self, request: Json) -> Json:
-        self.attached = False
-        return {}
+    def _sync(self, sizes: dict[str, int]) -> messages.Synced:
+        """What has been added to the logs, and the small files whole."""
+        is_running = bool(_running(self.logs))  # asked first, so that a "no" comes with the last of the logs
+        pieces, room = [], MOST_BYTES
+        for path in sorted(self.logs.rglob("*")):
+            name, offset, data = str(path.relative_to(self.logs)), None, b""
+            with contextlib.suppress(OSError):
+                if path.name in ("state.json", "done.json", "done.txt"):
+                    data = path.read_bytes()
+                elif path.suffix in (".log", ".jsonl"):
+                    with path.open("rb") as file:
+                        offset = file.seek(sizes.get(name, 0))
+                        data = file.read(room)
+                    room -= len(data)
+            if data:
+                pieces.append(messages.Piece(name, offset, base64.b64encode(data).decode()))
+        return messages.Synced(is_running or not room, pieces)
 
-    def sync(self, request: Json) -> Json:
-        """What has been added to the logs since `sizes`, and the small files whole."""
-        logs, room = _logs(request), MOST_BYTES
-        running = bool(_running(logs))  # asked first, so that a "no" comes with the last of the logs
-        pieces = []
-        for path in sorted(logs.rglob("*")):
-            name = str(path.relative_to(logs))
-            whole = path.name in ("state.json", "done.json", "done.txt")
-            if whole or path.suffix in (".log", ".jsonl"):
-                start = 0 if whole else request["sizes"].get(name, 0)
-                with contextlib.suppress(OSError), path.open("rb") as file:
-                    file.seek(start)
-                    if data := file.read(-1 if whole else room):
-                        room -= 0 if whole else len(data)
-                        pieces.append([name, None if whole else start, base64.b64encode(data).decode()])
-        return {"running": running or not room, "pieces": pieces}
-
-    def stop(self, request: Json) -> Json:
-        logs = _logs(request)
-        if not request["force"] and _ask_to_stop(logs):
-            return {"orderly": True}
-        if pid := _running(logs):
+    def _stop(self, is_forced: bool) -> messages.Stopped:
+        if not is_forced and _ask_to_stop(self.logs):
+            return messages.Stopped(is_orderly=True)
+        if pid := _running(self.logs):
             os.kill(pid, signal.SIGTERM)
-        return {}
+        return messages.Stopped(is_orderly=False)
 
 
 def _ask_to_stop(logs: Path) -> bool:
     for state in logs.glob("attempts/*/state.json"):
         with contextlib.suppress(OSError, KeyError):
             host, port = files.read_json(state)["control"]
-            channel.ask((host, port), state.with_name("key.pem"), StopRequest())
+            channel.ask((host, port), state.with_name("key.pem"), StopRequest(), channel.Done)
             return True
     return False
-
-
-def _logs(request: Json) -> Path:
-    return Path(request["directory"]).expanduser().absolute() / f"logs-{request['rank']}"
 
 
 def _running(logs: Path) -> int:
@@ -201,7 +205,7 @@ def _running(logs: Path) -> int:
     return 0
 
 
-def _resolved(links: shaping.Links) -> shaping.Links:
+def _resolved(links: messages.Links) -> messages.Links:
     try:
         return {socket.gethostbyname(peer): link for peer, link in links.items()}
     except OSError as error:
@@ -214,8 +218,8 @@ def _end_with_parent() -> None:
 
 
 def main(package: str) -> None:
-    for number in (signal.SIGHUP, signal.SIGTERM):
-        signal.signal(number, lambda number, _: number == signal.SIGTERM and sys.exit(143))
+    signal.signal(signal.SIGHUP, lambda *_: None)  # the node would inherit SIG_IGN
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
         Agent(package).serve()
     finally:

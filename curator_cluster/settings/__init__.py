@@ -212,7 +212,7 @@ class Settings:
     lease: float | None = setting(
         seconds(5), "For cc.Cluster: start no JupyterLab, and end once its Python is unheard for this many seconds.")
 
-    words: tuple[str, ...] = ()  # the command, where it came after `--`
+    argv: tuple[str, ...] = ()  # the command, where it came after `--`
     stages: Stages | None = None  # in its place
     is_plain_task: bool = False
     env_names: frozenset[str] = frozenset()  # of all variables that the user has given the job
@@ -223,7 +223,7 @@ class Settings:
 
     @property
     def serves_notebook(self) -> bool:
-        return not (self.words or self.command or self.script_path or self.stages)
+        return not (self.argv or self.command or self.script_path or self.stages)
 
     @property
     def sizes_itself(self) -> bool:
@@ -284,7 +284,7 @@ def parse(name: str, raw: str) -> object:
     return SETTINGS[name].parse(raw)
 
 
-def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[str, ...] = ()) -> Settings:
+def resolve(flags: Mapping[str, str], environ: Mapping[str, str], argv: tuple[str, ...] = ()) -> Settings:
     given: dict[str, Any] = {}
     origins, typed, errors = {}, {}, []
     is_plain_task, env_names = bool(environ.get(PLAIN_TASK)), frozenset(names(environ.get(ENV_NAMES, "")))
@@ -320,5 +320,5 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], words: tuple[s
     ]
     given |= {"is_plain_task": is_plain_task, "env_names": env_names}
     return Settings(
-        **given, words=words, origins=origins, variables=typed, errors=tuple(errors), warnings=tuple(warnings)
+        **given, argv=argv, origins=origins, variables=typed, errors=tuple(errors), warnings=tuple(warnings)
     )

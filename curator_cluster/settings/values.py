@@ -9,9 +9,12 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import TypeVar
 
 from curator_cluster import text
+from curator_cluster.errors import BadInput
 
+T = TypeVar("T")
 NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:e\+?\d{1,2})?|\.\d{1,20})"
 QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 LARGEST_SIZE = 2**50
@@ -27,6 +30,14 @@ SECONDS = {
     )
     for name in names.split()
 }
+
+
+def argument(name: str, value: object, parser: Callable[[str], T], advice: str = "") -> T:
+    """Parse a flag's or a function's argument. This one raises `BadInput`."""
+    try:
+        return parser(str(value))
+    except ValueError as allowed:
+        raise BadInput(f"{name}={value!r:.80} is not valid: {allowed}.{advice}") from None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from distributed import Client
 from curator_cluster import text
 from curator_cluster.control.work import MOST_FAILED_SHARDS, Shards, ShardsState
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.files import Json
 from curator_cluster.jobdir import work_summary
 from curator_cluster.settings import values
 from curator_cluster.shards import listing
@@ -27,6 +26,7 @@ from curator_cluster.shards.journal import Journal
 from curator_cluster.shards.listing import Location, Shard
 from curator_cluster.shards.lock import Lock, Owner
 from curator_cluster.shards.result import MOST_NAMED, FailedShard, ShardResult, ShardsFailed
+from curator_cluster.shards.task import Entry
 from curator_cluster.shards.time_limit import OutOfTime, TimeLimit
 
 __all__ = ["FailedShard", "OutOfTime", "ShardResult", "ShardsFailed", "map_shards"]
@@ -161,11 +161,11 @@ class _Call:
                 self._show(at_once=had_none and bool(settled))  # the first one earns the job a requeue
         self.journal.sweep(to_do)
 
-    def _count(self, entry: Json) -> None:
+    def _count(self, entry: Entry) -> None:
         for name, value in entry["counters"].items():
             self.result.counters[name] = self.result.counters.get(name, 0) + value
 
-    def _set_aside(self, shard: Shard, entry: Json) -> None:
+    def _set_aside(self, shard: Shard, entry: Entry) -> None:
         failure = FailedShard(Path(shard.source), entry["error"], entry.get("tries", 1), entry.get("traceback", ""))
         self.result.failed.append(failure)
         if len(self.result.failed) <= MOST_FAILED_SHARDS:
@@ -180,7 +180,7 @@ class _Call:
         self.display.update(at_once=at_once)
 
 
-def _is_set_aside_by(owner: Owner, entry: Json) -> bool:
+def _is_set_aside_by(owner: Owner, entry: Entry) -> bool:
     return owner.is_requeue_of(entry.get("slurm_job"), entry.get("restart", 0))
 
 
@@ -188,10 +188,7 @@ def _seconds(timeout: float | str | datetime.timedelta | None) -> float | None:
     if timeout is None or timeout == math.inf:
         return None
     typed = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
-    try:
-        return values.seconds(0.001)(str(typed))
-    except ValueError as allowed:
-        raise BadInput(f"timeout={timeout!r} is not valid: {allowed}.") from None
+    return values.argument("timeout", typed, values.seconds(0.001))
 
 
 def _name_of(function: object) -> str:

@@ -23,10 +23,10 @@ from distributed import Client, Future, KilledWorker
 
 from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Problem, in_brief
-from curator_cluster.files import Json
 from curator_cluster.shards import journal, task
-from curator_cluster.shards.journal import Journal
+from curator_cluster.shards.journal import Journal, Receipts
 from curator_cluster.shards.listing import Shard
+from curator_cluster.shards.task import Entry
 
 TICK = 0.25  # seconds between two looks at the workers. It must be above task.BATCH_SECONDS.
 LONGEST_TICK = 5  # for the rest of a longer one, the job was suspended
@@ -50,7 +50,8 @@ class Batch:
     has_function: bool
     since: float  # when it was sent; then, when its latest start was first seen
     # From its receipts:
-    header: Json = field(default_factory=dict)
+    has_begun: bool = False
+    has_nanny: bool = False
     started: int = 0  # how many of its shards have
     ended: int = 0
     is_settled: bool = False  # it is in its last shard, so its receipts need no look until it ends
@@ -97,12 +98,12 @@ class Dispatcher:
         self._workers: dict[str, Worker] = {}
         self._free_receipts: list[Path] = []
         self._ended: queue.SimpleQueue[Batch] = queue.SimpleQueue()
-        self._settled: list[tuple[Shard, Json]] = []
+        self._settled: list[tuple[Shard, Entry]] = []
         self._batch_size = 1
         self._age = self._had_workers = 0.0
         self._looked = time.monotonic()
 
-    def run(self, shards: Sequence[Shard], must_stop: Callable[[], bool]) -> Generator[list[tuple[Shard, Json]]]:
+    def run(self, shards: Sequence[Shard], must_stop: Callable[[], bool]) -> Generator[list[tuple[Shard, Entry]]]:
         """Yields the shards that are done or set aside, with their entries, at least once a tick."""
         self._waiting.extend(shards)
         demand = self.client.submit(int, key=f"wait_for_workers-{self._run}") if not self.client.nthreads() else None
@@ -128,7 +129,7 @@ class Dispatcher:
     def _batches(self) -> list[Batch]:
         return [batch for worker in self._workers.values() for batch in worker.batches]
 
-    def _record(self) -> list[tuple[Shard, Json]]:
+    def _record(self) -> list[tuple[Shard, Entry]]:
         settled, self._settled = self._settled, []
         if done := [entry for _, entry in settled if "error" not in entry]:
             self.journal.add(done)
@@ -168,7 +169,8 @@ class Dispatcher:
         if self._free_receipts:
             receipts = self._free_receipts.pop()
         else:
-            (receipts := self.journal.output / f"{journal.RECEIPTS}{self._run}-{number}").touch()
+            receipts = self.journal.output / f"{journal.RECEIPTS}{self._run}-{number}"
+            receipts.touch()
         order = task.Order(
             run=self._run,
             number=number,
@@ -196,23 +198,23 @@ class Dispatcher:
 
     def _read(self, batch: Batch) -> bool:
         """Take in what is new in its receipts. Returns whether they are complete."""
-        header, *lines = list(journal.read(batch.receipts)) or [{}]
-        if header.get("batch") != batch.number:
+        receipts = Receipts.read(batch.receipts)
+        if receipts.batch != batch.number:
             return False
-        batch.header = header
-        results, started = [line for line in lines if "name" in line], sum("start" in line for line in lines)
-        for shard, entry in list(zip(batch.shards, results, strict=False))[batch.ended :]:
+        batch.has_begun, batch.has_nanny = True, receipts.has_nanny
+        for shard, entry in zip(batch.shards[batch.ended :], receipts.entries[batch.ended :], strict=False):
             if "error" in entry:
                 self._failed(shard, entry, batch)
             else:
                 self._settled.append((shard, entry))
-        if started > batch.started:
+        if receipts.started > batch.started:
             batch.since, batch.worker.has_function = self._age, True
-        batch.started, batch.ended = started, len(results)
-        if is_complete := bool(lines) and "seconds" in lines[-1]:
-            fitting = int(task.BATCH_SECONDS * batch.ended / max(lines[-1]["seconds"], 1e-6))
-            self._batch_size = max(1, min(fitting, 4 * self._batch_size, LARGEST_BATCH))
-        return is_complete
+        batch.started, batch.ended = receipts.started, len(receipts.entries)
+        if receipts.seconds is None:
+            return False
+        fitting = int(task.BATCH_SECONDS * batch.ended / max(receipts.seconds, 1e-6))
+        self._batch_size = max(1, min(fitting, 4 * self._batch_size, LARGEST_BATCH))
+        return True
 
     def _batch_ended(self, batch: Batch) -> None:
         if self._read(batch):
@@ -220,7 +222,7 @@ class Dispatcher:
             return
         self._demand_cluster()
         error = batch.future.exception() if batch.future.status == "error" else None
-        if isinstance(error, FileNotFoundError) and not batch.header:
+        if isinstance(error, FileNotFoundError) and not batch.has_begun:
             raise BadInput(
                 f"the worker {batch.worker.address} does not see {self.journal.output}: choose an output on a file "
                 "system that all nodes share, and mount it if this is a container."
@@ -243,22 +245,25 @@ class Dispatcher:
             self._free_receipts.append(batch.receipts)
         else:
             files.remove(batch.receipts)
-        (self._suspects if batch.is_alone else self._waiting).extendleft(reversed(batch.shards[batch.started :]))
+        self._queue_of(batch).extendleft(reversed(batch.shards[batch.started :]))
 
-    def _failed(self, shard: Shard, entry: Json, batch: Batch) -> None:
+    def _queue_of(self, batch: Batch) -> deque[Shard]:
+        return self._suspects if batch.is_alone else self._waiting
+
+    def _failed(self, shard: Shard, entry: Entry, batch: Batch) -> None:
         self._failures[shard.name] += 1
         self._failed_on[shard.name] = batch.worker.address
         if self._failures[shard.name] >= self.tries:
             self._settled.append((shard, {**entry, "tries": self._failures[shard.name]}))
         else:  # at once, so that a function which fails on every shard is found out early
-            (self._suspects if batch.is_alone else self._waiting).appendleft(shard)
+            self._queue_of(batch).appendleft(shard)
 
     def _lose(self, worker: Worker, cause: str) -> None:
         """Of several shards that were running, none is blamed."""
         running = []
         for batch in list(worker.batches):
             is_complete = self._read(batch)
-            if batch.header and batch.has_function:  # loading the function may be what kills it
+            if batch.has_begun and batch.has_function:  # loading the function may be what kills it
                 batch.started = max(1, batch.started)
             if not is_complete and batch.started > batch.ended:
                 running.append((batch.shards[batch.ended], batch))
@@ -302,7 +307,7 @@ class Dispatcher:
         before = batch.started
         if self._read(batch):
             self._remove(batch, is_over=True)
-        elif not batch.header and (not batch.worker.threads or self._is_better_elsewhere(batch)):
+        elif not batch.has_begun and (not batch.worker.threads or self._is_better_elsewhere(batch)):
             self._remove(batch, is_over=False)
             batch.worker.threads = 0  # until the next look
         elif batch.started and batch.started == before:  # its time is up, so others can have the rest
@@ -324,7 +329,7 @@ class Dispatcher:
                 self._remove(batch, is_over=True)
                 return
         cause = f"TimeoutError: it ran past the timeout of {text.duration(limit or 0)}"
-        if overdue and not overdue[0].header["has_nanny"]:
+        if overdue and not overdue[0].has_nanny:
             for batch in overdue:
                 self._remove(batch, is_over=False)
                 self._give_up(batch.shards[-1], batch, cause)

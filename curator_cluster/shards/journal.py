@@ -7,15 +7,42 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from curator_cluster import files
-from curator_cluster.files import Json
 from curator_cluster.shards import task
 from curator_cluster.shards.listing import Shard
+from curator_cluster.shards.task import Entry
 
 JOURNAL = ".shards.journal"
 RECEIPTS = ".shards.receipts-"
+
+
+@dataclass
+class Receipts:
+    """What a worker has written of one batch."""
+
+    batch: int | None = None
+    has_nanny: bool = False
+    started: int = 0  # how many shards have
+    entries: list[Entry] = field(default_factory=list)  # of those that have ended
+    seconds: float | None = None  # once it is complete
+
+    @classmethod
+    def read(cls, path: Path) -> Receipts:
+        receipts = cls()
+        for line in _read(path):
+            if "name" in line:
+                receipts.entries.append(line)
+            elif "start" in line:
+                receipts.started += 1
+            elif "seconds" in line:
+                receipts.seconds = line["seconds"]
+            elif "batch" in line:
+                receipts.batch, receipts.has_nanny = line["batch"], line["has_nanny"]
+        return receipts
 
 
 class Journal:
@@ -24,16 +51,16 @@ class Journal:
     def __init__(self, output: Path, version: str | None) -> None:
         self.output, self.version = output, version
 
-    def entry(self, shard: Shard) -> Json:
-        """What an output was made from."""
+    def entry(self, shard: Shard) -> Entry:
         return {"name": shard.name, "size": shard.size, "changed": shard.changed, "version": self.version}
 
-    def open(self, shards: Sequence[Shard]) -> tuple[dict[str, Json], int]:
+    def open(self, shards: Sequence[Shard]) -> tuple[dict[str, Entry], int]:
         """The entries that still hold for these shards, and how many no longer do because something has changed."""
-        entries = {entry["name"]: entry for entry in read(self.output / JOURNAL) if isinstance(entry.get("name"), str)}
+        lines = _read(self.output / JOURNAL)
+        entries: dict[str, Entry] = {line["name"]: line for line in lines if isinstance(line.get("name"), str)}
         left_behind = [self.output / name for name in files.names_in(self.output) if name.startswith(RECEIPTS)]
         for path in left_behind:  # by a run that was killed
-            entries.update({entry["name"]: entry for entry in read(path) if "counters" in entry})
+            entries.update({entry["name"]: entry for entry in Receipts.read(path).entries if "counters" in entry})
 
         present, holding, changed = self.sweep(shards), {}, 0
         for shard in shards:
@@ -48,7 +75,7 @@ class Journal:
             files.remove(path)
         return holding, changed
 
-    def add(self, entries: Sequence[Json]) -> None:
+    def add(self, entries: Sequence[Entry]) -> None:
         with (self.output / JOURNAL).open("a") as file:
             file.write(_lines(entries))
 
@@ -67,7 +94,7 @@ class Journal:
         return present
 
 
-def read(path: Path) -> Iterator[Json]:
+def _read(path: Path) -> Iterator[Any]:
     """A line that a kill has cut costs one shard again."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
@@ -79,5 +106,5 @@ def read(path: Path) -> Iterator[Json]:
                 yield entry
 
 
-def _lines(entries: Iterable[Json]) -> str:
+def _lines(entries: Iterable[Entry]) -> str:
     return "".join(json.dumps(entry) + "\n" for entry in entries)

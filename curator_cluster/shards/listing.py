@@ -32,7 +32,8 @@ class Shard(NamedTuple):
 def local_path(given: object, what: str) -> Path:
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise BadInput(f"{what} must be a path, not {given!r:.80}.")
-    if url := URL.match(typed := os.fsdecode(given)):
+    typed = os.fsdecode(given)
+    if url := URL.match(typed):
         raise BadInput(
             f"{what} is a URL ({url[0]}/...), but map_shards works on files: mount the bucket, or copy the files to a "
             "folder that every node sees."
@@ -102,7 +103,8 @@ def _matching(pattern: str, output: Path) -> Iterator[tuple[str, str]]:
     for name in sorted(set(glob.iglob(os.path.join(*rest), root_dir=root, recursive=True))):
         is_hidden = any(part.startswith(HIDDEN) for part in name.split(os.sep))
         is_asked_for = any(part.startswith(HIDDEN) for part in rest)
-        if (is_asked_for or not is_hidden) and not os.path.isdir(source := os.path.join(root, name)):
+        source = os.path.join(root, name)
+        if (is_asked_for or not is_hidden) and not os.path.isdir(source):
             yield source, name
 
 

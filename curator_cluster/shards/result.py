@@ -47,7 +47,7 @@ class ShardsFailed(Problem):
 
     def __init__(self, result: ShardResult, most: float) -> None:
         failed, self.result = result.failed, result
-        rest = [f"  and {len(failed) - MOST_NAMED} more"] * (len(failed) > MOST_NAMED)
+        rest = [f"  and {len(failed) - MOST_NAMED} more"] if len(failed) > MOST_NAMED else []
         super().__init__(
             f"{text.count(len(failed), 'shard')} failed, and max_failed allows {most:g}. Finished shards are kept: "
             "correct the cause or raise max_failed, and run it again.",

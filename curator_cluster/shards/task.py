@@ -30,12 +30,41 @@ LONGEST_NAME = 200  # bytes of a name that fit behind that
 FUNCTIONS = "curator_cluster_functions"
 
 
+class Origin(TypedDict):
+    """What an output is made from."""
+
+    name: str  # the output's
+    size: int
+    changed: int
+    version: str | None
+
+
+class Entry(Origin, total=False):
+    """A line of the journal, or of a batch's receipts. It has either `counters` or an `error`."""
+
+    counters: dict[str, float]
+    error: str
+    traceback: str
+    tries: int
+    slurm_job: str  # of the run that set it aside
+    restart: int
+
+
+class Step(TypedDict, total=False):
+    """Any other line of the receipts."""
+
+    batch: int  # in the first line, with `has_nanny`
+    has_nanny: bool
+    start: int  # the index of a shard that starts
+    seconds: float  # in the last line
+
+
 class Order(TypedDict):
     run: str
     number: int
     receipts: str
     output: str
-    entries: list[dict[str, Any]]  # for the journal, each with its output's `name`
+    entries: list[Entry]
     function: bytes  # empty once the worker has it
     has_timeout: bool
 
@@ -56,29 +85,30 @@ def run_batch(sources: Sequence[str], order: Order) -> None:
     if order["has_timeout"] and not worker.nanny:
         distributed.secede()  # nothing can end a shard that hangs here, so it must hold none of the worker's threads
 
-    began, last = time.monotonic(), list[dict[str, Any]]()
+    began = time.monotonic()
+    last: list[Entry] = []
     for index, (source, entry) in enumerate(zip(sources, order["entries"], strict=True)):
         if index and time.monotonic() - began > BATCH_SECONDS:
             break
         _note(receipts, [*last, {"start": index}], os.O_APPEND)
         if len(sources) > 1 and hasattr(worker, "curator_cluster_note_input"):  # so that `tasks` names the right one
             worker.curator_cluster_note_input(source)
-        last = [{**entry, **_run_shard(functions[order["run"]], source, entry["name"], order)}]
+        last = [_run_shard(functions[order["run"]], source, entry, order)]
     _note(receipts, [*last, {"seconds": time.monotonic() - began}], os.O_APPEND)
 
 
-def _note(receipts: str, lines: Sequence[Mapping[str, object]], flag: int) -> None:
+def _note(receipts: str, lines: Sequence[Entry | Step], flag: int) -> None:
     """The file is closed each time, because only then does NFS show it to others."""
     with open(os.open(receipts, os.O_WRONLY | flag), "w") as file:
         file.write("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def _run_shard(function: Callable[[Path, Path], object], source: str, name: str, order: Order) -> dict[str, Any]:
-    target = Path(order["output"], name)
+def _run_shard(function: Callable[[Path, Path], object], source: str, entry: Entry, order: Order) -> Entry:
+    target = Path(order["output"], entry["name"])
     ending = os.fsdecode(os.fsencode(target.name)[-LONGEST_NAME:])
     partial = target.with_name(f"{PARTIAL}{order['run']}-{order['number']}-{ending}")
     try:
-        if os.sep in name:
+        if os.sep in entry["name"]:
             target.parent.mkdir(parents=True, exist_ok=True)
         began = time.monotonic()
         counters = _counters(function(Path(source), partial))
@@ -88,20 +118,23 @@ def _run_shard(function: Callable[[Path, Path], object], source: str, name: str,
             _sync(partial)
         os.stat(order["receipts"])  # raises if the shard has been given up meanwhile
         if partial.is_dir() and os.path.lexists(target):  # a folder replaces nothing
-            os.replace(target, earlier := partial.with_name(f"{partial.name}~"))
+            earlier = partial.with_name(f"{partial.name}~")
+            os.replace(target, earlier)
             discard(earlier)
         os.replace(partial, target)
     except BaseException as error:  # sys.exit() too, which would end the worker
         logging.getLogger("distributed.worker").warning("The shard %s failed", source, exc_info=True)
         discard(partial)
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-        return {"error": cause[:1000], "traceback": traceback.format_exc()[-8000:]}
-    return {"counters": counters}
+        return {**entry, "error": cause[:1000], "traceback": traceback.format_exc()[-8000:]}
+    return {**entry, "counters": counters}
 
 
 def _counters(returned: object) -> dict[str, float]:
+    if not isinstance(returned, Mapping):
+        return {}
     counters: dict[str, float] = {}
-    for name, value in returned.items() if isinstance(returned, Mapping) else ():
+    for name, value in returned.items():
         number = value.item() if hasattr(value, "item") else value  # NumPy's, CuPy's or PyTorch's
         if not isinstance(number, numbers.Real):
             raise TypeError(f"the counter {name!r} is a {type(value).__name__}: counters must be numbers")
@@ -111,7 +144,8 @@ def _counters(returned: object) -> dict[str, float]:
 
 def _sync(path: Path) -> None:
     """So that the output is whole after the loss of this node, too."""
-    for part in path.rglob("*") if path.is_dir() else [path]:
+    parts = path.rglob("*") if path.is_dir() else [path]
+    for part in parts:
         if part.is_file():
             with part.open("rb") as file:
                 os.fsync(file.fileno())
@@ -119,7 +153,10 @@ def _sync(path: Path) -> None:
 
 def discard(path: Path) -> None:
     with contextlib.suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def forget(worker: Any, run: str) -> None:

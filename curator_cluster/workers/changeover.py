@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from distributed import Scheduler, Status
+from distributed import Scheduler
 
 from curator_cluster import records, text
 from curator_cluster.control.channel import Link
@@ -16,6 +16,7 @@ from curator_cluster.control.service_messages import Drain, Drained, StageAnswer
 from curator_cluster.errors import Problem, cluster_failed
 from curator_cluster.files import Json
 from curator_cluster.workers import describe, patches
+from curator_cluster.workers.scheduling import excuse, set_taking
 from curator_cluster.workers.tally import rank_of
 
 RELEASE_TIMEOUT = 1  # seconds. A future that the script has just dropped is released over another connection.
@@ -76,8 +77,7 @@ class Changeover:
                 if problem := await self._find_irreplaceable():
                     raise Problem(problem)
                 self._drained = self._ours()
-                for ts in (ts for worker in self._drained for ts in worker.processing):
-                    ts.suspicious -= 1  # Dask is about to count the worker's end against them
+                excuse(ts for worker in self._drained for ts in worker.processing)
                 lost = list(_only_on(self._drained))
                 self.link.send(Drained(order.generation, len(lost), sum(ts.get_nbytes() for ts in lost)))
         except Problem as problem:
@@ -118,16 +118,6 @@ class Changeover:
             f"{text.count(len(found), 'result')} in the workers cannot be recomputed ({keys}), being scattered data, "
             "an actor, or made from such: save what you need, delete those futures, and call stage() again."
         )
-
-
-def set_taking(scheduler: Scheduler, workers: Collection[Any], *, is_taking: bool) -> None:
-    """As `retire_workers` does it, which would go on at once to move their results, and wait for no task."""
-    status = Status.running if is_taking else Status.closing_gracefully
-    for worker in workers:
-        if worker.status in ((Status.closing_gracefully,) if is_taking else (Status.running, Status.paused)):
-            scheduler.handle_worker_status_change(status, worker, STIMULUS)
-            order = {"op": "worker-status-change", "status": status.name, "stimulus_id": STIMULUS}
-            scheduler.worker_send(worker.address, order)
 
 
 def _refusal(reason: str) -> Json:

@@ -17,8 +17,9 @@ from curator_cluster import text
 from curator_cluster.control.channel import Link
 from curator_cluster.control.service_messages import Retire, Retired
 from curator_cluster.workers import describe, patches
-from curator_cluster.workers.changeover import ASK_TIMEOUT, FIRST_PAUSE, LONGEST_PAUSE, set_taking
+from curator_cluster.workers.changeover import ASK_TIMEOUT, FIRST_PAUSE, LONGEST_PAUSE
 from curator_cluster.workers.overseer import Overseer
+from curator_cluster.workers.scheduling import excuse, is_tied, set_taking
 from curator_cluster.workers.tally import PENDING, rank_of
 
 FULL = 0.7  # of a worker's memory limit. From there on, Dask spills.
@@ -69,7 +70,8 @@ class Departures:
         self.link.send(answer)
 
     async def _leave(self, order: Retire) -> None:
-        pause, tied_since, credited = FIRST_PAUSE, None, set[Any]()
+        pause, tied_since = FIRST_PAUSE, None
+        excused: set[Any] = set()
         while workers := self._of(order.rank):
             is_shuffling = not order.is_forced and self._is_shuffling(workers)
             if order.only_if_idle and (is_shuffling or any(worker.processing for worker in workers)):
@@ -78,9 +80,9 @@ class Departures:
                 raise Stays(obstacle)
             set_taking(self.scheduler, workers, is_taking=is_shuffling)
             if order.is_forced:  # Slurm may kill it at any moment
-                for ts in {ts for worker in workers for ts in worker.processing} - credited:
-                    ts.suspicious -= 1
-                    credited.add(ts)
+                running = {ts for worker in workers for ts in worker.processing}
+                excuse(running - excused)
+                excused |= running
             is_drained = not is_shuffling and await self._are_drained(workers)
             if is_drained and not order.is_forced and (tied := self._tied_task()):
                 tied_since = tied_since or time.monotonic()
@@ -93,7 +95,8 @@ class Departures:
                 if is_drained and is_clear:
                     await asyncio.shield(asyncio.gather(*map(self._remove, workers)))
                     continue
-            await asyncio.sleep(pause := min(LONGEST_PAUSE, 1.5 * pause))
+            pause = min(LONGEST_PAUSE, 1.5 * pause)
+            await asyncio.sleep(pause)
 
     async def _remove(self, worker: Any) -> None:
         await self.scheduler.remove_worker(worker.address, stimulus_id=STIMULUS, expected=True)
@@ -118,9 +121,8 @@ class Departures:
     def _tied_task(self) -> Any:
         """One that no worker which stays may run."""
         for ts in self.scheduler.tasks.values():
-            is_tied = ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions
             is_due = ts.state in PENDING and not ts.processing_on
-            if is_tied and is_due and not ts.loose_restrictions and self.scheduler.valid_workers(ts) == set():
+            if is_tied(ts) and is_due and not ts.loose_restrictions and self.scheduler.valid_workers(ts) == set():
                 return ts
         return None
 

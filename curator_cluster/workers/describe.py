@@ -139,8 +139,8 @@ def _paths(spec: object) -> list[str]:
 def _own_paths(ts: Any, tasks: Mapping[Any, Any]) -> list[str]:
     """Less those that each task of its kind is given, such as a model or the folder of the output."""
     paths = _paths(ts.run_spec)
-    if paths and isinstance(ts.key, tuple) and isinstance(index := ts.key[-1], int):
-        for other in (index - 1, index + 1):
+    if paths and isinstance(ts.key, tuple) and isinstance(ts.key[-1], int):
+        for other in (ts.key[-1] - 1, ts.key[-1] + 1):
             if sibling := tasks.get((*ts.key[:-1], other)):
                 shared = _paths(sibling.run_spec)
                 return [path for path in paths if path not in shared]
@@ -166,7 +166,9 @@ def _arguments(spec: Any) -> str:
     positional = zip(itertools.chain(names, itertools.repeat("")), spec.args[: MOST_ARGUMENTS + 1], strict=False)
     shown = [_in_short(name, value) for name, value in positional]
     shown += [f"{name}={_in_short(name, value)}" for name, value in itertools.islice(spec.kwargs.items(), MOST_ITEMS)]
-    return text.short(", ".join(shown[:MOST_ARGUMENTS] + [HIDDEN] * (len(shown) > MOST_ARGUMENTS)), 400)
+    if len(shown) > MOST_ARGUMENTS:
+        shown = [*shown[:MOST_ARGUMENTS], HIDDEN]
+    return text.short(", ".join(shown), 400)
 
 
 def _in_short(name: str, value: Any) -> str:

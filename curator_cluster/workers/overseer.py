@@ -19,6 +19,7 @@ from curator_cluster.control.service_messages import RestartWorker
 from curator_cluster.control.work import NodeLoad, TaskInfo, TaskList, Trouble, TroubledWorker, Unrunnable, Work
 from curator_cluster.workers import describe
 from curator_cluster.workers.lookout import Reading, Run
+from curator_cluster.workers.scheduling import excuse
 from curator_cluster.workers.tally import Tally, node_of, rank_of
 from curator_cluster.workers.witness import Raised
 
@@ -166,8 +167,7 @@ class Overseer:
                 retiring = self.scheduler.retire_workers([worker.address], remove=False, stimulus_id=STIMULUS)
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(retiring, HAND_OVER_TIMEOUT)
-            for ts in worker.processing:
-                ts.suspicious -= 1  # Dask is about to count the worker's death against them
+            excuse(worker.processing)
             await self._ask_nanny(worker, "curator_cluster_kill", KILL_TIMEOUT)
             if self._worker(order.worker) is worker:  # one that hangs in the kernel outlasts even SIGKILL
                 await self.scheduler.remove_worker(worker.address, stimulus_id=STIMULUS, close=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 from distributed import Scheduler
 
+from curator_cluster.workers.scheduling import is_tied
 from curator_cluster.workers.tally import rank_of
 
 LARGEST_MOVE = 10 * 2**20  # bytes of a task's inputs, above which it stays near them
@@ -36,8 +37,7 @@ class Packing:
 
 
 def _is_free_to_move(ts: Any) -> bool:
-    is_tied = ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions
-    return not is_tied and sum(other.get_nbytes() for other in ts.dependencies) <= LARGEST_MOVE
+    return not is_tied(ts) and sum(other.get_nbytes() for other in ts.dependencies) <= LARGEST_MOVE
 
 
 def _place(worker: Any) -> int:

@@ -105,7 +105,8 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
 
     background = {asyncio.ensure_future(keep_sampling())}
     while (order := await link.receive(messages.SchedulerOrder)) and not isinstance(order, messages.Close):
-        background.add(task := asyncio.ensure_future(_obey(order, overseer, changeover, departures, packing, link)))
+        task = asyncio.ensure_future(_obey(order, overseer, changeover, departures, packing, link))
+        background.add(task)
         task.add_done_callback(background.discard)
     deadline = time.monotonic() + (order.workers_timeout if order else 0)
     while scheduler.workers and time.monotonic() < deadline:

@@ -116,7 +116,9 @@ class Tally(SchedulerPlugin):
         if seconds > (self._slowest[0][0] if is_full else 0):
             task = self.describe(key, self._name_of(ending.get("worker")), seconds, known_input)
             entry = (seconds, next(self._order), task)
-            (heapq.heapreplace if is_full else heapq.heappush)(self._slowest, entry)
+            if is_full:
+                heapq.heappop(self._slowest)
+            heapq.heappush(self._slowest, entry)
         return kind
 
     def _failed(self, key: object, ending: dict[str, Any]) -> None:
@@ -141,7 +143,8 @@ class Tally(SchedulerPlugin):
                 self.full_disks.add(int(rank))
             self.expect(raised)
         elif topic == witness.INPUT_TOPIC:
-            _keep(self._inputs, message["key"], message["input"])
+            slow = records.from_json(witness.SlowInput, message)
+            _keep(self._inputs, slow.key, slow.input)
         elif topic == SHARDS_TOPIC:  # passed on at once: the script's exit code may follow
             shards = records.from_json(Shards, json.loads(message))
             shards.failures = [(source, describe.without_secrets(cause)) for source, cause in shards.failures]

@@ -36,7 +36,8 @@ def _arguments(method: str, role: str) -> Any:
 
 def load_system_certificates() -> None:
     """Tornado 6.6 parses them all at a process's first connection, and then uses the job's instead."""
-    if callable(load := getattr(importlib.import_module("tornado.netutil"), "_client_ssl_defaults", None)):
+    load = getattr(importlib.import_module("tornado.netutil"), "_client_ssl_defaults", None)
+    if callable(load):
         load()
 
 
@@ -48,6 +49,6 @@ def rehearse() -> None:
     security, there, back = SharedSecurity(), ssl.MemoryBIO(), ssl.MemoryBIO()
     client = security.get_connection_args("worker")["ssl_context"].wrap_bio(back, there)
     server = security.get_listen_args("worker")["ssl_context"].wrap_bio(there, back, server_side=True)
-    for side in (client, server) * 2:
+    for side in (client, server, client, server):
         with contextlib.suppress(ssl.SSLWantReadError):
             side.do_handshake()

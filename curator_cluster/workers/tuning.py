@@ -14,19 +14,20 @@ from curator_cluster.control.service_messages import ServerSpec
 from curator_cluster.files import Json
 
 MOST_SLACK = 5
-PATIENCE = 120  # seconds, for a connection
-WORKERS_A_SECOND = 8  # of further patience. All connect at once, and Dask gives each try only a fifth of the time.
+COMM_TIMEOUT = 120  # seconds, for a connection
+# In a large cluster a connection gets more: all connect at once, and Dask gives each try only a fifth of the time.
+WORKERS_A_SECOND = 8
 
 
 def apply(spec: ServerSpec, *, polls_gpus: bool) -> None:
     shorten_closed_connections()
     # Workers that share a CPU would spend it on watching themselves, so their timers slow down in step.
     tenth = f"{100 * min(MOST_SLACK, max(1, spec.workers_per_cpu)):.0f}ms"
-    connect = max(PATIENCE, spec.workers_in_all // WORKERS_A_SECOND)
+    connect = max(COMM_TIMEOUT, spec.workers_in_all // WORKERS_A_SECOND)
     defaults: Json = {
         "admin": {"tick": {"interval": "500ms"}},  # at 20 ms, the ticks are most of an idle worker's CPU
         # A peer that holds the GIL is slow, not dead. Deaths are the control channel's to find.
-        "comm": {"timeouts": {"connect": f"{connect}s", "tcp": f"{PATIENCE}s"}},
+        "comm": {"timeouts": {"connect": f"{connect}s", "tcp": f"{COMM_TIMEOUT}s"}},
         "worker": {
             "daemon": False,  # so that tasks may use multiprocessing
             "profile": {"interval": tenth},

@@ -30,7 +30,7 @@ from curator_cluster.workers import board, logs
 from curator_cluster.workers.board import Board
 
 TOPIC = "curator-cluster"  # of our events, which hold a `Raised`
-INPUT_TOPIC = "curator-cluster-input"  # of those that name the input on which a slow task has spent its time
+INPUT_TOPIC = "curator-cluster-input"  # of those that hold a `SlowInput`
 SLOW_INPUT = 0.2  # seconds
 DUMP_SIGNAL = signal.SIGWINCH  # nothing else gives it a meaning here, and by default it does no harm
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -47,6 +47,14 @@ class Raised:
     message: str = ""
     where: str = ""
     is_scratch_full: bool = False
+
+
+@dataclass
+class SlowInput:
+    """The input on which a slow task has spent its time."""
+
+    key: str
+    input: str
 
 
 def task_runners() -> tuple[Any, Any]:
@@ -111,9 +119,8 @@ class Witness(WorkerPlugin):
     def _leave(self, slot: board.Slot | None, key: object, result: dict[str, Any]) -> dict[str, Any]:
         if slot is not None:
             if slot.input and time.monotonic() - slot.started > SLOW_INPUT:
-                self.worker.log_event(
-                    INPUT_TOPIC, {"key": ascii(key), "input": text.short(os.fsdecode(slot.input), 300)}
-                )
+                slow = SlowInput(ascii(key), text.short(os.fsdecode(slot.input), 300))
+                self.worker.log_event(INPUT_TOPIC, records.to_json(slow))
             board.leave(slot)
             self.free.append(slot)
         self.header.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT

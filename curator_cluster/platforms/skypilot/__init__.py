@@ -6,14 +6,11 @@ a keeper, which outlives the submitter, follows the job through lost connections
 
 from __future__ import annotations
 
-import contextlib
 import re
 import shutil
 from collections.abc import Mapping
 from secrets import token_hex
 from typing import cast
-
-import psutil
 
 from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Outcome, State, cluster_failed
@@ -114,8 +111,5 @@ def _outcome(job: JobDirectory, offset: int, result: SkyResult) -> Outcome:
 
 
 def cancel(job: JobDirectory, record: JobRecord) -> None:
-    if process := base.running(record):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.terminate()
-    elif not _result(job, record):
+    if not base.terminate(record) and not _result(job, record):
         keeper.finish(job, str(record["id"]), sky.CANCELLED, stopped=True)

@@ -86,8 +86,8 @@ class Keeper:
         is_spared = may_be_healthy and output.has_started(self.job, self.offset)
         return time.monotonic() - self._heard > (UNREACHABLE_TIMEOUT if is_spared else BROKEN_TIMEOUT)
 
-    def _stream(self, *words: str) -> int:
-        process = subprocess.Popen(["sky", *words], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    def _stream(self, *argv: str) -> int:
+        process = subprocess.Popen(["sky", *argv], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         copying = threading.Thread(target=self._relay.copy, args=[process.stdout], daemon=True)
         copying.start()
         for _ in base.ticks(lambda: process.poll() is None and not self.is_stopped, 0.5):
@@ -110,7 +110,8 @@ def finish(job: JobDirectory, cluster: str, status: int, *, stopped: bool) -> No
 
 
 def _take_down(cluster: str) -> bool:
-    deadline, troubles = time.monotonic() + DOWN_RETRY_TIMEOUT, list[Problem]()
+    deadline = time.monotonic() + DOWN_RETRY_TIMEOUT
+    troubles: list[Problem] = []
     for _ in base.ticks(lambda: len(troubles) < DOWN_TRIES or time.monotonic() < deadline, first=1):
         try:
             sky.take_down(cluster)
@@ -123,10 +124,10 @@ def _take_down(cluster: str) -> bool:
 
 def start(job: JobDirectory, cluster: str, offset: int, environ: Mapping[str, str]) -> int:
     """Returns its process id. A `stop` that comes at once waits until it is ready for that."""
-    words = [sys.executable, "-c", f"from {__name__} import main; main()", str(job.directory), cluster, str(offset)]
+    argv = [sys.executable, "-c", f"from {__name__} import main; main()", str(job.directory), cluster, str(offset)]
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
-        return base.detach(words, job, environ).pid
+        return base.detach(argv, job, environ).pid
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 

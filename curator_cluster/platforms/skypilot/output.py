@@ -41,7 +41,10 @@ class Relay:
         number = None
         with io.TextIOWrapper(stream, "latin-1", newline="") as lines:  # any bytes, and CR ends a line too
             while line := lines.readline(CHUNK):
-                number = number + 1 if number is not None else 0 if STARTED in line else None
+                if number is not None:
+                    number += 1
+                elif STARTED in line:
+                    number = 0
                 if number is None or self._is_new(number, zlib.crc32(line.encode("latin-1"))):
                     text.write_all(self.descriptor, line.encode("latin-1"))
 

@@ -44,7 +44,8 @@ def launch_of(cluster: str) -> Launch | None:
 
 def cluster_state(cluster: str, *, refresh: bool = False) -> str | None:
     """UP, INIT or STOPPED; None if there is no such cluster. `refresh` asks the cloud."""
-    listed = _listing("status", *["--refresh"] * refresh, cluster)
+    flags = ["--refresh"] if refresh else []
+    listed = _listing("status", *flags, cluster)
     return next((str(one.get("status")) for one in listed if one.get("name") == cluster), None)
 
 
@@ -69,8 +70,8 @@ def take_down(cluster: str) -> None:
         raise Problem(f"`sky down {cluster}` left the cluster up: {(done.stderr or done.stdout).strip()}")
 
 
-def _listing(*words: str, is_optional: bool = False) -> list[Json]:
-    done = base.call(["sky", *words, "--output", "json"], ANSWER_TIMEOUT)
+def _listing(*argv: str, is_optional: bool = False) -> list[Json]:
+    done = base.call(["sky", *argv, "--output", "json"], ANSWER_TIMEOUT)
     if done.returncode == BAD_USAGE and is_optional:
         return []
     if not done.returncode and (start := re.search(r"^\[(\]|\{|$)", done.stdout, re.MULTILINE)):  # after its log lines
@@ -79,4 +80,4 @@ def _listing(*words: str, is_optional: bool = False) -> list[Json]:
         except ValueError:
             pass
     said = text.short((done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2], 200)
-    raise Problem(f"`sky {words[0]}` gave no listing ({said})")
+    raise Problem(f"`sky {argv[0]}` gave no listing ({said})")

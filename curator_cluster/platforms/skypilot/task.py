@@ -123,14 +123,19 @@ def _from_vertex(spec: JobFile, warnings: list[str]) -> Json:
     asked: Json = {key: item.plain() for key, item in spec.resources.items() if key != "accelerators"}
     machine = values.clean(str(asked.pop("instance_type", ""))).lower()
     entry, count = google.gpus(spec, machine)
-    asked |= {"accelerators": f"{entry.name}:{count}"} if entry else {}
+    if entry:
+        asked["accelerators"] = f"{entry.name}:{count}"
     if known := accelerators.MACHINES.get(machine):  # by its size, so that SkyPilot may take an equal one that has room
         asked |= {"cpus": f"{known.cpus}+", "memory": f"{int(known.memory)}+"}
     elif machine:
         asked["instance_type"] = machine
-    asked |= {"labels": labels} if (labels := google.labels(spec)) else {}
+    if labels := google.labels(spec):
+        asked["labels"] = labels
     places = [f"gcp/{region}" for region in google.regions(spec)] or ["gcp"]
-    asked |= {"infra": places[0]} if len(places) == 1 else {"ordered": [{"infra": place} for place in places]}
+    if len(places) == 1:
+        asked["infra"] = places[0]
+    else:
+        asked["ordered"] = [{"infra": place} for place in places]
 
     honoured = ["file_mounts", *(key for key in spec.given if key.startswith("resources."))]
     strategy = (

@@ -66,7 +66,9 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
 def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str]:
     section = spec.sections.get("slurm", {})
     contained = container != "none"
-    honoured = [*HONOURED, "file_mounts", *(["resources.image_id"] if contained else [])]
+    honoured = [*HONOURED, "file_mounts"]
+    if contained:
+        honoured.append("resources.image_id")
     warnings = spec.unhonoured("Slurm" if contained else "Slurm with no container", honoured)
     warnings += size.warnings(spec, asked)
     warnings += [

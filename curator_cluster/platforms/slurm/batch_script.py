@@ -74,23 +74,27 @@ def shell_functions(*names: str) -> str:
 def render(
     spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtime, options: Options, variables: Mapping[str, str]
 ) -> str:
-    contained = runtime.container != "none"
     program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
     entrypoint = [*map(shlex.quote, launcher.wrapper(spec)), shipping.quoted(runtime.interpreter)]
     entrypoint += map(shlex.quote, [*program, "run"])
     no_kill = " --no-kill" if "no-kill" in options else ""
     requeue = spec.option("slurm", "requeue", values.whole(0, 1000))
+    functions, preparation = ["step.sh", "broker.sh"], ['prepare_step "$log_dir"']
+    if runtime.container != "none":
+        functions += ["image.sh", "container.sh"]
+        preparation = _container(spec, job, layout, runtime)
+    if requeue and "CURATOR_CLUSTER_WARN_BEFORE" not in variables:
+        preparation.append(DEFAULT_WARNING)
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {flag(name, value, quoted=True)}" for name, value in options.items()),
         "",
         *base.exports(variables),
         "",
-        shell_functions("step.sh", "broker.sh", *(["image.sh", "container.sh"] if contained else [])),
+        shell_functions(*functions),
         "exit_if_too_late",
         f"log_dir={shlex.quote(str(layout.log_dir))}",
-        *(_container(spec, job, layout, runtime) if contained else ['prepare_step "$log_dir"']),
-        *([DEFAULT_WARNING] if requeue and "CURATOR_CLUSTER_WARN_BEFORE" not in variables else []),
+        *preparation,
         "trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order",
         'start_broker "$log_dir"',
         f'"${{srun[@]}}"{no_kill} "${{before[@]}}" {" ".join(entrypoint)}',
@@ -98,16 +102,15 @@ def render(
         "stop_broker",
         "",
         VERDICT,
-        *([REQUEUE.format(most=requeue)] if requeue else []),
-        'exit "$status"\n',
     ]
-    return "\n".join(lines)
+    if requeue:
+        lines.append(REQUEUE.format(most=requeue))
+    return "\n".join([*lines, 'exit "$status"\n'])
 
 
 def _container(spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtime) -> list[str]:
     workdir = str(spec.workdir or Path.cwd())
-    listed = spec.sections.get("slurm", {}).get("mounts")
-    typed = [mount for item in (listed.items() if listed else ()) for mount in item.parse(values.names)]
+    typed = spec.options("slurm", "mounts", values.names)
     pairs = [(workdir, workdir), *((mount.source, _in_container(mount.target, workdir)) for mount in spec.local_mounts)]
     written = [layout.log_dir, layout.profiles_dir]
     written += [file.parent for file in (layout.done_marker, layout.scheduler_file, layout.scheduler_log)]

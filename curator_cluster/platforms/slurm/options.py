@@ -100,7 +100,7 @@ def clusters(spec: JobFile, environ: Mapping[str, str]) -> str | None:
 
 def _extra_options(spec: JobFile) -> Options:
     """`slurm.options`: a mapping, or a list of flags as they are typed."""
-    section = spec.sections.get("slurm", {}).get("options")
+    section = spec.item("slurm", "options")
     if not section:
         return {}
     if isinstance(section.value, dict):

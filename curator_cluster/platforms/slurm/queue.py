@@ -156,8 +156,8 @@ def jobs_of(user_id: int, cluster: str | None) -> list[SlurmJob]:
 
 def _squeue(which: str, cluster: str | None) -> list[SlurmJob]:
     columns = ",".join(f"{name}:{ROW if name == SQUEUE_FIELDS[-1] else FIELD}" for name in SQUEUE_FIELDS)
-    words = ["squeue", "--noheader", "--all", "--array", "--states=all", which, f"--Format={columns}"]
-    return parse_squeue(_ask(words, cluster))
+    argv = ["squeue", "--noheader", "--all", "--array", "--states=all", which, f"--Format={columns}"]
+    return parse_squeue(_ask(argv, cluster))
 
 
 def parse_squeue(answer: str) -> list[SlurmJob]:
@@ -195,9 +195,9 @@ def parse_squeue(answer: str) -> list[SlurmJob]:
 
 def history(job_id: str, cluster: str | None) -> list[SlurmJob]:
     """Ended jobs, from the accounting database. A site need not have one."""
-    words = ["sacct", "--noheader", "--parsable2", f"--delimiter={FIELD}", "--duplicates", "--allusers"]
+    argv = ["sacct", "--noheader", "--parsable2", f"--delimiter={FIELD}", "--duplicates", "--allusers"]
     try:
-        answer = _ask([*words, f"--jobs={job_id}", f"--format={','.join(SACCT_FIELDS)}"], cluster)
+        answer = _ask([*argv, f"--jobs={job_id}", f"--format={','.join(SACCT_FIELDS)}"], cluster)
     except Problem:
         return []
     return with_id(parse_sacct(answer), job_id)
@@ -252,20 +252,20 @@ def node_sizes(cluster: str | None) -> list[tuple[int, int, str]]:
     return [(int(cpus), int(mib), hosts) for cpus, mib, hosts in re.findall(r"(?m)^(\d+) (\d+) (\S+)$", listed)]
 
 
-def _ask(words: Sequence[str], cluster: str | None) -> str:
-    done = _call(words, cluster, ANSWER_TIMEOUT)
+def _ask(argv: Sequence[str], cluster: str | None) -> str:
+    done = _call(argv, cluster, ANSWER_TIMEOUT)
     if not done.returncode or "Invalid job id" in done.stderr:
         return done.stdout
-    said = done.stderr.strip().rpartition("\n")[2] or f"`{words[0]}` exited with code {done.returncode}"
-    is_unconfigured = re.search("configuration (file|source)", done.stderr)
-    raise (NoSlurm if is_unconfigured else Problem)(f"Slurm does not answer ({said})")
+    said = done.stderr.strip().rpartition("\n")[2] or f"`{argv[0]}` exited with code {done.returncode}"
+    kind = NoSlurm if re.search("configuration (file|source)", done.stderr) else Problem
+    raise kind(f"Slurm does not answer ({said})")
 
 
-def _call(words: Sequence[str], cluster: str | None, timeout: float) -> subprocess.CompletedProcess[str]:
-    if not shutil.which(words[0]):
-        raise NoSlurm(f"there is no `{words[0]}` on PATH here: use a machine that has it.")
+def _call(argv: Sequence[str], cluster: str | None, timeout: float) -> subprocess.CompletedProcess[str]:
+    if not shutil.which(argv[0]):
+        raise NoSlurm(f"there is no `{argv[0]}` on PATH here: use a machine that has it.")
     elsewhere = [f"--clusters={cluster}"] if cluster else []
-    return base.call([words[0], *elsewhere, *words[1:]], timeout, env=environment.for_slurm_commands(os.environ))
+    return base.call([argv[0], *elsewhere, *argv[1:]], timeout, env=environment.for_slurm_commands(os.environ))
 
 
 def _number(cell: str) -> int:

@@ -79,20 +79,20 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
 def _ssh_command(spec: JobFile, host: Host) -> list[str]:
     """The first value that ssh sees wins, so the user's options come before ours."""
     section = spec.sections["ssh"]
-    words = ["ssh", "-T"]
+    argv = ["ssh", "-T"]
     for flag, key in (("-F", "config"), ("-i", "key")):
         if path := spec.option("ssh", key, values.clean):
             if not absolute(path).exists():
                 raise section[key].error(f"ssh.{key}: there is no {absolute(path)}.")
-            words += [flag, str(absolute(path))]
+            argv += [flag, str(absolute(path))]
     if user := host.user or spec.option("ssh", "user", hosts.user):
-        words += ["-l", user]
+        argv += ["-l", user]
     if port := host.port or spec.option("ssh", "port", hosts.port):
-        words += ["-p", str(port)]
+        argv += ["-p", str(port)]
     if jumps := spec.option("ssh", "jump", lambda typed: [name for name in values.names(typed) if hosts.login(name)]):
-        words += ["-J", ",".join(jumps)]
+        argv += ["-J", ",".join(jumps)]
     own = options.of(section["options"]) if "options" in section else []
-    return [*words, *(word for option in (*own, *connection.DEFAULTS) for word in ("-o", option)), "--", host.host]
+    return [*argv, *(word for option in (*own, *connection.DEFAULTS) for word in ("-o", option)), "--", host.host]
 
 
 def _describe(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import random
 import re
@@ -14,12 +13,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 from curator_cluster.control import channel
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.files import Json
 from curator_cluster.platforms import shipping
+from curator_cluster.remote.ssh_messages import Refusal, Request
 
+T = TypeVar("T")
 # sshd drops logins beyond ten in progress, and a jump host sees all of ours.
 HANDSHAKES = threading.Semaphore(8)
 TRIES = 6
@@ -58,12 +59,12 @@ class Connection:
         self._write(package)
         self._line(60)
 
-    def ask(self, op: str, timeout: float = 60, **fields: object) -> Json:
-        self._write(channel.encode(op, **fields))
-        reply: Json = json.loads(self._line(timeout))
-        if "error" in reply:
-            raise Problem(reply["error"])
-        return reply
+    def ask(self, request: Request, reply: type[T], timeout: float = 60) -> T:
+        self._write(channel.pack(request))
+        answer: T | Refusal = channel.unpack(self._line(timeout), reply | Refusal)
+        if isinstance(answer, Refusal):
+            raise Problem(answer.reason)
+        return answer
 
     def close(self) -> None:
         """The far end sees end of input, and an attached job there ends."""
@@ -74,11 +75,11 @@ class Connection:
                 assert stream
                 stream.close()
 
-    def _open(self, words: Sequence[str]) -> None:
+    def _open(self, argv: Sequence[str]) -> None:
         self._errors, self._pending = tempfile.TemporaryFile(), b""  # noqa: SIM115
         try:  # in its own session, so that Ctrl-C reaches only us
             self._process = subprocess.Popen(
-                words,
+                argv,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,

@@ -8,19 +8,23 @@ import contextlib
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from curator_cluster import files, text
+from curator_cluster.control.channel import Done
 from curator_cluster.errors import BadInput, Problem, cluster_failed
-from curator_cluster.files import Json
 from curator_cluster.jobdir import attempts
 from curator_cluster.jobdir.job import JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.platforms import shipping
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
 from curator_cluster.platforms.ssh import connection
+from curator_cluster.remote import ssh_messages as messages
+
+T = TypeVar("T")
 
 
 class Fleet:
@@ -36,12 +40,14 @@ class Fleet:
         def connect(rank: int) -> None:
             ssh = self.record["hosts"][rank]["ssh"]
             self.connections[rank] = connection.Connection(self.names[rank], ssh, self.record["python"], package)
+            self.tell(rank, messages.OpenJob(self.record["directory"], rank))
 
         atexit.register(self.close)
         self.each(connect)
 
-    def each(self, work: Callable[[int], object]) -> None:
-        """Do `work` for all hosts that are still well. A failure is kept in `errors`."""
+    def each(self, work: Callable[[int], object], ranks: Iterable[int] | None = None) -> None:
+        """Do `work` for those of `ranks`, or of all hosts, that are still well. A failure is kept in `errors`."""
+        ranks = range(len(self.names)) if ranks is None else ranks
 
         def attempt(rank: int) -> None:
             try:
@@ -50,10 +56,16 @@ class Fleet:
                 self.errors[rank] = str(trouble)
 
         with ThreadPoolExecutor(min(len(self.names), 256)) as pool:
-            list(pool.map(attempt, [rank for rank in range(len(self.names)) if rank not in self.errors]))
+            list(pool.map(attempt, [rank for rank in ranks if rank not in self.errors]))
 
-    def ask(self, rank: int, op: str, timeout: float = 60, **fields: object) -> Json:
-        return self.connections[rank].ask(op, timeout, directory=self.record["directory"], rank=rank, **fields)
+    def ask(self, rank: int, request: messages.Request, reply: type[T], timeout: float = 60) -> T:
+        return self.connections[rank].ask(request, reply, timeout)
+
+    def tell(self, rank: int, request: messages.Request, timeout: float = 60) -> None:
+        self.ask(rank, request, Done, timeout)
+
+    def force_stop(self, ranks: Iterable[int] | None = None) -> None:
+        self.each(lambda rank: self.ask(rank, messages.Stop(is_forced=True), messages.Stopped), ranks)
 
     def demand(self) -> None:
         if self.errors:
@@ -86,7 +98,7 @@ def hang_up(job: JobDirectory) -> None:
 def detach(job: JobDirectory, record: JobRecord) -> None:
     """From here on the job outlives our connections."""
     fleet = of(job, record)
-    fleet.each(lambda rank: fleet.ask(rank, "detach"))
+    fleet.each(lambda rank: fleet.tell(rank, messages.Detach()))
     hang_up(job)
 
 
@@ -114,17 +126,17 @@ def _fetch(job: JobDirectory, fleet: Fleet) -> PlatformStatus:
     stand_ins: dict[Path, bytes] = {}
 
     def sync(rank: int) -> None:
-        reply = fleet.ask(rank, "sync", 30, sizes=sizes)
-        if reply["running"]:
+        reply = fleet.ask(rank, messages.Sync(sizes), messages.Synced, 30)
+        if reply.is_running:
             running.add(rank)
-        for name, offset, encoded in reply["pieces"]:
-            path, data = local(name), base64.b64decode(encoded)
+        for piece in reply.pieces:
+            path, data = local(piece.name), base64.b64decode(piece.data)
             if not absolute(str(path)).is_relative_to(job.directory):
-                raise Problem(f"it sent a file outside the job directory: {name!r}")
+                raise Problem(f"it sent a file outside the job directory: {piece.name!r}")
             path.parent.mkdir(parents=True, exist_ok=True)
-            if offset is not None:  # at its offset, so that two commands may fetch at once
+            if piece.offset is not None:  # at its offset, so that two commands may fetch at once
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                    file.seek(offset)
+                    file.seek(piece.offset)
                     file.write(data)
             elif rank == 0:
                 files.publish(path, data)
@@ -139,7 +151,7 @@ def _fetch(job: JobDirectory, fleet: Fleet) -> PlatformStatus:
     found = [attempts.read(job, attempt) for attempt in job.attempts()]
     outcome = next((attempt.marker.outcome for attempt in found if attempt and attempt.marker), None)
     if running and outcome and 0 not in running:  # those that never heard the verdict
-        fleet.each(lambda rank: rank in running and fleet.ask(rank, "stop", force=True))
+        fleet.force_stop(running)
     if running:
         return PlatformStatus(PlatformState.RUNNING)
     if not outcome and 0 in fleet.errors:
@@ -154,9 +166,9 @@ def cancel(job: JobDirectory, record: JobRecord) -> None:
     with _turns[job.directory]:
         fleet = of(job, record)
         with contextlib.suppress(Problem, KeyError):
-            if fleet.ask(0, "stop", force=False).get("orderly"):
+            if fleet.ask(0, messages.Stop(is_forced=False), messages.Stopped).is_orderly:
                 return
-        fleet.each(lambda rank: fleet.ask(rank, "stop", force=True))
+        fleet.force_stop()
         if len(fleet.errors) == len(fleet.names):
             hang_up(job)
             raise Problem(f"no host can be reached: {fleet.errors[0]}")

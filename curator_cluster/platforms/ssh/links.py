@@ -15,18 +15,17 @@ Shape = tuple[float, float]  # ms one way, and Gbit/s; 0 for no change
 
 def between(network: Item | None, hosts: Sequence[Host]) -> list[dict[int, Shape]]:
     """For each host, the shape of its link to each other host that has one."""
-    keys = network.section(["delay_ms", "rate_gbit", "links"]) if network else {}
+    if not network:
+        return [{} for _ in hosts]
+    keys = network.section(["delay_ms", "rate_gbit", "links"])
     default = _shape(keys, (0, 0))
     sites = sorted({host.site for host in hosts if host.site})
     pairs: dict[frozenset[str | None], Shape] = {}
     listed = keys["links"].items() if "links" in keys else []
     for item in listed:
         link = item.section(["sites", "delay_ms", "rate_gbit"])
-        names = [
-            name.lower()
-            for site in (link["sites"].items() if "sites" in link else ())
-            for name in site.parse(values.names)
-        ]
+        given = link["sites"].items() if "sites" in link else []
+        names = [name.lower() for site in given for name in site.parse(values.names)]
         if len(names) != 2:
             raise item.error("a link needs `sites: [A, B]`. Name one site twice for the links inside it.")
         for name in names:
@@ -37,12 +36,12 @@ def between(network: Item | None, hosts: Sequence[Host]) -> list[dict[int, Shape
         if frozenset(names) in pairs:
             raise item.error(f"the link between {names[0]} and {names[1]} is given twice: it holds both ways.")
         pairs[frozenset(names)] = _shape(link, default)
-    shapes = (
-        [{j: pairs.get(frozenset((a.site, b.site)), default) for j, b in enumerate(hosts) if b is not a} for a in hosts]
-        if keys
-        else []
-    )
-    return [{peer: shape for peer, shape in own.items() if any(shape)} for own in shapes] or [{} for _ in hosts]
+
+    def links_of(host: Host) -> dict[int, Shape]:
+        shapes = [pairs.get(frozenset((host.site, peer.site)), default) for peer in hosts]
+        return {rank: shape for rank, shape in enumerate(shapes) if any(shape) and hosts[rank] is not host}
+
+    return [links_of(host) for host in hosts]
 
 
 def _shape(keys: dict[str, Item], default: Shape) -> Shape:

@@ -38,7 +38,9 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     queue_timeout = spec.option("vertex", "queue_timeout", values.seconds(1))
     endpoint = spec.option("vertex", "endpoint", values.clean) or environ.get("CURATOR_CLUSTER_VERTEX_ENDPOINT")
 
-    warnings = [*custom_job.warnings(spec), *(shipping.warnings(spec, job) if archive else ())]
+    warnings = custom_job.warnings(spec)
+    if archive:
+        warnings += shipping.warnings(spec, job)
     if not regions:
         regions = [environ.get("CLOUDSDK_AI_REGION") or DEFAULT_REGION]
         warnings.append(f"no vertex.regions or --region is given, so the job goes to {regions[0]}.")

@@ -13,6 +13,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile, resources, worker_pools
 from curator_cluster.platforms import accelerators, base, google, launcher, shipping
+from curator_cluster.remote.vertex_boot import BootSpec
 from curator_cluster.settings import UPLOAD, values
 
 HONOURED = (
@@ -105,7 +106,7 @@ def _disk(spec: JobFile, machine: str) -> Json:
 
 
 def _machine_name(spec: JobFile) -> str | None:
-    item = spec.sections.get("vertex", {}).get("machine_type") or spec.resources.get("instance_type")
+    item = spec.item("vertex", "machine_type") or spec.resources.get("instance_type")
     return values.clean(item.text()).lower() if item else None
 
 
@@ -190,7 +191,7 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
         variables[credentials.SECRET_VARIABLE] = credentials.new_secret()
     # Vertex AI expands $(NAME), and has refused apostrophes and empty values. Those travel in base64.
     safe = [name for name, value in variables.items() if value and not set(value) & set("$'")][:MOST_VARIABLES]
-    orders = {
+    boot_spec: BootSpec = {
         "name": name,
         "variables": {name: value for name, value in variables.items() if name not in safe},
         "archive": in_container(archive) if archive else None,
@@ -198,7 +199,7 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
         "activated": [*launcher.wrapper(spec), python or "python3"] if spec.activate else None,
         "mounts": mounts,
     }
-    packed = base64.b64encode(json.dumps(orders).encode()).decode()
+    packed = base64.b64encode(json.dumps(boot_spec).encode()).decode()
     if len(packed) > 130_000:  # Linux allows 128 KiB for one variable
         raise BadInput(f"{spec.path}: run, setup and envs are over Vertex AI's limit of about 95 KB: use files.")
     env = [{"name": name, "value": variables[name]} for name in safe]

@@ -6,8 +6,9 @@ import datetime
 import fcntl
 import json
 import time
+from dataclasses import dataclass, field, replace
 
-from curator_cluster import files, text
+from curator_cluster import files, records, text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import JobDirectory
@@ -19,14 +20,23 @@ DELAY = 30  # seconds by which Cloud Logging may lag
 CLOCK_SKEW = 600  # seconds by which the submitter's clock may be ahead of Google's
 
 
+@dataclass(frozen=True)
+class Cursor:
+    since: str | None = None
+    seen: dict[str, str] = field(default_factory=dict)  # the times of the latest entries, by their ids
+    trouble: str = ""  # what the user was last warned of
+
+
 def fetch(api: Api, job: JobDirectory, record: JobRecord) -> bool:
     """Returns whether it got all that there is. Entries arrive late and out of order, so windows overlap."""
     with job.output.open("a", encoding="utf-8", errors="replace") as output:
         fcntl.flock(output, fcntl.LOCK_EX)  # `logs -f` and `submit --wait` may both be here
         path = job.directory / CURSOR
-        cursor = files.read_json(path) or {"since": record.get("log_since"), "seen": record.get("log_seen", {})}
-        seen: dict[str, str] = cursor.get("seen", {})
-        since, newest = cursor.get("since") or _stamp(record["submitted"] - CLOCK_SKEW), None
+        cursor = Cursor(record.get("log_since"), record.get("log_seen", {}))
+        if stored := files.read_json(path):
+            cursor = records.from_json(Cursor, stored)
+        seen = dict(cursor.seen)
+        since, newest = cursor.since or _stamp(record["submitted"] - CLOCK_SKEW), None
         try:
             for page in api.log_pages(record["resource"], since):
                 output.writelines(_line(entry) for entry in page if entry["insertId"] not in seen)
@@ -36,15 +46,15 @@ def fetch(api: Api, job: JobDirectory, record: JobRecord) -> bool:
                 oldest = _stamp(newest - DELAY)[:19]
                 seen = {key: at for key, at in seen.items() if at[:19] >= oldest}
                 # If the next page fails, as at the limit of 60 a minute, an overlap might never get past this one.
-                cursor = {"since": _stamp(newest), "seen": seen}
-                files.publish_json(path, cursor)
+                cursor = Cursor(_stamp(newest), dict(seen))
+                files.publish_json(path, records.to_json(cursor))
         except Problem as trouble:
-            if cursor.get("trouble") != str(trouble):
-                files.publish_json(path, {**cursor, "trouble": str(trouble)})
+            if cursor.trouble != str(trouble):
+                files.publish_json(path, records.to_json(replace(cursor, trouble=str(trouble))))
                 text.log.warning(f"{trouble}; `logs` tries again")
             return False
         if newest:
-            files.publish_json(path, {**cursor, "since": _stamp(newest - DELAY)})
+            files.publish_json(path, records.to_json(replace(cursor, since=_stamp(newest - DELAY))))
     return True
 
 

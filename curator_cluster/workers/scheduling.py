@@ -1,0 +1,31 @@
+"""What we read and change in the scheduler's own books when workers go on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from distributed import Scheduler, Status
+
+STIMULUS = "curator-cluster"
+
+
+def set_taking(scheduler: Scheduler, workers: Collection[Any], *, is_taking: bool) -> None:
+    """As `retire_workers` does it, which would go on at once to move their results, and wait for no task."""
+    status = Status.running if is_taking else Status.closing_gracefully
+    for worker in workers:
+        if worker.status in ((Status.closing_gracefully,) if is_taking else (Status.running, Status.paused)):
+            scheduler.handle_worker_status_change(status, worker, STIMULUS)
+            order = {"op": "worker-status-change", "status": status.name, "stimulus_id": STIMULUS}
+            scheduler.worker_send(worker.address, order)
+
+
+def excuse(tasks: Iterable[Any]) -> None:
+    """Dask is about to count their worker's end against their lives."""
+    for ts in tasks:
+        ts.suspicious -= 1
+
+
+def is_tied(ts: Any) -> bool:
+    """Whether the task names the workers, hosts or resources that it needs."""
+    return bool(ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions)
