@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from curator_cluster.errors import Problem
     from curator_cluster.shards import FailedShard, ShardResult, ShardsFailed, map_shards
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cluster",
     "FailedShard",

@@ -206,15 +206,20 @@ class Sandbox:
         (only,) = self.titled("dask-scheduler")
         return only
 
+    def semaphores(self):
+        """Those of this sandbox's jobs. Each is named after its node's scratch folder, which may be gone by now."""
+        records = [path for name in ("state.json", "worker_*.log") for path in self.dir.rglob(name) if path.is_file()]
+        said = [*(process.output for process in self.started), *(path.read_text("latin-1") for path in records)]
+        tags = set(re.findall(r"/curator-(\w{8})\b", "\n".join(said)))
+        return [path for tag in tags for path in Path("/dev/shm").glob(f"sem.mp-{tag}-*")]
+
     def assert_clean(self):
         def names():
             return [" ".join(process.words)[:150] for process in self.processes()]
 
         until(lambda: not self.processes(), lambda: f"the end of {names()}", 20)
         assert [path for path in self.tmp.rglob("*") if path.name.startswith(("curator-", "pymp", "dask"))] == []
-        said = "".join(process.output for process in self.started)
-        for tag in re.findall(r"/curator-(\w{8})\b", said):
-            assert list(Path("/dev/shm").glob(f"sem.mp-{tag}-*")) == []
+        assert not self.semaphores(), self.semaphores()
 
     def close(self, show_output=True):
         for process in self.processes():

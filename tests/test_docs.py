@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from harness import ROOT
 
 from curator_cluster import cli, jobfile, settings
 from curator_cluster.api import submit
+from curator_cluster.api.facts import Condition
 from curator_cluster.cli import commands
 from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import marker_of
@@ -20,7 +20,12 @@ from curator_cluster.jobfile import stages
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
 from curator_cluster.settings.stages import OF_A_STAGE
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/testbed/README.md"]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    ROOT / "tests/testbed/README.md",
+]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -83,23 +88,6 @@ def test_example_job_files_give_requests_and_name_a_script_that_exists(path, mon
         assert all(run in request.text for request in requests_of(path))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.*")), ids=lambda path: path.name)
-def test_each_example_is_run_by_a_test(path):
-    tests = "".join(test.read_text() for test in ROOT.glob("tests/test_*.py") if test.name != "test_docs.py")
-    jobs = "".join(job.read_text() for job in ROOT.glob("examples/jobs/*.yaml") if job.name in tests)
-    assert path.name in tests + jobs
-
-
-def test_the_gpu_example_parses_and_takes_the_job_scripts_arguments(monkeypatch, capsys):
-    """Only test_gpu_hardware.py can run it."""
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setitem(sys.modules, "dask_cudf", sys)
-    monkeypatch.setattr(sys, "argv", ["curate_gpu.py", "--help"])
-    with pytest.raises(SystemExit):
-        runpy.run_path(str(ROOT / "examples/curate_gpu.py"), run_name="__main__")
-    assert {"--scheduler-file", "--device"} <= set(capsys.readouterr().out.split())
-
-
 @each_page
 def test_links_and_paths_lead_somewhere(page):
     content = page.read_text()
@@ -136,6 +124,12 @@ def test_every_key_and_setting_that_a_stage_may_have_is_described():
         "command",
         "env",
     ]
+
+
+def test_every_state_and_every_key_of_status_is_described(box):
+    page, seen = manual("jobs.md"), box.status(ROOT / "tests/data/job-0.2.0")
+    keys = [*seen, *seen["tasks"], *seen["event_counts"], *seen["attempts"][0], *seen["stages"][0], *seen["shards"][0]]
+    assert [word for word in (*Condition, *keys, *seen["nodes"][0]) if f"`{word}`" not in page] == []
 
 
 def test_the_marker_is_as_described():

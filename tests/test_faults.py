@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import HOLDING, ROOT, require, until
@@ -40,13 +41,39 @@ def test_the_scripts_end_is_the_jobs(box, ending, code, words):
 def test_a_killed_part_fails_the_job_and_is_named(box, victim, words):
     job = box.run(HOLDING).says("holding")
     parts = {"scheduler": box.scheduler(), "pool": box.titled("dask-pool")[0], "agent": box.guard_and_node()[1]}
+    assert box.semaphores()
     parts[victim].kill()
     assert words in job.exits(125).stderr.splitlines()[-1]
     box.ended("failed", 125, words, "SIGKILL")
 
 
+def test_the_check_for_leftovers_sees_a_jobs_processes_and_semaphores(box):
+    """Or every test that ends with that check would pass on nothing."""
+    job = box.run(HOLDING, "--workers", 2, launcher=["sh", "-c", 'exec "$@" 2>/dev/null', "sh"]).says("holding")
+    titles = ("dask-scheduler", "dask-pool", "dask-forks", "dask-worker")
+    assert [len(box.titled(title)) for title in titles] == [1, 1, 1, 2]
+    assert len(box.guard_and_node()) == 2
+    # glibc maps a semaphore under a temporary name, so only the inode tells which file it is.
+    (pool,) = box.titled("dask-pool")
+    mapped = [line.split() for line in Path(f"/proc/{pool.pid}/maps").read_text().splitlines()]
+    held = {int(fields[4]) for fields in mapped if fields[5:] and fields[5].startswith("/dev/shm/sem.")}
+    named = box.semaphores()
+    assert {path.stat().st_ino for path in named} == held != set()
+    box.release()
+    job.exits(0)
+    box.assert_clean()
+
+    named[0].touch()
+    try:
+        with pytest.raises(AssertionError, match=named[0].name):
+            box.assert_clean()
+    finally:
+        named[0].unlink()
+
+
 def test_killing_the_entrypoints_whole_group_leaves_nothing(box):
     job = box.run(HOLDING).says("holding")
+    assert box.semaphores()
     os.killpg(job.popen.pid, signal.SIGKILL)
     box.assert_clean()
     box.ended("failed", 125, "entrypoint", "killed")

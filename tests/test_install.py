@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -10,6 +11,7 @@ import pytest
 from harness import ROOT, require
 
 OLDEST, NEWEST = "3.10", "3.15"
+OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 NETWORK = {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "UV_", "SSL_"))}
 
 
@@ -29,12 +31,12 @@ def user(box):
     return box
 
 
-@pytest.mark.parametrize(("version", "source"), [(OLDEST, "git"), (NEWEST, "wheel")])
-def test_the_bare_package_works_on_the_oldest_and_newest_python(user, version, source):
+@pytest.mark.parametrize(("version", "dask", "source"), [(OLDEST, OLDEST_DASK, "git"), (NEWEST, "", "wheel")])
+def test_the_bare_package_works_on_the_oldest_and_newest_python_and_dask(user, version, dask, source):
     package = f"git+file://{user.dir}/origin" if source == "git" else shutil.copy(environments.wheel(), user.dir)
     user.start(environments.python(version), "-m", "venv", "env").exits(0)
     user.use(user.dir / "env/bin")
-    user.start("pip", "install", "--quiet", package).exits(0)
+    user.start("pip", "install", "--quiet", package, f"dask=={dask}" if dask else "dask").exits(0)
     for source_tree in ("origin", "files"):
         shutil.rmtree(user.dir / source_tree)
 
@@ -52,7 +54,9 @@ def test_the_bare_package_works_on_the_oldest_and_newest_python(user, version, s
     assert job.json() == [3, "dask-worker\n", version]
     assert "Traceback" not in job.output + user.logs()
     assert "Warning" not in job.output + user.logs()
-    assert user.cli("status", "--json").json()["state"] == "succeeded"
+    seen = user.status()
+    assert seen["state"] == "succeeded"
+    assert seen["nodes"][0]["versions"]["distributed"].startswith(dask)
     user.cli("report").exits(0)
     user.ended("succeeded", 0)
 

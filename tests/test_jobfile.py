@@ -1,6 +1,5 @@
 """Job files and host lists as people save them."""
 
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from properties import mistyped, share
 
 from curator_cluster import jobfile, platforms, settings
 from curator_cluster.errors import BadInput
@@ -177,37 +177,53 @@ def test_a_key_that_a_platform_cannot_honour_is_reported(platform):
     assert "cannot honour service" in warnings
 
 
-KEYS = (
-    "name run setup envs num_nodes resources accelerators cpus file_mounts source cluster rank_map preload slurm time "
-)
-KEYS += "options mounts ssh hosts host network links sites vertex regions image "
-KEYS += "workerPoolSpecs machineSpec containerSpec env"
+KEYS_BY_SECTION = {
+    "": "name run setup activate stages envs num_nodes resources file_mounts cluster slurm ssh vertex workerPoolSpecs",
+    "resources": "accelerators cpus memory any_of",
+    "cluster": "rank_map preload workers resources",
+    "slurm": "time options mounts partition",
+    "ssh": "hosts network options",
+    "vertex": "regions image staging",
+}
+KEYS = " ".join([*KEYS_BY_SECTION.values(), "source host links sites machineSpec containerSpec env"])
 TREES = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 9) | st.sampled_from(["", "a", "L4", "gs://b", "a b", "1:00"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=3),
     max_leaves=6,
 )
-SECTIONS = st.dictionaries(st.sampled_from(KEYS.split()), TREES, max_size=1)
-
-
-@given(
-    st.sampled_from([*platforms.NAMES]),
-    st.sampled_from(["", "resources", "cluster", "slurm", "ssh", "vertex"]),
-    SECTIONS,
+CHANGES = st.one_of(
+    st.tuples(st.just(section), st.dictionaries(st.sampled_from(keys.split()), TREES, min_size=1, max_size=1))
+    for section, keys in KEYS_BY_SECTION.items()
 )
-def test_any_tree_gives_a_request_or_a_refusal(platform, where, extra):
-    tree = {"run": "x", "ssh": {"hosts": "a"}, "vertex": {"image": "i"}}
-    (tree.setdefault(where, {}) if where else tree).update(extra)
-    with contextlib.suppress(BadInput):
-        assert request(platform, yaml.safe_dump(tree)).text
 
 
-@given(st.text("ab:- \n\t[]{}'\"&*#|>,!%\\", max_size=25) | st.text(max_size=25))
-def test_any_text_gives_a_job_or_a_refusal_that_names_the_file(content):
-    try:
-        assert parse(content).name
-    except BadInput as refusal:
-        assert "job.yaml" in str(refusal)
+@pytest.mark.parametrize("platform", platforms.NAMES)
+def test_any_tree_gives_a_request_for_its_command_or_a_refusal(platform):
+    def is_taken(change):
+        where, extra = change
+        tree = {"run": "the-command", "ssh": {"hosts": "a"}, "vertex": {"image": "i"}}
+        (tree.setdefault(where, {}) if where else tree).update(extra)
+        try:
+            made = request(platform, yaml.safe_dump(tree))
+        except BadInput:
+            return False
+        assert "the-command" in made.text or "run" in extra
+        return True
+
+    assert 0.1 < share(is_taken, CHANGES) < 0.9
+
+
+def test_any_text_gives_a_job_or_a_refusal_that_names_the_file():
+    def is_taken(content):
+        try:
+            job = parse(content)
+        except BadInput as refusal:
+            assert "job.yaml" in str(refusal)
+            return False
+        assert job.name
+        return "echo" in job.run
+
+    assert 0.1 < share(is_taken, mistyped([CLEAN, json.dumps(AS_JSON)], "ab:- \n\t[]{}'\"&*#|>,!%\\")) < 0.9
 
 
 @pytest.mark.parametrize(
@@ -238,13 +254,19 @@ def test_a_host_cannot_become_an_option_or_a_command(line):
         hosts.from_text(f"# first\n{line}", Path("hosts"))
 
 
-@given(st.text('a1-@:.=[]() \n"#$slot', max_size=20))
-def test_any_host_file_gives_plain_names_or_a_refusal(content):
-    with contextlib.suppress(BadInput):
-        for host in hosts.from_text(content, Path("hosts")):
-            assert not any(
-                str(part).startswith("-") or set(str(part)) & set(' "$(') for part in dataclasses.astuple(host)
-            )
+def test_any_host_file_gives_plain_names_or_a_refusal():
+    def has_hosts(content):
+        try:
+            found = hosts.from_text(content, Path("hosts"))
+        except BadInput:
+            return False
+        for part in (str(part) for host in found for part in dataclasses.astuple(host)):
+            assert not part.startswith("-")
+            assert not set(part) & set(' "$(')
+        return bool(found)
+
+    whole = ["a\nu@b:22 slots=1\n", "[::1]:22 # a", 'ips=(\n"1.1.1.1"\n)\n']
+    assert 0.2 < share(has_hosts, mistyped(whole, 'a1-@:.=[]() \n"#$slot')) < 0.9
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=9), st.integers(0, 10**6))

@@ -1,14 +1,11 @@
 """Working with a live or finished job from outside."""
 
-import json
 import re
-import shutil
 import time
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
-from harness import HOLDING, ROOT, kill_at_once, until
+from harness import HOLDING, kill_at_once, until
 
 from curator_cluster.cli import main
 
@@ -183,17 +180,3 @@ def test_doctor_checks_limits_and_passes_a_sound_machine(box):
 @pytest.mark.parametrize("name", main.commands)
 def test_every_command_has_help_with_an_example(box, name):
     assert re.search(rf"Examples?:\n.*curator-cluster {name}", box.cli(name, "--help").exits(0).stdout)
-
-
-def test_a_job_directory_of_format_1_still_opens(box):
-    """The stored directory is never regenerated: it stands for those that users keep."""
-    job = ROOT / "tests/data/job-format-1"
-    seen = box.cli("status", job, "--json").json()
-    assert (seen["state"], seen["exit_code"], seen["tasks"]["done"]) == ("failed", 7, 1)
-    assert json.loads((job / "logs/done.txt").read_text())["reason"] == seen["reason"]
-    box.cli("logs", job, "--role", "output").exits(0).says("the task gave 3")
-    shutil.copytree(job, box.dir / "kept")
-    page = Path(box.cli("report", "kept").exits(0).stdout.strip()).read_text()
-    assert "Failed, exit code 7" in page
-    assert "<svg" in page
-    box.cli("submit", "kept/job.yaml", "--dry-run").exits(0).says("CURATOR_CLUSTER_WORKERS=1")

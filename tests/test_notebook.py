@@ -70,7 +70,8 @@ def test_the_notebook_script_serves_jupyter_and_the_dashboard_through_one_tunnel
     assert tunnel in shown
     assert "SCHEDULER_ADDRESS=tls://10.77.0.1:" in output
     assert stat.S_IMODE(next(slurm.job.rglob("token")).stat().st_mode) == 0o600
-    assert not [process for process in slurm.processes() if token in " ".join(process.words)]
+    assert slurm.processes("jupyter")
+    assert not slurm.processes(token)
     as_nobody = ["setpriv", "--reuid", "nobody", "env", f"PATH={slurm.environ['PATH']}"]
     to_others = testbed("run", *as_nobody, "curator-cluster", "status", slurm.job)
     assert "/lab\n" in to_others

@@ -75,6 +75,7 @@ def test_keys_are_private_under_any_umask_and_shown_nowhere(box):
     assert [stat.S_IMODE(key.stat().st_mode) for key in keys] == [0o600, 0o600]
     private = keys[0].read_text().splitlines()[1]
     children = [p for p in box.processes() if p not in box.guard_and_node()]
+    assert {"dask-scheduler", "dask-pool", "dask-worker"} <= {p.name() for p in children}
     shown = [json.dumps([p.cmdline(), p.environ()]) for p in children]
     assert {host for host, _ in listening(box)} == {"127.0.0.1"}
     box.release()

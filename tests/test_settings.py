@@ -6,6 +6,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from properties import mistyped, share
 
 from curator_cluster import plan
 from curator_cluster.errors import BadInput
@@ -106,13 +107,22 @@ def test_a_flag_beats_our_variable_which_beats_nemo_curators():
     assert resolve({"env": '{"DEVICE": "cpu"}'}, {"DEVICE": "gpu"}).device == "cpu"
 
 
-NEARLY_VALID = st.text("0123456789.,:%-+e GiBkmshd'\"\r\n[](){}\u0663\u00b2", max_size=14) | st.text(max_size=30)
+NOISE = "0123456789.,:%-+e GiBkmshd'\"\r\n[](){}\u0663\u00b2"
+VALID = ["2", "90", "off", "cpu", "tcp", "per-node", "debug", "interface", "72GiB", "90%", "5m", "1:30:00", "0,2,1"]
+VALID += ["20000-20099", "ib*,eth0", "GPU=1", '{"A": "b"}']
 
 
-@given(st.sampled_from(list(SETTINGS)), NEARLY_VALID)
-def test_any_text_gives_a_value_or_one_mistake(name, typed):
-    settings = resolve({name: typed}, {})
-    assert len(settings.errors) + len(settings.origins) <= 1
+@pytest.mark.parametrize("name", SETTINGS)
+def test_any_text_gives_a_value_or_one_error_that_names_the_flag(name):
+    def is_taken(typed):
+        settings = resolve({name: typed}, {})
+        assert len(settings.errors) + len(settings.origins) <= 1
+        assert all(SETTINGS[name].flag in error for error in settings.errors)
+        return name in settings.origins
+
+    valid = [typed for typed in VALID if is_taken(typed)]
+    assert valid
+    assert share(is_taken, mistyped(valid, NOISE), examples=30) > 0.1
 
 
 @given(
@@ -155,14 +165,17 @@ def test_host_lists_expand(hosts, names):
     assert hostlist.expand(hosts) == names.split()
 
 
-@given(st.text("n019-,[] ", max_size=16))
-def test_any_host_list_expands_or_is_refused(hosts):
-    try:
-        names = hostlist.expand(hosts)
-    except ValueError:
-        assert "[" in hosts or "]" in hosts
-    else:
+def test_any_host_list_expands_or_is_refused():
+    def expands(hosts):
+        try:
+            names = hostlist.expand(hosts)
+        except ValueError:
+            assert "[" in hosts or "]" in hosts
+            return False
         assert all(name and not set(name) & set("[], ") for name in names)
+        return len(names) > 1
+
+    assert 0.2 < share(expands, mistyped(["n[01-09]", "n[0,9-10],n1", "n[0-1]-[0-1]"], "n019-,[] ")) < 0.9
 
 
 def test_a_huge_host_list_is_refused():
@@ -229,14 +242,31 @@ def test_slurms_memory_is_read_in_each_of_its_forms(variables, memory):
     assert (place.attempt, place.rank, place.size, place.cpus, place.memory) == ("5.0.2", 1, 2, 4, memory * GIB)
 
 
-@given(st.sampled_from(["CLUSTER_SPEC", "SKYPILOT_NODE_RANK", "SLURM_NODEID", detect.PLACEMENT]), NEARLY_VALID)
-def test_damaged_platform_variables_are_refused_or_make_sense(name, typed):
-    try:
-        place = detect.locate({"SLURM_JOB_ID": "1", "SLURM_STEP_NUM_NODES": "2", name: typed})
-    except BadInput as refusal:
-        assert "do not describe this node" in str(refusal)
-    else:
+POOLS = {"cluster": {"workerpool0": ["a:1"], "workerpool1": ["b:1"]}, "task": {"type": "workerpool1", "index": 0}}
+
+
+@pytest.mark.parametrize(
+    ("name", "whole", "others"),
+    [
+        ("SLURM_NODEID", "1", {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2"}),
+        ("SKYPILOT_NODE_RANK", "1", {"SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2", "SKYPILOT_NUM_NODES": "2"}),
+        ("CLUSTER_SPEC", json.dumps(POOLS), {}),
+        (detect.PLACEMENT, detect.as_text(dataclasses.replace(HERE, rank=1, size=2)), {}),
+    ],
+    ids=["Slurm", "SkyPilot", "Vertex AI", "SSH"],
+)
+def test_damaged_platform_variables_are_refused_or_make_sense(name, whole, others):
+    def is_second_of_two(typed):
+        try:
+            place = detect.locate({**others, name: typed})
+        except BadInput as refusal:
+            assert "do not describe this node" in str(refusal)
+            return False
         assert 0 <= place.rank < place.size
+        return (place.rank, place.size) == (1, 2)
+
+    assert is_second_of_two(whole)
+    assert 0 < share(is_second_of_two, mistyped([whole], NOISE)) < 1
 
 
 def test_by_default_each_cpu_gets_a_worker_and_rank_0_keeps_room():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from curator_cluster import __version__, plan, settings, text
+from curator_cluster.cli import completion
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import resources
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from curator_cluster.api.target import Target
 
 LISTED = 50  # the jobs that `list` shows by default
+
+job_argument = click.argument("job", required=False, shell_complete=completion.jobs)
+job_option = functools.partial(click.option, metavar="JOB", shell_complete=completion.jobs)
+on_option = functools.partial(click.option, "--on", metavar="PLATFORM", shell_complete=completion.platform_list)
 
 
 class Commands(click.Group):
@@ -71,7 +77,7 @@ def read_flags(flags: dict[str, tuple[str, ...]]) -> dict[str, str]:
 
 @main.command(context_settings={"allow_interspersed_args": False})
 @click.option("--dry-run", is_flag=True, help="Print the plan and where each value came from; start nothing.")
-@click.option("--join", metavar="JOB", help="Add this node to a live job, with that job's settings and no command.")
+@job_option("--join", help="Add this node to a live job, with that job's settings and no command.")
 @setting_flags
 @click.argument("argv", nargs=-1, metavar="[-- COMMAND...]")
 def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[str, ...]) -> int:
@@ -124,9 +130,6 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
     return 0
 
 
-job_argument = click.argument("job", required=False)
-
-
 def found(job: str | None) -> Target:
     from curator_cluster.api.search import Search
 
@@ -135,8 +138,8 @@ def found(job: str | None) -> Target:
 
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--on", metavar="PLATFORM", help="slurm, ssh, vertex, skypilot or local; or several, to try in order.")
-@click.option("--after", multiple=True, metavar="JOB", help="Start once JOB has succeeded; fail if it does not.")
+@on_option(help="slurm, ssh, vertex, skypilot or local; or several, to try in order.")
+@job_option("--after", multiple=True, help="Start once JOB has succeeded; fail if it does not.")
 @click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Set any key of the file, as in slurm.time=2h.")
 @click.option("--from", "from_stage", metavar="STAGE", help="Leave out the stages before this one.")
 @click.option("--env", "envs", multiple=True, metavar="NAME=VALUE", help="Set one of the job's variables.")
@@ -177,7 +180,7 @@ def submit(
 
 
 @main.command()
-@click.argument("jobs", nargs=-1, metavar="[JOB...]")
+@click.argument("jobs", nargs=-1, metavar="[JOB...]", shell_complete=completion.jobs)
 @click.option("--timeout", metavar="TIME", help="Give up after this long, with exit code 124. The jobs go on.")
 def wait(jobs: tuple[str, ...], timeout: str | None) -> int:
     """Wait until jobs have ended for good, and exit with the code of the first one named that failed.
@@ -247,7 +250,11 @@ def list_jobs(as_json: bool, limit: int | None, everything: bool) -> None:
 @job_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @click.option("--node", help="Only this node's, by name or number.")
-@click.option("--role", help="Only these: output, scheduler, worker, rank, setup, jupyter or joiner.")
+@click.option(
+    "--role",
+    shell_complete=completion.roles,
+    help="Only these: output, scheduler, worker, rank, setup, jupyter or joiner.",
+)
 @click.option("-n", "--lines", type=click.IntRange(0), help="Only the last lines of each log.")
 def logs(job: str | None, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
     """Print a job's logs.
@@ -339,7 +346,7 @@ class SplitAtDashes(click.Command):
 
 
 @main.command("exec", cls=SplitAtDashes, context_settings={"allow_extra_args": True})
-@click.argument("job", required=False, metavar="[JOB] -- COMMAND...")
+@click.argument("job", required=False, metavar="[JOB] -- COMMAND...", shell_complete=completion.jobs)
 @click.option(
     "--restart", is_flag=True, help="Restart the workers first, so that edited modules load. Their data is lost."
 )
@@ -360,9 +367,7 @@ def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
 
 @main.command()
 @click.argument("file", required=False, type=click.Path(path_type=Path))
-@click.option(
-    "--on", metavar="PLATFORM", help="Check FILE for these platforms; by default, all that it has a section for."
-)
+@on_option(help="Check FILE for these platforms; by default, all that it has a section for.")
 def doctor(file: Path | None, on: str | None) -> int:
     """Check the settings, this machine and a job file before queueing.
 

@@ -1,0 +1,84 @@
+"""Job directories that users keep open in every command.
+
+Those in tests/data were written by the release in their name, and are never regenerated: job-format-1 by 0.1.0 (commit
+74bba8c), and job-0.2.0 on Slurm. That one had two allocations, a requeue, a joiner and a shard that failed.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import environments
+import pytest
+from harness import ROOT
+
+import curator_cluster as cc
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def opens_in_every_command(box, job, code, printed):
+    """`job` has failed with `code`, and its command has printed `printed`. Returns what `report --json` says."""
+    before = contents(job)
+    reason = box.marker(job)["reason"]
+    seen = box.status(job)
+    assert (seen["state"], seen["exit_code"], seen["has_ended"], seen["warnings"]) == ("failed", code, True, [])
+    assert reason in seen["reason"]
+    ends = f"failed (exit code {code})"
+    for words, exit_code, said in [
+        (["status", job, "--watch"], 0, ends),
+        (["list"], 0, job.name),
+        (["wait", job], code, reason),
+        (["logs", job, "--follow"], 0, printed),
+        (["tasks", job], 0, "no task"),
+        (["tasks", job, "--errors", "--json"], 0, "["),
+        (["report", job, "--text"], 0, "node-hours"),
+        (["stop", job], 0, ends),
+        (["scale", job, "--nodes", 2], 2, reason),
+        (["env", job], 2, reason),
+        (["exec", job, "--", "true"], 2, reason),
+        (["run", "--join", job], 2, reason),
+        (["submit", box.job_file(run="true"), "--after", job, "--wait"], 125, job.name),
+    ]:
+        assert "Traceback (most recent call last):\n  File" not in box.cli(*words).exits(exit_code).says(said).stderr
+    page = Path(box.cli("report", job).exits(0).stdout.strip()).read_text()
+    assert f"Failed, exit code {code}" in page
+    assert before.items() <= contents(job).items()
+    return box.cli("report", job, "--json").json()
+
+
+def stored(box, name):
+    return Path(shutil.copytree(ROOT / "tests/data" / name, box.dir / "curator-jobs/kept"))
+
+
+def test_a_directory_of_the_first_release(box):
+    job = stored(box, "job-format-1")
+    report = opens_in_every_command(box, job, 7, "the task gave 3")
+    assert (report["is_estimate"], report["node_seconds"] > 4) == (True, True)
+    assert box.status(job)["tasks"]["done"] == 1
+    assert "<svg" in (job / "profiles/report.html").read_text()
+    assert "the task gave 3" in cc.open_job(job).logs(role="output")
+    box.cli("submit", job / "job.yaml", "--dry-run").exits(0).says("CURATOR_CLUSTER_WORKERS=1")
+
+
+def test_a_directory_of_release_0_2(box):
+    job = stored(box, "job-0.2.0")
+    report = opens_in_every_command(box, job, 1, "b07.txt")
+    print(json.dumps(report, indent=1))
+    assert False
+
+
+@pytest.mark.parametrize("way", ["submit", "sbatch"])
+def test_a_directory_that_the_first_release_writes_on_slurm(slurm, way):
+    as_old = {"PATH": f"{environments.released()}:{slurm.environ['PATH']}"}
+    script = slurm.script("print('the task gave', Client().submit(abs, -3).result()); sys.exit(7)")
+    if way == "submit":
+        file = slurm.job_file(num_nodes=2, run=f"python {script}", cluster={"workers": 1}, slurm={})
+        slurm.cli("submit", file, "--wait", env=as_old).exits(7)
+    else:
+        slurm.cli("scripts", env=as_old).exits(0)
+        assert slurm.sbatch("scripts/start-slurm.sh", "python", script, env=as_old)[0] == 7
+    report = opens_in_every_command(slurm, slurm.job, 7, "the task gave 3")
+    assert [node["name"] for node in report["nodes"]] == ["n1", "n2"]
