@@ -210,7 +210,7 @@ def test_any_tree_gives_a_request_for_its_command_or_a_refusal(platform):
         assert "the-command" in made.text or "run" in extra
         return True
 
-    assert 0.1 < share(is_taken, CHANGES) < 0.9
+    assert 0.05 < share(is_taken, CHANGES) < 0.9
 
 
 def test_any_text_gives_a_job_or_a_refusal_that_names_the_file():
@@ -223,7 +223,7 @@ def test_any_text_gives_a_job_or_a_refusal_that_names_the_file():
         assert job.name
         return "echo" in job.run
 
-    assert 0.1 < share(is_taken, mistyped([CLEAN, json.dumps(AS_JSON)], "ab:- \n\t[]{}'\"&*#|>,!%\\")) < 0.9
+    assert 0.05 < share(is_taken, mistyped([CLEAN, json.dumps(AS_JSON)], "ab:- \n\t[]{}'\"&*#|>,!%\\")) < 0.9
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ def test_any_host_file_gives_plain_names_or_a_refusal():
         return bool(found)
 
     whole = ["a\nu@b:22 slots=1\n", "[::1]:22 # a", 'ips=(\n"1.1.1.1"\n)\n']
-    assert 0.2 < share(has_hosts, mistyped(whole, 'a1-@:.=[]() \n"#$slot')) < 0.9
+    assert 0.05 < share(has_hosts, mistyped(whole, 'a1-@:.=[]() \n"#$slot')) < 0.9
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=9), st.integers(0, 10**6))

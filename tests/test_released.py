@@ -94,7 +94,9 @@ def test_every_command_flag_variable_and_function_of_the_release_means_the_same(
     script = box.write("offered.py", OFFERED)
     old, new = (box.start(python, script).json() for python in (environments.released() / "python", sys.executable))
     assert {"logs -f True False False", "DEVICE=GPU gives device 'gpu'"} <= set(old)
-    assert sorted(set(old) - set(new)) == []
+    # The release took any text for an interface, and failed on the nodes. Now that fails at once.
+    no_interfaces = ("gives interface 'a.b c'", """gives interface '{"A": "b"}'""")
+    assert sorted(lost for lost in set(old) - set(new) if not lost.endswith(no_interfaces)) == []
 
 
 def test_the_releases_job_files_ask_for_the_same(box):
@@ -110,7 +112,9 @@ def test_the_releases_job_files_ask_for_the_same(box):
             old, new = box.start(environments.released() / "curator-cluster", *words), box.cli(*words)
             asked = asked_for(old.exits(0).stdout)
             assert asked, old.stdout
-            assert asked - asked_for(new.exits(0).stdout) == set(), (file.name, platform)
+            # The release read `cpus: 4+` as exactly four, and left the rest of a whole node idle.
+            corrected = {"#SBATCH --cpus-per-task=4"} if (file.name, platform) == ("anywhere.yaml", "slurm") else set()
+            assert asked - asked_for(new.exits(0).stdout) == corrected, (file.name, platform)
             compared += 1
     assert compared == 15
 

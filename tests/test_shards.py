@@ -4,8 +4,8 @@ import collections
 import contextlib
 import json
 import os
-import pty
 import re
+import pty
 import signal
 import subprocess
 import sys
@@ -24,7 +24,8 @@ from curator_cluster.shards import listing, lock
 
 
 def cluster(**options):
-    return LocalCluster(host="127.0.0.1", protocol="tcp://", dashboard_address=None, **options)
+    http = {"dashboard_address": "127.0.0.1:0"}  # even with no dashboard, the scheduler would take port 8787
+    return LocalCluster(host="127.0.0.1", protocol="tcp://", dashboard_address=None, scheduler_kwargs=http, **options)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -350,6 +351,20 @@ def test_a_function_that_the_workers_cannot_import_fails_the_call_at_once(client
     with pytest.raises(cc.Problem, match=r"cannot run copy .*No module named 'only_here'"):
         cc.map_shards(__import__("only_here").copy, "in", "out", max_failed=99)
     assert outputs() == {}
+
+
+def test_the_traceback_of_a_shard_has_the_scripts_file_and_line(box):
+    box.write("in/a.txt", "a")
+    script = """
+        import curator_cluster as cc
+        def divide(source, target):
+            return {"share": len(source.name) / 0}
+        Client(processes=False, dashboard_address=None)
+        print(cc.map_shards(divide, "in", "out", retries=0, max_failed=1).failed[0].traceback)
+    """
+    file = box.script(script)
+    shown = box.start("python", file).exits(0).stdout
+    assert re.search(rf'File "{file}", line \d+, in divide\n +return {{"share"', shown), shown
 
 
 SCRIPT = """

@@ -110,7 +110,7 @@ def test_errors_are_grouped_and_counted_and_hold_no_data_or_secret(box):
     found, parsed = box.cli("tasks", "--errors", "--json").json()
     assert (found["function"], found["error"], found["count"]) == ("find", "FileNotFoundError", 3)
     assert (parsed["function"], parsed["error"], parsed["count"]) == ("parse", "ValueError", 150)
-    assert re.search(r"\d+ in parse$", parsed["where"])
+    assert re.fullmatch(rf"{box.dir}/\S+\.py:\d+ in parse", parsed["where"])
     shown = box.cli("tasks", "--errors").exits(0).says("150 tasks of parse failed with ValueError")
     shown.says("No such file or directory: '/missing/1.txt'").says("and 140 more")
     kept = json.dumps(box.state()["work"]) + ours(job.stderr) + shown.stdout

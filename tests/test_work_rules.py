@@ -246,6 +246,25 @@ def test_a_command_that_dies_of_one_input_blames_none_that_was_running_beside_it
     assert "had been running" not in job.rules.verdict.detail
 
 
+@pytest.mark.parametrize(
+    ("function", "state", "is_named"),
+    [
+        ("load", ShardsState.OUT_OF_TIME, False),
+        ("load", ShardsState.FINISHED, False),
+        ("load", ShardsState.RUNNING, True),
+        ("load", ShardsState.FAILED, True),  # as by Ctrl-C, which waits for none
+        ("clean", ShardsState.FINISHED, True),
+    ],
+)
+def test_a_shard_that_finished_after_the_last_sample_is_not_named_as_running(function, state, is_named):
+    job = Job()
+    job.wait(1, BUSY, work(age=50))
+    job(Shards(function, "/out", 9, done=4, state=state))
+    job.tell(0, Ended(command_ended("it", 75)))
+    job(events.Finished())
+    assert ("had been running" in job.rules.verdict.detail) == is_named
+
+
 def test_a_marker_that_another_node_wrote_stays_as_it_is():
     job = Job()
     job.wait(1, BUSY, work(age=50, errors=[group("E")]))

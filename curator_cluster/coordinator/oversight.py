@@ -73,8 +73,15 @@ class Oversight:
 
     def ending(self) -> None:
         """The workers are about to close."""
-        if self.work:
+        if self.work and not self._is_outdated(self.work):
             self._running_at_end = work_summary.still_running(self.work)
+
+    def _is_outdated(self, work: Work) -> bool:
+        """Whether it shows shards as running that `map_shards` has since waited for."""
+        last = self.shards.last
+        if not last or last.state not in (ShardsState.FINISHED, ShardsState.OUT_OF_TIME):
+            return False
+        return any(task.function == last.function for task in work.oldest)
 
     def explained(self, outcome: Outcome, nodes: Sequence[NodeInfo]) -> Outcome:
         work = self.work

@@ -16,6 +16,7 @@ import os
 import pickle
 import shutil
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -126,8 +127,17 @@ def _run_shard(function: Callable[[Path, Path], object], source: str, entry: Ent
         logging.getLogger("distributed.worker").warning("The shard %s failed", source, exc_info=True)
         discard(partial)
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-        return {**entry, "error": cause[:1000], "traceback": traceback.format_exc()[-8000:]}
+        return {**entry, "error": cause[:1000], "traceback": _traceback(error)[-8000:]}
     return {**entry, "counters": counters}
+
+
+def _traceback(error: BaseException) -> str:
+    """cloudpickle sends a script's functions without the name of their file, but their globals keep it."""
+    described = traceback.TracebackException.from_exception(error, limit=sys.maxsize)
+    for index, (frame, line) in enumerate(traceback.walk_tb(error.__traceback__)):
+        if frame.f_code.co_filename == "<dynamic-code>" and "__file__" in frame.f_globals:
+            described.stack[index] = traceback.FrameSummary(frame.f_globals["__file__"], line, frame.f_code.co_name)
+    return "".join(described.format())
 
 
 def _counters(returned: object) -> dict[str, float]:

@@ -20,6 +20,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any
 
 import distributed
@@ -32,6 +33,7 @@ from curator_cluster.workers.board import Board
 TOPIC = "curator-cluster"  # of our events, which hold a `Raised`
 INPUT_TOPIC = "curator-cluster-input"  # of those that hold a `SlowInput`
 SLOW_INPUT = 0.2  # seconds
+NO_FILE = "<dynamic-code>"  # what cloudpickle calls the file of a script's function; only its globals keep the name
 DUMP_SIGNAL = signal.SIGWINCH  # nothing else gives it a meaning here, and by default it does no harm
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 FULL = 2**24  # free bytes, below which a disk counts as full
@@ -142,7 +144,7 @@ class Witness(WorkerPlugin):
 
 def _describe(key: object, error: BaseException, scratch: str) -> Raised:
     own = [
-        frame_in_words(frame.f_code.co_filename, line, frame.f_code.co_name)
+        frame_in_words(_file_of(frame), line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__") == "__main__" or _is_the_users(frame.f_code.co_filename)
     ]
@@ -155,9 +157,13 @@ def _describe(key: object, error: BaseException, scratch: str) -> Raised:
     )
 
 
+def _file_of(frame: FrameType) -> str:
+    file = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__", file)) if file == NO_FILE else file
+
+
 def frame_in_words(file: str, line: object, function: str) -> str:
-    """cloudpickle sends a script's functions without the name of their file."""
-    place = f"line {line}" if file == "<dynamic-code>" else f"{file}:{line}"
+    place = f"line {line}" if file == NO_FILE else f"{file}:{line}"
     return text.short(f"{place} in {function}", 300)
 
 
