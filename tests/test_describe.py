@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+import pickle
+import time
 from pathlib import Path
 
 import dask
@@ -17,6 +19,9 @@ from curator_cluster import text
 from curator_cluster.control.work import ErrorGroup, Failure, Fate, TaskInfo
 from curator_cluster.workers import describe, error_groups, stacks
 from curator_cluster.workers.error_groups import ErrorGroups
+from curator_cluster.workers.lookout import NodeLoad, Reading, Run
+from curator_cluster.workers.overseer import Overseer
+from curator_cluster.workers.tally import Tally
 
 
 @pytest.fixture(scope="module")
@@ -181,3 +186,19 @@ def test_a_dump_of_python_3_14_is_read_too():
     dump = "Thread 0x00ff [Dask-Default] (most recent call first):\n"
     dump += '  File "/a.py", line 3 in f\n  File "/b.py", line ??? in g\n'
     assert stacks.parse(dump) == {255: ["/b.py:??? in g", "/a.py:3 in f"]}
+
+
+def test_a_task_that_has_ended_since_its_nodes_last_reading_is_not_named_as_running():
+    """Dask has forgotten both. But the cancelled one still holds its thread."""
+    with Client(processes=False, n_workers=1, dashboard_address=None, set_as_default=False) as own:
+        scheduler, tally = own.cluster.scheduler, Tally(lambda _: None)
+        own.sync(tally.start, scheduler)
+        scheduler.add_plugin(tally)
+        overseer = Overseer(scheduler, tally, lambda: None)
+        scheduler.aliases["n1-0-0"] = next(iter(scheduler.workers))
+        own.submit(time.sleep, 0.3, key="ended").result()
+        own.submit(int, key="cancelled", resources={"absent": 1}).cancel()
+        until(lambda: not scheduler.tasks, "Dask to forget them")
+        reading = Reading("n1-0", NodeLoad(), [Run(key, "n1-0-0", 5, 0) for key in ("ended", "cancelled")])
+        scheduler.handlers["curator_cluster_reading"](pickle.dumps(reading))
+        assert [task.key for task in overseer.work().oldest] == ["cancelled"]

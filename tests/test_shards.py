@@ -4,8 +4,8 @@ import collections
 import contextlib
 import json
 import os
-import re
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -24,8 +24,7 @@ from curator_cluster.shards import listing, lock
 
 
 def cluster(**options):
-    http = {"dashboard_address": "127.0.0.1:0"}  # even with no dashboard, the scheduler would take port 8787
-    return LocalCluster(host="127.0.0.1", protocol="tcp://", dashboard_address=None, scheduler_kwargs=http, **options)
+    return LocalCluster(host="127.0.0.1", protocol="tcp://", dashboard_address=None, **options)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,10 +1,10 @@
 """Job directories that users keep open in every command.
 
 Those in tests/data were written by the release in their name, and are never regenerated: job-format-1 by 0.1.0 (commit
-74bba8c), and job-0.2.0 on Slurm. That one had two allocations, a requeue, a joiner and a shard that failed.
+74bba8c), and job-0.2.0 on Slurm. That one had two allocations, a requeue, two joiners and a shard that failed.
+It is kept without the copies of our own code that it had.
 """
 
-import json
 import shutil
 from pathlib import Path
 
@@ -36,10 +36,10 @@ def opens_in_every_command(box, job, code, printed):
         (["tasks", job, "--errors", "--json"], 0, "["),
         (["report", job, "--text"], 0, "node-hours"),
         (["stop", job], 0, "has already ended: failed"),
-        (["scale", job, "--nodes", 2], 2, reason),
-        (["env", job], 2, reason),
-        (["exec", job, "--", "true"], 2, reason),
-        (["run", "--join", job], 2, reason),
+        (["scale", job, "--nodes", 2], 125, reason),
+        (["env", job], 125, reason),
+        (["exec", job, "--", "true"], 125, reason),
+        (["run", "--join", job], 125, reason),
         (["submit", box.job_file(run="true"), "--after", job, "--wait"], 125, job.name),
     ]:
         assert "Traceback (most recent call last):\n  File" not in box.cli(*words).exits(exit_code).says(said).stderr
@@ -66,8 +66,16 @@ def test_a_directory_of_the_first_release(box):
 def test_a_directory_of_release_0_2(box):
     job = stored(box, "job-0.2.0")
     report = opens_in_every_command(box, job, 1, "b07.txt")
-    print(json.dumps(report, indent=1))
-    assert False
+    assert [(stage["name"], stage["state"], stage["job_id"]) for stage in report["stages"]] == [
+        ("clean", "succeeded", "17"),
+        ("dedup", "succeeded", "17"),
+        ("score", "failed", "18"),
+    ]
+    assert [attempt["name"] for attempt in report["attempts"]] == ["17.0.0", "17.1.0", "18.0.0"]
+    assert [node["name"] for node in report["nodes"]] == ["n1", "n2", "n3"]
+    assert (report["is_estimate"], report["node_seconds"]) == (False, pytest.approx(108, abs=2))  # as sacct had it
+    assert [(call["done"], call["failed"]) for call in report["shards"]] == [(23, 1), (16, 0)]
+    box.cli("tasks", job, "--errors").exits(0).says("raw/b07.txt").says("UnicodeDecodeError")
 
 
 @pytest.mark.parametrize("way", ["submit", "sbatch"])

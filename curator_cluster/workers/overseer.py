@@ -74,11 +74,13 @@ class Overseer:
 
     def work(self) -> Work:
         runs = self._runs()
+        # A reading is a second old. The next task has probably taken the thread of one that has ended, so that counts.
+        going_on = (run for run in runs if not self.tally.has_ended(run.key))
         return Work(
             kinds=self.tally.kinds(),
             threads=self.scheduler.total_nthreads,
             running=len(runs),
-            oldest=[self._describe(run) for run in _oldest(runs, MOST_OLDEST)],
+            oldest=[self._describe(run) for run in _oldest(going_on, MOST_OLDEST)],
             slowest=self.tally.slowest(),
             errors=self.tally.errors.all(),
             troubled=self._troubled(runs),

@@ -65,6 +65,7 @@ class Tally(SchedulerPlugin):
         self._inputs: dict[str, str] = {}  # of tasks that are about to end
         self._calls: dict[str, Shards] = {}  # of `map_shards` that are running, by output
         self._undone: set[object] = set()  # tasks that were done, and are being computed again
+        self._ended: dict[object, None] = {}  # the last slow tasks to end
         self._can_describe = True
 
     async def start(self, scheduler: Scheduler) -> None:
@@ -111,6 +112,8 @@ class Tally(SchedulerPlugin):
         kind.seconds += seconds
         if seconds > kind.longest:
             kind.longest = seconds
+        if seconds > witness.SLOW_INPUT:
+            _keep(self._ended, key, None)
         known_input = self._inputs.pop(ascii(key), "") if self._inputs else ""
         is_full = len(self._slowest) == MOST_SLOWEST
         if seconds > (self._slowest[0][0] if is_full else 0):
@@ -131,6 +134,11 @@ class Tally(SchedulerPlugin):
         raised = self._raised.pop(ascii(key), None) or Raised(error=error, message=rest.removesuffix(")"))
         failure = Failure(task, describe.without_secrets(text.short(raised.message, 300)))
         self.errors.add(ErrorGroup(task.function, text.short(raised.error, 80), raised.where), failure)
+
+    def has_ended(self, key: object) -> bool:
+        """The scheduler's own state cannot tell: it forgets a cancelled task too, and that still holds its thread."""
+        ts = self.scheduler.tasks.get(key)
+        return key in self._ended and not (ts and ts.state == "processing")
 
     def _name_of(self, address: object) -> str:
         worker = self.scheduler.workers.get(address)
@@ -190,7 +198,7 @@ class Tally(SchedulerPlugin):
         return [task for _, _, task in sorted(self._slowest, reverse=True)]
 
 
-def _keep(waiting: dict[str, Any], key: str, news: object) -> None:
+def _keep(waiting: dict[Any, Any], key: object, news: object) -> None:
     waiting[key] = news
     if len(waiting) > MOST_RAISED:
         del waiting[next(iter(waiting))]
