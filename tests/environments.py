@@ -28,7 +28,7 @@ RECIPES = {
     "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
     "rapids": ("", "dask-cuda rmm-cu13", ""),
     "rapids-25.4": ("", "dask-cuda==25.4.* rmm-cu12==25.4.* pandas<2.3 pyarrow<20", ""),
-    "skypilot": ("", "skypilot", ""),
+    "skypilot": ("", "skypilot==0.14.3", ""),  # test_meaning.py has a value for each key of its schema
     "torch": ("", "", ""),
     "dependencies": (None, "click cryptography dask[distributed] psutil", ""),
     "empty": (None, "", ""),

@@ -55,6 +55,7 @@ TASK_VALUES = {
         "secrets": {"A": "b"},
         "resources": {"ports": 80},
         "event_callback": "y",
+        "job": {"wait_for_scheduling_timeout": "1h"},
         "file_mounts": {"/other": "gs://other"},
         "service": {"replicas": 1},
         "pool": {"workers": 1},
@@ -230,13 +231,14 @@ def test_every_key_is_carried_warned_of_or_refused(platform, cluster):
         ({"service": {"replicas": 1}}, "service"),
         ({"pool": {"workers": 1}}, "pool"),
         ({"event_callback": "y"}, "event_callback"),
+        ({"job": {"wait_for_scheduling_timeout": "1h"}}, "job"),
     ],
 )
 def test_what_sky_launch_would_ignore_or_go_on_billing_for_is_dropped(keys, named):
     result = made("skypilot", {"run": "x", **keys})
     (warning,) = result.warnings
     assert f"{named} is " in warning and "ignored" in warning
-    assert named.rpartition(".")[2] not in result.text
+    assert f"{named.rpartition('.')[2]}:" not in result.text
 
 
 def test_an_autostop_that_ends_the_cluster_stays():

@@ -18,7 +18,7 @@ from curator_cluster.settings import values
 KEYS = (
     *EVERYWHERE,
     *("resources", "file_mounts", "config", "volumes", "volume_mounts", "service", "pool", "event_callback"),
-    *("managed_secrets", "api_server_access", "inputs", "outputs"),
+    *("managed_secrets", "api_server_access", "job", "inputs", "outputs"),
 )
 MOUNT_KEYS = ("source", "mode", "name", "store", "persistent", "type", "config")
 STORED_SECRET = re.compile(r"secrets:(?:(?:personal|workspace|global)\.)?(.*)")  # one that SkyPilot's server holds

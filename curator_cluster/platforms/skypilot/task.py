@@ -22,6 +22,7 @@ FOR_OTHER_COMMANDS = {
     "service": "sky serve up",
     "pool": "sky jobs pool apply",
     "event_callback": "sky jobs launch",
+    "job": "sky jobs launch",
     "job_recovery": "sky jobs launch",
 }
 # Printed in two parts, so that SkyPilot's echo of the script is not taken for the event.
