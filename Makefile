@@ -3,6 +3,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Only the modules that are used get compiled, and that once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-gpu test-newest-slurm lint docs scripts
 
@@ -10,7 +12,7 @@ demo: .venv/has-examples
 	"$(BIN)/curator-cluster" run -- "$(BIN)/python" examples/curate.py --output demo-output $(ARGS)
 
 test: .venv/has-dev
-	"$(BIN)/pytest" -n 3 --dist worksteal $(ARGS)
+	"$(BIN)/pytest" -n 5 --dist worksteal $(ARGS)
 
 # The rules, the parsers and a few real jobs on this machine. It needs no root, and no further environment.
 test-quick: .venv/has-dev
@@ -55,6 +57,6 @@ scripts: .venv/has-dev
 
 # uv is many times quicker; pip is for machines whose index only pip's configuration knows.
 .venv/has-%: pyproject.toml | .venv/bin/uv
-	"$(BIN)/uv" pip install --quiet --compile-bytecode --python .venv --editable ".[$*]" || \
+	"$(BIN)/uv" pip install --quiet --python .venv --editable ".[$*]" || \
 		"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
 	touch $@

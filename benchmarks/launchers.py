@@ -48,6 +48,7 @@ class Cluster:
         self.tag = uuid.uuid4().hex
         environ = {**os.environ, "PATH": f"{bin_dir}:{os.environ['PATH']}", "BENCH_TAG": self.tag}
         environ |= {"SCHEDULER_FILE": f"{self.folder}/s.json", "TMPDIR": str(self.folder)}
+        environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process might compile all that it imports
         environ["PYTHONPATH"] = str(HERE.parent / "examples")
         words = ["timeout", str(DEADLINE), *map(str, prefix), "bash", "-c", command(launcher, workers, threads)]
         with (self.folder / "log").open("w") as log:

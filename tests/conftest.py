@@ -18,6 +18,11 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that wait for minutes go first, so that the run does not end with one of them on an idle machine."""
+    items.sort(key=lambda item: item.get_closest_marker("waits") is None)
+
+
 @pytest.fixture
 def box():
     sandbox = Sandbox()

@@ -34,6 +34,24 @@ RECIPES = {
     "empty": (None, "", ""),
 }
 
+# The testbed's user cannot write bytecode, and compiling whole environments is slow. So we import these, if there.
+MUCH_USED = "click cryptography.x509 dask.dataframe dask_cuda distributed nemo_curator torch.distributed.run"
+IMPORT_EACH = """
+import contextlib, importlib, sys
+for name in sys.argv[1:]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module(name)
+"""
+
+
+def write_bytecode(home):
+    subprocess.run([home / "bin/python", "-I", "-c", IMPORT_EACH, *MUCH_USED.split()], check=True, umask=0o022)
+
+
+def compile_our_package(home):
+    (installed,) = home.glob("lib/*/site-packages/curator_cluster")
+    subprocess.run([home / "bin/python", "-m", "compileall", "-q", installed], check=True, umask=0o022)
+
 
 def uv(*words):
     subprocess.run([sys.executable, "-m", "uv", "--quiet", *map(str, words)], check=True, umask=0o022)
@@ -91,7 +109,9 @@ def build(name):
     """Returns the environment's bin directory."""
     extras, packages, bare = RECIPES[name]
     home, package = CACHE / name, wheel()
-    install = ("pip", "install", "--compile-bytecode", "--python", home)
+    install = ["pip", "install", "--python", home]
+    if name == "site":  # benchmarks run their peers in it, so nothing may be left to compile
+        install.append("--compile-bytecode")
     with locked(name):
         with stale(CACHE / f"{name}.stamp", repr((RECIPES[name], digest("pyproject.toml")))) as needed:
             if needed:
@@ -104,11 +124,11 @@ def build(name):
                 if name == "torch":  # pip, as it may be set up with a CPU build, which is far smaller
                     pip = [home / "bin/pip", "install", "--quiet", "--no-compile", "torch==2.13.0"]
                     subprocess.run(pip, check=True, umask=0o022)
+                write_bytecode(home)
         with stale(home / "source.stamp", source_digest()) as needed:
             if needed and extras is not None:
                 uv("pip", "install", "--python", home, "--no-deps", "--reinstall", package)
-                (installed,) = home.glob("lib/*/site-packages/curator_cluster")
-                subprocess.run([home / "bin/python", "-m", "compileall", "-q", installed], check=True, umask=0o022)
+                compile_our_package(home)
     return home / "bin"
 
 
@@ -130,5 +150,7 @@ def released():
     with locked(home.name), stale(CACHE / f"{home.name}.stamp", f"{RELEASE} with extras") as needed:
         if needed:
             uv("venv", "--clear", "--python", SYSTEM_PYTHON, home)
-            uv("pip", "install", "--compile-bytecode", "--python", home, f"{source}[{RECIPES['site'][0]}]")
+            uv("pip", "install", "--python", home, f"{source}[{RECIPES['site'][0]}]")
+            write_bytecode(home)
+            compile_our_package(home)
     return home / "bin"

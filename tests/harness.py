@@ -22,8 +22,13 @@ ROOT = Path(__file__).parents[1]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
 
-HOLD = """
-    import pathlib, time
+# What every script of the tests begins with. The garbage collector would double the time that the import takes.
+HEAD = """
+    import gc, json, os, pathlib, signal, subprocess, sys, time
+    gc.disable()
+    from distributed import Client
+    gc.freeze()
+    gc.enable()
     def hold(name="release"):
         while not pathlib.Path(name).exists():
             time.sleep(0.05)
@@ -38,11 +43,14 @@ HOLDING = """
 
 
 def until(condition, what="the condition", patience=PATIENCE):
+    """A condition that is slow to ask, such as a command's output, is asked less often: the job needs the CPU."""
     deadline = time.monotonic() + patience
-    while not (result := condition()):
+    while True:
+        asked = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
-    return result
+        time.sleep(min(0.05 + 2 * (time.monotonic() - asked), 2))
 
 
 def kill_at_once(processes):
@@ -112,9 +120,8 @@ class Sandbox:
         self.prefix, self.started = list(prefix), []
         self.environ = {name: os.environ[name] for name in KEPT if name in os.environ}
         self.environ.update(TMPDIR=str(self.tmp), TEST_TAG=uuid.uuid4().hex)
-        self.environ["SLURM_CONF"] = (
-            os.devnull
-        )  # or Slurm's commands would look for a controller; the testbed sets its own
+        self.environ["SLURM_CONF"] = os.devnull  # or Slurm's commands look for a controller; the testbed sets its own
+        self.environ["SSL_CERT_FILE"] = os.devnull  # no public host is called, and each Dask process would parse them
         self.use(bin_dir)
 
     def use(self, bin_dir):
@@ -134,8 +141,7 @@ class Sandbox:
         return self.start(*launcher, *words, **options)
 
     def script(self, body, name=None):
-        head = "import json, os, signal, subprocess, sys\nfrom distributed import Client\n" + textwrap.dedent(HOLD)
-        return self.write(name or f"script_{uuid.uuid4().hex[:6]}.py", head + textwrap.dedent(body))
+        return self.write(name or f"script_{uuid.uuid4().hex[:6]}.py", textwrap.dedent(HEAD) + textwrap.dedent(body))
 
     def write(self, name, content):
         path = self.dir / name

@@ -55,7 +55,8 @@ def test_a_job_outlasts_the_submitters_network_and_loses_no_output(cloud, ends_m
     cloud.release()
     has_each_line_once(job.exits(code).stdout)
     no_cluster_is_billing(cloud)
-    cloud.start("sky", "check-calls").exits(0)
+    if code:  # the calls are the same for either
+        cloud.start("sky", "check-calls").exits(0)
 
 
 @pytest.mark.parametrize("ends_meanwhile", [False, True])

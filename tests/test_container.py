@@ -45,9 +45,9 @@ def build(image, work):
     mounts = ["-v", f"{work}/pip.conf:/etc/pip.conf:ro", "-v", "/etc/ssl/certs:/etc/ssl/certs:ro"]
     arguments = ["--build-arg", "BASE_IMAGE=localhost/debian", "--build-arg", "EXTRAS=examples"]
     shell(*buildah, "bud", "--isolation", "chroot", *mounts, *arguments, "-f", "container/Dockerfile", "-t", "app", ".")
-    shell(*buildah, "push", "app", f"docker-archive:{work}/app.tar")
     (CACHE / "image.json").write_text(shell(*buildah, "inspect", "--type", "image", "app"))
-    shell("apptainer", "build", "--disable-cache", "--force", "--sandbox", image, f"docker-archive:{work}/app.tar")
+    shell(*buildah, "push", "--disable-compression", "app", f"oci:{work}/app")
+    shell("apptainer", "build", "--disable-cache", "--force", "--sandbox", image, f"oci:{work}/app")
     image.chmod(0o755)
 
 

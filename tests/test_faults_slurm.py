@@ -184,6 +184,7 @@ def test_a_job_directory_of_another_user_ends_every_node_at_once(slurm):
     slurm.assert_clean()
 
 
+@pytest.mark.waits
 def test_holding_the_gil_for_a_minute_is_not_a_death(slurm):
     script = """
         def grip():

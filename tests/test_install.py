@@ -20,7 +20,7 @@ def user(box):
     """An ordinary user, with none of our environments on the PATH, and a repository that they can clone."""
     if os.getuid() == 0:
         box.prefix = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-    box.environ.update(NETWORK, HOME=box.dir, PATH="/usr/bin:/bin")
+    box.environ.update({"SSL_CERT_FILE": None, **NETWORK}, HOME=box.dir, PATH="/usr/bin:/bin")
     tracked = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     listed = subprocess.run(tracked, cwd=ROOT, capture_output=True, text=True)
     require(listed.returncode == 0, "a git checkout")

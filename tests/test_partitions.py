@@ -85,6 +85,7 @@ def test_a_node_that_the_job_went_on_without_comes_back_and_touches_nothing(slur
 
 
 @pytest.mark.parametrize("way", ["srun", "container"])
+@pytest.mark.waits
 def test_a_node_that_stays_frozen_does_not_keep_the_allocation(slurm, testbed, way, request):
     environ = {"CURATOR_CLUSTER_SILENCE_TIMEOUT": 8, "CPU_WORKER_PER_NODE": 1}
     if way == "srun":

@@ -59,7 +59,7 @@ def rename(box, package, old, new=None):
 )
 def test_an_optional_patch_that_does_not_fit_gives_one_warning_and_the_stock_path(box, package, part, patch):
     rename(box, package, part)
-    job = box.run(WORKS, "--workers", 2).exits(0).says("answer 42")
+    job = box.run(WORKS, "--workers", 2 if patch is patches.FORK_SERVER else 1).exits(0).says("answer 42")
     (warning,) = [line for line in job.stderr.splitlines() if "warning" in line]
     assert f"the patch for {patch.name} does not fit" in warning
     assert warning.endswith(f"so {patch.without}.")

@@ -359,6 +359,7 @@ corpus.read = slowly
 
 
 @pytest.mark.parametrize("is_killed", [False, True], ids=["only requeues", "a worker and the whole job are killed"])
+@pytest.mark.waits
 def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, testbed, is_killed):
     slurm.copy("examples"), slurm.write("slow.py", SLOW)
     submit = ["submit", "examples/jobs/pipeline.yaml", "--wait", "--set", "slurm.cpus=2"]

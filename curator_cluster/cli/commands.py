@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import json
 import os
 import sys
@@ -53,6 +55,10 @@ def main(ctx: click.Context) -> None:
       curator-cluster run -- python pipeline.py
     """
     text.show_log()
+    if ctx.invoked_subcommand != "run":
+        # Looking for garbage among the classes of Google's client or Dask's would take half of a short command's time.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     if ctx.invoked_subcommand not in ("run", "exec"):
         resources.raise_open_files()  # an SSH fleet takes a few for each host
 

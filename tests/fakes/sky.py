@@ -8,7 +8,9 @@ The server's files are in $FAKE_SKY-server. While `offline` is there no call get
 cluster is made. `calls` lists every call.
 """
 
+import atexit
 import contextlib
+import gc
 import json
 import os
 import random
@@ -212,4 +214,6 @@ def main(*words):
 
 
 if __name__ == "__main__":
+    gc.disable()  # it would take a third of the time of SkyPilot's import, and more at the exit
+    atexit.register(gc.freeze)
     main(*sys.argv[1:])
