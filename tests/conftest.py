@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+gc.set_threshold(20_000)  # with pandas, Dask and Google's client loaded, each full collection is slow
 
 # Under nohup, or in a script's background, these are ignored, and all that the tests start would inherit that.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

@@ -21,6 +21,8 @@ from curator_cluster.node.scratch import Scratch
 ROOT = Path(__file__).parents[1]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
+# No test calls a public host, and every process of Dask would parse the certificates of all authorities.
+ONE_AUTHORITY = str(min(Path("/etc/ssl/certs").glob("*.pem"), default="/etc/ssl/cert.pem"))
 
 # What every script of the tests begins with. The garbage collector would double the time that the import takes.
 HEAD = """
@@ -44,13 +46,14 @@ HOLDING = """
 
 def until(condition, what="the condition", patience=PATIENCE):
     """A condition that is slow to ask, such as a command's output, is asked less often: the job needs the CPU."""
-    deadline = time.monotonic() + patience
+    began = time.monotonic()
     while True:
         asked = time.monotonic()
         if result := condition():
             return result
-        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(min(0.05 + 2 * (time.monotonic() - asked), 2))
+        now = time.monotonic()
+        assert now < began + patience, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(min(0.05 + (now - asked) * (2 + now - began), 2))
 
 
 def kill_at_once(processes):
@@ -121,7 +124,7 @@ class Sandbox:
         self.environ = {name: os.environ[name] for name in KEPT if name in os.environ}
         self.environ.update(TMPDIR=str(self.tmp), TEST_TAG=uuid.uuid4().hex)
         self.environ["SLURM_CONF"] = os.devnull  # or Slurm's commands look for a controller; the testbed sets its own
-        self.environ["SSL_CERT_FILE"] = os.devnull  # no public host is called, and each Dask process would parse them
+        self.environ["SSL_CERT_FILE"] = ONE_AUTHORITY
         self.use(bin_dir)
 
     def use(self, bin_dir):
@@ -186,11 +189,13 @@ class Sandbox:
 
     def processes(self, word="", **variables):
         """Live processes of this sandbox, parents first, on whichever testbed host. `words` outlasts each."""
-        found = []
+        found, wanted = [], {"TEST_TAG": self.environ["TEST_TAG"], **variables}
         for pid in psutil.pids():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
+                with open(f"/proc/{pid}/environ", "rb", buffering=0) as raw:  # psutil takes ten times as long to say no
+                    if wanted["TEST_TAG"].encode() not in raw.read():
+                        continue
                 process = psutil.Process(pid)
-                wanted = {"TEST_TAG": self.environ["TEST_TAG"], **variables}
                 process.words = process.cmdline()
                 if process.words and word in " ".join(process.words) and wanted.items() <= process.environ().items():
                     found.append((len(process.parents()), process))

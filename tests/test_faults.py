@@ -13,6 +13,7 @@ from harness import HOLDING, ROOT, require, until
 
 from curator_cluster.platforms.detect import PLACEMENT
 
+ONE = ("--workers", 1)  # starts in half the time, where the workers are not the point
 GRACEFUL = """
     client = Client()
     def save(number, _):
@@ -29,7 +30,7 @@ GRACEFUL = """
     ("ending", "code", "words"), [("sys.exit(7)", 7, "code 7"), ("os.kill(os.getpid(), 9)", 137, "SIGKILL")]
 )
 def test_the_scripts_end_is_the_jobs(box, ending, code, words):
-    job = box.run(f"Client().submit(abs, 1).result(); {ending}").exits(code)
+    job = box.run(f"Client().submit(abs, 1).result(); {ending}", *ONE).exits(code)
     assert words in job.stderr.splitlines()[-1]
     box.ended("failed", code, words)
 
@@ -181,7 +182,7 @@ def test_workers_gone_or_paused_for_good_fail_the_job(box, fault, words):
 
 
 def test_a_frozen_scheduler_fails_the_job_in_the_end(box):
-    job = box.run(HOLDING, "--stall-timeout", 1).says("holding")
+    job = box.run(HOLDING, "--stall-timeout", 1, *ONE).says("holding")
     box.scheduler().suspend()
     job.exits(125)
     box.ended("failed", 125, "scheduler has not answered")
@@ -190,7 +191,7 @@ def test_a_frozen_scheduler_fails_the_job_in_the_end(box):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_command_keeps_its_cluster_to_save_its_work(box, number):
     script = box.script(GRACEFUL)
-    job = box.cli("run", "--grace-period", 100, "--command", f"python {script}; echo next").says("holding")
+    job = box.cli("run", *ONE, "--grace-period", 100, "--command", f"python {script}; echo next").says("holding")
     os.killpg(job.popen.pid, number)
     job.exits(128 + number).says(f"saved {number:d} 42")
     box.ended("interrupted", 128 + number, number.name)
@@ -199,7 +200,7 @@ def test_an_interrupted_command_keeps_its_cluster_to_save_its_work(box, number):
 @pytest.mark.parametrize(("grace", "again"), [("1h", signal.SIGINT), ("1", signal.SIGTERM)])
 def test_a_stubborn_command_ends_at_a_second_ctrl_c_or_after_the_grace(box, grace, again):
     stubborn = "trap 'echo not leaving' INT TERM; echo holding; while :; do sleep 0.1; done"
-    job = box.cli("run", "--grace-period", grace, "--", "bash", "-c", stubborn).says("holding")
+    job = box.cli("run", *ONE, "--grace-period", grace, "--", "bash", "-c", stubborn).says("holding")
     job.popen.send_signal(signal.SIGINT)
     job.says("not leaving").popen.send_signal(again)
     job.exits(130)
@@ -207,7 +208,7 @@ def test_a_stubborn_command_ends_at_a_second_ctrl_c_or_after_the_grace(box, grac
 
 
 def test_a_marker_made_by_hand_interrupts_the_command(box):
-    job = box.run(HOLDING).says("holding")
+    job = box.run(HOLDING, *ONE).says("holding")
     (box.job / "logs/done.txt").touch()
     job.exits(143)
     box.ended("interrupted", 143, "by hand")
@@ -222,7 +223,7 @@ def test_stale_and_half_written_files_mislead_nobody(box, content):
         assert not os.path.exists(os.environ["DONE_MARKER"])
         assert json.load(open(os.environ["SCHEDULER_FILE"]))["address"] == os.environ["SCHEDULER_ADDRESS"]
     """
-    box.run(script, "--job-dir", "job").exits(0)
+    box.run(script, "--job-dir", "job", *ONE).exits(0)
     assert (box.dir / "job/logs/scheduler.log").read_text().startswith("an earlier attempt\n")
     box.ended("succeeded", 0, job=box.dir / "job")
 
@@ -239,7 +240,7 @@ def test_an_unusable_job_directory_is_a_clear_error(box):
 def test_a_full_disk_hides_nothing(box, tmpfs, code):
     tmpfs("small", "1m")
     script = f"subprocess.run('cat /dev/zero > small/filler', shell=True); hold(); sys.exit({code})"
-    job = box.run(script, "--job-dir", "small").says("No space left on device): logs may be cut short")
+    job = box.run(script, "--job-dir", "small", *ONE).says("No space left on device): logs may be cut short")
     box.release()
     job.exits(code)
     box.ended("failed" if code else "succeeded", code, job=box.dir / "small")
@@ -249,7 +250,7 @@ def test_a_full_disk_hides_nothing(box, tmpfs, code):
 @pytest.mark.parametrize(("code", "reported"), [(0, 125), (7, 7)])
 def test_a_marker_that_cannot_be_written_spoils_a_success_only(box, code, reported):
     command = f"rm -r m; touch m; exit {code}"
-    job = box.cli("run", "--", "sh", "-c", command, env={"DONE_MARKER": "m/done"}).exits(reported)
+    job = box.cli("run", *ONE, "--", "sh", "-c", command, env={"DONE_MARKER": "m/done"}).exits(reported)
     assert "cannot write the done marker" in job.stderr
     assert box.cli("status", "--json").json()["exit_code"] == reported
 
@@ -283,7 +284,7 @@ def test_a_script_that_made_its_own_cluster_gets_a_warning(box):
         with LocalCluster(processes=False, dashboard_address=None) as own, Client(own) as client:
             client.submit(abs, 1).result()
     """
-    box.run(script).exits(0).says("the scheduler never ran a task, so the script probably made its own cluster")
+    box.run(script, *ONE).exits(0).says("the scheduler never ran a task, so the script probably made its own cluster")
 
 
 def test_a_reader_that_goes_away_does_not_change_the_verdict(box):

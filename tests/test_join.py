@@ -291,22 +291,21 @@ def test_a_joiner_takes_the_current_stage_and_follows_the_next(box):
     box.ended("succeeded", 0)
 
 
-@pytest.mark.parametrize(
-    ("flags", "code", "why"),
-    [
-        (["--setup", "exit 3"], 3, "exited with code 3"),
-        (["--device", "gpu"], 2, "no GPU is granted"),
-        (["--preload", "no_such_module"], 125, "no_such_module"),
-        (["--threads", "many"], 2, "--threads='many' is not valid"),
-        (["--protocol", "tcp"], 2, "takes --protocol from the job"),
-        (["--", "true"], 2, "leave out the command"),
-    ],
-    ids=["setup", "device", "preload", "bad value", "the job's setting", "command"],
-)
-def test_a_broken_joiner_says_why_and_harms_nothing(box, flags, code, why):
+BROKEN_JOINERS = [
+    (["--setup", "exit 3"], 3, "exited with code 3"),
+    (["--device", "gpu"], 2, "no GPU is granted"),
+    (["--preload", "no_such_module"], 125, "no_such_module"),
+    (["--threads", "many"], 2, "--threads='many' is not valid"),
+    (["--protocol", "tcp"], 2, "takes --protocol from the job"),
+    (["--", "true"], 2, "leave out the command"),
+]
+
+
+def test_a_broken_joiner_says_why_and_harms_nothing(box):
     job = box.run(HOLDING + "    assert len(client.nthreads()) == 1", "--workers", 1).says("holding")
-    join(box, *flags).exits(code).says(why)
-    assert len(box.status()["nodes"]) == 1
+    for flags, code, why in BROKEN_JOINERS:
+        join(box, *flags).exits(code).says(why)
+        assert len(box.status()["nodes"]) == 1
     box.release()
     job.exits(0)
     box.ended("succeeded", 0)

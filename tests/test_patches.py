@@ -18,11 +18,11 @@ WORKS = """
 
 
 def rename(box, package, old, new=None):
-    python = shutil.which("python", path=box.environ["PATH"])
-    find = f"import importlib.util; print(importlib.util.find_spec({package!r}).origin)"
-    source = Path(subprocess.check_output([python, "-c", find], text=True).strip()).parent
-    copy = box.dir / "moved" / package
-    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("tests"), dirs_exist_ok=True)
+    if not (copy := box.dir / "moved" / package).exists():
+        python = shutil.which("python", path=box.environ["PATH"])
+        find = f"import importlib.util; print(importlib.util.find_spec({package!r}).origin)"
+        source = Path(subprocess.check_output([python, "-c", find], text=True).strip()).parent
+        shutil.copytree(source, copy, ignore=shutil.ignore_patterns("tests"))
     changed = 0
     for path in copy.rglob("*.py"):
         content, count = re.subn(rf"\b{old}\b", new or f"{old}_moved", path.read_text())
@@ -33,36 +33,49 @@ def rename(box, package, old, new=None):
     box.environ["PYTHONPATH"] = ":".join(filter(None, [str(copy.parent), str(box.environ.get("PYTHONPATH", ""))]))
 
 
-@pytest.mark.parametrize(
-    ("package", "part", "patch"),
-    [
-        ("multiprocessing", "_forkserver", patches.FORK_SERVER),
-        ("multiprocessing", "spawnv_passfds", patches.FORK_SERVER),
-        ("multiprocessing", "semprefix", patches.SEMAPHORE_NAMES),
-        ("multiprocessing", "_run_finalizers", patches.FINALIZERS),
-        ("distributed", "_forkserver_preload_set", patches.PRELOAD_LIST),
-        ("distributed", "RoutingApplication", patches.WARM_CACHES),
-        ("distributed", "periodic_callbacks", patches.NANNY_TIMERS),
-        ("distributed", "_on_worker_exit_sync", patches.CRASH_REPORTS),
-        ("distributed", "instantiate", patches.CRASH_REPORTS),
-        ("distributed", "Preload", patches.PRELOAD_ERRORS),
-        ("distributed", "DEFAULT_METRICS", patches.RMM_METRIC),
-        ("distributed", "client_comms", patches.SAMPLES),
-        ("distributed", "check_idle", patches.SAMPLES),
-        ("distributed", "_run_task", patches.RUNNING_TASKS),
-        ("distributed", "unrunnable", patches.WORK),
-        ("distributed", "run_spec", patches.TASK_INPUTS),
-        ("distributed", "add_plugin", patches.VERSIONS),
-        ("tornado", "read_from_fd", patches.QUICK_TLS),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_an_optional_patch_that_does_not_fit_gives_one_warning_and_the_stock_path(box, package, part, patch):
-    rename(box, package, part)
-    job = box.run(WORKS, "--workers", 2 if patch is patches.FORK_SERVER else 1).exits(0).says("answer 42")
-    (warning,) = [line for line in job.stderr.splitlines() if "warning" in line]
-    assert f"the patch for {patch.name} does not fit" in warning
-    assert warning.endswith(f"so {patch.without}.")
+# The parts that move in one job. No two of them belong to one patch, or to a patch that another needs.
+MOVES = [
+    {
+        "multiprocessing._forkserver": patches.FORK_SERVER,
+        "distributed._on_worker_exit_sync": patches.CRASH_REPORTS,
+        "distributed.client_comms": patches.SAMPLES,
+    },
+    {
+        "multiprocessing.spawnv_passfds": patches.FORK_SERVER,
+        "distributed.instantiate": patches.CRASH_REPORTS,
+        "distributed.check_idle": patches.SAMPLES,
+    },
+    {
+        "multiprocessing.semprefix": patches.SEMAPHORE_NAMES,
+        "distributed._forkserver_preload_set": patches.PRELOAD_LIST,
+        "distributed.Preload": patches.PRELOAD_ERRORS,
+        "distributed._run_task": patches.RUNNING_TASKS,
+    },
+    {
+        "multiprocessing._run_finalizers": patches.FINALIZERS,
+        "distributed.RoutingApplication": patches.WARM_CACHES,
+        "distributed.DEFAULT_METRICS": patches.RMM_METRIC,
+        "distributed.unrunnable": patches.WORK,
+    },
+    {
+        "distributed.periodic_callbacks": patches.NANNY_TIMERS,
+        "distributed.run_spec": patches.TASK_INPUTS,
+        "distributed.add_plugin": patches.VERSIONS,
+        "tornado.read_from_fd": patches.QUICK_TLS,
+    },
+]
+
+
+@pytest.mark.parametrize("moves", MOVES, ids=" ".join)
+def test_an_optional_patch_that_does_not_fit_gives_one_warning_and_the_stock_path(box, moves):
+    for part in moves:
+        rename(box, *part.split("."))
+    job = box.run(WORKS, "--workers", 2).exits(0).says("answer 42")
+    warnings = [line for line in job.stderr.splitlines() if "warning" in line]
+    assert len(warnings) == len(moves), warnings
+    for patch in moves.values():
+        (warning,) = [line for line in warnings if f"the patch for {patch.name} does not fit" in line]
+        assert warning.endswith(f"so {patch.without}.")
 
 
 def test_each_kind_of_worker_is_compared_once_and_still_warns(box):

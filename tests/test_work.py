@@ -187,7 +187,7 @@ def test_what_tasks_log_reaches_the_logs_and_is_not_buried_by_the_shutdown(box, 
                 getattr(logging.getLogger("mine"), level)("said at %s", level)
         Client().submit(speak).result()
     """
-    box.run(script, "--workers", 4, *flags).exits(0)
+    box.run(script, "--workers", 2, *flags).exits(0)
     last = box.cli("logs", "-n", 3).exits(0).stdout
     assert re.findall(rf"{NODE}-0-\d - mine - \w+ - said at (\w+)", last) == shown.split()
     assert not re.search("Stopping worker|Closing Nanny|Remove worker|Closing scheduler", box.logs())
