@@ -48,6 +48,13 @@ def write_bytecode(home):
     subprocess.run([home / "bin/python", "-I", "-c", IMPORT_EACH, *MUCH_USED.split()], check=True, umask=0o022)
 
 
+def collect_garbage_seldom(home):
+    """At Python's own rate, collections take a third of the time of a large import, which each spawned worker makes."""
+    (packages,) = home.glob("lib/*/site-packages")
+    (file := packages / "seldom.pth").write_text("import gc; gc.set_threshold(20_000)\n")
+    file.chmod(0o644)
+
+
 def compile_our_package(home):
     (installed,) = home.glob("lib/*/site-packages/curator_cluster")
     subprocess.run([home / "bin/python", "-m", "compileall", "-q", installed], check=True, umask=0o022)
@@ -124,6 +131,8 @@ def build(name):
                 if name == "torch":  # pip, as it may be set up with a CPU build, which is far smaller
                     pip = [home / "bin/pip", "install", "--quiet", "--no-compile", "torch==2.13.0"]
                     subprocess.run(pip, check=True, umask=0o022)
+                if name != "site":
+                    collect_garbage_seldom(home)
                 write_bytecode(home)
         with stale(home / "source.stamp", source_digest()) as needed:
             if needed and extras is not None:
