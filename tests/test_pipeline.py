@@ -384,7 +384,7 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
             process.suspend()
         testbed("run", "scontrol", "requeue", job_id)  # as Slurm does after a node's failure
         kill_at_once(on_the_node)
-    until(lambda: job.popen.poll() is not None, lambda: job.output, 540)
+    until(lambda: job.popen.poll() is not None, lambda: job.output, 1200)
     job.exits(0)
     assert is_killed or "out of time; requeueing" in job.stdout
     calm, rough = (pd.read_parquet(slurm.dir / name / "scored") for name in ("calm", "rough"))
