@@ -10,8 +10,9 @@ from test_rules import SIGTERM
 
 from curator_cluster import jobfile, settings
 from curator_cluster.api import submit
-from curator_cluster.api.facts import Condition, Facts, JobStatus
+from curator_cluster.api.facts import Condition, Facts, JobStatus, StageStatus
 from curator_cluster.api.stage_status import with_stages
+from curator_cluster.cli.status import time_of_stage
 from curator_cluster.control import messages
 from curator_cluster.control.messages import (
     Begin,
@@ -29,6 +30,7 @@ from curator_cluster.control.reports import DaskSample, NodeInfo
 from curator_cluster.control.service_messages import Drain, Drained, StageAnswer, StageRequested
 from curator_cluster.coordinator import events
 from curator_cluster.errors import BadInput, Outcome, State, cluster_failed, command_ended
+from curator_cluster.jobdir.bill import BriefBill
 from curator_cluster.jobfile import stages
 from curator_cluster.settings.stages import Stage, Stages
 
@@ -305,3 +307,10 @@ def test_the_stages_of_a_cloud_job(state, outcome, shown):
     record = {"id": "7", "stages": [{"name": name, "allocation": None if name == "a" else 0} for name in "abc"]}
     status = with_stages(JobStatus(Condition(state), outcome=outcome, facts=Facts(0, has_files=False, record=record)))
     assert ", ".join(stage.state for stage in status.stages) == shown
+
+
+@pytest.mark.parametrize(
+    ("workers", "seconds", "shown"), [("1 rank", 2, "2 s"), ("1 rank", 0, "0 s"), ("", 2, "2 s"), ("", 0, "")]
+)
+def test_a_stage_that_has_run_shows_its_time_however_short(workers, seconds, shown):
+    assert time_of_stage(StageStatus("a", "failed", workers=workers, cost=BriefBill(seconds))) == shown

@@ -150,6 +150,19 @@ def test_tasks_lists_the_running_ones_oldest_first_and_finds_one_that_holds_the_
     box.cli("tasks").exits(0).says("the job has ended")
 
 
+def test_results_that_go_with_the_workers_at_the_end_are_still_done(box):
+    script = """
+        client = Client()
+        kept = client.map(abs, range(4))
+        client.gather(kept)
+        client.publish_dataset(kept=kept)
+    """
+    box.run(script, "--workers", 2).exits(0)
+    status = box.status()
+    assert (status["tasks"]["running"], status["tasks"]["waiting"]) == (0, 0)
+    assert [(kind["name"], kind["done"], kind["pending"]) for kind in status["kinds"]] == [("abs", 4, 0)]
+
+
 def test_progress_is_a_plain_line_and_bars_on_a_terminal(box):
     job = box.run(shards("client.gather(client.map(load, make(hanging=3)))"), "--workers", 2, "--progress", "2s")
     job.says("progress: load 11 of 12").says("no task has finished for")

@@ -111,6 +111,11 @@ def time_run(status: JobStatus) -> str:
     return "" if status.duration is None else text.duration(status.duration, in_seconds_below=600)
 
 
+def time_of_stage(stage: StageStatus) -> str:
+    """Empty if it has not begun. One that ran between two ticks of the bill's clock has workers and no seconds."""
+    return text.duration(stage.cost.seconds) if stage.workers or stage.cost.seconds else ""
+
+
 def _readings(node: NodeInfo, account: JobState) -> tuple[Usage | None, NodeSample | None]:
     sample, rank = account.sample, str(node.rank)
     return sample.usage.get(rank), sample.dask.nodes.get(rank) if sample.dask else None
@@ -216,9 +221,8 @@ def _bar(ended: int, total: int) -> str:
 def _stages_table(status: JobStatus) -> str:
     rows = [("stage", "Slurm job" if status.allocations else None, "time", "workers", "state")]
     for stage in status.stages:
-        job_id = stage.job_id or ""
-        took = text.duration(stage.cost.seconds) if stage.cost.seconds else ""
-        rows.append((stage.name, job_id if status.allocations else None, took, stage.workers, stage.state))
+        job_id = (stage.job_id or "") if status.allocations else None
+        rows.append((stage.name, job_id, time_of_stage(stage), stage.workers, stage.state))
     return text.table(rows)
 
 

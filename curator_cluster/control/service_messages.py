@@ -138,7 +138,7 @@ class StageAnswer:
 
 @dataclass
 class Ending:
-    """The workers are about to close, which is no news for the log."""
+    """The workers are about to close, which is no news for the log, and undoes none of their work."""
 
 
 @dataclass

@@ -182,6 +182,7 @@ async def _obey(
             await changeover.finish(order)
         case messages.Ending():
             logs.hush_when(lambda: True)
+            overseer.tally.is_job_ending = True
 
 
 def _without_token(record: logging.LogRecord) -> bool:
@@ -192,8 +193,8 @@ def _without_token(record: logging.LogRecord) -> bool:
 
 def _sample(scheduler: Scheduler, tally: Tally) -> DaskSample:
     states: Counter[str] = Counter()
-    for prefix in scheduler.task_prefixes.values():  # not by group, of which client.map makes one for each task
-        states.update(prefix.states)
+    for of_kind in tally.states().values():
+        states.update(of_kind)
     nodes: dict[str, NodeSample] = defaultdict(NodeSample)
     workers, now, shuffling = list(scheduler.workers.values()), time.monotonic(), in_shuffles(scheduler)
     for worker in workers:

@@ -58,6 +58,7 @@ class Tally(SchedulerPlugin):
         self.full_disks: set[int] = set()
         self.last_active: dict[str, float] = {}  # by worker: when it came, or last ended a task
         self.have_worked: set[str] = set()
+        self.is_job_ending = False
         self._kinds: dict[str, Kind] = {}
         self._slowest: list[tuple[float, int, TaskInfo]] = []  # a heap
         self._order = itertools.count()
@@ -65,6 +66,7 @@ class Tally(SchedulerPlugin):
         self._inputs: dict[str, str] = {}  # of tasks that are about to end
         self._calls: dict[str, Shards] = {}  # of `map_shards` that are running, by output
         self._undone: set[object] = set()  # tasks that were done, and are being computed again
+        self._discarded: set[object] = set()  # results that went with the workers at the job's end: they stay done
         self._ended: dict[object, None] = {}  # the last slow tasks to end
         self._can_describe = True
 
@@ -85,7 +87,9 @@ class Tally(SchedulerPlugin):
                 self.last_active[worker] = time.monotonic()
                 self.have_worked.add(worker)
             if finish == "memory":
-                self._ran(key, kwargs).done += 1
+                kind = self._ran(key, kwargs)
+                if key not in self._discarded:
+                    kind.done += 1
                 self._undone.discard(key)
             elif finish == "erred":
                 self._ran(key, kwargs).failed += 1
@@ -93,11 +97,17 @@ class Tally(SchedulerPlugin):
         elif finish == "waiting":
             ts = self.scheduler.tasks[key]
             if ts.nbytes >= 0 and key not in self._undone:  # only a result has a size
-                self._undone.add(key)
-                kind = self._kind(ts.prefix.name)
-                kind.done = max(0, kind.done - 1)
+                self._lost(key, ts.prefix.name)
         elif finish == "forgotten" and self._undone:
             self._undone.discard(key)
+
+    def _lost(self, key: object, name: str) -> None:
+        if self.is_job_ending:
+            self._discarded.add(key)
+        else:
+            self._undone.add(key)
+            kind = self._kind(name)
+            kind.done = max(0, kind.done - 1)
 
     def _kind(self, name: str) -> Kind:
         if name not in self._kinds:
@@ -186,12 +196,21 @@ class Tally(SchedulerPlugin):
             task.inputs = [describe.without_secrets(text.short(known_input, 300))]
         return replace(task, node=node_of(worker), worker=text.short(worker, 120), seconds=round(seconds, 3))
 
+    def states(self) -> dict[str, Counter[str]]:
+        """How many tasks of each kind are in each of Dask's states."""
+        # By prefix and not by group, of which client.map makes one for each task.
+        states = {name: Counter(prefix.states) for name, prefix in self.scheduler.task_prefixes.items()}
+        for key in self._discarded:
+            if ts := self.scheduler.tasks.get(key):
+                states[ts.prefix.name][ts.state] -= 1
+        return states
+
     def kinds(self) -> list[Kind]:
         for kind in self._kinds.values():
             kind.pending = 0
-        for prefix in self.scheduler.task_prefixes.values():
-            if pending := sum(prefix.states[state] for state in PENDING):
-                self._kind(prefix.name).pending += pending
+        for name, states in self.states().items():
+            if pending := sum(states[state] for state in PENDING):
+                self._kind(name).pending += pending
         return list(self._kinds.values())
 
     def slowest(self) -> list[TaskInfo]:
