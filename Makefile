@@ -12,7 +12,7 @@ demo: .venv/has-examples
 	"$(BIN)/curator-cluster" run -- "$(BIN)/python" examples/curate.py --output demo-output $(ARGS)
 
 test: .venv/has-dev
-	"$(BIN)/pytest" -n 4 --dist worksteal $(ARGS)
+	"$(BIN)/pytest" -n 5 --dist worksteal $(ARGS)
 
 # The rules, the parsers and a few real jobs on this machine. It needs no root, and no further environment.
 test-quick: .venv/has-dev
