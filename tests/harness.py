@@ -20,6 +20,7 @@ from curator_cluster.node.scratch import Scratch
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
+LONG_PATIENCE = 5 * PATIENCE  # for an install, or a job of many attempts
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
 # No test calls a public host, and every process of Dask would parse the certificates of all authorities.
 ONE_AUTHORITY = str(min(Path("/etc/ssl/certs").glob("*.pem"), default="/etc/ssl/cert.pem"))
@@ -95,11 +96,14 @@ class Process:
 
     @property
     def code(self):
-        until(lambda: self.popen.poll() is not None, lambda: f"the end of:\n{self.output}", PATIENCE)
+        return self.wait(PATIENCE)
+
+    def wait(self, patience):
+        until(lambda: self.popen.poll() is not None, lambda: f"the end of:\n{self.output}", patience)
         return self.popen.returncode
 
-    def exits(self, code):
-        assert self.code == code, self.output
+    def exits(self, code, patience=PATIENCE):
+        assert self.wait(patience) == code, self.output
         return self
 
     def says(self, words):

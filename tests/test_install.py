@@ -8,11 +8,12 @@ import subprocess
 
 import environments
 import pytest
-from harness import ROOT, require
+from harness import LONG_PATIENCE, ROOT, require
 
 OLDEST, NEWEST = "3.10", "3.15"
 OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 NETWORK = {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "UV_", "SSL_"))}
+OWN_CACHES = {"PIP_CACHE_DIR": None, "UV_CACHE_DIR": None}  # another user cannot write to ours
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def user(box):
     """An ordinary user, with none of our environments on the PATH, and a repository that they can clone."""
     if os.getuid() == 0:
         box.prefix = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-    box.environ.update({"SSL_CERT_FILE": None, **NETWORK}, HOME=box.dir, PATH="/usr/bin:/bin")
+    box.environ.update({"SSL_CERT_FILE": None, **NETWORK, **OWN_CACHES}, HOME=box.dir, PATH="/usr/bin:/bin")
     tracked = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     listed = subprocess.run(tracked, cwd=ROOT, capture_output=True, text=True)
     require(listed.returncode == 0, "a git checkout")
@@ -36,7 +37,7 @@ def test_the_bare_package_works_on_the_oldest_and_newest_python_and_dask(user, v
     package = f"git+file://{user.dir}/origin" if source == "git" else shutil.copy(environments.wheel(), user.dir)
     user.start(environments.python(version), "-m", "venv", "env").exits(0)
     user.use(user.dir / "env/bin")
-    user.start("pip", "install", "--quiet", package, f"dask=={dask}" if dask else "dask").exits(0)
+    user.start("pip", "install", "--quiet", package, f"dask=={dask}" if dask else "dask").exits(0, LONG_PATIENCE)
     for source_tree in ("origin", "files"):
         shutil.rmtree(user.dir / source_tree)
 
@@ -69,7 +70,7 @@ def test_the_bare_package_works_on_the_oldest_and_newest_python_and_dask(user, v
 def test_make_demo_sets_itself_up_in_a_fresh_clone(user):
     require(all(shutil.which(name, path="/usr/bin") for name in ("make", "python3")), "make and the system's Python")
     user.start("git", "clone", "--quiet", "origin", "my clone").exits(0)
-    user.start("make", "-C", "my clone", "demo").exits(0).says("8450 are unique")
+    user.start("make", "-C", "my clone", "demo").exits(0, LONG_PATIENCE).says("8450 are unique")
     user.write("my clone/shards/a.jsonl", (json.dumps({"text": "one two three four five six"}) + "\n") * 2)
     again = user.start("make", "-C", "my clone", "demo", "ARGS=--input shards --min-words 5")
     assert "pip install" not in again.exits(0).says("read 2 documents; 2 passed the filter; 1 are unique").output

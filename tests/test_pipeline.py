@@ -7,7 +7,7 @@ import textwrap
 
 import pandas as pd
 import pytest
-from harness import kill_at_once, until
+from harness import LONG_PATIENCE, kill_at_once, until
 from test_stage import POOLS, on_fake_gpus
 
 import curator_cluster as cc
@@ -352,8 +352,9 @@ read = vars(corpus).setdefault("quickly", corpus.read)  # Dask runs a preload's 
 def slowly(shard, field):
     with open("starts", "a") as log:
         log.write(f"{shard.stem}\\n")
-    time.sleep(1.5)
-    return read(shard, field)
+    documents = list(read(shard, field))
+    time.sleep(5.5)  # so 12 shards on two workers outlast the warning, which comes after 30 s
+    return documents
 corpus.read = slowly
 """
 
@@ -364,9 +365,9 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
     slurm.copy("examples"), slurm.write("slow.py", SLOW)
     submit = ["submit", "examples/jobs/pipeline.yaml", "--wait", "--set", "slurm.cpus=2"]
     slurm.start(
-        "python", "-c", "import sys; sys.path[:0] = ['examples']; import pipeline as p; p.generate(p.Path('in'), 44)"
+        "python", "-c", "import sys; sys.path[:0] = ['examples']; import pipeline as p; p.generate(p.Path('in'), 12)"
     ).exits(0)
-    # A stage whose work outlasts the limit is rightly given up, so each shard keeps 10 own texts and 10 shared.
+    # The shuffle must fit into one attempt on a busy machine too. So shards are few, with 10 own texts and 10 shared.
     for shard in slurm.dir.glob("in/*.jsonl"):
         shard.write_text("".join(shard.read_text().splitlines(keepends=True)[340:360]))
     slurm.cli(*submit, "--env", "INPUT=in", "--env", "WORK=calm").exits(0)
@@ -375,22 +376,22 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
     limits = ["--set", "slurm.time=1", "--set", "slurm.requeue=9", "--set", "stages.filter.cluster.preload=slow.py"]
     job = slurm.cli(*submit, *limits, "--env", "INPUT=in", "--env", "WORK=rough")
     if is_killed:
-        until(lambda: len(logged(slurm, "starts")) > 8)
+        job.says("set aside after 3 tries")
         slurm.titled("dask-worker")[0].kill()
-        until(lambda: len(logged(slurm, "starts")) > 16)
+        so_far = len(logged(slurm, "starts"))
+        until(lambda: len(logged(slurm, "starts")) > so_far)
         job_id = testbed("run", "squeue", "--noheader", "--format=%i").strip()
         on_the_node = slurm.processes(SLURM_STEP_ID="0")
         for process in on_the_node:
             process.suspend()
         testbed("run", "scontrol", "requeue", job_id)  # as Slurm does after a node's failure
         kill_at_once(on_the_node)
-    until(lambda: job.popen.poll() is not None, lambda: job.output, 1200)
-    job.exits(0)
+    job.exits(0, LONG_PATIENCE)
     assert is_killed or "out of time; requeueing" in job.stdout
     calm, rough = (pd.read_parquet(slurm.dir / name / "scored") for name in ("calm", "rough"))
-    assert len(calm) == 44 * 10 + 10 and calm.equals(rough)
+    assert len(calm) == 12 * 10 + 10 and calm.equals(rough)
     started = collections.Counter(logged(slurm, "starts"))
     assert started.pop("corrupt") == 3
-    assert started.total() - 44 in (range(1, 4) if is_killed else [0])
+    assert started.total() - 12 in (range(1, 4) if is_killed else [0])
     assert "corrupt.jsonl failed: BadShard" in slurm.cli("status").exits(0).stdout
-    assert json.loads(slurm.cli("report", "--json").exits(0).stdout)["shards"][0]["done"] == 44
+    assert json.loads(slurm.cli("report", "--json").exits(0).stdout)["shards"][0]["done"] == 12

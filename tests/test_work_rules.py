@@ -29,6 +29,7 @@ from curator_cluster.coordinator import events
 from curator_cluster.coordinator.progress import rate_in_words
 from curator_cluster.errors import cluster_failed, command_ended, interrupted
 from curator_cluster.jobdir.bill import hours
+from curator_cluster.jobdir.work_summary import still_running
 
 TASK = TaskInfo("load-1", "load", "load", ["/d/7.jsonl"], node="n2", worker="n2-1-0")
 BUSY = DaskSample(workers=6, clients=1, seen=9, running=1, busy=True)
@@ -303,3 +304,12 @@ def test_the_bill_follows_the_clock_but_not_through_a_suspension_and_stops_for_a
 )
 def test_hours_have_three_digits(seconds, shown):
     assert hours(seconds) == shown
+
+
+@pytest.mark.parametrize(
+    ("oldest", "running", "beginnings"),
+    [([], 0, []), ([], 2, []), ([TASK], 1, ["task load"]), ([TASK], 3, ["task load", "and 2"])],
+)
+def test_younger_tasks_are_counted_only_after_one_that_is_named(oldest, running, beginnings):
+    lines = still_running(Work(running=running, oldest=oldest))
+    assert [" ".join(line.split()[:2]) for line in lines] == beginnings

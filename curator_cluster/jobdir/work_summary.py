@@ -78,7 +78,7 @@ def full_disks(work: Work, nodes: Sequence[NodeInfo]) -> list[str]:
 def still_running(work: Work) -> list[str]:
     shown = work.oldest[:TASKS_IN_A_VERDICT]
     lines = [f"task {on_node(task)} had been running for {text.duration(task.seconds)}" for task in shown]
-    if work.running > len(shown):
+    if shown and work.running > len(shown):  # with none to show, all that were counted have ended since
         lines.append(f"  and {text.count(work.running - len(shown), 'younger task')}")
     return lines
 
