@@ -290,3 +290,8 @@ def test_a_name_may_hold_any_text_but_an_sbatch_option_no_control_character():
     assert f'--job-name="{name}"' in request("slurm", json.dumps({"name": name, "run": "x"})).text
     with pytest.raises(BadInput, match="control character"):
         request("slurm", json.dumps({"run": "x", "slurm": {"options": {"comment": "a\nb"}}}))
+
+
+@pytest.mark.parametrize("name", ["Caf\u00e9s 2", "Cafe\u0301s 2"], ids=["composed", "decomposed"])
+def test_an_accent_gives_the_same_job_name_however_it_is_encoded(name):
+    assert parse(f"name: {name}\nrun: x").slug == "caf-s-2"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -91,7 +92,8 @@ class JobFile:
     @property
     def slug(self) -> str:
         """The name, in a form that every platform and file system takes."""
-        return re.sub(r"[^a-z0-9]+", "-", self.name.lower())[:30].strip("-") or "job"
+        name = unicodedata.normalize("NFC", self.name).lower()
+        return re.sub(r"[^a-z0-9]+", "-", name)[:30].strip("-") or "job"
 
     @property
     def mode_in_words(self) -> str:
