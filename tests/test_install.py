@@ -12,8 +12,11 @@ from harness import LONG_PATIENCE, ROOT, require
 
 OLDEST, NEWEST = "3.10", "3.15"
 OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
-NETWORK = {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "UV_", "SSL_"))}
-OWN_CACHES = {"PIP_CACHE_DIR": None, "UV_CACHE_DIR": None}  # another user cannot write to ours
+NETWORK = {
+    name: value
+    for name, value in os.environ.items()
+    if name.startswith(("PIP_", "UV_", "SSL_")) and not name.endswith("_CACHE_DIR")  # another user cannot write to ours
+}
 
 
 @pytest.fixture
@@ -21,7 +24,7 @@ def user(box):
     """An ordinary user, with none of our environments on the PATH, and a repository that they can clone."""
     if os.getuid() == 0:
         box.prefix = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-    box.environ.update({"SSL_CERT_FILE": None, **NETWORK, **OWN_CACHES}, HOME=box.dir, PATH="/usr/bin:/bin")
+    box.environ.update({"SSL_CERT_FILE": None, **NETWORK}, HOME=box.dir, PATH="/usr/bin:/bin")
     tracked = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     listed = subprocess.run(tracked, cwd=ROOT, capture_output=True, text=True)
     require(listed.returncode == 0, "a git checkout")
