@@ -14,7 +14,7 @@ demo: .venv/has-examples
 test: .venv/has-dev
 	"$(BIN)/pytest" -n 5 --dist worksteal $(ARGS)
 
-# The rules, the parsers and a few real jobs on this machine. It needs no root, and no further environment.
+# The rules, the parsers and a few real jobs on this machine. It needs no root.
 test-quick: .venv/has-dev
 	"$(BIN)/pytest" -n 2 --dist worksteal -q $(ARGS) tests/test_rules.py tests/test_simulated.py tests/test_settings.py \
 		tests/test_jobfile.py tests/test_judgement.py tests/test_work_rules.py tests/test_report.py \

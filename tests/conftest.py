@@ -7,7 +7,7 @@ import subprocess
 import environments
 import pytest
 from fakes.vertex import Vertex
-from harness import ROOT, LoginSandbox, Sandbox, Testbed, require
+from harness import OWN_BIN, ROOT, LoginSandbox, Sandbox, Testbed, require
 from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -26,8 +26,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def box():
-    sandbox = Sandbox()
+def needs_extras(request):
+    """Jobs run on a plain install unless the test has this mark: NumPy and pandas add a third to a job's cost."""
+    return request.node.get_closest_marker("extras") is not None
+
+
+@pytest.fixture
+def box(needs_extras):
+    sandbox = Sandbox(OWN_BIN if needs_extras else environments.build("local"))
     yield sandbox
     sandbox.close()
 
@@ -69,9 +75,9 @@ def testbed(machines):
 
 
 @pytest.fixture
-def slurm(testbed):
+def slurm(testbed, needs_extras):
     """A sandbox whose commands run as an ordinary user on the login host."""
-    sandbox = LoginSandbox(testbed, environments.build("site"))
+    sandbox = LoginSandbox(testbed, environments.build("site" if needs_extras else "bare"))
     yield sandbox
     sandbox.close()
 
@@ -84,6 +90,7 @@ def cloud(box):
     box.vertex = Vertex(box.dir / "vertex", {"PATH": on_nodes, "TEST_TAG": box.environ["TEST_TAG"]})
     program = (ROOT / "tests/fakes/sky.py").read_text()
     box.write("bin/sky", f"#!{environments.build('skypilot')}/python\n{program}").chmod(0o755)
+    box.use(OWN_BIN)  # it has Google's client
     box.use(box.dir / "bin")
     box.environ.update(
         FAKE_SKY=box.dir / "sky", FAKE_SKY_PATH=on_nodes, HOME=box.dir, SKYPILOT_DISABLE_USAGE_COLLECTION=1

@@ -6,6 +6,7 @@ Each holds this checkout as a user would install it: from a wheel.
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
@@ -24,6 +25,8 @@ NEMO_NEEDS = (
 )
 # name: (extras of ours, or None for none of our package; other packages; packages without their dependencies)
 RECIPES = {
+    "local": ("", "", ""),  # on the Python that runs the tests, which only their own user need be able to read
+    "bare": ("", "", ""),
     "site": ("examples,notebook", "dask-jobqueue", ""),
     "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
     "rapids": ("", "dask-cuda rmm-cu13", ""),
@@ -112,17 +115,21 @@ def python(version):
     return home / "bin/python"
 
 
+@functools.cache
 def build(name):
     """Returns the environment's bin directory."""
     extras, packages, bare = RECIPES[name]
     home, package = CACHE / name, wheel()
     install = ["pip", "install", "--python", home]
-    if name == "site":  # benchmarks run their peers in it, so nothing may be left to compile
+    python = sys.executable if name == "local" else SYSTEM_PYTHON
+    if name in ("bare", "site"):  # most jobs on Slurm run in these, and so do the benchmarks' peers
         install.append("--compile-bytecode")
     with locked(name):
-        with stale(CACHE / f"{name}.stamp", repr((RECIPES[name], digest("pyproject.toml")))) as needed:
+        with stale(
+            CACHE / f"{name}.stamp", repr((RECIPES[name], os.path.realpath(python), digest("pyproject.toml")))
+        ) as needed:
             if needed:
-                uv("venv", "--clear", "--seed", "--python", SYSTEM_PYTHON, home)
+                uv("venv", "--clear", "--seed", "--python", python, home)
                 ours = [] if extras is None else [f"{package}[{extras}]" if extras else package]
                 if ours or packages:
                     uv(*install, *ours, *packages.split())

@@ -19,22 +19,26 @@ import pytest
 from curator_cluster.node.scratch import Scratch
 
 ROOT = Path(__file__).parents[1]
+OWN_BIN = Path(sys.executable).parent
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
 LONG_PATIENCE = 5 * PATIENCE  # for an install, or a job of many attempts
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
 # No test calls a public host, and every process of Dask would parse the certificates of all authorities.
 ONE_AUTHORITY = str(min(Path("/etc/ssl/certs").glob("*.pem"), default="/etc/ssl/cert.pem"))
 
-# What every script of the tests begins with. The garbage collector would double the time that the import takes.
+# What every script of the tests begins with.
 HEAD = """
     import gc, json, os, pathlib, signal, subprocess, sys, time
+    def hold(name="release"):
+        while not pathlib.Path(name).exists():
+            time.sleep(0.05)
+"""
+# What follows if it names `Client`. The garbage collector would double the time that the import takes.
+CLIENT = """
     gc.disable()
     from distributed import Client
     gc.freeze()
     gc.enable()
-    def hold(name="release"):
-        while not pathlib.Path(name).exists():
-            time.sleep(0.05)
 """
 # Runs a task, says so, and keeps its cluster until the test makes the file `release`.
 HOLDING = """
@@ -118,7 +122,7 @@ class Process:
 class Sandbox:
     """A folder that any user can write, with an environment that marks every process started in it."""
 
-    def __init__(self, bin_dir=Path(sys.executable).parent, prefix=()):
+    def __init__(self, bin_dir=OWN_BIN, prefix=()):
         self.dir = Path(tempfile.mkdtemp(prefix="cc-", dir="/var/tmp")).resolve()
         self.tmp = self.dir / "tmp"
         self.tmp.mkdir()
@@ -148,7 +152,8 @@ class Sandbox:
         return self.start(*launcher, *words, **options)
 
     def script(self, body, name=None):
-        return self.write(name or f"script_{uuid.uuid4().hex[:6]}.py", textwrap.dedent(HEAD) + textwrap.dedent(body))
+        parts = [HEAD, CLIENT, body] if "Client" in body else [HEAD, body]
+        return self.write(name or f"script_{uuid.uuid4().hex[:6]}.py", "".join(map(textwrap.dedent, parts)))
 
     def write(self, name, content):
         path = self.dir / name

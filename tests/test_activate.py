@@ -45,7 +45,7 @@ def test_activate_on_nodes(slurm, section):
 
 
 def test_an_activate_that_brings_no_python_leaves_the_submitters(slurm):
-    home = environments.build("site").parent
+    home = environments.build("bare").parent
     file = slurm.job_file(activate="export MARK=x", run=f"python {slurm.script(WHO)}", cluster={}, slurm={})
     job = slurm.start(home / "bin/curator-cluster", "submit", file, "--wait", env={"PATH": "/usr/bin:/bin:/usr/sbin"})
     assert seen(job) == [[str(home), "x"]] * 2

@@ -24,6 +24,7 @@ def python(box, script, **options):
     return box.start("python", box.script(IMPORTS + script), **options)
 
 
+@pytest.mark.extras
 def test_it_is_a_dask_cluster_with_a_widget_and_no_jupyterlab(box):
     box.write("job.yaml", "run: exit 3\ncluster: {workers: 1, threads: 3}")
     script = """
@@ -91,6 +92,7 @@ def test_a_queued_job_ends_with_its_python_too(slurm):
     slurm.assert_clean()
 
 
+@pytest.mark.extras
 def test_on_slurm_it_scales_and_adapts_in_whole_nodes_and_shows_its_dashboard_to_its_user_alone(slurm):
     script = """
     def workers():

@@ -113,7 +113,8 @@ def test_submit_runs_the_example_file_in_a_container_with_the_users_variables(sl
     extra = f"  image: {image}\n  container: {runtime}\n  mounts: ['{slurm.dir}/data:/mnt']\n"
     extra += f"envs: {json.dumps({'ODD': odd, 'PATH': path})}\n"
     extra += """setup: printf '%s|%s|%s' "$ODD" "$PATH" "$(cat /mnt/seen.txt)" > "seen-$SLURM_NODEID"\n"""
-    slurm.cli("submit", slurm.write("job.yaml", example + extra), "--wait").exits(0).says("8450 are unique")
+    fewer = "--set=run=python examples/curate.py --shards 2"
+    slurm.cli("submit", slurm.write("job.yaml", example + extra), fewer, "--wait").exits(0).says("750 are unique")
     assert [(slurm.dir / f"seen-{node}").read_text() for node in (0, 1)] == [f"{odd}|{path}|mounted"] * 2
 
 

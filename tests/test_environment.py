@@ -122,6 +122,7 @@ def test_tls_keys_in_the_users_dask_configuration_do_not_stop_the_job(box):
 
 
 @pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.extras
 def test_jupyters_own_base_url_and_certificate_are_followed(box, secure):
     config = "c.ServerApp.base_url = '/user/me'\n"
     if secure:
@@ -141,11 +142,13 @@ def test_jupyters_own_base_url_and_certificate_are_followed(box, secure):
     job.exits(0)
 
 
+@pytest.mark.extras
 def test_a_job_with_a_base_url_still_ends_when_idle(box):
     box.write("config/jupyter_config.py", "c.ServerApp.base_url = '/x/'")
     box.cli("run", "--workers", 1, "--idle-timeout", 2, env={"JUPYTER_CONFIG_DIR": box.dir / "config"}).exits(0)
 
 
+@pytest.mark.extras
 def test_the_dashboard_link_opens_or_says_how(slurm, testbed):
     script = "print('link', Client().dashboard_link, flush=True); hold()"
     job = slurm.run(script, "--dashboard", launcher=["srun"]).says("link ")
@@ -246,7 +249,7 @@ def test_mixed_nodes_behind_a_firewall(slurm, testbed, way):
     if way == "gpu":
         rig(slurm)
     elif way == "ssh":
-        python = str(environments.build("site") / "python")
+        python = str(environments.build("bare") / "python")
         section = {"ssh": {"hosts": ["n1", "n2"], "python": python, "directory": str(slurm.dir / "hosts")}}
     script = slurm.script(HOLDING.replace("hold()", f"hold('{slurm.dir}/release')"))
     file = slurm.job_file(num_nodes=2, run=f"python {script}", cluster=cluster, **section)

@@ -20,6 +20,7 @@ IMPORTED = {"corpus.py"}
 
 
 @pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.*")} - IMPORTED))
+@pytest.mark.extras
 def test_each_example_runs(box, name):
     arguments, result = EXAMPLES[name]
     box.copy("examples")

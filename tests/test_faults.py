@@ -199,7 +199,7 @@ def test_an_interrupted_command_keeps_its_cluster_to_save_its_work(box, number):
 
 @pytest.mark.parametrize(("grace", "again"), [("1h", signal.SIGINT), ("1", signal.SIGTERM)])
 def test_a_stubborn_command_ends_at_a_second_ctrl_c_or_after_the_grace(box, grace, again):
-    stubborn = "trap 'echo not leaving' INT TERM; echo holding; while :; do sleep 0.1; done"
+    stubborn = "trap 'echo not leaving' INT TERM; echo holding; while :; do sleep 0.2; done"
     job = box.cli("run", *ONE, "--grace-period", grace, "--", "bash", "-c", stubborn).says("holding")
     job.popen.send_signal(signal.SIGINT)
     job.says("not leaving").popen.send_signal(again)
@@ -346,7 +346,7 @@ def test_the_last_of_many_events_are_kept_and_all_are_counted(box):
     box.cli("status").exits(0).says("in all: 250 memory kills")
 
 
-@pytest.mark.parametrize("mode", ["dask", "per-node", "notebook"])
+@pytest.mark.parametrize("mode", ["dask", "per-node", pytest.param("notebook", marks=pytest.mark.extras)])
 def test_the_loop_that_answers_pings_touches_no_shared_file(box, mode):
     """All but scratch, /proc and /dev counts as shared, the Python installation included."""
     require(shutil.which("strace"), "strace")

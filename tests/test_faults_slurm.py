@@ -155,7 +155,7 @@ def test_a_node_that_never_starts_is_named_at_the_deadline(slurm, rank, words):
 
 
 def test_a_late_node_is_waited_for_by_name_and_joins(slurm):
-    job = slurm.run("print(len(Client().nthreads()))", launcher=on_rank(1, "until [ -e release ]; do sleep 0.1; done"))
+    job = slurm.run("print(len(Client().nthreads()))", launcher=on_rank(1, "until [ -e release ]; do sleep 0.2; done"))
     job.says("waiting for n2 (rank 1) to arrive")
     slurm.release()
     assert job.exits(0).stdout == "2\n"

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from harness import ROOT
 
-pytestmark = pytest.mark.hardware
+pytestmark = [pytest.mark.hardware, pytest.mark.extras]
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,11 @@ def user(box):
 @pytest.mark.parametrize(("version", "dask", "source"), [(OLDEST, OLDEST_DASK, "git"), (NEWEST, "", "wheel")])
 def test_the_bare_package_works_on_the_oldest_and_newest_python_and_dask(user, version, dask, source):
     package = f"git+file://{user.dir}/origin" if source == "git" else shutil.copy(environments.wheel(), user.dir)
-    user.start(environments.python(version), "-m", "venv", "env").exits(0)
+    python = environments.python(version)
+    user.start(python, "-m", "venv", "--without-pip", "env").exits(0)
+    install = [python, "-m", "pip", "--python", "env", "install", "--quiet", "--no-compile"]
+    user.start(*install, package, f"dask=={dask}" if dask else "dask").exits(0, LONG_PATIENCE)
     user.use(user.dir / "env/bin")
-    user.start("pip", "install", "--quiet", package, f"dask=={dask}" if dask else "dask").exits(0, LONG_PATIENCE)
     for source_tree in ("origin", "files"):
         shutil.rmtree(user.dir / source_tree)
 

@@ -216,6 +216,7 @@ def test_a_node_whose_work_cannot_move_stays_and_goes_on_working(box, holds, why
     assert "has left" not in job.output
 
 
+@pytest.mark.extras
 def test_a_release_waits_for_a_running_shuffle(box):
     script = """
     import dask.dataframe as dd, pandas as pd
@@ -374,7 +375,7 @@ def test_only_slurm_takes_a_job_that_sizes_itself(box, platform, name):
 
 def test_a_job_on_ssh_hosts_takes_a_joiner_from_another_host(slurm):
     script = slurm.script(TOOLS + "    print('on', client.submit(lambda: os.uname()[1], workers=of_joiner()).result())")
-    python, directory = str(environments.build("site") / "python"), str(slurm.dir / "hosts")
+    python, directory = str(environments.build("bare") / "python"), str(slurm.dir / "hosts")
     ssh = {"hosts": ["n1"], "python": python, "directory": directory}
     file = slurm.job_file(run=f"python {script}", cluster={"workers": 1}, ssh=ssh)
     slurm.cli("submit", file).exits(0)

@@ -75,7 +75,7 @@ def test_exec_reruns_an_edited_script_on_the_live_cluster(box):
 
 
 def test_connect_waits_for_a_job_that_is_starting(box):
-    box.run(HOLDING, "--setup", "until [ -e go ]; do sleep 0.05; done", "--job-dir", "job")
+    box.run(HOLDING, "--setup", "until [ -e go ]; do sleep 0.2; done", "--job-dir", "job")
     until((box.dir / "job/logs/attempts").exists, "the job directory")
     client = box.start("python", "-c", CONNECT, "job").says("job job is starting")
     box.write("go", "")
@@ -170,6 +170,7 @@ def test_doctor_gives_the_fix_for_each_failure(box, environ, words):
     box.cli("doctor", env=environ).exits(2).says(words)
 
 
+@pytest.mark.extras
 def test_doctor_checks_limits_and_passes_a_sound_machine(box):
     box.start("bash", "-c", "ulimit -n 100; CPU_WORKER_PER_NODE=32 curator-cluster doctor").exits(2).says("ulimit -Hn")
     sound = box.cli("doctor", env={"CURATOR_CLUSTER_WORKER": 2}).exits(0).says("did you mean CURATOR_CLUSTER_WORKERS?")

@@ -6,7 +6,6 @@ import shlex
 import stat
 from pathlib import Path
 
-import environments
 import pytest
 from harness import kill_at_once, until
 
@@ -57,6 +56,7 @@ BROWSER = """
 """
 
 
+@pytest.mark.extras
 def test_the_notebook_script_serves_jupyter_and_the_dashboard_through_one_tunnel(slurm, testbed):
     slurm.copy("scripts", "examples")
     number = slurm.queue("scripts/start-distributed-notebook.sh", env={"SCRIPT_COMMAND": "exit 9"})
@@ -93,6 +93,7 @@ def test_the_notebook_script_serves_jupyter_and_the_dashboard_through_one_tunnel
     slurm.ended("succeeded", 0, "stop")
 
 
+@pytest.mark.extras
 def test_quitting_jupyter_ends_the_job_and_no_configuration_turns_its_token_off(box):
     box.write("config/jupyter_server_config.py", "c.ServerApp.token = c.IdentityProvider.token = ''")
     box.write("config/jupyter_lab_config.py", "c.NotebookApp.token = ''")
@@ -108,6 +109,7 @@ def test_quitting_jupyter_ends_the_job_and_no_configuration_turns_its_token_off(
     box.ended("succeeded", 0, "quitting JupyterLab")
 
 
+@pytest.mark.extras
 def test_a_notebook_changes_its_workers_and_gets_a_progress_bar(box):
     box.write("in/a.txt", ""), box.write("in/b.txt", "")
     sources = [
@@ -125,6 +127,7 @@ def test_a_notebook_changes_its_workers_and_gets_a_progress_bar(box):
     box.cli("stop").exits(0), job.exits(0)
 
 
+@pytest.mark.extras
 def test_a_token_in_the_dashboards_address_reaches_no_log(box):
     dashboard = re.search(r"/proxy/\d+/status", box.cli("run", "--workers", 1).says("to end the job").stderr)[0]
     notebook = box.cli("status", "--json").json()["notebook"]
@@ -135,6 +138,7 @@ def test_a_token_in_the_dashboards_address_reaches_no_log(box):
         assert "status/ws?token=..." in (box.job / "logs" / log).read_text()
 
 
+@pytest.mark.extras
 def test_a_taken_notebook_port_fails_the_job(box):
     import socket
 
@@ -143,16 +147,13 @@ def test_a_taken_notebook_port_fails_the_job(box):
     box.ended("failed", 125, "JupyterLab")
 
 
-@pytest.mark.parametrize("jupyter", [True, False])
+@pytest.mark.parametrize("jupyter", [pytest.param(True, marks=pytest.mark.extras), False])
 def test_an_idle_job_gives_its_nodes_back(box, jupyter):
-    if not jupyter:
-        box.use(environments.build("skypilot"))
-    box.cli("run", "--idle-timeout", 2).exits(0)
+    assert ("JupyterLab: " in box.cli("run", "--idle-timeout", 2).exits(0).stderr) == jupyter
     box.ended("succeeded", 0, "idleness")
 
 
 def test_without_jupyter_the_cluster_serves_clients_until_the_marker_is_touched(box):
-    box.use(environments.build("skypilot"))  # any environment without the notebook extra
     job = box.cli("run").says("curator_cluster.connect(")
     assert "pip install 'curator-cluster[notebook]'" in job.stderr
     script = "import curator_cluster; print(curator_cluster.connect().submit(abs, -2).result())"
@@ -162,6 +163,7 @@ def test_without_jupyter_the_cluster_serves_clients_until_the_marker_is_touched(
     box.ended("succeeded", 0, "by hand")
 
 
+@pytest.mark.extras
 def test_a_kernel_opens_no_port_on_which_another_user_could_read_its_cells(box):
     job = box.cli("run", "--workers", 1).says("to end the job")
     notebook = box.cli("status", "--json").json()["notebook"]
@@ -178,7 +180,6 @@ def test_a_kernel_opens_no_port_on_which_another_user_could_read_its_cells(box):
 
 
 def test_a_blocked_scheduler_is_not_idle(box):
-    box.use(environments.build("skypilot"))  # no Jupyter
     job = box.cli("run", "--workers", 1, "--idle-timeout", 12, "--job-dir", "curator-jobs/job")
     until((box.dir / "curator-jobs/job/logs/attempts").exists, "the job directory")
     block = "client.run_on_scheduler(lambda: __import__('time').sleep(16)); print(client.submit(abs, -1).result())"

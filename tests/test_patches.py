@@ -145,6 +145,7 @@ def test_a_job_goes_on_if_a_lost_nodes_workers_cannot_be_removed(slurm):
 
 
 @pytest.mark.parametrize("flags", [[], ["--dashboard"]], ids=["the scheduler's", "a worker's"])
+@pytest.mark.extras
 def test_an_http_port_that_cannot_be_closed_fails_the_job(box, flags):
     rename(box, "distributed", "http_server")
     box.run("open('ran', 'w')", "--workers", 1, *flags).exits(125)

@@ -3,11 +3,12 @@
 import collections
 import json
 import re
+import runpy
 import textwrap
 
 import pandas as pd
 import pytest
-from harness import LONG_PATIENCE, kill_at_once, until
+from harness import LONG_PATIENCE, ROOT, kill_at_once, until
 from test_stage import POOLS, on_fake_gpus
 
 import curator_cluster as cc
@@ -25,7 +26,7 @@ def step(name, then="", **keys):
     return {"name": name, "run": f"echo {name} >> log; {then}", **keys}
 
 
-HOLD = "until [ -e release ]; do sleep 0.1; done"
+HOLD = "until [ -e release ]; do sleep 0.2; done"
 
 # On this machine
 
@@ -122,6 +123,7 @@ def test_stages_go_from_cpu_workers_to_gpu_workers_and_to_another_pool(box):
     assert re.findall("^pools (.*)", said, re.MULTILINE) == ["['cpu']", "[900, 1800]", "[800, 1600]"]
 
 
+@pytest.mark.extras
 def test_the_example_runs_as_one_script_and_again_does_nothing(box):
     box.copy("examples")
     words = ["run", "--workers", 2, "--", "python", "examples/pipeline.py", "--work", "work", "--shards", 4]
@@ -237,7 +239,7 @@ CPU_THEN_GPU = [
 
 
 def test_a_stage_on_other_machines_gets_its_own_allocation_and_it_stays_one_job(slurm, testbed):
-    stages = [*CPU_THEN_GPU[:3], step("write", "until [ -e last ]; do sleep 0.1; done")]
+    stages = [*CPU_THEN_GPU[:3], step("write", "until [ -e last ]; do sleep 0.2; done")]
     file = slurm.job_file(cluster={"workers": 1, "device": "cpu"}, slurm={"cpus": 1}, stages=stages)
     assert slurm.cli("submit", file, "--dry-run").exits(0).stdout.count("#!/bin/bash") == 3
     assert re.search(
@@ -361,16 +363,16 @@ corpus.read = slowly
 
 @pytest.mark.parametrize("is_killed", [False, True], ids=["only requeues", "a worker and the whole job are killed"])
 @pytest.mark.waits
+@pytest.mark.extras
 def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, testbed, is_killed):
     slurm.copy("examples"), slurm.write("slow.py", SLOW)
     submit = ["submit", "examples/jobs/pipeline.yaml", "--wait", "--set", "slurm.cpus=2"]
-    slurm.start(
-        "python", "-c", "import sys; sys.path[:0] = ['examples']; import pipeline as p; p.generate(p.Path('in'), 12)"
-    ).exits(0)
     # The shuffle must fit into one attempt on a busy machine too. So shards are few, with 10 own texts and 10 shared.
-    for shard in slurm.dir.glob("in/*.jsonl"):
-        shard.write_text("".join(shard.read_text().splitlines(keepends=True)[340:360]))
-    slurm.cli(*submit, "--env", "INPUT=in", "--env", "WORK=calm").exits(0)
+    texts_of = runpy.run_path(ROOT / "examples/corpus.py")["texts"]
+    for index in range(12):
+        lines = [json.dumps({"text": f"{text} Page {index}."}) for text in texts_of(index)[340:360]]
+        slurm.write(f"in/shard-{index:02}.jsonl", "\n".join(lines))
+    slurm.cli("run", "--workers", 1, "--", "python", "examples/pipeline.py", "--input=in", "--work=calm").exits(0)
     slurm.write("in/corrupt.jsonl", b"\xff\xfa" * 10**6)
 
     limits = ["--set", "slurm.time=1", "--set", "slurm.requeue=9", "--set", "stages.filter.cluster.preload=slow.py"]

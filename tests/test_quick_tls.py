@@ -31,13 +31,15 @@ EVERYWHERE = """
     assert all(client.run(has_it).values()) and all(client.run(has_it, nanny=True).values())
 
     def spin():
-        threading.Thread(target=lambda: all(1 for _ in iter(int, 1)), daemon=True).start()
+        sys.is_busy = True
+        threading.Thread(target=lambda: all(sys.is_busy for _ in iter(int, 1)), daemon=True).start()
 
     client.run(spin)
     first, second = client.nthreads()
     data = os.urandom(20_000_001)
     there = client.submit(bytes, client.scatter(data, workers=[first]), workers=[second])
     assert there.result() == data
+    client.run(lambda: setattr(sys, "is_busy", False))
     assert {sys.getswitchinterval(), *client.run(sys.getswitchinterval).values()} == {0.005}
 """
 

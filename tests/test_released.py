@@ -130,6 +130,7 @@ def asked_for(request):
     )
 
 
+@pytest.mark.extras
 def test_the_releases_example_gives_its_result(box):
     shutil.copytree(environments.released_source() / "examples", box.dir / "examples")
     box.cli("submit", "examples/jobs/local.yaml", "--wait").exits(0).says("8450 are unique")
@@ -174,7 +175,7 @@ def test_the_releases_job_script_runs_this_package(slurm, environ):
 
 
 def test_a_batch_script_that_the_release_queued_runs_this_package(slurm):
-    python = str(environments.build("site") / "python")
+    python = str(environments.build("bare") / "python")
     file = slurm.job_file(num_nodes=2, run="exit $((3 + 4 * RANK))", slurm={"python": python, "requeue": 1, "time": 60})
     job = slurm.start(environments.released() / "curator-cluster", "submit", file, "--wait")
     assert job.code in (3, 7)

@@ -10,6 +10,7 @@ from harness import HOLDING, ROOT
 EXAMPLE = ROOT / "examples/curate.py"
 
 
+@pytest.mark.extras
 def test_the_example_curates_and_leaves_nothing(box):
     job = box.cli("run", "--", "python", EXAMPLE, "--shards", 4).exits(0)
     assert "read 2000 documents; 1600 passed the filter; 1450 are unique" in job.stdout
@@ -24,6 +25,7 @@ def test_the_example_curates_and_leaves_nothing(box):
     box.ended("succeeded", 0)
 
 
+@pytest.mark.extras
 def test_the_example_reads_a_users_files_as_they_are_saved(box):
     prose = "one two three four five six seven eight"
     lines = [json.dumps({"body": f"{prose} {ending}"}) for ending in ("a", "b", "a")]
@@ -106,6 +108,7 @@ def test_a_script_may_shut_the_cluster_down_and_carry_on(box):
     assert "Traceback" not in box.logs()
 
 
+@pytest.mark.extras
 def test_data_spills_to_private_scratch_which_is_removed(box):
     script = """
         import numpy, glob
@@ -175,6 +178,7 @@ def test_dry_run_names_each_origin_and_starts_nothing(box):
 
 
 @pytest.mark.parametrize("words", [["--help"], ["run", "--help"], ["run", "--dry-run"]])
+@pytest.mark.extras
 def test_help_and_dry_run_import_no_dask(box, words):
     imports = box.start("python", "-X", "importtime", "-m", "curator_cluster", *words).exits(0).stderr
     modules = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
@@ -189,6 +193,7 @@ def test_a_bad_value_exits_2_with_what_is_allowed(box):
     box.ended("failed", 2, "DEVICE")
 
 
+@pytest.mark.extras
 def test_the_agent_holds_no_dask(box):
     job = box.run(HOLDING).says("holding")
     for process in box.guard_and_node():

@@ -47,6 +47,7 @@ def listening_on(testbed, host):
     return [(address, int(port)) for address, port in ours]
 
 
+@pytest.mark.extras
 def test_every_port_of_a_two_node_job_demands_its_key(slurm, testbed):
     job = slurm.run(STILL_WORKS, launcher=["srun", "-N2"]).says("holding")
     ports = listening_on(testbed, "n1") + listening_on(testbed, "n2")
@@ -68,6 +69,7 @@ def test_every_port_of_a_two_node_job_demands_its_key(slurm, testbed):
     job.exits(0).says("still 5")
 
 
+@pytest.mark.extras
 def test_keys_are_private_under_any_umask_and_shown_nowhere(box):
     secret = credentials.new_secret()
     job = box.run(HOLDING, umask=0, env={"CURATOR_CLUSTER_SECRET": secret}).says("holding")

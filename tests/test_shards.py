@@ -479,6 +479,7 @@ def test_a_terminal_gets_a_bar(box):
     assert re.search(r"\r.*copy  \[-+\] +0% +0 of 60.*\r.*\[#+\] +100% +60 of 60", shown.decode(), re.DOTALL)
 
 
+@pytest.mark.extras
 def test_workers_need_not_have_this_package(box):
     os.chdir(box.dir)
     make()

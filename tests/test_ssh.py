@@ -34,7 +34,7 @@ RATE = """
 @pytest.fixture
 def fleet(testbed):
     """As root, who may shape. The hosts' Python has the libraries but not our package."""
-    sandbox = LoginSandbox(testbed, environments.build("site"), "run")
+    sandbox = LoginSandbox(testbed, environments.build("bare"), "run")
     yield sandbox
     sandbox.close()
 
@@ -199,7 +199,7 @@ def test_without_wait_the_job_outlives_the_launcher_and_is_found_again(fleet, te
 
 
 def test_ctrl_c_detaches(fleet, testbed):
-    run = f"echo going; until [ -e {fleet.dir}/release ]; do sleep 0.1; done"
+    run = f"echo going; until [ -e {fleet.dir}/release ]; do sleep 0.2; done"
     job = fleet.cli("submit", job_file(fleet, run=run), "--wait").says("going")
     fleet.processes("curator-cluster submit")[-1].send_signal(signal.SIGINT)
     job.exits(130).says("To end it")

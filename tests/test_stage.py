@@ -129,6 +129,7 @@ def test_a_task_that_waits_for_its_subtasks_gets_them(box):
     assert "recomputes 1 result" in box.run(START + script, "--workers", 1).exits(0).stderr
 
 
+@pytest.mark.extras
 def test_results_are_recomputed_with_a_warning_that_says_how_much(box):
     script = """
     import dask.dataframe as dd, pandas as pd

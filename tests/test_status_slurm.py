@@ -12,7 +12,7 @@ from harness import HOLDING, until
 from curator_cluster import text
 
 STEP = "srun curator-cluster run --mode per-node -- sh -c"
-HOLD = "echo holding; until [ -e release ]; do sleep 0.05; done"
+HOLD = "echo holding; until [ -e release ]; do sleep 0.2; done"
 
 
 def batch(slurm, *lines, flags=(), env=None):

@@ -16,6 +16,7 @@ def dumped(sandbox, ranks):
     return [json.loads((sandbox.dir / f"env-{rank}").read_text()) for rank in range(ranks)]
 
 
+@pytest.mark.extras
 def test_the_example_runs_on_this_machine(box):
     box.copy("examples")
     job = box.cli("submit", "examples/jobs/local.yaml", "--wait").exits(0)
@@ -57,6 +58,7 @@ def test_doctor_checks_a_file_and_asks_slurm(slurm):
     slurm.cli("doctor", slurm.job_file(rnu="x")).exits(2).says("line 1: unknown key rnu: did you mean run?")
 
 
+@pytest.mark.extras
 def test_the_example_runs_on_slurm(slurm):
     slurm.copy("examples")
     job = slurm.cli("submit", "examples/jobs/slurm.yaml", "--wait").exits(0)

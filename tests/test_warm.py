@@ -15,6 +15,7 @@ ORIGINS = """
 
 
 @pytest.mark.parametrize(("fork", "warm"), [("on", True), ("off", False)])
+@pytest.mark.extras
 def test_modules_are_imported_once_per_node_unless_forking_is_off(box, fork, warm):
     box.write("heavy.py", HEAVY)
     job = box.run(ORIGINS, "--workers", 2, "--warm-imports", "heavy", "--fork", fork)
@@ -25,6 +26,7 @@ def test_modules_are_imported_once_per_node_unless_forking_is_off(box, fork, war
     assert ("has no effect" in job.stderr) == (not warm)
 
 
+@pytest.mark.extras
 def test_dataframes_are_imported_beforehand_only_for_several_workers(box):
     script = """
     import curator_cluster as cc
@@ -85,6 +87,7 @@ def test_workers_come_back_after_the_fork_server_is_killed(box):
     box.ended("succeeded", 0)
 
 
+@pytest.mark.extras
 def test_a_forked_worker_imports_nothing_and_its_server_has_one_thread(box):
     box.write(
         "note.py", "import os, sys\nloaded = set()\nos.register_at_fork(before=lambda: loaded.update(sys.modules))"

@@ -50,6 +50,7 @@ SHARDS = """
 
     client = Client()
 """
+READS_JSON = "import dask.dataframe as dd; dd.read_json('in/*').a.sum().compute()"
 NODE = os.uname().nodename.split(".")[0]
 
 
@@ -66,7 +67,7 @@ def ours(output):
     ("word", "compute", "function", "fate"),
     [
         ("corrupt", "client.gather(client.map(load, paths, out='/data/other'))", "load", "failed with JSONDecodeError"),
-        ("corrupt", "import dask.dataframe as dd; dd.read_json('in/*').a.sum().compute()", "read.json", "ValueError"),
+        pytest.param("corrupt", READS_JSON, "read.json", "ValueError", marks=pytest.mark.extras),
         ("aborting", "client.gather(client.map(load, paths))", "load", "its worker was killed by SIGABRT, 4 times"),
         ("greedy", "client.gather(client.map(load, paths))", "load", "passed its memory limit of 600 MiB, 4 times"),
         ("exiting", "client.gather(client.map(load, paths))", "load", "its worker exited with code"),
@@ -245,7 +246,7 @@ FILLS = {
 }
 
 
-@pytest.mark.parametrize("what", FILLS)
+@pytest.mark.parametrize("what", ["a spill", pytest.param("a shuffle", marks=pytest.mark.extras), "a task's own file"])
 def test_a_full_scratch_disk_is_named_with_its_node_and_path(box, tmpfs, what):
     small_disk = tmpfs("small", "4m")
     script = "import distributed\nclient = Client()\n" + textwrap.dedent(FILLS[what])
@@ -300,6 +301,7 @@ def test_a_notebook_is_only_warned_of_a_task_that_cannot_run(box):
     job.exits(0)
 
 
+@pytest.mark.extras
 def test_a_worker_that_a_leak_has_paused_is_restarted_and_the_shuffle_ends(box):
     script = """
         import builtins, dask.datasets, psutil, time
