@@ -7,7 +7,7 @@ import subprocess
 import environments
 import pytest
 from fakes.vertex import Vertex
-from harness import OWN_BIN, ROOT, LoginSandbox, Sandbox, Testbed, require
+from harness import ROOT, LoginSandbox, Sandbox, Testbed, require
 from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -33,7 +33,7 @@ def needs_extras(request):
 
 @pytest.fixture
 def box(needs_extras):
-    sandbox = Sandbox(OWN_BIN if needs_extras else environments.build("local"))
+    sandbox = Sandbox(environments.OWN_BIN if needs_extras else environments.build("local"))
     yield sandbox
     sandbox.close()
 
@@ -90,7 +90,7 @@ def cloud(box):
     box.vertex = Vertex(box.dir / "vertex", {"PATH": on_nodes, "TEST_TAG": box.environ["TEST_TAG"]})
     program = (ROOT / "tests/fakes/sky.py").read_text()
     box.write("bin/sky", f"#!{environments.build('skypilot')}/python\n{program}").chmod(0o755)
-    box.use(OWN_BIN)  # it has Google's client
+    box.use(environments.OWN_BIN)  # it has Google's client
     box.use(box.dir / "bin")
     box.environ.update(
         FAKE_SKY=box.dir / "sky", FAKE_SKY_PATH=on_nodes, HOME=box.dir, SKYPILOT_DISABLE_USAGE_COLLECTION=1

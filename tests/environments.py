@@ -18,6 +18,7 @@ from harness import ROOT, require
 
 CACHE = Path(os.environ.get("CURATOR_CLUSTER_TEST_CACHE", f"/var/tmp/curator-cluster-tests-{os.getuid()}"))
 SYSTEM_PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
+OWN_BIN = Path(sys.executable).parent
 RELEASE = "74bba8c"
 NEMO_NEEDS = (
     "dask[complete]==2025.2.0 numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
@@ -118,7 +119,7 @@ def python(version):
 @functools.cache
 def build(name):
     """Returns the environment's bin directory."""
-    extras, packages, bare = RECIPES[name]
+    extras, packages, without_dependencies = RECIPES[name]
     home, package = CACHE / name, wheel()
     install = ["pip", "install", "--python", home]
     python = sys.executable if name == "local" else SYSTEM_PYTHON
@@ -133,8 +134,8 @@ def build(name):
                 ours = [] if extras is None else [f"{package}[{extras}]" if extras else package]
                 if ours or packages:
                     uv(*install, *ours, *packages.split())
-                if bare:
-                    uv(*install, "--no-deps", *bare.split())
+                if without_dependencies:
+                    uv(*install, "--no-deps", *without_dependencies.split())
                 if name == "torch":  # pip, as it may be set up with a CPU build, which is far smaller
                     pip = [home / "bin/pip", "install", "--quiet", "--no-compile", "torch==2.13.0"]
                     subprocess.run(pip, check=True, umask=0o022)

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import textwrap
 import time
@@ -19,7 +18,6 @@ import pytest
 from curator_cluster.node.scratch import Scratch
 
 ROOT = Path(__file__).parents[1]
-OWN_BIN = Path(sys.executable).parent
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
 LONG_PATIENCE = 5 * PATIENCE  # for an install, or a job of many attempts
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
@@ -59,6 +57,11 @@ def until(condition, what="the condition", patience=PATIENCE):
         now = time.monotonic()
         assert now < began + patience, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(min(0.05 + (now - asked) * (2 + now - began), 2))
+
+
+def until_exists(path):
+    """A line of shell that holds a job until the test makes this file."""
+    return f"until [ -e {path} ]; do sleep 0.2; done"
 
 
 def kill_at_once(processes):
@@ -122,7 +125,7 @@ class Process:
 class Sandbox:
     """A folder that any user can write, with an environment that marks every process started in it."""
 
-    def __init__(self, bin_dir=OWN_BIN, prefix=()):
+    def __init__(self, bin_dir, prefix=()):
         self.dir = Path(tempfile.mkdtemp(prefix="cc-", dir="/var/tmp")).resolve()
         self.tmp = self.dir / "tmp"
         self.tmp.mkdir()

@@ -6,7 +6,7 @@ import shutil
 import types
 
 import pytest
-from harness import until
+from harness import until, until_exists
 from test_clouds import AS_LIST, job_file, no_cluster_is_billing
 
 from curator_cluster.errors import Problem
@@ -19,7 +19,7 @@ COUNTS = "seq -f 'line %g' 1 1500; {wait}; seq -f 'line %g' 1501 3000; exit {cod
 
 
 def counting(cloud, code=0):
-    return job_file(cloud, run=COUNTS.format(wait=f"until [ -e {cloud.dir}/release ]; do sleep 0.2; done", code=code))
+    return job_file(cloud, run=COUNTS.format(wait=until_exists(cloud.dir / "release"), code=code))
 
 
 def has_each_line_once(output):

@@ -4,7 +4,7 @@ import signal
 
 import environments
 import pytest
-from harness import HOLDING, kill_at_once, until
+from harness import HOLDING, kill_at_once, until, until_exists
 from test_faults import GRACEFUL
 
 TWO = ["srun", "-N2"]
@@ -155,7 +155,7 @@ def test_a_node_that_never_starts_is_named_at_the_deadline(slurm, rank, words):
 
 
 def test_a_late_node_is_waited_for_by_name_and_joins(slurm):
-    job = slurm.run("print(len(Client().nthreads()))", launcher=on_rank(1, "until [ -e release ]; do sleep 0.2; done"))
+    job = slurm.run("print(len(Client().nthreads()))", launcher=on_rank(1, until_exists("release")))
     job.says("waiting for n2 (rank 1) to arrive")
     slurm.release()
     assert job.exits(0).stdout == "2\n"

@@ -5,7 +5,7 @@ import time
 from html.parser import HTMLParser
 
 import pytest
-from harness import HOLDING, kill_at_once, until
+from harness import HOLDING, kill_at_once, until, until_exists
 
 from curator_cluster.cli import main
 
@@ -75,7 +75,7 @@ def test_exec_reruns_an_edited_script_on_the_live_cluster(box):
 
 
 def test_connect_waits_for_a_job_that_is_starting(box):
-    box.run(HOLDING, "--setup", "until [ -e go ]; do sleep 0.2; done", "--job-dir", "job")
+    box.run(HOLDING, "--setup", until_exists("go"), "--job-dir", "job")
     until((box.dir / "job/logs/attempts").exists, "the job directory")
     client = box.start("python", "-c", CONNECT, "job").says("job job is starting")
     box.write("go", "")

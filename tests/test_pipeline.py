@@ -3,12 +3,11 @@
 import collections
 import json
 import re
-import runpy
 import textwrap
 
 import pandas as pd
 import pytest
-from harness import LONG_PATIENCE, ROOT, kill_at_once, until
+from harness import LONG_PATIENCE, kill_at_once, until, until_exists
 from test_stage import POOLS, on_fake_gpus
 
 import curator_cluster as cc
@@ -26,7 +25,7 @@ def step(name, then="", **keys):
     return {"name": name, "run": f"echo {name} >> log; {then}", **keys}
 
 
-HOLD = "until [ -e release ]; do sleep 0.2; done"
+HOLD = until_exists("release")
 
 # On this machine
 
@@ -239,7 +238,7 @@ CPU_THEN_GPU = [
 
 
 def test_a_stage_on_other_machines_gets_its_own_allocation_and_it_stays_one_job(slurm, testbed):
-    stages = [*CPU_THEN_GPU[:3], step("write", "until [ -e last ]; do sleep 0.2; done")]
+    stages = [*CPU_THEN_GPU[:3], step("write", until_exists("last"))]
     file = slurm.job_file(cluster={"workers": 1, "device": "cpu"}, slurm={"cpus": 1}, stages=stages)
     assert slurm.cli("submit", file, "--dry-run").exits(0).stdout.count("#!/bin/bash") == 3
     assert re.search(
@@ -367,11 +366,11 @@ corpus.read = slowly
 def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, testbed, is_killed):
     slurm.copy("examples"), slurm.write("slow.py", SLOW)
     submit = ["submit", "examples/jobs/pipeline.yaml", "--wait", "--set", "slurm.cpus=2"]
+    generate = "import sys; sys.path[:0] = ['examples']; import pipeline as p; p.generate(p.Path('in'), 12)"
+    slurm.start("python", "-c", generate).exits(0)
     # The shuffle must fit into one attempt on a busy machine too. So shards are few, with 10 own texts and 10 shared.
-    texts_of = runpy.run_path(ROOT / "examples/corpus.py")["texts"]
-    for index in range(12):
-        lines = [json.dumps({"text": f"{text} Page {index}."}) for text in texts_of(index)[340:360]]
-        slurm.write(f"in/shard-{index:02}.jsonl", "\n".join(lines))
+    for shard in slurm.dir.glob("in/*.jsonl"):
+        shard.write_text("".join(shard.read_text().splitlines(keepends=True)[340:360]))
     slurm.cli("run", "--workers", 1, "--", "python", "examples/pipeline.py", "--input=in", "--work=calm").exits(0)
     slurm.write("in/corrupt.jsonl", b"\xff\xfa" * 10**6)
 

@@ -6,7 +6,7 @@ import re
 import environments
 import pandas as pd
 import pytest
-from harness import until
+from harness import until, until_exists
 
 # Prints one line: the hosts that have workers, once per worker.
 HOSTS = """
@@ -80,7 +80,7 @@ def test_two_steps_of_one_job_run_side_by_side(slurm, job_dir):
         print("hosts", json.dumps([client.submit(abs, -1).result(), len(client.nthreads()), client.scheduler.address]))
     """
     step = f"srun --overlap -N2 --mem=2G curator-cluster run --workers 1 -- python {slurm.script(script)}"
-    line = f"{step} 0 & until [ -e up0 ]; do sleep 0.2; done; {step} 1 && wait $!"
+    line = f"{step} 0 & {until_exists('up0')}; {step} 1 && wait $!"
     code, _, output = slurm.sbatch("-N2", "--exclusive", "--mem=0", "--wrap", line, env={"JOB_DIR": job_dir})
     first, second = hosts_seen(output)
     assert (code, first[:2], second[:2]) == (0, [1, 2], [1, 2]), output

@@ -7,7 +7,7 @@ from collections import Counter
 
 import environments
 import pytest
-from harness import HOLDING, ROOT, LoginSandbox, kill_at_once, until
+from harness import HOLDING, ROOT, LoginSandbox, kill_at_once, until, until_exists
 
 from curator_cluster.remote import shaping
 
@@ -199,7 +199,7 @@ def test_without_wait_the_job_outlives_the_launcher_and_is_found_again(fleet, te
 
 
 def test_ctrl_c_detaches(fleet, testbed):
-    run = f"echo going; until [ -e {fleet.dir}/release ]; do sleep 0.2; done"
+    run = f"echo going; {until_exists(fleet.dir / 'release')}"
     job = fleet.cli("submit", job_file(fleet, run=run), "--wait").says("going")
     fleet.processes("curator-cluster submit")[-1].send_signal(signal.SIGINT)
     job.exits(130).says("To end it")

@@ -7,7 +7,7 @@ import shutil
 import sys
 
 import pytest
-from harness import ROOT, until
+from harness import ROOT, until, until_exists
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +15,7 @@ from curator_cluster.api import logs
 from curator_cluster.api.search import Search
 from curator_cluster.jobdir.job import JobDirectory
 
-HOLD = "echo holding; until [ -e release ]; do sleep 0.2; done"
+HOLD = f"echo holding; {until_exists('release')}"
 DAMAGE = {
     "empty": b"",
     "cut short": b'{"format": 1, "sta',
@@ -62,7 +62,7 @@ def test_following_ends_and_other_jobs_are_listed_beside_a_damaged_one(box):
 
 
 def test_job_json_has_one_writer_and_a_failed_read_erases_nothing(box):
-    setup = 'until [ -e go ]; do sleep 0.2; done; export LOGDIR="$PWD/elsewhere"'
+    setup = until_exists("go") + '; export LOGDIR="$PWD/elsewhere"'
     box.cli("submit", box.job_file(activate=setup, run=HOLD)).exits(0)
     record = box.job / "job.json"
     before = record.read_bytes()

@@ -7,12 +7,12 @@ import time
 
 import psutil
 import pytest
-from harness import HOLDING, until
+from harness import HOLDING, until, until_exists
 
 from curator_cluster import text
 
 STEP = "srun curator-cluster run --mode per-node -- sh -c"
-HOLD = "echo holding; until [ -e release ]; do sleep 0.2; done"
+HOLD = f"echo holding; {until_exists('release')}"
 
 
 def batch(slurm, *lines, flags=(), env=None):

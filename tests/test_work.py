@@ -246,7 +246,9 @@ FILLS = {
 }
 
 
-@pytest.mark.parametrize("what", ["a spill", pytest.param("a shuffle", marks=pytest.mark.extras), "a task's own file"])
+@pytest.mark.parametrize(
+    "what", [pytest.param(what, marks=pytest.mark.extras) if what == "a shuffle" else what for what in FILLS]
+)
 def test_a_full_scratch_disk_is_named_with_its_node_and_path(box, tmpfs, what):
     small_disk = tmpfs("small", "4m")
     script = "import distributed\nclient = Client()\n" + textwrap.dedent(FILLS[what])
