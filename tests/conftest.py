@@ -38,6 +38,14 @@ def box(needs_extras):
     sandbox.close()
 
 
+@pytest.fixture(params=["newest Dask", "oldest Dask"])
+def any_dask(request, box, needs_extras):
+    """The sandbox, once on each. NeMo Curator's environment has the oldest Dask with NumPy and pandas."""
+    if request.param == "oldest Dask":
+        box.use(environments.build("nemo" if needs_extras else "oldest"))
+    return box
+
+
 @pytest.fixture
 def tmpfs(box):
     """Mounts a file system of a given size, in memory, on a new folder of the sandbox."""

@@ -9,6 +9,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ CACHE = Path(os.environ.get("CURATOR_CLUSTER_TEST_CACHE", f"/var/tmp/curator-clu
 SYSTEM_PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
 OWN_BIN = Path(sys.executable).parent
 RELEASE = "74bba8c"
+OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 NEMO_NEEDS = (
     "dask[complete]==2025.2.0 numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
     "beautifulsoup4 comment_parser platformdirs transformers openai"
@@ -28,6 +30,7 @@ NEMO_NEEDS = (
 RECIPES = {
     "local": ("", "", ""),  # on the Python that runs the tests, which only their own user need be able to read
     "bare": ("", "", ""),
+    "oldest": ("", f"dask=={OLDEST_DASK}", ""),
     "site": ("examples,notebook", "dask-jobqueue", ""),
     "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
     "rapids": ("", "dask-cuda rmm-cu13", ""),

@@ -78,14 +78,14 @@ def test_doctor_runs_the_nodes_python(slurm):
     def doctor(python=None, **more):
         return slurm.cli("doctor", slurm.job_file(run="x", cluster={}, slurm={"python": python}, **more))
 
-    doctor(str(environments.build("nemo") / "python")).exits(0).says("with Dask 2025.2.0")
+    doctor(str(environments.build("oldest") / "python")).exits(0).says("with Dask 2025.2.0")
     doctor(str(environments.build("empty") / "python")).exits(2).says("pip install click cryptography psutil 'dask[")
     doctor("/no/such/python").exits(2).says("there is no Python /no/such/python")
     doctor(activate="source no-such.sh").exits(2).says("no-such.sh: No such file")
 
 
 def test_a_script_on_another_dask_than_the_workers_gets_a_warning(box):
-    job = box.cli("run", "--workers", 1, "--", environments.build("nemo") / "python", box.script("Client()"))
+    job = box.cli("run", "--workers", 1, "--", environments.build("oldest") / "python", box.script("Client()"))
     job.says("and Dask 2025.2.0").says("use one environment for both")
 
 

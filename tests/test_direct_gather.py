@@ -2,7 +2,6 @@
 
 import types
 
-import environments
 import pytest
 
 from curator_cluster.workers import direct_gather
@@ -55,13 +54,6 @@ FROZEN = """
     assert three.result(timeout=100) == 3
     worker.kill()
 """
-
-
-@pytest.fixture(params=["newest Dask", "oldest Dask"])
-def any_dask(request, box):
-    if request.param == "oldest Dask":
-        box.use(environments.build("nemo"))
-    return box
 
 
 def test_results_pass_the_scheduler_only_if_the_user_says_so(any_dask):

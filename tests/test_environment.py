@@ -37,7 +37,7 @@ def test_workers_follow_a_script_into_its_directory(box, command):
 
 
 def test_workers_on_every_node_follow_one_script_after_another(slurm):
-    slurm.use(environments.build("nemo"))  # the oldest Dask
+    slurm.use(environments.build("oldest"))
     script = slurm.script("print(*sorted({os.path.basename(path) for path in Client().run(os.getcwd).values()}))")
     slurm.write("a/x", "")
     command = f"(cd a && python {script}) && python {script}"

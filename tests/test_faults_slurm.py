@@ -169,7 +169,7 @@ def test_an_interface_that_one_node_lacks_is_refused_with_those_that_exist(slurm
 
 
 def test_nodes_with_different_versions_are_refused_with_a_table(slurm):
-    old = environments.build("nemo")
+    old = environments.build("oldest")
     job = slurm.run("open('ran', 'w')", launcher=on_rank(1, f"PATH={old}:$PATH")).exits(125)
     rows = [line.split()[1:] for line in job.stderr.splitlines()]
     assert ["nodes", "Python", "dask", "distributed", "curator-cluster"] in rows

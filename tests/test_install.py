@@ -2,16 +2,15 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 
 import environments
 import pytest
+from environments import OLDEST_DASK
 from harness import LONG_PATIENCE, ROOT, require
 
 OLDEST, NEWEST = "3.10", "3.15"
-OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 NETWORK = {
     name: value
     for name, value in os.environ.items()

@@ -49,7 +49,7 @@ def test_every_process_of_a_job_has_it_and_moves_data_whole(box, kind):
     if kind == "GPU":
         rig(box)
     elif kind == "oldest Dask":
-        box.use(environments.build("nemo"))
+        box.use(environments.build("oldest"))
     flags = ["--gpus", 2] if kind == "GPU" else ["--workers", 2, "--fork", "off" if kind == "spawned" else "on"]
     assert "does not fit" not in box.run(HAS_IT + EVERYWHERE, *flags).exits(0).stderr
 

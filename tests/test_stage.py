@@ -338,7 +338,7 @@ def test_a_pool_that_fails_on_one_gpu_is_undone_on_all(box):
 
 
 def test_stages_and_bad_shards_on_the_oldest_dask(box):
-    box.use(environments.build("nemo"))
+    box.use(environments.build("oldest"))
     script = """
     def work(source, target):
         {"killer": lambda: os._exit(1), "sleeper": lambda: time.sleep(999)}.get(source.name, target.touch)()

@@ -11,7 +11,6 @@ import textwrap
 import time
 
 import distributed.nanny
-import environments
 import pytest
 from harness import HOLDING, until
 
@@ -62,7 +61,7 @@ def ours(output):
     return "\n".join(line for line in output.splitlines() if line.startswith("curator-cluster: "))
 
 
-@pytest.mark.parametrize("environment", [None, "nemo"], ids=["newest Dask", "oldest Dask"])
+@pytest.mark.usefixtures("any_dask")
 @pytest.mark.parametrize(
     ("word", "compute", "function", "fate"),
     [
@@ -74,9 +73,7 @@ def ours(output):
     ],
     ids=["map", "reader", "crash", "memory", "sys.exit"],
 )
-def test_a_failure_names_its_function_input_node_and_error_everywhere(box, environment, word, compute, function, fate):
-    if environment:
-        box.use(environments.build(environment))
+def test_a_failure_names_its_function_input_node_and_error_everywhere(box, word, compute, function, fate):
     job = box.run(shards(f"paths = make({word}=7)\n{compute}"), "--workers", 2, "--memory-limit", "600MiB").exits(1)
     named = rf"task {function}\w* on {re.escape(f'{box.dir}/in/07-{word}.jsonl')} \(on {NODE}\) .*{re.escape(fate)}"
     report = box.cli("report").exits(0).stdout.strip()
@@ -351,11 +348,9 @@ def test_a_slow_task_gets_a_warning_with_its_input_and_is_left_alone(box):
     assert job.exits(0).stderr.count("has run for") == 1
 
 
-@pytest.mark.parametrize("environment", [None, "nemo"], ids=["newest Dask", "oldest Dask"])
+@pytest.mark.usefixtures("any_dask")
 @pytest.mark.parametrize("word", ["hanging", "locked"])
-def test_the_task_timeout_fails_that_task_alone_and_frees_its_thread(box, environment, word):
-    if environment:
-        box.use(environments.build(environment))
+def test_the_task_timeout_fails_that_task_alone_and_frees_its_thread(box, word):
     script = shards(f"""
         futures = client.map(load, make({word}=3))
         print(json.dumps([repr(future.exception()) for future in futures]))
