@@ -232,7 +232,7 @@ def test_the_base_and_log_directories_are_mounted_whatever_mounts_says(slurm, im
 def test_directories_may_be_given_as_the_container_sees_them(slurm, image):
     environ = {"MOUNTS": f"{slurm.dir}:/work", "BASE_DIR": "/work", "CURATOR_CLUSTER_MIN_NODES": 1}
     code, _, output = in_image(slurm, image, "sh", "-c", "pwd; exit 3", **environ)
-    assert (code, "\n/work\n" in output) == (3, True), output
+    assert (code, "/work" in output.splitlines()) == (3, True), output
     slurm.ended("failed", 3)
 
 
@@ -270,7 +270,7 @@ def test_a_dask_in_the_home_directory_does_not_replace_the_images(slurm, image):
     slurm.write(f"home/.local/{packages}/distributed/__init__.py", "raise SystemExit('from the home directory')")
     slurm.prefix += ["env", f"HOME={slurm.dir}/home"]
     _, _, output = in_image(slurm, image, "sh", "-c", "echo hidden=$PYTHONNOUSERSITE", CURATOR_CLUSTER_MODE="per-node")
-    assert "\nhidden=\n" in output  # this image's own packages come first, so the user's may stay
+    assert "hidden=" in output.splitlines()  # this image's own packages come first, so the user's may stay
     (slurm.dir / "out.txt").unlink()
     # Conda's Python reads the user's packages first.
     slurm.write(f"home/.local/{packages}/first.pth", "import sys, site; sys.path.insert(0, site.USER_SITE)")

@@ -55,7 +55,7 @@ def test_every_way_to_make_a_client_joins_over_tls(box):
 def test_input_output_and_status_pass_through(box):
     job = box.cli("run", "--", "sh", "-c", 'cat; echo "$0" >&2; exit 3', "$(a b);'", stdin="fed in\n").exits(3)
     assert job.stdout == "fed in\n"
-    assert "\n$(a b);'\n" in job.stderr
+    assert "$(a b);'" in job.stderr.splitlines()
     box.ended("failed", 3, "exited with code 3")
 
 

@@ -88,7 +88,7 @@ def test_no_variable_that_srun_reads_changes_the_step(slurm, way):
     output = start(slurm, way, "", SRUN_INPUTS)
     assert held(slurm) == WHOLE
     assert [node["memory"] for node in slurm.state()["nodes"]] == [8 * 2**30] * 2
-    assert "\nran\n" in output
+    assert "ran" in output.splitlines()
     assert "warning" not in output
 
 
@@ -105,7 +105,7 @@ def test_nodes_with_different_grants_each_use_their_own(slurm, testbed, kind):
         testbed.become(gpu_type="a100")
     options = {"ntasks": 3, "gpus-per-task": f"{kind}1", "cpus-per-task": 1}
     file = slurm.job_file(num_nodes=2, run="echo $SLURM_CPUS_PER_TASK asked", slurm={"options": options})
-    slurm.cli("submit", file, "--wait").exits(0).says("\n1 asked\n")
+    assert "1 asked" in slurm.cli("submit", file, "--wait").exits(0).stdout.splitlines()
     assert held(slurm) == [(2, ["0", "1"]), (1, ["0"])]
 
 

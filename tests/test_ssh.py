@@ -72,7 +72,7 @@ def test_a_dask_job_runs_on_three_hosts_that_share_nothing_and_lack_our_package(
         file_mounts=mounts,
     )
     job = slurm.cli("submit", file, "--wait").exits(0)
-    assert "8450 unique documents, from 3 nodes\ncopied" in job.stdout
+    assert "\ncopied" in job.stdout.partition("8450 unique documents, from 3 nodes")[2]
     assert ".git" not in job.stdout
     assert all("Registered to" in (slurm.job / f"logs/worker_{rank}-0.log").read_text() for rank in range(3))
     assert not list(slurm.job.rglob("key.pem"))

@@ -148,7 +148,7 @@ def test_a_job_has_one_name_everywhere(box):
 def test_submit_with_json_prints_nothing_else_on_standard_output(box):
     file = box.job_file(run="echo from the job; exit 6")
     job = box.cli("submit", file, "--wait", "--json").exits(6)
-    assert (json.loads(job.stdout)["exit_code"], job.stderr.count("\nfrom the job\n")) == (6, 1)
+    assert (json.loads(job.stdout)["exit_code"], job.stderr.splitlines().count("from the job")) == (6, 1)
     assert job.stderr.count("failed (exit code 6)") == 1
     assert "exit 6" in box.cli("submit", file, "--dry-run", "--json").json()["requests"]["local"]
 
