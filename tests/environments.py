@@ -23,7 +23,7 @@ OWN_BIN = Path(sys.executable).parent
 RELEASE = "74bba8c"
 OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 NEMO_NEEDS = (
-    "dask[complete]==2025.2.0 numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
+    f"dask[complete]=={OLDEST_DASK} numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
     "beautifulsoup4 comment_parser platformdirs transformers openai"
 )
 # name: (extras of ours, or None for none of our package; other packages; packages without their dependencies)
