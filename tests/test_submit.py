@@ -62,8 +62,7 @@ def test_doctor_checks_a_file_and_asks_slurm(slurm):
 def test_the_example_runs_on_slurm(slurm):
     slurm.copy("examples")
     job = slurm.cli("submit", "examples/jobs/slurm.yaml", "--wait").exits(0)
-    assert "8450 are unique" in job.stdout
-    assert "tasks ran on n1, n2" in job.stdout
+    assert "\ntasks ran on n1, n2" in job.stdout.partition("8450 are unique")[2]
     assert (slurm.job / "job.sbatch").read_text().startswith("#!/bin/bash")
     slurm.ended("succeeded", 0)
 
