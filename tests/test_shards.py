@@ -20,7 +20,7 @@ from harness import PATIENCE, kill_at_once, until
 
 import curator_cluster as cc
 from curator_cluster.errors import BadInput
-from curator_cluster.shards import listing, lock
+from curator_cluster.shards import dispatch, listing, lock, task
 
 
 def cluster(**options):
@@ -83,6 +83,16 @@ def upper(**misbehaving):
         return {"files": 1, "bytes": source.stat().st_size}
 
     return shout
+
+
+def waiting_for_outputs(count):
+    """What a shard of `upper` does to wait until that many others have finished."""
+    return f"""
+deadline = time.monotonic() + {PATIENCE}
+while len(list(target.parent.glob("[!.]*"))) < {count}:
+    assert time.monotonic() < deadline, "earlier shards have not had their turn"
+    time.sleep(0.02)
+"""
 
 
 def test_a_rerun_does_only_what_is_missing_changed_or_of_another_version(client, capsys):
@@ -175,6 +185,31 @@ def test_a_worker_that_is_busy_with_other_tasks_holds_up_no_shard(client):
     assert (set(starts().values()), len(outputs())) == ({1}, 12)
 
 
+def test_shards_that_a_batch_had_no_time_for_keep_their_turn(client):
+    """Quick shards make the batches large. Then one worker meets slow ones, while the other hangs in a later one."""
+    make(*(f"{index:03}.txt" for index in range(150)))
+    slow = {f"on_{index:03}": "time.sleep(0.11)" for index in range(50, 60)}
+    late = {f"on_{index:03}": waiting_for_outputs(60) for index in range(60, 150)}
+    assert cc.map_shards(upper(**slow, **late), "in", "out", retries=0).done == 150
+
+
+@pytest.mark.parametrize("upset", ["looks come close together", "a receipt is slow to write"])
+def test_no_shard_is_given_to_another_worker_while_its_batch_can_still_start_it(client, monkeypatch, upset):
+    note = task._note
+
+    def slow_note(receipts, lines, flag):
+        time.sleep(0.8 * (lines[-1].get("start") == 5))
+        note(receipts, lines, flag)
+
+    if upset == "looks come close together":  # as after one for which the scheduler was slow to answer
+        monkeypatch.setattr(dispatch, "TICK", 0.001)
+    else:  # as on a busy file server
+        monkeypatch.setattr(task, "_note", slow_note)
+    make(*(f"{index:02}.txt" for index in range(40)))
+    result = cc.map_shards(upper(**{f"on_{index:02}": "time.sleep(0.01)" for index in range(40)}), "in", "out")
+    assert (result.done, list(starts().values())) == (40, [1] * 40)
+
+
 def test_a_shard_that_ends_late_but_before_its_worker_is_restarted_leaves_that_in_use():
     make("a.txt", "b.txt", "c.txt", "d.txt", "e.txt")
     function = upper(on_a="time.sleep(4.5)", on_b="time.sleep(2)", on_c="time.sleep(2.8)")
@@ -200,7 +235,7 @@ def test_a_shard_that_fails_once_succeeds_at_its_retry(client):
 
 def test_past_max_failed_it_stops_early_and_keeps_what_is_finished(client):
     make(*(f"{index:03}.txt" for index in range(100)))
-    broken = {f"on_{index:03}": "time.sleep(0.15); 1 / 0" for index in range(10, 100)}
+    broken = {f"on_{index:03}": waiting_for_outputs(10) + "time.sleep(0.15); 1 / 0" for index in range(10, 100)}
     with pytest.raises(cc.ShardsFailed, match=r"(?s)max_failed allows 2.*in/01\d.txt: ZeroDivisionError") as caught:
         cc.map_shards(upper(**broken), "in", "out", retries=0, max_failed=2)
     result = caught.value.result

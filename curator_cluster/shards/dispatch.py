@@ -6,8 +6,10 @@ would give up on the shards that waited beside it.
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
+import math
 import pickle
 import queue
 import secrets
@@ -28,7 +30,7 @@ from curator_cluster.shards.journal import Journal, Receipts
 from curator_cluster.shards.listing import Shard
 from curator_cluster.shards.task import Entry
 
-TICK = 0.25  # seconds between two looks at the workers. It must be above task.BATCH_SECONDS.
+TICK = 0.25  # seconds between two looks at the workers
 LONGEST_TICK = 5  # for the rest of a longer one, the job was suspended
 LARGEST_BATCH = 500
 MOVE_AFTER = 5  # seconds in which a batch has not started
@@ -54,6 +56,7 @@ class Batch:
     has_nanny: bool = False
     started: int = 0  # how many of its shards have
     ended: int = 0
+    starts_until: float = math.inf  # by time.monotonic(): a shard that its receipts lack by then will not start
     is_settled: bool = False  # it is in its last shard, so its receipts need no look until it ends
 
 
@@ -91,6 +94,7 @@ class Dispatcher:
             ) from None
         self._run_batch = _portable(task.run_batch, name)
         self._run, self._numbers = secrets.token_hex(4), itertools.count()
+        self._places: dict[str, int] = {}  # of each shard in the order given, which both queues keep
         self._waiting: deque[Shard] = deque()
         self._suspects: deque[Shard] = deque()  # they ran beside others when a worker was lost, and now run alone
         self._failures: Counter[str] = Counter()
@@ -105,6 +109,7 @@ class Dispatcher:
 
     def run(self, shards: Sequence[Shard], must_stop: Callable[[], bool]) -> Generator[list[tuple[Shard, Entry]]]:
         """Yields the shards that are done or set aside, with their entries, at least once a tick."""
+        self._places = {shard.name: place for place, shard in enumerate(shards)}
         self._waiting.extend(shards)
         demand = self.client.submit(int, key=f"wait_for_workers-{self._run}") if not self.client.nthreads() else None
         try:
@@ -209,9 +214,11 @@ class Dispatcher:
                 self._settled.append((shard, entry))
         if receipts.started > batch.started:
             batch.since, batch.worker.has_function = self._age, True
-        batch.started, batch.ended = receipts.started, len(receipts.entries)
+            batch.starts_until = min(batch.starts_until, time.monotonic() + task.BATCH_SECONDS)
+        batch.started, batch.ended = min(receipts.started, len(batch.shards)), len(receipts.entries)
         if receipts.seconds is None:
             return False
+        batch.started = batch.ended  # it may have announced one more, and then found its time up
         fitting = int(task.BATCH_SECONDS * batch.ended / max(receipts.seconds, 1e-6))
         self._batch_size = max(1, min(fitting, 4 * self._batch_size, LARGEST_BATCH))
         return True
@@ -245,18 +252,19 @@ class Dispatcher:
             self._free_receipts.append(batch.receipts)
         else:
             files.remove(batch.receipts)
-        self._queue_of(batch).extendleft(reversed(batch.shards[batch.started :]))
+        self._put_back(batch.shards[batch.started :], is_alone=batch.is_alone)
 
-    def _queue_of(self, batch: Batch) -> deque[Shard]:
-        return self._suspects if batch.is_alone else self._waiting
+    def _put_back(self, shards: Sequence[Shard], *, is_alone: bool) -> None:
+        for shard in shards:
+            bisect.insort(self._suspects if is_alone else self._waiting, shard, key=lambda one: self._places[one.name])
 
     def _failed(self, shard: Shard, entry: Entry, batch: Batch) -> None:
         self._failures[shard.name] += 1
         self._failed_on[shard.name] = batch.worker.address
         if self._failures[shard.name] >= self.tries:
             self._settled.append((shard, {**entry, "tries": self._failures[shard.name]}))
-        else:  # at once, so that a function which fails on every shard is found out early
-            self._queue_of(batch).appendleft(shard)
+        else:  # ahead of the later ones, so that a function which fails on every shard is found out early
+            self._put_back([shard], is_alone=batch.is_alone)
 
     def _lose(self, worker: Worker, cause: str) -> None:
         """Of several shards that were running, none is blamed."""
@@ -272,7 +280,7 @@ class Dispatcher:
         if len(running) == 1:
             self._give_up(*running[0], cause)
         else:
-            self._suspects.extend(shard for shard, _ in running)
+            self._put_back([shard for shard, _ in running], is_alone=True)
 
     def _give_up(self, shard: Shard, batch: Batch, cause: str) -> None:
         self._failed(shard, {**self.journal.entry(shard), "error": cause}, batch)
@@ -304,14 +312,14 @@ class Dispatcher:
     def _look_at(self, batch: Batch) -> None:
         if batch.is_settled:
             return
-        before = batch.started
+        is_time_up = time.monotonic() > batch.starts_until  # asked first, so the receipts are read after that time
         if self._read(batch):
             self._remove(batch, is_over=True)
         elif not batch.has_begun and (not batch.worker.threads or self._is_better_elsewhere(batch)):
             self._remove(batch, is_over=False)
             batch.worker.threads = 0  # until the next look
-        elif batch.started and batch.started == before:  # its time is up, so others can have the rest
-            self._waiting.extendleft(reversed(batch.shards[batch.started :]))
+        elif is_time_up:  # so others can have the rest
+            self._put_back(batch.shards[batch.started :], is_alone=batch.is_alone)
             batch.shards, batch.is_settled = batch.shards[: batch.started], True
 
     def _is_better_elsewhere(self, batch: Batch) -> bool:

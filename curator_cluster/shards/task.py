@@ -56,7 +56,7 @@ class Step(TypedDict, total=False):
 
     batch: int  # in the first line, with `has_nanny`
     has_nanny: bool
-    start: int  # the index of a shard that starts
+    start: int  # the index of a shard that starts, unless the last line follows at once
     seconds: float  # in the last line
 
 
@@ -89,9 +89,11 @@ def run_batch(sources: Sequence[str], order: Order) -> None:
     began = time.monotonic()
     last: list[Entry] = []
     for index, (source, entry) in enumerate(zip(sources, order["entries"], strict=True)):
+        _note(receipts, [*last, {"start": index}], os.O_APPEND)
+        last = []
+        # Only now: if the note was slow to write, the client may have given this shard to another worker.
         if index and time.monotonic() - began > BATCH_SECONDS:
             break
-        _note(receipts, [*last, {"start": index}], os.O_APPEND)
         if len(sources) > 1 and hasattr(worker, "curator_cluster_note_input"):  # so that `tasks` names the right one
             worker.curator_cluster_note_input(source)
         last = [_run_shard(functions[order["run"]], source, entry, order)]
