@@ -492,6 +492,16 @@ def test_the_lock_of_a_run_elsewhere_holds_while_it_changes(monkeypatch, owner, 
         assert os.listdir() == []
 
 
+def test_a_read_that_outlasts_the_watch_does_not_make_a_live_lock_look_dead(monkeypatch):
+    monkeypatch.setattr(lock, "STILLNESS", 0)
+    old, new = (lock.Owner("n9", pid=4, seen=time.time() + beat) for beat in (0, 1))
+    answers = iter([old, old])  # the second is what the file held as the slow read began
+    monkeypatch.setattr(lock, "_read", lambda _: next(answers, new))
+    Path(".shards.lock-3").touch()
+    with pytest.raises(BadInput, match="process 4 on n9"), lock.Lock(Path()):
+        pass
+
+
 def test_a_run_whose_lock_was_taken_while_it_slept_ends(box):
     run, _ = holding(box)
     Path("out/.shards.lock-2").write_text("{}")

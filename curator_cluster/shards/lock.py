@@ -84,8 +84,9 @@ class Lock:
         if (first.host, first.namespace) == (we.host, we.namespace):
             return first if resources.is_running(first.pid, first.birth) else None
         deadline = time.monotonic() + (0 if time.time() - first.seen > LONG_DEAD else STILLNESS)
-        while (now := _read(path)) == first and time.monotonic() < deadline:
+        while _read(path) == first and time.monotonic() < deadline:
             time.sleep(HEARTBEAT / 4)
+        now = _read(path)  # the last read may have begun long before the deadline
         return None if now == first else now
 
     def _sign_of_life(self) -> files.Json:
