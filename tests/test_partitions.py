@@ -5,7 +5,7 @@ import time
 
 import psutil
 import pytest
-from harness import HOLDING, until
+from harness import HOLDING, until, until_exists
 from test_container import image  # noqa: F401
 from test_faults_slurm import TWO, on_rank
 
@@ -145,3 +145,25 @@ def test_any_failure_before_a_node_joins_gives_its_own_reason(slurm, fault, word
 def test_min_nodes_survives_a_node_whose_driver_or_setup_fails(slurm, fault):
     job = slurm.run("print(len(Client().nthreads()))", "--min-nodes", 1, launcher=on_rank(1, fault))
     assert job.exits(0).says("The job goes on with 1 node").stdout == "1\n"
+
+
+LATE_SCHEDULER = """
+import asyncio, os
+from curator_cluster.node.dask_processes import DaskProcesses
+start = DaskProcesses.start_scheduler
+async def late(self, address):
+    open("launched", "w").close()
+    while not os.path.exists("release"):
+        await asyncio.sleep(0.05)
+    return await start(self, address)
+DaskProcesses.start_scheduler = late
+"""
+
+
+def test_min_nodes_survives_a_node_that_fails_while_the_scheduler_waits_for_its_address(slurm):
+    slurm.write("late/sitecustomize.py", LATE_SCHEDULER)
+    launcher = on_rank(1, f"{until_exists('launched')}; export DEVICE=gpu")
+    job = slurm.run("Client()", "--min-nodes", 1, launcher=launcher, env={"PYTHONPATH": slurm.dir / "late"})
+    job.says("The job goes on with 1 node")
+    slurm.release()
+    job.exits(0)

@@ -150,7 +150,6 @@ class DaskProcesses:
         if node.coordinator:
             log = node.layout.scheduler_log
             self.scheduler = await ServiceProcess.prepare(node, "scheduler", log, spec.server, node.stage)
-            node.coordinator.tell_scheduler = self.scheduler.link.send
         self.pool.spawn(environ, forks=self.scheduler if spec.forks_scheduler else None)
         if self.scheduler and not spec.forks_scheduler:
             self.scheduler.spawn({**environ, **environment.for_scheduler(settings, plan)})
@@ -227,8 +226,10 @@ class DaskProcesses:
         )
 
     async def start_scheduler(self, address: str) -> SchedulerUp:
-        assert self.scheduler
+        """It takes no order before this one. Until then it has no workers, so the coordinator's would do nothing."""
+        assert self.scheduler and self.node.coordinator
         self.scheduler.link.send(messages.StartScheduler(address))
+        self.node.coordinator.tell_scheduler = self.scheduler.link.send
         return await self.scheduler.inbox.get(SchedulerUp)
 
     async def loaded(self) -> Loaded:
