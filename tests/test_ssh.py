@@ -213,10 +213,13 @@ def test_a_kill_leaves_no_process_and_no_shaping(fleet, testbed, victim):
     file = job_file(fleet, ssh={"network": {"rate_gbit": 1}}, run="echo going; sleep 999")
     fleet.cli("submit", file, "--wait").says("[rank 1] going")
     assert "htb cc1:" in testbed("on", "n2", "tc", "qdisc", "show")
-    ancestors = {parent for process in fleet.processes("sleep 999") for parent in process.parents()}
-    agents = [process for process in ancestors if "ssh_agent" in " ".join(process.cmdline())]
-    assert len(agents) == 2
-    kill_at_once(fleet.processes("curator-cluster submit") if victim == "launcher" else agents)
+
+    def agents():
+        ancestors = {parent for process in fleet.processes("sleep 999") for parent in process.parents()}
+        return [process for process in ancestors if "ssh_agent" in " ".join(process.cmdline())]
+
+    until(lambda: len(agents()) == 2, "the command on both hosts")
+    kill_at_once(fleet.processes("curator-cluster submit") if victim == "launcher" else agents())
     nothing_is_left(testbed)
     assert fleet.cli("status", "--json").json()["state"] == "interrupted"
 

@@ -6,7 +6,7 @@ import textwrap
 
 import environments
 import pytest
-from harness import kill_at_once, until
+from harness import LONG_PATIENCE, kill_at_once, until
 from test_gpu import rig
 
 START = """
@@ -316,7 +316,8 @@ def test_a_job_goes_from_cpu_workers_to_gpu_workers_and_to_other_pools(box, rele
     print(json.dumps([*seen, sorted(client.run(pools).values())]))
     """
     job = box.run(textwrap.dedent(START) + POOLS + textwrap.dedent(script), "--device", "cpu", "--workers", 1)
-    assert json.loads(job.exits(0).stdout) == [["cpu"], [900, 1800], [800, 1600], [700, 1700], [0, 0], ["cpu"]]
+    job.exits(0, LONG_PATIENCE)  # each of its pools imports dask-cuda
+    assert json.loads(job.stdout) == [["cpu"], [900, 1800], [800, 1600], [700, 1700], [0, 0], ["cpu"]]
     box.ended("succeeded", 0)
 
 
