@@ -113,8 +113,15 @@ class Process:
         assert self.wait(patience) == code, self.output
         return self
 
+    def says_or_ends(self, words, patience=PATIENCE):
+        until(
+            lambda: words in self.output or self.popen.poll() is not None,
+            lambda: f"{words!r} in:\n{self.output}",
+            patience,
+        )
+
     def says(self, words):
-        until(lambda: words in self.output or self.popen.poll() is not None, lambda: f"{words!r} in:\n{self.output}")
+        self.says_or_ends(words)
         assert words in self.output, self.output
         return self
 

@@ -388,9 +388,7 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
         testbed("run", "scontrol", "requeue", job_id)  # as Slurm does after a node's failure
         kill_at_once(on_the_node)
     # The shuffle saves no progress, so on a busy machine it may never fit. Once it has been cut off, it gets more time.
-    until(
-        lambda: "stage dedup: the command exited" in job.output or job.popen.poll() is not None, patience=LONG_PATIENCE
-    )
+    job.says_or_ends("stage dedup: the command exited", LONG_PATIENCE)
     if job.popen.poll() is None:
         testbed("run", "scontrol", "update", f"JobId={job_id}", "TimeLimit=30")
     job.exits(0, LONG_PATIENCE)

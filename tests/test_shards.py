@@ -85,14 +85,14 @@ def upper(**misbehaving):
     return shout
 
 
+def waiting_until(condition):
+    """A line of Python for a worker to run. It finds the harness, as it was started with this process's path."""
+    return f"from harness import until; import os; until(lambda: {condition}, {condition!r})\n"
+
+
 def waiting_for_outputs(count):
     """What a shard of `upper` does to wait until that many others have finished."""
-    return f"""
-deadline = time.monotonic() + {PATIENCE}
-while len(list(target.parent.glob("[!.]*"))) < {count}:
-    assert time.monotonic() < deadline, "earlier shards have not had their turn"
-    time.sleep(0.02)
-"""
+    return waiting_until(f"len(list(target.parent.glob('[!.]*'))) >= {count}")
 
 
 def test_a_rerun_does_only_what_is_missing_changed_or_of_another_version(client, capsys):
@@ -166,7 +166,7 @@ def test_shards_that_shared_a_worker_with_a_bad_one_lose_no_try(fault):
 def test_where_no_worker_can_be_restarted_a_hanging_shard_is_left_behind_and_its_late_output_is_dropped():
     make("a.txt", "b.txt", "c.txt")
     go, over = Path("go").absolute(), Path("over").absolute()
-    fault = f"while not os.path.exists({str(go)!r}): time.sleep(0.05)\nopen({str(over)!r}, 'w')"
+    fault = waiting_until(f"os.path.exists({str(go)!r})") + f"open({str(over)!r}, 'w')"
     with cluster(n_workers=1, threads_per_worker=1, processes=False) as made, Client(made):
         result = cc.map_shards(upper(on_a=fault), "in", "out", retries=0, timeout=0.5, max_failed=1)
         assert ([one.source.name for one in result.failed], result.done) == (["a.txt"], 2)
@@ -178,7 +178,7 @@ def test_where_no_worker_can_be_restarted_a_hanging_shard_is_left_behind_and_its
 def test_a_worker_that_is_busy_with_other_tasks_holds_up_no_shard(client):
     make()
     go = Path("go").absolute()
-    blocker = client.submit(exec, f"import os, time\nwhile not os.path.exists({str(go)!r}): time.sleep(0.05)", {})
+    blocker = client.submit(exec, waiting_until(f"os.path.exists({str(go)!r})"), {})
     until(lambda: any(client.processing().values()))
     assert cc.map_shards(upper(), "in", "out").done == 12
     go.touch(), blocker.result()
