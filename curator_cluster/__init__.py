@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from curator_cluster.api.job import Job, JobStatus, open_job, submit
     from curator_cluster.api.stage import stage
     from curator_cluster.errors import Problem
-    from curator_cluster.shards import FailedShard, ShardResult, ShardsFailed, map_shards
+    from curator_cluster.shards.call import map_shards
+    from curator_cluster.shards.result import FailedShard, PendingShard, ShardResult, ShardsFailed
 
 __version__ = "0.2.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "FailedShard",
     "Job",
     "JobStatus",
+    "PendingShard",
     "Problem",
     "ShardResult",
     "ShardsFailed",
@@ -33,7 +35,8 @@ __all__ = [
 ]
 _MODULES = {
     **dict.fromkeys(["Job", "JobStatus", "open_job", "submit"], "api.job"),
-    **dict.fromkeys(["FailedShard", "ShardResult", "ShardsFailed", "map_shards"], "shards"),
+    **dict.fromkeys(["FailedShard", "PendingShard", "ShardResult", "ShardsFailed"], "shards.result"),
+    "map_shards": "shards.call",
     "Cluster": "api.cluster",
     "Problem": "errors",
     "stage": "api.stage",

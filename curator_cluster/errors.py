@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from curator_cluster.records import OMIT_NONE, StringEnum
 
 BAD_INPUT = 2
+TRY_AGAIN = 75  # EX_TEMPFAIL of sysexits.h: `map_shards` has stopped for the time limit
 CLUSTER_FAILED = 125
 
 

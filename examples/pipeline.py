@@ -1,4 +1,4 @@
-"""Filter JSONL shards, remove near-duplicates, and score what is left. Run again, it does only what is missing.
+"""Filter JSONL shards, remove near-duplicates, and score what is left. Run again, it does only what has changed.
 
     curator-cluster submit examples/jobs/pipeline.yaml --wait     a stage of the job for each step
     curator-cluster run -- python examples/pipeline.py            all three, with cc.stage
@@ -42,9 +42,9 @@ def keep_good(source, target, min_words):
 def filter_step(args):
     function = functools.partial(keep_good, min_words=args.min_words)
     inputs = args.input or generate(args.work / "corpus", args.shards)
-    # Another --min-words is another version, so every shard is done again.
+    # After another --min-words or an edit to corpus.is_good, every shard is filtered again.
     result = cc.map_shards(
-        function, inputs, args.work / "filtered", version=args.min_words, suffix=".parquet", max_failed=args.max_failed
+        function, inputs, args.work / "filtered", suffix=".parquet", max_failed=args.max_failed, orphans=args.orphans
     )
     print("filter: {kept} of {read} documents are good".format_map(collections.Counter(result.counters)))
 
@@ -82,13 +82,16 @@ def drop(source, target, rows):
 
 def dedup_step(args):
     shards = sorted((args.work / "filtered").absolute().rglob("[!._]*.parquet"))
+    shards = [shard for shard in shards if ".shards" not in shard.parts]
     if not shards:
         sys.exit(f"{args.work / 'filtered'} has no shards: run the filter step first, with the same --work")
     together = dd.from_map(buckets, shards, meta=BUCKETS).shuffle("bucket")
     copies = together.map_partitions(all_but_the_first, meta=BUCKETS)[["shard", "row"]].drop_duplicates().compute()
     rows = {shard: sorted(group.tolist()) for shard, group in copies.groupby("shard")["row"]}
-    version = corpus.digest(json.dumps(rows))  # a new shard may change what is dropped from the others
-    result = cc.map_shards(functools.partial(drop, rows=rows), args.work / "filtered", args.work / "unique", version)
+    # A new shard changes `rows`, so this cheap step is done again for all. Most come out byte for byte as they were,
+    # and the scorer skips those.
+    function = functools.partial(drop, rows=rows)
+    result = cc.map_shards(function, args.work / "filtered", args.work / "unique", redo_limit=None)
     print("dedup: {dropped} near-duplicates dropped, and {kept} documents kept".format(**result.counters))
 
 
@@ -129,12 +132,12 @@ def score_step(args):
 def generate(folder, shards):
     """Each shard has 50 documents that the others have too, with another last line."""
     folder.mkdir(parents=True, exist_ok=True)
-    for index in range(shards):
-        if not (shard := folder / f"shard-{index:04}.jsonl").exists():
-            texts = [f"{text} Page {index}." for text in corpus.texts(index)]
-            lines = [json.dumps({"id": f"{index}-{n}", "text": text}) + "\n" for n, text in enumerate(texts)]
-            (folder / ".new").write_text("".join(lines))
-            (folder / ".new").replace(shard)
+    made = int(count.read_text()) if (count := folder.with_suffix(".count")).exists() else 0
+    for index in range(made, shards):  # so a shard that was taken down stays away
+        texts = [f"{text} Page {index}." for text in corpus.texts(index)]
+        lines = [json.dumps({"id": f"{index}-{n}", "text": text}) + "\n" for n, text in enumerate(texts)]
+        (folder / f"shard-{index:04}.jsonl").write_text("".join(lines))
+    count.write_text(str(max(made, shards)))
     return folder
 
 
@@ -144,8 +147,18 @@ def main():
     parser.add_argument("step", nargs="?", choices=steps, help="left out, all three")
     parser.add_argument("--input", default=os.environ.get("INPUT"), help="a folder or a pattern; also $INPUT")
     parser.add_argument("--work", type=Path, default=os.environ.get("WORK") or os.environ.get("JOB_DIR", "."))
-    parser.add_argument("--min-words", type=int, default=20)
-    parser.add_argument("--max-failed", type=int, default=1, help="how many inputs may be unreadable")
+    parser.add_argument("--min-words", type=int, default=os.environ.get("MIN_WORDS") or 20, help="also $MIN_WORDS")
+    parser.add_argument(
+        "--max-failed",
+        type=int,
+        default=os.environ.get("MAX_FAILED") or 0,
+        help="inputs that may be bad; also $MAX_FAILED",
+    )
+    parser.add_argument(
+        "--orphans",
+        default=os.environ.get("ORPHANS") or None,
+        help="keep or remove, once an input is gone; also $ORPHANS",
+    )
     parser.add_argument("--shards", type=int, default=24, help="how many to generate, with no --input")
     args = parser.parse_args()
     with Client():

@@ -1,135 +1,44 @@
-"""`map_shards` on stock Dask clusters, which know nothing of us. tests/test_pipeline.py has it inside jobs."""
+"""How `map_shards` runs shards on stock Dask clusters, which know nothing of us. test_pipeline.py has it in jobs."""
 
-import collections
 import contextlib
-import json
 import os
 import pty
 import re
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import dask
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, Nanny, Scheduler, SpecCluster
 from harness import PATIENCE, kill_at_once, until
+from sharding import (
+    SCRIPT,
+    cluster,
+    holding,
+    make,
+    outputs,
+    shards_command,
+    starts,
+    upper,
+    waiting_for_file,
+    waiting_for_outputs,
+    waiting_until,
+)
+from sharding import client as client
+from sharding import here as here
+from sharding import nannies_stay as nannies_stay
+from sharding import shared as shared
 
 import curator_cluster as cc
-from curator_cluster.errors import BadInput
-from curator_cluster.shards import dispatch, listing, lock, task
-
-
-def cluster(**options):
-    return LocalCluster(host="127.0.0.1", protocol="tcp://", dashboard_address=None, **options)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def nannies_stay():
-    """15 s after a death, LocalCluster closes the Nanny if it has no worker just then, as after the next death."""
-    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}):
-        yield
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with cluster(n_workers=2, threads_per_worker=1) as made, Client(made, set_as_default=False) as client:
-        yield client
-
-
-@pytest.fixture
-def client(shared):
-    shared.wait_for_workers(2, timeout=PATIENCE)
-    with shared.as_current():
-        yield shared
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def make(*names, folder="in"):
-    for name in names or [f"{index:02}.txt" for index in range(12)]:
-        (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(name)
-
-
-def outputs(folder="out"):
-    found = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".shards.journal"]
-    return {str(path.relative_to(folder)): path.read_text() for path in found}
-
-
-def starts():
-    log = Path("starts")
-    counted = collections.Counter(log.read_text().split()) if log.exists() else {}
-    log.unlink(missing_ok=True)
-    return counted
-
-
-def upper(**misbehaving):
-    """A local function, so that it travels by value. It notes each start, and writes half before it misbehaves."""
-    log = Path("starts").absolute()
-
-    def shout(source, target):
-        with log.open("a") as file:
-            file.write(f"{source.name}\n")
-        target.write_text("half")
-        exec(misbehaving.get(f"on_{source.stem}", ""), {"os": os, "time": time, "sys": sys, "target": target})
-        target.write_text(source.read_text().upper())
-        return {"files": 1, "bytes": source.stat().st_size}
-
-    return shout
-
-
-def waiting_until(condition):
-    """A line of Python for a worker to run. It finds the harness, as it was started with this process's path."""
-    return f"from harness import until; import os; until(lambda: {condition}, {condition!r})\n"
-
-
-def waiting_for_outputs(count):
-    """What a shard of `upper` does to wait until that many others have finished."""
-    return waiting_until(f"len(list(target.parent.glob('[!.]*'))) >= {count}")
-
-
-def test_a_rerun_does_only_what_is_missing_changed_or_of_another_version(client, capsys):
-    make("a.txt", "b.txt", "deep/er/c.txt", "d.txt", ".hidden", "_SUCCESS", ".git/config")
-    first = cc.map_shards(upper(), "in", "out")
-    assert (first.done, first.skipped, first.failed, first.counters) == (4, 0, [], {"files": 4, "bytes": 28})
-    assert outputs() == {name: name.upper() for name in ("a.txt", "b.txt", "deep/er/c.txt", "d.txt")}
-    assert set(starts().values()) == {1}
-
-    again = cc.map_shards(upper(), "in", "out")
-    assert (again.done, again.skipped, again.counters, starts()) == (0, 4, first.counters, {})
-    assert "4 of 4 shards already done, and skipped; nothing to do" in capsys.readouterr().err
-
-    Path("out/a.txt").unlink()
-    Path("in/b.txt").write_text("longer than before")
-    os.utime("in/d.txt", (1, 1))
-    make("e.txt")
-    partly = cc.map_shards(upper(), "in", "out")
-    assert (partly.done, partly.skipped, partly.counters) == (4, 1, {"files": 5, "bytes": 46})
-    assert sorted(starts()) == ["a.txt", "b.txt", "d.txt", "e.txt"]
-    assert "to do: 2 missing, 2 changed" in capsys.readouterr().err
-    assert [cc.map_shards(upper(), "in", "out", version).done for version in (2, "2", None)] == [5, 0, 5]
-
-
-def test_a_cut_or_damaged_journal_costs_only_its_own_lines(client):
-    make()
-    cc.map_shards(upper(), "in", "out")
-    journal = Path("out/.shards.journal")
-    journal.write_bytes(b"\xff\x00\n[]\n" + journal.read_bytes()[:-9])
-    assert [cc.map_shards(upper(), "in", "out").done for _ in range(2)] == [1, 0]
-
-
-def test_calls_with_other_inputs_may_share_an_output(client):
-    make("a.txt", "b.txt")
-    done = [cc.map_shards(upper(), inputs, "out").done for inputs in (["in/a.txt"], [Path("in/b.txt")], "in")]
-    assert done == [1, 1, 0]
-
+from curator_cluster.machine import resources
+from curator_cluster.shards.dispatch import dispatcher, waiting
+from curator_cluster.shards.dispatch.cluster import OVERDUE
+from curator_cluster.shards.worker import batch
 
 FAULTS = {
     "raises": ("raise KeyError('bad row')", "KeyError: 'bad row'"),
@@ -195,26 +104,131 @@ def test_shards_that_a_batch_had_no_time_for_keep_their_turn(client):
 
 @pytest.mark.parametrize("upset", ["looks come close together", "a receipt is slow to write"])
 def test_no_shard_is_given_to_another_worker_while_its_batch_can_still_start_it(client, monkeypatch, upset):
-    note = task._note
+    note = batch._note
 
     def slow_note(receipts, lines, flag):
         time.sleep(0.8 * (lines[-1].get("start") == 5))
         note(receipts, lines, flag)
 
     if upset == "looks come close together":  # as after one for which the scheduler was slow to answer
-        monkeypatch.setattr(dispatch, "TICK", 0.001)
+        monkeypatch.setattr(dispatcher, "TICK", 0.001)
     else:  # as on a busy file server
-        monkeypatch.setattr(task, "_note", slow_note)
+        monkeypatch.setattr(batch, "_note", slow_note)
     make(*(f"{index:02}.txt" for index in range(40)))
     result = cc.map_shards(upper(**{f"on_{index:02}": "time.sleep(0.01)" for index in range(40)}), "in", "out")
     assert (result.done, list(starts().values())) == (40, [1] * 40)
 
 
-def test_a_shard_that_ends_late_but_before_its_worker_is_restarted_leaves_that_in_use():
-    make("a.txt", "b.txt", "c.txt", "d.txt", "e.txt")
-    function = upper(on_a="time.sleep(4.5)", on_b="time.sleep(2)", on_c="time.sleep(2.8)")
-    with cluster(n_workers=1, threads_per_worker=2) as made, Client(made):
-        assert cc.map_shards(function, "in", "out", timeout=3, max_failed=1).done >= 4
+def test_a_shard_that_ends_late_but_before_its_worker_is_restarted_leaves_that_in_use(monkeypatch):
+    """The other shard begins late, and holds the worker until the first is overdue."""
+    make("a.txt", "b.txt", "c.txt", "d.txt")
+    overdue_on = dispatcher.Dispatcher._overdue_on
+
+    def only_a_is_late(self, worker):
+        overdue = [one for one in overdue_on(self, worker) if one.shards[-1].name == "a.txt"]
+        return overdue and (Path("overdue").touch() or overdue)
+
+    monkeypatch.setattr(dispatcher.Dispatcher, "_overdue_on", only_a_is_late)
+    function = upper(on_a=waiting_for_file("overdue"), on_b=waiting_for_file("out/a.txt"))
+    with cluster(n_workers=1, threads_per_worker=2) as made, Client(made) as own:
+        pids = own.run(os.getpid)
+        assert (cc.map_shards(function, "in", "out", retries=0, timeout=1).done, own.run(os.getpid)) == (4, pids)
+
+
+@pytest.mark.parametrize("has_nanny", [True, False])
+def test_a_timeout_ends_the_programs_that_the_function_has_started(has_nanny):
+    make("a.txt")
+    pids = os.path.abspath("pids")
+    detached = f"(setsid sleep 999 & echo $! >> {pids}); " * has_nanny
+    fault = f"import subprocess; subprocess.run({f'{detached}sleep 999 & echo $! $$ >> {pids}; wait'!r}, shell=True)"
+    with cluster(n_workers=1, threads_per_worker=1, processes=has_nanny) as made, Client(made):
+        result = cc.map_shards(upper(on_a=fault), "in", "out", retries=0, timeout=2, max_failed=1)
+        started = list(map(int, Path(pids).read_text().split()))
+        until(lambda: not any(map(resources.birth_of, started)), "the end of the programs")
+    assert (len(started), "timeout" in result.failed[0].cause, outputs()) == (2 + has_nanny, True, {})
+
+
+@pytest.mark.parametrize("fault", ["hangs", "holds the GIL"])
+def test_one_calls_timeout_costs_the_shard_of_another_no_try(fault):
+    make("a.txt"), make("b.txt", folder="other")
+    is_overdue = f"any(client.get_metadata([{OVERDUE!r}], {{}}).values())"
+    healthy = f"open({os.path.abspath('again')!r}, 'w')\nclient = __import__('distributed').get_client()\n"
+    healthy += waiting_until(is_overdue)
+    function = upper(
+        on_a=FAULTS[fault][0],
+        on_b=f"if not os.path.exists({os.path.abspath('again')!r}):\n" + textwrap.indent(healthy, " "),
+    )
+    with cluster(n_workers=1, threads_per_worker=2) as made, Client(made), ThreadPoolExecutor() as threads:
+        other = threads.submit(cc.map_shards, function, "other", "other-out", retries=0)
+        until(Path("again").exists), starts()
+        result = cc.map_shards(function, "in", "out", retries=0, timeout=1, max_failed=1)
+        assert (len(result.failed), other.result(PATIENCE).done) == (1, 1)
+    assert fault == "holds the GIL" or starts() == {"a.txt": 1}  # else it could not go on, and had to start again
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "1 / 0", "pass"])
+def test_a_child_that_the_function_forks_does_not_go_on_as_a_worker(client, ending):
+    make("a.txt", "b.txt")
+    fault = f"if child := os.fork(): assert bool(os.waitpid(child, 0)[1]) == {ending == '1 / 0'}\nelse: {ending}"
+    result = cc.map_shards(upper(on_a=fault), "in", "out", retries=0)
+    assert (result.done, starts(), outputs()) == (2, {"a.txt": 1, "b.txt": 1}, {"a.txt": "A.TXT", "b.txt": "B.TXT"})
+
+
+@contextlib.contextmanager
+def two_nodes():
+    """Each has an address of its own on loopback."""
+    quiet = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    nodes = {
+        number: {"cls": Nanny, "options": {"host": f"127.0.0.{number}", "nthreads": 2, **quiet}} for number in (2, 3)
+    }
+    scheduler = {"cls": Scheduler, "options": {"host": "127.0.0.1", **quiet}}
+    with SpecCluster(nodes, scheduler) as made, Client(made) as own:
+        own.wait_for_workers(2, timeout=PATIENCE)
+        yield made
+
+
+ON_BAD_NODE = "'127.0.0.3' in __import__('distributed').get_worker().address"
+
+
+def test_a_node_that_fails_what_others_finish_is_named_and_gets_no_more(capsys):
+    names = [f"{index:02}.txt" for index in range(20)]
+    make(*names)
+    fault = f"assert not {ON_BAD_NODE}, 'no such mount'; time.sleep(0.12)"
+    with two_nodes():
+        result = cc.map_shards(upper(**{f"on_{name[:2]}": fault for name in names}), "in", "out", retries=1)
+    assert (result.done, max(starts().values())) == (20, 2)
+    assert re.search(
+        r"node \S+ \(127.0.0.3\) fails shards that others finish, so it gets no more", capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize("how", ["retired", "killed"])
+def test_a_shard_whose_node_goes_away_loses_no_try(how):
+    make("a.txt", "b.txt")
+    fault = f"if {ON_BAD_NODE}: open({os.path.abspath('holding')!r}, 'w').write(str(os.getpid())); time.sleep(999)"
+    with two_nodes() as made, ThreadPoolExecutor() as threads:
+        call = threads.submit(cc.map_shards, upper(on_a=fault, on_b=fault), "in", "out", retries=0)
+        pid, nanny = int(until(lambda: Path("holding").exists() and Path("holding").read_text())), made.workers[3]
+        if how == "retired":
+            made.sync(made.scheduler.retire_workers, [nanny.worker_address], close_workers=True)
+        else:
+            made.sync(lambda: go_silent(nanny))
+            os.kill(pid, signal.SIGKILL)
+        assert call.result(PATIENCE).done == 2
+
+
+async def go_silent(nanny):
+    nanny.close_gracefully()
+    nanny.stop()
+
+
+def test_each_further_try_waits_longer(client, monkeypatch):
+    make("a.txt")
+    monkeypatch.setattr(waiting, "FIRST_PAUSE", 0.3)
+    fault = f"print(time.monotonic(), file=open({os.path.abspath('times')!r}, 'a'), flush=True); 1 / 0"
+    assert cc.map_shards(upper(on_a=fault), "in", "out", max_failed=1).failed[0].tries == 3
+    first, second, third = map(float, Path("times").read_text().split())
+    assert second - first >= 0.3 and third - second >= 0.6
 
 
 def test_a_cluster_that_goes_away_raises_and_blames_no_shard():
@@ -223,7 +237,7 @@ def test_a_cluster_that_goes_away_raises_and_blames_no_shard():
         threading.Thread(target=lambda: until(lambda: "b.txt" in starts()) and own.close()).start()
         with pytest.raises(cc.Problem, match="lost its cluster"):
             cc.map_shards(upper(on_b="time.sleep(3)"), "in", "out", retries=0)
-    assert (outputs(), "error" in Path("out/.shards.journal").read_text()) == ({"a.txt": "A.TXT"}, False)
+    assert (outputs(), shards_command()["failed"]) == ({"a.txt": "A.TXT"}, 0)
 
 
 def test_a_shard_that_fails_once_succeeds_at_its_retry(client):
@@ -262,6 +276,10 @@ def test_what_failed_before_goes_last_so_that_it_cannot_hold_up_the_rest(client)
         ("[target.touch(), {'n': numpy.int64(2), 'x': numpy.float32(0.5), 7: True}][1]", {"n": 2, "x": 0.5, "7": 1}),
         ("[target.mkdir(), (target / 'part').touch()]", {}),
         ("None", "did not write its target"),
+        ("[target.touch(), __import__('pandas').Series({'n': 2})][1]", {"n": 2}),
+        ("[target.touch(), __import__('pandas').DataFrame({'n': [1, 2]})][1]", {}),
+        ("[target.touch(), {'n': 10**5000}][1]", "the counter 'n' is too large"),
+        ("exec('class Odd(Exception):\\n def __str__(self): 1 / 0\\nraise Odd')", "Odd"),
         ("[target.touch(), {'language': 'de'}][1]", "the counter 'language' is a str"),
     ],
 )
@@ -269,13 +287,13 @@ def test_what_a_function_may_write_and_return(client, body, outcome):
     make("a.txt")
 
     def function(source, target):
-        assert (target.suffix, target.name[0], target.parent.name) == (".txt", ".", "out")
+        assert (target.name, os.listdir(target.parent)) == ("a.txt", [])
         return eval(body, {"target": target, "numpy": __import__("numpy")})
 
     for version in (1, 2):  # the second replaces the first
         result = cc.map_shards(function, "in", "out", version, retries=0, max_failed=1)
         assert outcome in result.failed[0].cause if isinstance(outcome, str) else result.counters == outcome
-        assert sorted(os.listdir("out")) == [".shards.journal", *["a.txt"] * (not result.failed)]
+        assert sorted(os.listdir("out")) == [".shards", *["a.txt"] * (not result.failed)]
 
 
 def test_a_function_is_one_object_in_each_worker_so_its_model_loads_once(client):
@@ -302,70 +320,6 @@ def test_any_name_of_a_file_is_kept(client):
     assert sorted(outputs()) == sorted(names)
 
 
-@pytest.mark.parametrize(
-    ("inputs", "suffix", "names"),
-    [
-        ("in/*.gz", "parquet", ["b.parquet"]),
-        ("in/**/*.jsonl", None, ["part.0.jsonl", "x/a.jsonl", "y/a.jsonl"]),
-        ("in/*/a.jsonl", ".txt", ["x/a.txt", "y/a.txt"]),
-        ("i?/part*", ".txt", ["in/part.0.txt"]),
-        ("in/*", "", ["b", "part.0"]),
-        ("in/_*", None, ["_meta.jsonl"]),
-        ("in/x/a.jsonl", "_de.jsonl", ["a_de.jsonl"]),
-        (iter(["in/x/a.jsonl", Path("in/b.JSONL.gz")]), None, ["a.jsonl", "b.JSONL.gz"]),
-        (Path("in/y"), None, ["a.jsonl"]),  # whose link leads back
-    ],
-)
-def test_the_names_of_outputs(inputs, suffix, names):
-    make("x/a.jsonl", "y/a.jsonl", "b.JSONL.gz", "part.0.jsonl", "_meta.jsonl")
-    if inputs == Path("in/y"):
-        Path("in/y/again").symlink_to(".")
-    assert [shard.name for shard in listing.find(inputs, Path("out").absolute(), suffix)] == names
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ({"inputs": ["in/x/a.txt", "in/y/a.txt"]}, "would share the output"),
-        ({"inputs": ["in/b.txt", "in/b.txt"]}, "would share the output"),
-        ({"suffix": ".parquet"}, r"b\.json and .*b\.txt would share the output"),
-        ({"output": "in/out"}, "lies inside the inputs"),
-        ({"output": "in"}, "lies inside the inputs"),
-        ({"output": "link/out"}, "lies inside the inputs"),
-        ({"inputs": "in/**/*.txt", "output": "in/out"}, "lies inside the inputs"),
-        ({"inputs": "in/*.txt", "output": "in"}, "lies inside the inputs"),
-        ({"inputs": ["in/b.txt"], "output": "in"}, "lies inside the inputs"),
-        ({"inputs": "nest/in", "output": "nest"}, "would replace the input"),
-        ({"inputs": []}, "no inputs"),
-        ({"inputs": "in/*.csv"}, "no inputs: no file matches"),
-        ({"inputs": "empty"}, "no inputs"),
-        ({"inputs": "missing"}, "cannot read the input .*missing"),
-        ({"inputs": ["in/x"]}, "is not a file"),
-        ({"inputs": ""}, "must be a path"),
-        ({"inputs": 7}, "must be a path"),
-        ({"inputs": "s3://bucket/shards"}, "is a URL"),
-        ({"inputs": [Path("gs://bucket/a.txt")]}, "is a URL"),
-        ({"output": "hf://datasets/x"}, "is a URL"),
-        ({"output": "file"}, "cannot write to"),
-        ({"suffix": "a/b"}, "suffix"),
-        ({"retries": -1}, "retries"),
-        ({"max_failed": "all"}, "max_failed"),
-        ({"timeout": 0}, "timeout"),
-        ({"function": "upper"}, "function must take"),
-        ({"function": lambda *_, held=threading.Lock(): None}, "cannot be sent to the workers"),  # noqa: B008
-    ],
-)
-def test_bad_input_is_refused_before_any_work(client, arguments, words):
-    make("x/a.txt", "y/a.txt", "b.txt", "b.json")
-    make("a.txt", "in/a.txt", folder="nest/in")
-    make("_SUCCESS", folder="empty")
-    Path("link").symlink_to("in"), Path("file").touch()
-    before = sorted(Path().rglob("*"))
-    with pytest.raises(BadInput, match=words):
-        cc.map_shards(**{"function": upper(), "inputs": "in", "output": "out", **arguments})
-    assert sorted(Path().rglob("*")) == before
-
-
 def test_a_full_disk_ends_the_call_and_what_is_finished_is_kept(client, tmpfs):
     make(*(f"{index:03}.txt" for index in range(200)))
     output = tmpfs("small", "200k")
@@ -376,15 +330,6 @@ def test_a_full_disk_ends_the_call_and_what_is_finished_is_kept(client, tmpfs):
     subprocess.run(["mount", "-o", "remount,size=9M", output], check=True)
     result = cc.map_shards(upper(), "in", output)
     assert (result.done + result.skipped, result.skipped > 0, len(outputs(output))) == (200, True, 200)
-
-
-def test_a_function_that_the_workers_cannot_import_fails_the_call_at_once(client, monkeypatch):
-    make()
-    Path("only_here.py").write_text("def copy(source, target): target.touch()")
-    monkeypatch.syspath_prepend(os.getcwd())
-    with pytest.raises(cc.Problem, match=r"cannot run copy .*No module named 'only_here'"):
-        cc.map_shards(__import__("only_here").copy, "in", "out", max_failed=99)
-    assert outputs() == {}
 
 
 def test_the_traceback_of_a_shard_has_the_scripts_file_and_line(box):
@@ -399,35 +344,6 @@ def test_the_traceback_of_a_shard_has_the_scripts_file_and_line(box):
     file = box.script(script)
     shown = box.start("python", file).exits(0).stdout
     assert re.search(rf'File "{file}", line \d+, in divide\n +return {{"share"', shown), shown
-
-
-SCRIPT = """
-    import curator_cluster as cc, pathlib, time
-    def copy(source, target):
-        with open("starts", "a") as log:
-            log.write(source.name + "\\n")
-        target.write_text("half")
-        if int(source.stem) >= 30:
-            hold()
-        target.write_text("whole")
-    if __name__ == "__main__":
-        {before}
-        client = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-        try:
-            print(cc.map_shards(copy, "in", "out"))
-        except Exception as error:
-            sys.exit(f"caught: {{error}}")
-"""
-
-
-def holding(box, before=""):
-    """Sixty shards, of which the first thirty are done and two are running."""
-    os.chdir(box.dir)
-    make(*(f"{index:02}.txt" for index in range(60)))
-    script = box.script(SCRIPT.format(before=before), "script.py")
-    run = box.start("python", script)
-    until(lambda: Path("starts").exists() and len(Path("starts").read_text().split()) == 32, lambda: run.output)
-    return run, script
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
@@ -456,56 +372,6 @@ def test_at_the_warning_no_shard_starts_and_the_running_ones_finish(box, own_han
     box.release()
     assert "stopping for the time limit at 32 of 60" in run.exits(75).stderr
     assert (len(starts()), len(outputs()), "told" in run.stdout) == (32, 32, own_handler)
-
-
-def test_a_second_live_run_is_refused_and_harms_nothing(box, client):
-    run, _ = holding(box)
-    with pytest.raises(BadInput, match=f"another run .process {run.popen.pid} on .* is writing to"):
-        cc.map_shards(upper(), "in", "out")
-    box.release()
-    assert "done=60" in run.exits(0).stdout
-
-
-@pytest.mark.parametrize(
-    ("owner", "beats", "is_refused"),
-    [
-        ({}, True, True),
-        ({}, False, False),
-        ({"slurm_job": "7", "restart": 0}, True, False),  # we are its requeue
-        ({"slurm_job": "7", "restart": 1}, True, True),
-        ({"host": lock.hostname(), "namespace": "another"}, True, True),
-    ],
-)
-def test_the_lock_of_a_run_elsewhere_holds_while_it_changes(monkeypatch, owner, beats, is_refused):
-    monkeypatch.setattr(lock, "STILLNESS", PATIENCE if beats else 1)
-    monkeypatch.setenv("SLURM_JOB_ID", "7"), monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    read = lock._read
-
-    def beat(path=Path(".shards.lock-3")):
-        path.write_text(json.dumps({"host": "n9", "pid": 4, "seen": time.time(), **owner}))
-
-    beat()
-    monkeypatch.setattr(lock, "_read", lambda path: (beats and beat(), read(path))[1])
-    with pytest.raises(BadInput, match="process 4 on") if is_refused else contextlib.nullcontext():
-        with lock.Lock(Path()):
-            assert os.listdir() == [".shards.lock-4"]
-        assert os.listdir() == []
-
-
-def test_a_read_that_outlasts_the_watch_does_not_make_a_live_lock_look_dead(monkeypatch):
-    monkeypatch.setattr(lock, "STILLNESS", 0)
-    old, new = (lock.Owner("n9", pid=4, seen=time.time() + beat) for beat in (0, 1))
-    answers = iter([old, old])  # the second is what the file held as the slow read began
-    monkeypatch.setattr(lock, "_read", lambda _: next(answers, new))
-    Path(".shards.lock-3").touch()
-    with pytest.raises(BadInput, match="process 4 on n9"), lock.Lock(Path()):
-        pass
-
-
-def test_a_run_whose_lock_was_taken_while_it_slept_ends(box):
-    run, _ = holding(box)
-    Path("out/.shards.lock-2").write_text("{}")
-    assert "another run has taken over" in run.exits(1).stderr
 
 
 def test_a_terminal_gets_a_bar(box):

@@ -18,7 +18,7 @@ from curator_cluster.api import asking, slurm_history
 from curator_cluster.api.asking import Answer
 from curator_cluster.api.facts import Condition, Facts, JobStatus, Scope
 from curator_cluster.api.judgement import judge, judge_array
-from curator_cluster.api.stage_status import judge_chain, with_stages
+from curator_cluster.api.stage_status import judge_chain, with_earlier_set_aside, with_stages
 from curator_cluster.api.target import Listings, Target
 from curator_cluster.control import channel
 from curator_cluster.control.messages import StatusRequest
@@ -52,7 +52,7 @@ def _read(target: Target, answer: Answer, listings: Listings, thorough: bool) ->
     found = target.find_attempts(answer.listed, listings, search=thorough)
     first = _judge(target, answer, found, thorough)
     later = [_judge(target, one, found if one.slurm_id else [], thorough) for one in answer.later]
-    return with_stages(judge_chain([first, *later]) if later else first)
+    return with_earlier_set_aside(with_stages(judge_chain([first, *later]) if later else first))
 
 
 def _judge(target: Target, answer: Answer, found: list[AttemptFiles], thorough: bool) -> JobStatus:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from curator_cluster.api import judgement
 from curator_cluster.api.facts import Condition, JobStatus, StageStatus
+from curator_cluster.jobdir import work_summary
 from curator_cluster.jobdir.bill import BriefBill
 from curator_cluster.jobdir.state import StageState, slurm_ids
 
@@ -75,6 +76,17 @@ def with_stages(status: JobStatus) -> JobStatus:
     if current and outcome and not outcome.stage and not is_out_of_sight:  # no node was there to name it
         status = judgement.blaming(f"stage {current}", status)
     return replace(status, stages=stages)
+
+
+def with_earlier_set_aside(status: JobStatus) -> JobStatus:
+    """The last attempt's verdict names only its own shards that were set aside, and not those of earlier stages."""
+    latest = {call.output: call for attempt in status.all_attempts for call in attempt.account.shards}
+    own = {call.output for call in status.account.shards}
+    lacking = work_summary.set_aside(call for output, call in latest.items() if output not in own)
+    if not lacking or not status.outcome or status.exit_code:
+        return status
+    outcome = status.outcome.adding(f"; {'also ' if any(one.failed for one in status.account.shards) else ''}{lacking}")
+    return replace(status, outcome=outcome, reason=outcome.reason)
 
 
 def cost_of(states: Sequence[StageState]) -> BriefBill:

@@ -329,6 +329,21 @@ def report(job: str | None, as_text: bool, as_json: bool) -> None:
 
 
 @main.command()
+@click.argument("output", type=click.Path())
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def shards(output: str, as_json: bool) -> None:
+    """Show what an output folder of map_shards holds, and what made it.
+
+    \b
+    Example:
+      curator-cluster shards curated/filtered
+    """
+    from curator_cluster.cli import shards as showing
+
+    showing.show(output, as_json=as_json)
+
+
+@main.command()
 @job_argument
 def env(job: str | None) -> None:
     """Print the variables with which a plain Client() joins a live job.

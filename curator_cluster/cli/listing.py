@@ -10,9 +10,11 @@ import time
 import click
 
 from curator_cluster import text
-from curator_cluster.api import gather
+from curator_cluster.api import cost, gather
+from curator_cluster.api.facts import JobStatus
 from curator_cluster.api.search import Search
 from curator_cluster.cli.status import as_dict, platform_of, time_run
+from curator_cluster.jobdir import work_summary
 
 
 def show(limit: int | None, *, as_json: bool) -> None:
@@ -26,8 +28,15 @@ def show(limit: int | None, *, as_json: bool) -> None:
     for target, status in jobs:
         job_id = "" if status.facts.job_id == target.name and not target.is_on_slurm else status.facts.job_id
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(target.created))
-        platform, reason = platform_of(target, status), " ".join(status.reason.split())[:80]
+        platform, reason = platform_of(target, status), _reason(status)
         rows.append((target.name, platform, job_id, started, time_run(status), status.state, reason))
     click.echo(text.table(rows, widest=60) if jobs else "no jobs here")
     if next(newest, None):
         text.say(f"these are the newest {len(jobs)}; --all lists the older ones too")
+
+
+def _reason(status: JobStatus) -> str:
+    """Shards that were set aside matter more than how a success came about."""
+    set_aside = work_summary.set_aside(cost.shards_of(status.all_attempts))
+    reason = " ".join(status.reason.split())[:80] if status.exit_code != 0 or not set_aside else ""
+    return "; ".join(filter(None, [reason.removesuffix(".") if set_aside else reason, set_aside]))

@@ -43,8 +43,8 @@ def figures(total: Bill) -> dict[str, str]:
 
 
 def of_work(cost: Cost, stages: Sequence[StageStatus]) -> list[Table]:
-    tables = [_stages(cost, stages), _shards(cost), _failed_shards(cost), _errors(cost), _kinds(cost), _slowest(cost)]
-    tables += [_nodes(cost), _workers(cost), _attempts(cost)]
+    tables = [_stages(cost, stages), _shards(cost), _counters(cost), _failed_shards(cost), _errors(cost)]
+    tables += [_kinds(cost), _slowest(cost), _nodes(cost), _workers(cost), _attempts(cost)]
     return [table for table in tables if table.rows]
 
 
@@ -79,6 +79,13 @@ def _stages(cost: Cost, stages: Sequence[StageStatus]) -> Table:
 def _shards(cost: Cost) -> Table:
     rows = [(one.function, work_summary.shards_done(one), f"{one.skipped:,}", one.output) for one in cost.shards]
     return Table("Shards", ("function", "done", "before this job", "output"), rows)
+
+
+def _counters(cost: Cost) -> Table:
+    rows = [
+        (one.function, name, work_summary.number(total)) for one in cost.shards for name, total in one.counters.items()
+    ]
+    return Table("Counters", ("function", "counter", "sum"), rows, most=30)
 
 
 def _failed_shards(cost: Cost) -> Table:

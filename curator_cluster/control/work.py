@@ -9,6 +9,7 @@ from curator_cluster.records import StringEnum
 
 MOST_SLOWEST = 20  # tasks, of one attempt or of a whole job
 MOST_FAILED_SHARDS = 20
+MOST_COUNTERS = 50
 SHARDS_TOPIC = "curator-cluster-shards"  # of Dask's events that hold a `Shards`
 
 
@@ -146,6 +147,7 @@ class ShardsState(StringEnum):
     FINISHED = "finished"
     FAILED = "failed"  # the call has raised
     OUT_OF_TIME = "out_of_time"
+    INTERRUPTED = "interrupted"  # by SIGTERM
     ABANDONED = "abandoned"  # its client has gone without a word
 
 
@@ -163,10 +165,16 @@ class Shards:
     state: ShardsState = ShardsState.RUNNING
     took_warning: bool = False  # of the time limit, so the rest of the script knows nothing of it
     client: str = ""  # its id in Dask
+    deferred: int = 0  # by `limit`
+    compared: int = 0  # skipped, once the workers had found that only the input's time or place was new
+    bytes_done: int = 0  # of the inputs that this call has finished or set aside
+    bytes_left: int = 0
+    counters: dict[str, float] = field(default_factory=dict)  # the first ones
+    barred: list[str] = field(default_factory=list)  # the nodes and workers that fail what others finish
 
     @property
     def left(self) -> int:
-        return self.total - self.done - self.skipped - self.failed
+        return self.total - self.done - self.skipped - self.failed - self.deferred
 
 
 @dataclass

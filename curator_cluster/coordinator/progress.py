@@ -64,11 +64,14 @@ class Progress:
     def _outlook(self, work: Work) -> str:
         since, runs_then = self._marks[0]
         rate = (self._runs - runs_then) / (self._age - since)
-        to_go = max(1, round(work.pending / rate))
+        to_go = max(1, round(self._seconds_to_go(work, rate)))
         outlook = f"{rate_in_words(rate, self.unit)}; about {text.duration(to_go)} to go"
         if work.oldest and (oldest := work.oldest[0]).seconds > max(to_go, self.every):  # the rate says nothing of it
             return f"{outlook}, but {work_summary.on_node(oldest)} has been running for {text.duration(oldest.seconds)}"
         return outlook
+
+    def _seconds_to_go(self, work: Work, rate: float) -> float:
+        return work.pending / rate
 
     def _standstill(self, work: Work) -> str:
         still = f"no {self.unit} has finished for {text.duration(self._age - self._moved)}"
@@ -87,10 +90,20 @@ class ShardProgress(Progress):
     def __init__(self, every: float) -> None:
         super().__init__(every)
         self.shards = Shards()
+        self._bytes_by_runs: dict[int, int] = {}  # for the marks: the bytes that were done, by the count of shards
 
     def tick(self, seconds: float, work: Work | None) -> str | None:
         kind = Kind(pending=self.shards.left, runs=self.shards.done + self.shards.failed)
-        return super().tick(seconds, replace(work, kinds=[kind]) if work and kind.pending else None)
+        self._bytes_by_runs = {runs: self._bytes_by_runs.get(runs, 0) for _, runs in self._marks}
+        line = super().tick(seconds, replace(work, kinds=[kind]) if work and kind.pending else None)
+        self._bytes_by_runs[kind.runs] = self.shards.bytes_done
+        return line
+
+    def _seconds_to_go(self, work: Work, rate: float) -> float:
+        """By bytes, as the largest shards go first."""
+        since, runs_then = self._marks[0]
+        done = self.shards.bytes_done - self._bytes_by_runs[runs_then]
+        return self.shards.bytes_left * (self._age - since) / done if done > 0 else super()._seconds_to_go(work, rate)
 
     def _subject(self, work: Work) -> str:
         return f"{self.shards.function} {work_summary.shards_done(self.shards)}"

@@ -99,7 +99,7 @@ class Coordinator:
             Hello: self._hello,
             events.DeadlineChecked: self._deadline_checked,
             Sampled: self._sampled,
-            Shards: lambda shards: self.oversight.shards_reported(shards),
+            Shards: self._shards_reported,
             events.StagesRead: self._stages_read,
             StageRequested: self._stage_requested,
             Drained: lambda report: self._apply(self.calls.drained(report)),
@@ -342,6 +342,11 @@ class Coordinator:
         self.health.sampled(event.sample, self._now)
         self._resize(self.oversight.sampled(event.work, self.node_infos or []))
 
+    def _shards_reported(self, shards: Shards) -> None:
+        self.oversight.shards_reported(shards)
+        if not self.settings.serves_notebook and (stop := self.shards.stop_for_time_limit()):
+            self._end(stop)
+
     # Size
 
     def _join_requested(self, request: messages.JoinRequest) -> None:
@@ -480,6 +485,7 @@ class Coordinator:
             self._note(warning("deadline", f"the command had not started, so it gets no SIGUSR1: lower {name}."))
         elif not self.settings.serves_notebook:
             self._has_warned = True
+            self.shards.warned()
             self._broadcast(Warn())
 
     def _end_out_of_time(self, reason: str, stage: str | None = None) -> None:
@@ -570,7 +576,8 @@ class Coordinator:
         if not self.ending.verdict.exit_code:
             self._note(*self.oversight.last_warnings(self.health.sample))
         if not self.ending.is_anothers:
-            self.ending.verdict = self.oversight.explained(self.ending.verdict, self.node_infos or [])
+            verdict = self.shards.with_set_aside(self.ending.verdict)
+            self.ending.verdict = self.oversight.explained(verdict, self.node_infos or [])
         self.phase = Phase.ENDED
         self._actions.append(Record("all is stopped", is_milestone=True))
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import signal
 
 from curator_cluster.control.work import Shards, ShardsState
-from curator_cluster.errors import Cause, Outcome, State
+from curator_cluster.errors import TRY_AGAIN, Cause, Outcome, State
 from curator_cluster.jobdir import work_summary
 
 MOST_CALLS = 20
@@ -19,9 +20,22 @@ class ShardCalls:
 
     def reported(self, shards: Shards) -> None:
         self.calls[shards.output] = self.last = shards
-        self.has_finished_any |= bool(shards.done)
-        if len(self.calls) > MOST_CALLS:
-            del self.calls[next(iter(self.calls))]
+        self.has_finished_any |= bool(shards.done or shards.compared)
+        if len(self.calls) > MOST_CALLS:  # the verdict is to name the shards that were set aside
+            del self.calls[min(list(self.calls)[:-1], key=lambda output: bool(self.calls[output].failed))]
+
+    def warned(self) -> None:
+        """A call that has failed by now was caught, and is not what the command will die of."""
+        if self.last and self.last.state is ShardsState.FAILED:
+            self.last = None
+
+    def stop_for_time_limit(self) -> Outcome | None:
+        """Once a call has stopped for it, nothing more of the command may run: its work is only half there."""
+        states = {call.state for call in self.calls.values()}
+        if ShardsState.OUT_OF_TIME not in states or ShardsState.RUNNING in states:
+            return None
+        reason = "the command has stopped for the time limit."
+        return Outcome(State.INTERRUPTED, TRY_AGAIN, reason, out_of_time=True, cause=Cause.TIME_LIMIT)
 
     @property
     def rules_out_time_limit(self) -> bool:
@@ -40,6 +54,12 @@ class ShardCalls:
             cure = "raise the time limit, or split the largest inputs"
             fruitless = outcome.adding(f", and this attempt finished no shard, so it is not requeued: {cure}")
             return dataclasses.replace(fruitless, out_of_time=False)
-        if last.failures and outcome.cause is Cause.COMMAND and outcome.state is State.FAILED:
+        is_own_failure = outcome.cause is Cause.COMMAND and outcome.exit_code != 128 + signal.SIGUSR1
+        if last.failures and is_own_failure and outcome.state is State.FAILED:
             return outcome.adding(": {} ({})".format(*last.failures[0]))
         return outcome
+
+    def with_set_aside(self, outcome: Outcome) -> Outcome:
+        """A success must not hide them."""
+        lacking = work_summary.set_aside(self.calls.values())
+        return outcome.adding(f"; {lacking}") if lacking and not outcome.exit_code else outcome

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from curator_cluster import text
 from curator_cluster.control.reports import NodeInfo
@@ -10,6 +10,7 @@ from curator_cluster.control.work import ErrorGroup, Failure, Fate, Kind, Shards
 
 GROUPS_IN_A_VERDICT = 3
 TASKS_IN_A_VERDICT = 5
+SHARDS_IN_A_VERDICT = 3
 
 
 def on_node(task: TaskInfo) -> str:
@@ -85,7 +86,31 @@ def still_running(work: Work) -> list[str]:
 
 def shards_done(shards: Shards) -> str:
     failed = f", {shards.failed:,} failed" if shards.failed else ""
-    return f"{shards.done + shards.skipped:,} of {shards.total:,}{failed}"
+    deferred = f", {shards.deferred:,} left by `limit`" if shards.deferred else ""
+    return f"{shards.done + shards.skipped:,} of {shards.total:,}{failed}{deferred}"
+
+
+def counters(sums: Mapping[str, float]) -> str:
+    return ", ".join(f"{text.short(name, 60)} {number(value)}" for name, value in sums.items())
+
+
+def number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.10g}"
+
+
+def barred(shards: Shards) -> list[str]:
+    return [
+        f"{place} failed shards of {shards.function} that others finished, and got no more" for place in shards.barred
+    ]
+
+
+def set_aside(calls: Iterable[Shards]) -> str:
+    """For the verdict of a job that has gone on without them. Empty if there are none."""
+    failing = [call for call in calls if call.failed]
+    count = sum(call.failed for call in failing)
+    sources = [source for call in failing for source, _ in call.failures][:SHARDS_IN_A_VERDICT]
+    more = f" and {count - len(sources):,} more" if count > len(sources) else ""
+    return f"{text.count(count, 'shard')} set aside: {', '.join(sources)}{more}" if count else ""
 
 
 def failed_shards(shards: Shards, most: int) -> list[str]:

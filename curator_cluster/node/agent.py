@@ -176,7 +176,7 @@ class NodeAgent:
 
     def _on_signal(self, number: int) -> None:
         if number in processes.WARNING:
-            self.commands.signal(number)
+            self.node.tasks.start(self.commands.warn(number))
             return
         if number == signal.SIGINT:  # only Ctrl-C counts: preemption sends SIGTERM twice
             self._interrupts += 1
@@ -213,7 +213,7 @@ class NodeAgent:
 
     async def _pass_on_warning(self) -> None:
         await self.node.control.inbox.get(Warn)
-        self.commands.signal(signal.SIGUSR1)
+        await self.commands.warn(signal.SIGUSR1)
 
     async def _measure(self) -> None:
         meter = Meter()

@@ -14,6 +14,7 @@ from curator_cluster import text
 from curator_cluster.control import timeouts
 from curator_cluster.control.background import off_loop
 from curator_cluster.errors import Cause, Outcome, Problem, State, command_ended
+from curator_cluster.node import warning
 from curator_cluster.node.context import Node
 from curator_cluster.node.logs import Log
 from curator_cluster.node.processes import POLL, Child, find_program
@@ -90,6 +91,10 @@ class Commands:
 
     def signal(self, number: int) -> None:
         self.running = [child for child in self.running if child.signal(number)]
+
+    async def warn(self, number: int) -> None:
+        for child in self.running:
+            await off_loop(warning.send, child, number)
 
     async def stop(self, outcome: Outcome) -> None:
         """Ask the command to end, and give it the grace period. The sweep takes what is left."""

@@ -242,10 +242,10 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
 
 
 def shell(script: str) -> list[str]:
-    """A warning signal goes to the whole group. The trap keeps it from killing the shell around a script."""
+    """The shell outlives a warning signal. But if its program has stopped for the warning, no further line may run."""
     bash = shutil.which("bash")  # under ssh, it would read ~/.bashrc again and undo the job's PATH
     program = [bash, "--norc"] if bash else ["sh"]
-    return [*program, "-c", "trap : USR1 USR2; " + script]
+    return [*program, "-c", "trap 'case $? in 0) ;; *) exit $? ;; esac' USR1; trap : USR2; " + script]
 
 
 def command_line(settings: Settings, scheduler_file: Path, device: str) -> list[str]:

@@ -23,6 +23,7 @@ from curator_cluster.settings import (
     PREFIX,
     PYTHON,
     SECRET_ENV,
+    SECRET_NAMES,
     SETTINGS,
     STAGE,
     STAGES,
@@ -134,6 +135,8 @@ def for_job(settings: Settings, placement: Placement, layout: Layout, environ: M
         own = {name: environ.get(name, value) for name, value in own.items()}
     added = _without(added, set(settings.untouchable))
     added |= _without({"SKYPILOT_TASK_ID": placement.task_id or layout.job_dir.name}, set(settings.env_names))
+    if secrets:
+        added[SECRET_NAMES] = " ".join(secrets)
     return {**own, **secrets, **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
 
 

@@ -22,6 +22,7 @@ SECRET_ENV = PREFIX + "SECRET_ENV"  # like `env`, for a job file's `secrets`
 PYTHON = PREFIX + "PYTHON"  # the user has named the nodes' Python, so it is the command's too
 ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's `activate`, and its exit code
 HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
+SECRET_NAMES = PREFIX + "SECRET_NAMES"  # for the command: which of its variables are a job file's `secrets`
 BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
 BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
 BROKER = PREFIX + "BROKER"  # the folder under LOGDIR in which the batch script takes rank 0's calls to Slurm
@@ -32,7 +33,7 @@ PLAIN_TASK = PREFIX + "PLAIN_TASK"  # a job file with no `cluster` section: its 
 ENV_NAMES = PREFIX + "ENV_NAMES"  # those of a job file's variables that do not travel in `env`
 UPLOAD = PREFIX + "UPLOAD"  # on Vertex AI: the archive in `vertex.staging`
 OTHER_VARIABLES = (
-    *("PLAIN_TASK", "ENV_NAMES", "UPLOAD"),
+    *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRET_NAMES"),
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
 )

@@ -23,11 +23,21 @@ LINE_EVERY = 30  # where there is neither a bar nor a job's progress line
 
 
 class Display:
-    def __init__(self, client: Client, shards: Shards) -> None:
-        self.client, self.shards = client, shards
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
+        self._client: Client | None = None  # a dry run has none
         self._shown, self._said, self._told = 0.0, time.monotonic(), ""
         self._bar: Any = None
         self._cell: Any = None
+
+    def connect(self, client: Client) -> None:
+        self._client, self.shards.client = client, client.id
+
+    @property
+    def is_heard_by_job(self) -> bool:
+        """Whether the client is that of the job around the script."""
+        address = self._client and self._client.scheduler and self._client.scheduler.address
+        return INSIDE in os.environ and address == os.environ.get("SCHEDULER_ADDRESS")
 
     def say(self, message: str) -> None:
         self.end_bar()
@@ -36,12 +46,12 @@ class Display:
 
     def update(self, *, at_once: bool = False) -> None:
         now = time.monotonic()
-        if not at_once and now - self._shown < SHOW_EVERY:
+        if not self._client or (not at_once and now - self._shown < SHOW_EVERY):
             return
         self._shown, words = now, work_summary.shards_done(self.shards)
         if (content := json.dumps(records.to_json(self.shards))) != self._told:
             with contextlib.suppress(OSError, AttributeError):  # the cluster is gone, which is for the run to find
-                self.client.log_event(SHARDS_TOPIC, content)
+                self._client.log_event(SHARDS_TOPIC, content)
             self._told = content
         if _is_in_notebook():
             self._in_notebook(words)

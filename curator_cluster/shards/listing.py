@@ -1,35 +1,30 @@
-"""From a folder, a pattern or a list to shards, each with the name of its output. All bad input is found here."""
+"""From a folder, a pattern or a list to shards, each with the name of its output."""
 
 from __future__ import annotations
 
-import glob
+import functools
 import itertools
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import absolute
+from curator_cluster.shards import storage
+from curator_cluster.shards.layout import Layout, is_inside
+from curator_cluster.shards.pattern import ANY_DEPTH, HIDDEN, WILDCARD, Pattern, Positions
+from curator_cluster.shards.plan import Shard
+from curator_cluster.shards.result import NamedInput
+from curator_cluster.shards.worker.content import OWN_FOLDER
 
 Location = str | os.PathLike[str]
 
-HIDDEN = (".", "_")  # what readers of a data set skip
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 URL = re.compile(r"[A-Za-z][\w+.-]+:(:\w+:)?/")  # Path() leaves one slash of the two
-WILDCARD = re.compile(r"[*?[]")
 
 
-class Shard(NamedTuple):
-    source: str
-    name: str  # of its output, under the output folder
-    size: int
-    changed: int  # in nanoseconds
-
-
-def local_path(given: object, what: str) -> Path:
+def local_path(given: object, what: str) -> str:
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise BadInput(f"{what} must be a path, not {given!r:.80}.")
     typed = os.fsdecode(given)
@@ -38,99 +33,117 @@ def local_path(given: object, what: str) -> Path:
             f"{what} is a URL ({url[0]}/...), but map_shards works on files: mount the bucket, or copy the files to a "
             "folder that every node sees."
         )
-    return absolute(typed)
+    return str(absolute(typed))
 
 
-def find(inputs: Location | Iterable[Location], output: Path, suffix: str | None) -> list[Shard]:
-    if suffix and (not isinstance(suffix, str) or os.sep in suffix):
-        raise BadInput(f"suffix={suffix!r} is not valid: use a file's ending, such as '.parquet'.")
-    if not isinstance(inputs, str | os.PathLike) and isinstance(inputs, Iterable):
-        named, where = _listed(inputs, output), "the list is empty"
-    elif (path := local_path(inputs, "inputs")).is_dir():
-        _demand_outside(output, path, at_any_depth=True)
-        named, where = _walk(str(path), "", ()), f"{path} has no files, except any that begin with . or _"
-    elif path.exists() or not WILDCARD.search(os.fsdecode(inputs)):
-        named, where = _listed([path], output), ""
-    else:
-        named, where = _matching(os.path.expanduser(os.fsdecode(inputs)), output), f"no file matches {path}"
-
-    shards: dict[str, Shard] = {}
-    try:
-        for source, name in named:
-            status = os.stat(source)
-            if not stat.S_ISREG(status.st_mode):
-                raise BadInput(f"the input {source} is not a file: list files, or give one folder by itself.")
-            shard = Shard(source, name if suffix is None else renamed(name, suffix), status.st_size, status.st_mtime_ns)
-            if (first := shards.setdefault(shard.name, shard)) is not shard:
-                raise BadInput(
-                    f"{first.source} and {source} would share the output {output / shard.name}: list each file once, "
-                    "and rename one, or give their common folder, whose subfolders are kept."
-                )
-    except OSError as error:
-        raise BadInput(f"cannot read the input {error.filename} ({error.strerror}): correct the path.") from None
-    if not shards:
-        raise BadInput(f"there are no inputs: {where}.")
-    _demand_no_overwriting(shards, output)
-    return list(shards.values())
-
-
-def renamed(name: str, suffix: str) -> str:
+def renamed(name: str, suffix: str | None) -> str:
     """A compressed file has two endings, as in .jsonl.gz, and loses both."""
+    if suffix is None:
+        return name
     stem, ending = os.path.splitext(name)
     if ending.lower() in COMPRESSED:
         stem = re.sub(r"(?<=[^/])\.[A-Za-z]\w*$", "", stem)
     return stem + (f".{suffix}" if suffix[:1].isalnum() else suffix)
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    if (real := os.path.realpath(folder)) in above:  # a link that leads back
-        return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(HIDDEN):
-            continue
-        if entry.is_dir():
-            yield from _walk(entry.path, prefix + entry.name + os.sep, (*above, real))
-        else:
-            yield entry.path, prefix + entry.name
-
-
-def _matching(pattern: str, output: Path) -> Iterator[tuple[str, str]]:
-    """Names are relative to the folder before the first wildcard."""
-    parts = Path(pattern).parts
-    fixed = list(itertools.takewhile(lambda part: not WILDCARD.search(part), parts))
-    root, rest = absolute(os.path.join("", *fixed)), parts[len(fixed) :]
-    _demand_outside(output, root, at_any_depth="**" in rest)
-    for name in sorted(set(glob.iglob(os.path.join(*rest), root_dir=root, recursive=True))):
-        is_hidden = any(part.startswith(HIDDEN) for part in name.split(os.sep))
-        is_asked_for = any(part.startswith(HIDDEN) for part in rest)
-        source = os.path.join(root, name)
-        if (is_asked_for or not is_hidden) and not os.path.isdir(source):
-            yield source, name
-
-
-def _listed(paths: Iterable[object], output: Path) -> Iterator[tuple[str, str]]:
-    sources = [os.path.split(local_path(path, "an input")) for path in paths]
-    for folder in {folder for folder, _ in sources}:
-        _demand_outside(output, Path(folder), at_any_depth=False)
-    return ((os.path.join(folder, name), name) for folder, name in sources)
-
-
-def _demand_outside(output: Path, folder: Path, *, at_any_depth: bool) -> None:
-    inner, outer = Path(os.path.realpath(output)), Path(os.path.realpath(folder))
-    if inner == outer or (at_any_depth and inner.is_relative_to(outer)):
-        raise BadInput(
-            f"the output {output} lies inside the inputs, {folder}, so the next run would take it for input: "
-            "choose a folder beside them."
+class Listing:
+    def __init__(self, layout: Layout, suffix: str | None) -> None:
+        self.layout, self.suffix = layout, suffix
+        self.shards: dict[str, Shard] = {}  # by the name of the output
+        self.left_out: list[str] = []
+        self.roots: set[str] = set()  # the folders to which the names are relative
+        self.folders: set[str] = set()  # real paths: where inputs were looked for, and the inputs that are folders
+        self.why_empty = "the list is empty"
+        self._pattern: Pattern | None = None
+        self._real_root = ""
+        self._real_folder = functools.cache(storage.real_path)
+        self._source_prefix = functools.cache(
+            lambda folder: os.path.join(layout.name_of(folder), "").removeprefix("./")
         )
 
+    def find(self, inputs: Location | Iterable[Location], known_name: Callable[[str], str]) -> None:
+        """`known_name` gives the name of the output that an input has in the state, if it has one."""
+        try:
+            if not isinstance(inputs, str | os.PathLike) and isinstance(inputs, Iterable):
+                self._add_listed(inputs, known_name)
+            elif storage.is_folder(path := local_path(inputs, "inputs")):
+                self.why_empty = f"{path} has no files, except any that begin with . or _"
+                self._add_matching(path, Pattern([ANY_DEPTH]))
+            elif storage.exists(path) or not WILDCARD.search(typed := os.path.expanduser(os.fsdecode(inputs))):
+                self._add_listed([path], known_name)
+            else:
+                self.why_empty = f"no file matches {path}"
+                fixed = list(itertools.takewhile(lambda part: not WILDCARD.search(part), Path(typed).parts))
+                pattern = Pattern(Path(typed).parts[len(fixed) :], only_folders=typed.endswith(os.sep))
+                self._add_matching(os.path.abspath(os.path.join("", *fixed)), pattern)
+        except OSError as error:
+            cure = "correct the path or its permissions, or mount it"
+            raise BadInput(f"cannot read the input {error.filename} ({error.strerror}): {cure}.") from None
 
-def _demand_no_overwriting(shards: dict[str, Shard], output: Path) -> None:
-    """The inputs may lie somewhere under the output."""
-    inside = os.path.join(os.path.realpath(output), "")
-    folders: dict[str, str] = {}
-    for shard in shards.values():
-        folder, name = os.path.split(shard.source)
-        if folder not in folders:
-            folders[folder] = os.path.join(os.path.realpath(folder), "")
-        if folders[folder].startswith(inside) and folders[folder].removeprefix(inside) + name in shards:
-            raise BadInput(f"an output would replace the input {shard.source}: choose another output folder.")
+    def would_find(self, real_path: str) -> bool:
+        """Whether a new file there would become an input of this folder or pattern."""
+        root = os.path.join(self._real_root, "")
+        return bool(self._pattern and real_path.startswith(root) and self._pattern.covers(real_path[len(root) :]))
+
+    def _add_listed(self, inputs: Iterable[object], known_name: Callable[[str], str]) -> None:
+        """A list has no common folder, so an input keeps the subfolder that an earlier call has given it."""
+        for given in inputs:
+            folder, name = os.path.split(path := local_path(given, "an input"))
+            earlier = given.name if isinstance(given, NamedInput) else known_name(self._source_prefix(folder) + name)
+            if folder not in self.roots:
+                self.roots.add(folder)
+                self._enter(self._real_folder(folder), at_any_depth=False)
+            entry = storage.Entry(name, storage.is_folder(path), storage.is_link(path))
+            self._add(folder, entry, os.path.join(os.path.dirname(earlier), ""))
+
+    def _add_matching(self, root: str, pattern: Pattern) -> None:
+        self._pattern, self._real_root = pattern, self._real_folder(root)
+        self.roots.add(root)
+        if storage.exists(root):
+            self._walk(root, "", pattern, pattern.start, ())
+
+    def _walk(self, folder: str, prefix: str, pattern: Pattern, positions: Positions, above: tuple[str, ...]) -> None:
+        if (real := self._real_folder(folder)) in above:  # a link that leads back
+            return
+        if len(pattern.parts) - 1 in positions:
+            self._enter(real, at_any_depth=any(pattern.parts[one] == ANY_DEPTH for one in positions))
+        for entry in storage.entries(folder):
+            is_hidden = entry.name.startswith(HIDDEN)
+            following = pattern.after(positions, entry.name)
+            if is_hidden and entry.name.startswith(OWN_FOLDER):
+                continue
+            if pattern.takes(following, is_folder=entry.is_folder):
+                self._add(folder, entry, prefix)
+            elif pattern.goes_on(following) and entry.is_folder:
+                self._walk(
+                    os.path.join(folder, entry.name), f"{prefix}{entry.name}/", pattern, following, (*above, real)
+                )
+            elif pattern.goes_on(following) and entry.is_link:
+                storage.stamp_of(os.path.join(folder, entry.name))  # raises for a link to a folder that is not mounted
+            elif is_hidden:
+                unhidden = pattern.after(positions, entry.name, with_hidden=True)
+                if pattern.takes(unhidden, is_folder=False) or (entry.is_folder and unhidden):
+                    self.left_out.append(os.path.join(folder, entry.name))
+
+    def _enter(self, folder: str, *, at_any_depth: bool) -> None:
+        self.folders.add(folder)
+        for own in (*self.layout.destinations, self.layout.state):
+            is_seen = own != self.layout.state or not os.path.basename(own).startswith(HIDDEN)
+            if own == folder or (at_any_depth and is_seen and is_inside(own, folder)):
+                raise BadInput(
+                    f"the {'state' if own == self.layout.state else 'output'} {own} lies inside the inputs, {folder}, "
+                    "so the next run would take it for input: choose a folder beside them."
+                )
+
+    def _add(self, folder: str, entry: storage.Entry, prefix: str) -> None:
+        path = f"{folder.rstrip('/')}/{entry.name}"
+        real = storage.real_path(path) if entry.is_link else f"{self._real_folder(folder).rstrip('/')}/{entry.name}"
+        if entry.is_folder:
+            self._enter(real, at_any_depth=True)
+        name, source = renamed(prefix + entry.name, self.suffix), self._source_prefix(folder) + entry.name
+        shard = Shard(name, path, path if real == path else real, source, storage.stamp_of(path))
+        if (first := self.shards.setdefault(name, shard)) is not shard:
+            raise BadInput(
+                f"{first.path} and {path} would share the output {self.layout.path_of(name)}: list each file once, "
+                "and rename one, or give their common folder, whose subfolders are kept."
+            )

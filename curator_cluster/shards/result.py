@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,20 +13,35 @@ MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
-class FailedShard:
-    """An input that was set aside. It serves as a path, so a list of them can be given to `map_shards`."""
+class NamedInput:
+    """It serves as a path, so a list of them can be given to `map_shards`, where each keeps its output's name."""
 
     source: Path
+    name: str = field(repr=False)
+    """The name of its output, under the output folder."""
+
+    def __fspath__(self) -> str:
+        return str(self.source)
+
+
+@dataclass(frozen=True)
+class FailedShard(NamedInput):
+    """An input that was set aside."""
+
     cause: str
     """The exception's type and message, or what happened to the worker."""
     tries: int
     traceback: str = field(default="", repr=False)
 
-    def __fspath__(self) -> str:
-        return str(self.source)
-
     def __str__(self) -> str:
         return f"{text.short(str(self.source), 300)}: {text.short(self.cause, 300)}"
+
+
+@dataclass(frozen=True)
+class PendingShard(NamedInput):
+    """An input that is left to do."""
+
+    reason: str
 
 
 @dataclass
@@ -37,6 +53,16 @@ class ShardResult:
     failed: list[FailedShard] = field(default_factory=list)
     counters: dict[str, float] = field(default_factory=dict)
     """The sums over every finished shard, the skipped ones included."""
+    todo: list[PendingShard] = field(default_factory=list, repr=False)
+    """The shards that are left, as after `limit` or `dry_run`."""
+    seconds: float | None = 0
+    """The workers' time that those would take, by past timings. None if there are no timings."""
+    _outputs: list[str] = field(default_factory=list, repr=False)
+
+    @functools.cached_property
+    def outputs(self) -> list[Path]:
+        """The files and folders under `output` that are current for these inputs, in order."""
+        return [Path(path) for path in sorted(self._outputs)]
 
 
 class ShardsFailed(Problem):

@@ -1,6 +1,11 @@
 # Three stages, each with its own workers. On Slurm, add: --set slurm.time=4h --set slurm.requeue=5
 name: pipeline
-envs: {INPUT: "", WORK: ""}  # left empty, it generates a corpus, and works in the job's directory
+envs:
+  INPUT: ""       # left empty, it generates a corpus
+  WORK: ""        # left empty, it works in the job's directory
+  MIN_WORDS: 20
+  MAX_FAILED: 0   # how many bad inputs may be set aside
+  ORPHANS: ""     # keep or remove, once an input is gone
 cluster: {device: cpu}
 stages:
   - {name: filter, run: python examples/pipeline.py filter}

@@ -1,0 +1,197 @@
+"""Keeps two live runs off one shard. The kernel's locks hang on NFS, so a run claims its shards with two files.
+
+RUN.claim    who it is, and its shards. A run that finds this file gone has been taken for dead, and stops.
+RUN.beat     keeps changing while the run lives
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from curator_cluster import records, text
+from curator_cluster.errors import BadInput, Problem
+from curator_cluster.machine import resources
+from curator_cluster.machine.placement import hostname
+from curator_cluster.shards import storage
+from curator_cluster.shards.layout import RUNS, Layout
+
+CLAIM, BEAT = ".claim", ".beat"
+HEARTBEAT = 1  # seconds
+STILLNESS = 15  # a beat that has not changed for this long is a dead run's
+LONG_DEAD = 300  # by the clocks, which may differ: a beat so old need not be watched
+FORGOTTEN = 24 * 3600  # a run that is in nobody's way may only be suspended, so its files stay this long
+
+_live_here: set[str] = set()  # the runs of this process
+
+
+@dataclass(frozen=True)
+class Owner:
+    host: str = ""
+    namespace: str = ""  # containers on one host number their processes apart
+    pid: int = 0
+    birth: float | None = None
+    slurm_job: str = ""
+    restart: int = 0
+
+    @classmethod
+    def we(cls) -> Owner:
+        job, restart = os.environ.get("SLURM_JOB_ID", ""), int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+        namespace, pid = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2], os.getpid()
+        return cls(hostname(), namespace, pid, resources.birth_of(pid), job, restart)
+
+    def is_requeue_of(self, job: str, restart: int) -> bool:
+        return bool(self.slurm_job) and self.slurm_job == job and self.restart > restart
+
+
+@dataclass(frozen=True)
+class Beat:
+    time: float = 0
+    is_granted: bool = False  # the run has seen that nobody else claims its shards
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another run's claim."""
+
+    run: str
+    owner: Owner
+    work_folders: list[str] = field(default_factory=list)  # relative to the output
+    names: Collection[str] = ()
+
+
+class Claim:
+    def __init__(self, layout: Layout, run: str, names: Collection[str]) -> None:
+        self.layout, self.run, self.names, self.owner = layout, run, names, Owner.we()
+        self.claimed_by_others: set[str] = set()
+        self.is_alone = True
+        self._is_granted = False
+        self._released = threading.Event()
+        self._beating = threading.Thread(target=self._keep_beating, daemon=True)
+        self._work_folders = [layout.name_of(folder) for folder in layout.work_folders(run)]
+
+    def refuse_if_taken(self) -> None:
+        """A first look, before the claim is made. It changes nothing, except that it clears a dead run's claim."""
+        for rival in self._rivals():
+            beat = self._beat_of(rival)
+            if beat and beat.is_granted and any(name in self.names for name in rival.names):
+                self._settle_with(rival)
+
+    def __enter__(self) -> Claim:
+        _live_here.add(self.run)
+        try:
+            self._beat()
+            claim = {"owner": records.to_json(self.owner), "work_folders": self._work_folders, "names": [*self.names]}
+            storage.create(self._path(self.run, CLAIM), json.dumps(claim).encode())
+            self._beating.start()
+            for rival in self._rivals():
+                if any(name in self.names for name in rival.names):
+                    self._settle_with(rival)
+                elif self._is_surely_dead(rival, FORGOTTEN):
+                    self._clear(rival)
+                else:
+                    self.claimed_by_others.update(rival.names)
+                    self.is_alone = False
+            self._is_granted = True
+            self._beat()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        if self._beating.is_alive():
+            self._beating.join(STILLNESS)
+        self._clear(Rival(self.run, self.owner, self._work_folders))
+        _live_here.discard(self.run)
+
+    def check(self) -> None:
+        try:
+            storage.stamp_of(self._path(self.run, CLAIM))
+        except FileNotFoundError:
+            output = self.layout.output
+            raise Problem(
+                f"another run has taken over {output}, as when this one was suspended, so it ends here."
+            ) from None
+
+    def _rivals(self) -> Iterator[Rival]:
+        for name in sorted(storage.names_in(self.layout.in_state(RUNS))):
+            if name.endswith(CLAIM) and (run := name.removesuffix(CLAIM)) != self.run:
+                try:
+                    claim = json.loads(storage.read(self._path(run, CLAIM)))
+                    yield Rival(run, records.from_json(Owner, claim["owner"]), claim["work_folders"], claim["names"])
+                except (FileNotFoundError, ValueError):  # it has just ended, or its machine lost power as it began
+                    continue
+
+    def _settle_with(self, rival: Rival) -> None:
+        """Raises if it lives. Of two runs that begin at the same moment, the one with the lower id goes on."""
+        first, deadline = self._beat_of(rival), time.monotonic() + STILLNESS
+        while storage.exists(self._path(rival.run, CLAIM)) and not self._is_surely_dead(rival, LONG_DEAD):
+            is_late = time.monotonic() > deadline  # asked first, as the read may be slow
+            beat = self._beat_of(rival)
+            first = first or beat
+            is_fresh = beat and self._is_on_this_host(rival) and time.time() - beat.time < 3 * HEARTBEAT
+            if beat and (beat != first or is_fresh) and (beat.is_granted or rival.run < self.run or is_late):
+                raise self._taken(rival)
+            if is_late:
+                break
+            time.sleep(HEARTBEAT / 4)
+        self._clear(rival)
+
+    def _is_on_this_host(self, rival: Rival) -> bool:
+        return (rival.owner.host, rival.owner.namespace) == (self.owner.host, self.owner.namespace)
+
+    def _is_surely_dead(self, rival: Rival, silence: float) -> bool:
+        owner = rival.owner
+        if self.owner.is_requeue_of(owner.slurm_job, owner.restart):
+            return True
+        if self._is_on_this_host(rival) and owner.pid == self.owner.pid:
+            return rival.run not in _live_here  # it could not remove its claim, as on a read-only disk
+        if self._is_on_this_host(rival) and not resources.is_running(owner.pid, owner.birth):
+            return True
+        beat = self._beat_of(rival)
+        return bool(beat and time.time() - beat.time > silence)
+
+    def _taken(self, rival: Rival) -> BadInput:
+        owner, shared = rival.owner, [name for name in rival.names if name in self.names]
+        job = f", in Slurm job {owner.slurm_job}" if owner.slurm_job else ""
+        return BadInput(
+            f"another run (process {owner.pid} on {owner.host}{job}) is writing to {self.layout.output}, and has "
+            f"{len(shared):,} of these shards, such as {text.short(shared[0], 300)}: wait for it, stop it, or give "
+            "each run its own inputs."
+        )
+
+    def _clear(self, rival: Rival) -> None:
+        """Without its work folders, a run that wakes up has nothing to publish."""
+        for name in rival.work_folders:
+            folder = self.layout.path_of(name)
+            if os.path.basename(folder) == f"work-{rival.run}":
+                storage.remove(folder)
+                storage.remove_if_empty(os.path.dirname(folder))
+        for ending in (CLAIM, BEAT):
+            storage.remove(self._path(rival.run, ending))
+
+    def _beat_of(self, rival: Rival) -> Beat | None:
+        """None if it cannot be read just now, as on NFS while it is replaced."""
+        try:
+            return records.from_json(Beat, json.loads(storage.read(self._path(rival.run, BEAT))))
+        except (OSError, ValueError):
+            return None
+
+    def _beat(self) -> None:
+        beat = Beat(time.time(), self._is_granted)
+        storage.create(self._path(self.run, BEAT), json.dumps(records.to_json(beat)).encode())
+
+    def _keep_beating(self) -> None:
+        while not self._released.wait(HEARTBEAT):
+            with contextlib.suppress(OSError):  # the state's writes will say what is wrong
+                self._beat()
+
+    def _path(self, run: str, ending: str) -> str:
+        return self.layout.in_state(RUNS, run + ending)

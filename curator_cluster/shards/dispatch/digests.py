@@ -1,0 +1,59 @@
+"""Has the workers take the digests of inputs whose size is as recorded, and whose time or place is not."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import distributed
+
+from curator_cluster.errors import Problem, in_brief
+from curator_cluster.shards.dispatch.cluster import Cluster, as_task
+from curator_cluster.shards.dispatch.dispatcher import NO_WORKER, NO_WORKER_TIMEOUT, TICK
+from curator_cluster.shards.plan import Identity, Shard
+from curator_cluster.shards.worker import content
+
+MOST_FILES, MOST_BYTES = 500, 2**28  # of one task
+
+
+def take(cluster: Cluster, shards: Sequence[Shard], must_stop: Callable[[], bool]) -> dict[str, Identity | None]:
+    """By the name of the output. After `must_stop`, some are lacking."""
+    groups = list(_groups(shards))
+    found: dict[str, Identity | None] = {}
+    paths = [[shard.path for shard in group] for group in groups]
+    futures = cluster.client.map(as_task(content.identify, "compare_inputs"), paths, pure=False)
+    waiting, had_workers = dict(zip(futures, groups, strict=True)), time.monotonic()
+    try:
+        while waiting and not must_stop():
+            with contextlib.suppress(distributed.TimeoutError, concurrent.futures.CancelledError):
+                distributed.wait(list(waiting), timeout=4 * TICK)
+            if cluster.threads():
+                had_workers = time.monotonic()
+            elif time.monotonic() - had_workers > NO_WORKER_TIMEOUT:
+                raise Problem(NO_WORKER)
+            ended = [future for future in waiting if future.done()]
+            try:
+                answers = cluster.client.gather(ended)
+            except Exception as error:
+                raise Problem(f"the workers cannot compare the inputs ({in_brief(error)}).") from error
+            for future, identities in zip(ended, answers, strict=True):
+                found.update(zip((shard.name for shard in waiting.pop(future)), identities, strict=True))
+    finally:
+        for future in futures:
+            future.release()
+    return found
+
+
+def _groups(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+    group: list[Shard] = []
+    size = 0
+    for shard in shards:
+        group.append(shard)
+        size += shard.size
+        if len(group) == MOST_FILES or size >= MOST_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -1,0 +1,78 @@
+"""Which environment variables count for a fingerprint, and which values may be shown."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from curator_cluster.settings import SECRET_NAMES
+
+READERS = frozenset({"environ", "environb", "getenv"})  # code that has one of these names reads variables
+NAME = re.compile(r"[A-Za-z_]\w{0,99}")
+# These tell where a job runs, or who it is.
+OF_THE_JOB = re.compile(
+    r"(SLURM|SLURMD|SRUN|SBATCH|PMIX?|OMPI|CURATOR_CLUSTER|DASK|SCHEDULER|SKYPILOT|CLOUD_ML|AIP|XDG|SSH|NVIDIA)_\w+"
+    r"|\w+_(NUM_THREADS|VISIBLE_DEVICES|CACHE|CACHE_DIR)|(?i:(https?|no)_proxy)|HF_HOME"
+    r"|TMPDIR|TMP|TEMP|SCRATCH|LOCAL_SCRATCH|HOME|USER|LOGNAME|HOST|HOSTNAME|PWD|PATH|PYTHONPATH|LD_LIBRARY_PATH|_"
+    r"|JOB_DIR|BASE_JOB_DIR|LOGDIR|PROFILESDIR|DONE_MARKER|WORKER_LOG"
+    r"|RANK|LOCAL_RANK|NODE_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE|MASTER_ADDR|MASTER_PORT"
+)
+HELD_OF_THE_JOB = ("JOB_DIR", "TMPDIR", "SLURM_JOB_ID", "SLURMD_NODENAME")  # which scripts often copy into a global
+# MAX_TOKENS, EOS_TOKEN and TEXT_KEY are settings, and must count.
+CREDENTIAL = re.compile(
+    r"(.*_)?((?<!EOS_)(?<!BOS_)(?<!PAD_)(?<!SEP_)(?<!UNK_)(?<!CLS_)(?<!MASK_)(?<!PER_)(?<!END_)(?<!START_)(?<!STOP_)"
+    r"(?<!MAX_)(?<!MIN_)TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|SECRET|PRIVATE|ACCOUNT)_?KEY(_ID)?)",
+    re.IGNORECASE,
+)
+API_TOKEN = re.compile(r"(.*_)?(hf|api|auth|access|session|bearer)_token")
+MAY_BE_SECRET = re.compile(r"token|secret|pass|pwd?$|credential|auth|key|salt|pin$", re.IGNORECASE)
+PLAIN_WORDS = re.compile(r"(?!.*\w{20})(?!.*[A-Za-z]\d+[A-Za-z])[\w ./,+-]{0,40}")
+SHORTEST_SECRET = 8  # a shorter value stands in other text by chance
+
+
+def is_credential(name: str) -> bool:
+    return bool(CREDENTIAL.fullmatch(name)) or name in os.environ.get(SECRET_NAMES, "").split()
+
+
+def is_held_credential(name: str) -> bool:
+    """In a pipeline's own code, a lowercase `token` is more often a piece of text."""
+    return is_credential(name) and not (name.islower() and name.endswith("token") and not API_TOKEN.fullmatch(name))
+
+
+def counts(name: str) -> bool:
+    return bool(NAME.fullmatch(name)) and not OF_THE_JOB.fullmatch(name) and not is_credential(name)
+
+
+def _credentials() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if value and is_credential(name)}
+
+
+def without_credentials(words: str) -> str:
+    """A new token is no new function."""
+    for name, value in _credentials().items():
+        if len(value) >= SHORTEST_SECRET:
+            words = words.replace(value, f"<{name}>")
+    return words
+
+
+def without_job(words: str) -> str:
+    for name in HELD_OF_THE_JOB:
+        if value := os.environ.get(name):
+            words = words.replace(f"'{value}'", f"<{name}>").replace(f"'{value}/", f"<{name}>/")
+    return words
+
+
+def shown(label: str, value: object) -> str | None:
+    """A value as a message may name it, and as the state may keep it. Any doubt means None."""
+    name = label.rpartition(".")[2].lstrip("$")
+    if value is None or isinstance(value, bool):
+        return str(value)
+    if type(value) not in (int, float, str) or (isinstance(value, int) and value.bit_length() > 64):
+        return None
+    words = str(value)
+    if is_credential(name) or any(one in words and (one == words or len(one) > 3) for one in _credentials().values()):
+        return None
+    is_count = re.fullmatch(r"[\d.-]+", words) and "tokens" in name.lower()
+    if (MAY_BE_SECRET.search(name) and not is_count) or not PLAIN_WORDS.fullmatch(words):
+        return None
+    return words if words and label.startswith("$") else repr(value)
