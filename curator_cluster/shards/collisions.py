@@ -95,7 +95,9 @@ class Names:
     def _check_vacant(self, shard: Shard, name: str, own: Iterable[str]) -> None:
         path = self.layout.path_of(name)
         try:
-            if storage.sizes(path) is None:
+            found = storage.sizes(path)
+            inside = [f"{name}/{file}" for file in found] if isinstance(found, dict) else []
+            if found is None or (inside and all(file in own or file in self._withdrawn for file in inside)):
                 return
         except NotADirectoryError:
             if any(parent in own or parent in self._withdrawn for parent in parents_of(name)):

@@ -41,7 +41,8 @@ class OutputFolder:
             return False
         for name, sizes in record.files.items():
             if is_inside(path, published := self.layout.path_of(name)):
-                return isinstance(sizes, dict) and path != published and os.path.relpath(path, published) not in sizes
+                inside = sizes if isinstance(sizes, dict) else {}
+                return path != published and os.path.relpath(path, published) not in inside
         return True
 
     def targets_of(self, record: Record) -> list[str]:

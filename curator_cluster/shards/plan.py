@@ -45,6 +45,7 @@ class Whereabouts(enum.Enum):
     GONE = enum.auto()
     NO_OUTPUT = enum.auto()  # it is gone, or another input has its name, and no output of it is left to lose
     WITHDRAWN = enum.auto()  # by the `map_shards` that wrote it
+    REGROUPED = enum.auto()  # it lies in a folder that is an input now, or it is a folder whose files are
 
 
 @dataclass
@@ -184,7 +185,7 @@ def _sort_out_unlisted(plan: Plan, facts: Facts, choices: Choices) -> tuple[set[
         if record.source in sources:
             renamed.add(record.source)
             plan.withdrawn.append(record)
-        elif where is Whereabouts.WITHDRAWN:
+        elif where in (Whereabouts.WITHDRAWN, Whereabouts.REGROUPED):
             plan.withdrawn.append(record)
         elif where is Whereabouts.GONE:
             orphans.append(record)

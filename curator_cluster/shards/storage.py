@@ -96,14 +96,17 @@ def create(path: str, data: bytes, *, is_durable: bool = False) -> None:
 
 def move(source: str, target: str) -> None:
     """The target appears whole, also on another file system. It replaces a file of its name."""
+    folder = os.path.dirname(target)
     try:
         os.replace(source, target)
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.EXDEV) or not exists(source):
+        if error.errno == errno.ENOENT and exists(source) and not is_folder(folder):
+            make_folder(folder)
+            move(source, target)
+        elif error.errno == errno.EXDEV:
+            os.replace(shutil.move(source, f"{folder}/{content.OWN_FOLDER}.copy-{secrets.token_hex(4)}"), target)
+        else:
             raise
-        make_folder(os.path.dirname(target))
-        beside = os.path.join(os.path.dirname(target), f"{content.OWN_FOLDER}.copy-{secrets.token_hex(4)}")
-        os.replace(shutil.move(source, beside) if error.errno == errno.EXDEV else source, target)
 
 
 def move_with_ending(source: str, target: str, ending: str) -> str:

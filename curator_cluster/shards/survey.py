@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 
 from curator_cluster.shards import storage
-from curator_cluster.shards.layout import Layout
+from curator_cluster.shards.layout import Layout, parents_of
 from curator_cluster.shards.listing import Listing, renamed
 from curator_cluster.shards.plan import Shard, Whereabouts
 from curator_cluster.shards.record import Record, Status
@@ -41,6 +41,12 @@ def whereabouts(listing: Listing, state: State, was_withdrawn: Callable[[str], b
         folders = (os.path.join(root, subfolder) for root in listing.roots)
         return {renamed(name, listing.suffix) for folder in folders for name in names_in(folder)}
 
+    @functools.cache
+    def listed() -> tuple[set[str], set[str]]:
+        """The inputs, and the folders above them."""
+        paths = {shard.path for shard in listing.shards.values()}
+        return paths, {above for folder in set(map(os.path.dirname, paths)) for above in (folder, *parents_of(folder))}
+
     def of(record: Record, shard: Shard | None) -> Whereabouts:
         if not record.source:  # of release 0.2.0, so we can only look for an input that would have this name
             subfolder, base = os.path.split(record.name)
@@ -48,6 +54,9 @@ def whereabouts(listing: Listing, state: State, was_withdrawn: Callable[[str], b
         folder, base = os.path.split(path := listing.layout.path_of(record.source))
         if base not in names_in(folder):
             return Whereabouts.WITHDRAWN if was_withdrawn(path) else Whereabouts.GONE
+        inputs, folders = listed()
+        if path in folders or not inputs.isdisjoint(parents_of(path)):
+            return Whereabouts.REGROUPED
         return Whereabouts.LISTED if shard and storage.real_path(path) == shard.real_path else Whereabouts.PRESENT
 
     found = {}

@@ -15,7 +15,7 @@ from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-from curator_cluster.shards.fingerprint import variables
+from curator_cluster.shards.fingerprint import sources, variables
 from curator_cluster.shards.worker import content
 
 PLAIN = (str, float, bool, complex, type(None), type(...), range)
@@ -85,6 +85,12 @@ class Speller:
             return f"{self.spell(kind)}({self.spell(value.value)})"
         if (inside := _code_inside(value)) is not None:
             return f"{kind.__qualname__}({self._all(inside)})"
+        if name := _name_in_library(value):
+            return name
+        if (
+            kind.__module__.startswith("distributed") and kind.__name__ != "Future"
+        ):  # a lock or a queue has a random name
+            return self._by_class(value)
         if kind.__module__.startswith("torch") and hasattr(value, "detach"):  # its pickle has memory addresses
             data = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
             return f"tensor({value.dtype}, {tuple(value.shape)}, {self.spell(memoryview(data))})"
@@ -122,6 +128,16 @@ def without_cached(state: dict[Any, Any], kind: type) -> dict[Any, Any]:
         key for base in kind.__mro__ for key, one in vars(base).items() if isinstance(one, functools.cached_property)
     }
     return {key: value for key, value in state.items() if key not in cached}
+
+
+def _name_in_library(value: object) -> str | None:
+    """Of an object that a library makes for itself, such as loguru's logger or the generator behind `random.choice`."""
+    for name in sources.with_packages(type(value).__module__):
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
+        key = next((key for key, one in list(namespace.items()) if one is value), None)
+        if key and name != "builtins" and not sources.is_users_namespace(namespace):
+            return f"{name}:{key}"
+    return None
 
 
 def _code_inside(value: Any) -> list[object] | None:

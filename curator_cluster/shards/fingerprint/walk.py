@@ -139,7 +139,7 @@ class Walk:
 
     def _name_library_code(self, code: Any, module: str) -> str:
         self.libraries.add(module.partition(".")[0])
-        key = self._keys[id(code)] = f"{module.partition('.')[0]}:{code.__qualname__}"
+        key = self._keys[id(code)] = f"{module}:{code.__qualname__}"
         is_named_by_library = code.__module__ == module and "<locals>" not in code.__qualname__
         if (
             isinstance(code, FunctionType) and not is_named_by_library
