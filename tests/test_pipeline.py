@@ -3,14 +3,17 @@
 import collections
 import json
 import re
+import signal
 import textwrap
+import time
 
 import pandas as pd
 import pytest
-from harness import LONG_PATIENCE, kill_at_once, until, until_exists
+from harness import LONG_PATIENCE, PATIENCE, kill_at_once, until, until_exists
 from test_stage import POOLS, on_fake_gpus
 
 import curator_cluster as cc
+from curator_cluster.node import warning
 
 
 def states(sandbox, job=None):
@@ -141,6 +144,7 @@ SHARDS = """
             log.write(source.stem + "\\n")
         {body}
         target.write_text("whole")
+        return {{"kept": 1}}
     pathlib.Path("in").mkdir(exist_ok=True)
     for index in range(60):
         if not (path := pathlib.Path(f"in/{{index:02}}.txt")).exists():
@@ -160,6 +164,7 @@ def test_status_and_the_progress_line_count_shards(box):
         "progress: clean 27 of 60, 1 failed;"
     )
     shown = box.cli("status").exits(0).stdout
+    assert "clean counted: kept 27" in shown
     assert re.search(
         r"clean +27 of 60, 1 failed +\S+/out\nshard \S+/in/03.txt failed: AssertionError: no header", shown
     )
@@ -172,7 +177,12 @@ def test_status_and_the_progress_line_count_shards(box):
     report = box.cli("report", "--json").json()
     assert sorted(task["inputs"] for task in report["slowest"][:2]) == running
     (call,) = report["shards"]
-    assert (call["done"], call["failed"], call["state"]) == (59, 1, "finished")
+    assert (call["done"], call["failed"], call["state"], call["counters"]) == (59, 1, "finished", {"kept": 59})
+    assert re.search(r"clean +kept +59", box.cli("report", "--text").exits(0).stdout)
+    assert re.search(r"succeeded +1 shard set aside: \S+/in/03.txt", box.cli("list").exits(0).stdout)
+    (made_by,) = box.cli("shards", "out", "--json").json()["jobs"]
+    assert (made_by["job_id"], made_by["job_dir"], made_by["shards"]) == (report["job_id"], str(box.job), 59)
+    box.ended("succeeded", 0, "; 1 shard set aside: ", "/in/03.txt")
 
 
 def test_a_call_whose_script_was_killed_is_not_shown_as_running(box):
@@ -220,6 +230,71 @@ def test_which_endings_after_the_warning_earn_a_requeue(box, body, after, code, 
     assert box.marker()["out_of_time"] == is_requeued
     assert ("finished no shard, so it is not requeued" in job.stderr) == (body == "hold('never')")
     assert not (box.dir / "next/00.txt").exists()
+
+
+COMMANDS = {
+    "python": ["--", "python", "p.py"],
+    "a shell script": ["--", "bash", "run.sh"],
+    "several lines": ["--command", "python p.py\ntouch next-line"],
+    "a pipe in sh": ["--command", "sh -c 'python p.py | tee log; touch next-line'; touch next-line"],
+}
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM], ids=["the warning", "preemption"])
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_whatever_is_around_the_script_the_running_shards_finish_and_no_further_line_runs(box, command, number):
+    box.script(shards("if source.stem >= '10': hold()", "retries=0"), "p.py")
+    box.write("run.sh", "python p.py\ntouch next-line")
+    job = box.cli("run", "--workers", 2, "--grace-period", PATIENCE, *command)
+    until(lambda: len(logged(box, "starts")) == 12, lambda: job.output)
+    job.popen.send_signal(number)
+    job.says("so no more shards start")
+    box.release(), job.exits(75 if number == signal.SIGUSR1 else 143)
+    assert (len(list(box.dir.glob("out/*.txt"))), len(logged(box, "starts"))) == (12, 12)
+    assert (box.marker()["out_of_time"], (box.dir / "next-line").exists()) == (number == signal.SIGUSR1, False)
+    assert not re.search("Traceback|set aside|in/\\d", job.stderr)
+    box.ended("interrupted", job.code)
+
+
+@pytest.mark.parametrize(
+    "program", ["sleep 999", "python -c 'import signal as s; s.signal(10, lambda *_: exit(3)); s.pause()'"]
+)
+def test_a_line_after_a_program_that_the_warning_has_ended_makes_no_success(box, program):
+    job = box.cli("run", "--mode", "per-node", "--command", f"{program}\necho finished")
+    (process,) = until(lambda: [one for one in box.processes() if one.words[0] == program.split()[0]])
+    until(lambda: program.startswith("sleep") or warning._listens(process, signal.SIGUSR1))
+    job.popen.send_signal(signal.SIGUSR1)
+    assert "finished" not in job.exits(138 if program.startswith("sleep") else 3).stdout
+
+
+def test_a_program_that_the_function_runs_and_a_signal_to_the_job_ends_is_tried_again(box):
+    body = "if source.stem == '07' and not os.path.exists('once'): subprocess.run('touch once; kill -USR1 $$', shell=True, check=True)"
+    box.run(shards(body, "retries=0"), "--workers", 1).exits(0)
+    assert logged(box, "starts").count("07") == 2
+
+
+def test_shards_that_cannot_fit_the_time_limit_leave_the_time_to_those_that_can(box):
+    """First by their size. The one that is slow for another reason goes last once it has been cut off."""
+    body = "hold('never') if source.stat().st_size > 10**6 or source.stem == '30' else time.sleep(0.01)"
+    script = box.script(shards(body))
+    box.write("in/huge.txt", b"x" * 10**7)
+    for done in (30, 59):
+        job = box.cli("run", "--workers", 1, "--deadline", int(time.time()) + 3600, "--", "python", script)
+        until(lambda: {"30", "huge"} & set(logged(box, "starts")), lambda job=job: job.output)
+        job.popen.send_signal(signal.SIGUSR1)
+        job.says("so no more shards start").popen.terminate()
+        job.exits(143)
+        assert box.cli("shards", "out", "--json").json()["done"] == done
+        (box.dir / "starts").unlink()
+
+
+def test_a_job_files_secret_is_no_part_of_the_function(box):
+    box.script(shards("os.environ['HARMLESS']"), "p.py")
+    file = box.job_file(run="python p.py", cluster={"workers": 1}, secrets={"HARMLESS": None})
+    for value in ("first", "second"):
+        box.cli("submit", file, "--wait", env={"HARMLESS": value}).exits(0)
+    assert len(logged(box, "starts")) == 60
+    assert not any("first" in path.read_text() for path in box.dir.glob("out/.shards/records/*"))
 
 
 # On Slurm
@@ -345,18 +420,35 @@ def test_a_job_that_may_lose_nodes_goes_on_to_its_next_stage_without_them(slurm,
     assert "hosts ['n1', 'n3']" in job.exits(0).stdout
 
 
+@pytest.mark.waits
+def test_a_preemption_uses_up_no_requeue_and_a_stage_that_has_stopped_goes_on_where_it_was(slurm, testbed):
+    """The first attempt is preempted, and the second meets the warning."""
+    body = "if source.stem >= str(10 + 10 * int(os.environ.get('SLURM_RESTART_COUNT', 0))): hold()"
+    slurm.script(shards(body), "p.py"), slurm.write("run.sh", "python p.py\necho finished >> log")
+    stages = [{"name": "one", "run": "bash run.sh\necho finished >> log"}, step("two", "ls out | wc -l >> log")]
+    limits = {"cpus": 1, "time": 60, "requeue": 1, "warn_before": 30}
+    job = slurm.cli("submit", slurm.job_file(cluster={"workers": 1}, slurm=limits, stages=stages), "--wait")
+    until(lambda: "10" in logged(slurm, "starts"), lambda: job.output)
+    job_id = testbed("run", "squeue", "--noheader", "--format=%i").strip()
+    testbed("run", "scontrol", "requeue", job_id)
+    until(lambda: "20" in logged(slurm, "starts"), lambda: job.output)
+    testbed("run", "scancel", "--signal=USR1", job_id)
+    job.says("the time limit is near"), slurm.release(), job.exits(0)
+    assert job.stdout.count("out of time; requeueing") == 1
+    assert logged(slurm) == ["finished", "finished", "two", "60"]
+    assert collections.Counter(logged(slurm, "starts")).most_common(2)[1][1] == 1  # only the preempted one ran twice
+
+
+# Added to the example's corpus.py.
 SLOW = """
-import os, sys, time
-sys.path.insert(0, "examples")
-import corpus
-read = vars(corpus).setdefault("quickly", corpus.read)  # Dask runs a preload's file twice
-def slowly(shard, field):
+import time
+quickly = read
+def read(shard, field):
     with open("starts", "a") as log:
         log.write(f"{shard.stem}\\n")
-    documents = list(read(shard, field))
+    documents = list(quickly(shard, field))
     time.sleep(5.5)  # so 12 shards on two workers outlast the warning, which comes after 30 s
     return documents
-corpus.read = slowly
 """
 
 
@@ -364,7 +456,7 @@ corpus.read = slowly
 @pytest.mark.waits
 @pytest.mark.extras
 def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, testbed, is_killed):
-    slurm.copy("examples"), slurm.write("slow.py", SLOW)
+    slurm.copy("examples")
     submit = ["submit", "examples/jobs/pipeline.yaml", "--wait", "--set", "slurm.cpus=2"]
     generate = "import sys; sys.path[:0] = ['examples']; import pipeline as p; p.generate(p.Path('in'), 12)"
     slurm.start("python", "-c", generate).exits(0)
@@ -372,9 +464,10 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
     for shard in slurm.dir.glob("in/*.jsonl"):
         shard.write_text("".join(shard.read_text().splitlines(keepends=True)[340:360]))
     slurm.cli("run", "--workers", 1, "--", "python", "examples/pipeline.py", "--input=in", "--work=calm").exits(0)
-    slurm.write("in/corrupt.jsonl", b"\xff\xfa" * 10**6)
+    slurm.write("in/corrupt.jsonl", b"\xff\xfa" * 10)  # the smallest shards go first
+    slurm.write("examples/corpus.py", (slurm.dir / "examples/corpus.py").read_text() + SLOW)
 
-    limits = ["--set", "slurm.time=1", "--set", "slurm.requeue=9", "--set", "stages.filter.cluster.preload=slow.py"]
+    limits = ["--set", "slurm.time=1", "--set", "slurm.requeue=9", "--env", "MAX_FAILED=1"]
     job = slurm.cli(*submit, *limits, "--env", "INPUT=in", "--env", "WORK=rough")
     job.says("set aside after 3 tries")
     job_id = testbed("run", "squeue", "--noheader", "--format=%i").strip()
@@ -399,4 +492,5 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
     assert started.pop("corrupt") == 3
     assert started.total() - 12 in (range(1, 4) if is_killed else [0])
     assert "corrupt.jsonl failed: BadShard" in slurm.cli("status").exits(0).stdout
+    assert re.search(r"1 shard set aside: \S+/corrupt.jsonl", slurm.status()["reason"])
     assert json.loads(slurm.cli("report", "--json").exits(0).stdout)["shards"][0]["done"] == 12

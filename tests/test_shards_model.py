@@ -1,8 +1,8 @@
 """Random histories over a chain of three calls of `map_shards`, on real files and a real cluster, against a model.
 
-After each step the outputs equal a first run's, or the call has refused for a reason that the manual gives, and no shard
-has run that need not. A kill is simulated: from a random write on, the script can write nothing. test_shards.py has
-real ones. MODEL_SEEDS=200 runs more histories.
+After each step the outputs equal a first run's, or the call has refused for a reason that the manual gives, and no
+shard has run that need not. A kill is simulated: from a random write on, the script can write nothing. test_shards.py
+has real ones. MODEL_SEEDS=200 runs more histories.
 """
 
 import contextlib
@@ -190,7 +190,7 @@ class History:
         if names := sorted(self.on_disk(stage + 1)):
             path = self.project / FOLDERS[stage + 1] / (name := self.dice.choice(names))
             path.unlink() if self.dice.random() < 0.5 else path.write_text("cut" * 9)
-            self.made[stage].pop(name.removesuffix(".idx"), None)
+            self.made[stage].pop(name if stage else name.removesuffix(".idx"), None)
 
     def fail(self):
         stage = self.raise_version()
@@ -225,7 +225,7 @@ class History:
 
     def two_at_once(self):
         self.versions[0] += 1
-        patterns = self.dice.choice([["**/[ab]*", "**/[c-z]*"], ["**/*.txt", "**/[a-d]*"]])
+        patterns = self.dice.choice([["**/[ab].txt", "**/[c-z].txt"], ["**/*.txt", "**/[a-d].txt"]])
         with self.watching(0) as started, ThreadPoolExecutor() as threads:
             errors = [call.exception() for call in [threads.submit(self.call, 0, one) for one in patterns]]
         reasons = ("there are no inputs", *["another run"] * ("*.txt" in patterns[0]))

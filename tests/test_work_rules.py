@@ -26,7 +26,7 @@ from curator_cluster.control.work import (
     Work,
 )
 from curator_cluster.coordinator import events
-from curator_cluster.coordinator.progress import rate_in_words
+from curator_cluster.coordinator.progress import ShardProgress, rate_in_words
 from curator_cluster.errors import cluster_failed, command_ended, interrupted
 from curator_cluster.jobdir.bill import hours
 from curator_cluster.jobdir.work_summary import still_running
@@ -264,6 +264,42 @@ def test_a_shard_that_finished_after_the_last_sample_is_not_named_as_running(fun
     job.tell(0, Ended(command_ended("it", 75)))
     job(events.Finished())
     assert ("had been running" in job.rules.verdict.detail) == is_named
+
+
+@pytest.mark.parametrize(("fails_after_the_warning", "state"), [(False, "interrupted"), (True, "failed")])
+def test_a_failed_call_that_the_script_has_caught_does_not_explain_its_death_by_the_warning(
+    fails_after_the_warning, state
+):
+    job = Job(deadline=120, warn_before=60)
+    failed = Shards("clean", "/out", 9, 4, failed=1, failures=[("/d/1.jsonl", "E")], state=ShardsState.FAILED)
+    steps = [lambda: job(failed), lambda: job.wait(70, BUSY, work())]
+    for step in steps[::-1] if fails_after_the_warning else steps:
+        step()
+    job.tell(0, Ended(command_ended("it", 1 if fails_after_the_warning else 138)))
+    verdict = job.rules.verdict
+    assert (verdict.state, verdict.out_of_time, "1.jsonl" in verdict.reason) == (
+        state,
+        state != "failed",
+        state == "failed",
+    )
+
+
+def test_a_call_that_has_stopped_for_the_time_limit_ends_the_job_once_no_other_call_runs():
+    job, running = Job(), Shards("other", "/other", 9, done=1)
+    job(running), job(Shards("clean", "/out", 9, done=4, state=ShardsState.OUT_OF_TIME))
+    assert not job.rules.verdict
+    job(dataclasses.replace(running, state=ShardsState.FINISHED))
+    job.tell(0, Ended(command_ended("it", 0)))
+    assert (job.rules.verdict.exit_code, job.rules.verdict.out_of_time) == (75, True)
+
+
+def test_the_time_to_go_counts_bytes():
+    """Ten shards of 100 MB took a second each, and ninety of 10 MB are left."""
+    progress, lines = ShardProgress(10), []
+    for done in range(1, 11):
+        progress.shards = Shards("f", total=100, done=done, bytes_done=done * 100, bytes_left=1900 - done * 100)
+        lines.append(progress.tick(1, work()))
+    assert lines[-1] == "progress: f 10 of 100; 1.0 shards/s; about 9 s to go"
 
 
 def test_a_marker_that_another_node_wrote_stays_as_it_is():

@@ -105,11 +105,11 @@ class Claim:
         return self
 
     def __exit__(self, *_: object) -> None:
+        _live_here.discard(self.run)  # first, in case of a second Ctrl-C
         self._released.set()
         if self._beating.is_alive():
             self._beating.join(STILLNESS)
         self._clear(Rival(self.run, self.owner, self._work_folders))
-        _live_here.discard(self.run)
 
     def check(self) -> None:
         try:

@@ -16,6 +16,7 @@ import importlib.metadata
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
@@ -24,6 +25,8 @@ from curator_cluster.shards.fingerprint import sources, variables
 from curator_cluster.shards.fingerprint.walk import Walk
 from curator_cluster.shards.record import Part
 from curator_cluster.shards.worker.user_code import Source
+
+_parsing = threading.Lock()  # in Python 3.11, `ast.parse` can fail while another thread is in it
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ class Fingerprint:
 
 
 def take(function: Callable[..., object], output: str) -> Fingerprint:
-    walk = Walk(function)
+    with _parsing:
+        walk = Walk(function)
+        sent = sources.with_their_imports([*walk.modules, *walk.imported_inside], walk.read_source)
     script = getattr(sys.modules.get("__main__"), "__file__", None) or "x"
     projects = [os.path.dirname(output), os.getcwd(), os.path.dirname(os.path.abspath(script))]
     parts = {key: Part(piece.label, _digests(piece.text, projects), piece.shown) for key, piece in walk.pieces.items()}
@@ -56,7 +61,7 @@ def take(function: Callable[..., object], output: str) -> Fingerprint:
         libraries=_versions(walk.libraries),
         modules=walk.modules,
         bindings=[(module, name, value) for (module, name), value in walk.bindings.items()],
-        sources=sources.with_their_imports([*walk.modules, *walk.imported_inside], walk.read_source),
+        sources=sent,
         variables=walk.variables,
     )
 

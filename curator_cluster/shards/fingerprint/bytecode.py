@@ -80,8 +80,8 @@ def _describe(code: CodeType, reading: Reading, closure: set[str]) -> str:
     for index, step in enumerate(steps):
         if step.name == "IMPORT_NAME":
             level, names = steps[index - 2].argument, steps[index - 1].argument
-            assert isinstance(level, int) and isinstance(names, tuple | None)
-            reading.imports.append(Import(str(step.argument), level, names or ()))
+            assert isinstance(level, int)
+            reading.imports.append(Import(str(step.argument), level, names if isinstance(names, tuple) else ()))
     words = [f"{name} {constant(value) if name in ('LOAD_CONST', 'KW_NAMES') else value}" for name, value in steps]
     counts = (code.co_posonlyargcount, code.co_argcount, code.co_kwonlyargcount)
     return f"code({code.co_varnames[: sum(counts[1:])]} {counts} {code.co_flags & FLAGS} {'; '.join(words)} {handlers})"
