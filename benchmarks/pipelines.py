@@ -22,10 +22,10 @@ from pathlib import Path
 import psutil
 
 RATE_SHARDS, RATE_PAIRS = 5000, 5
-SIZES, SIZE_ROUNDS = (10_000, 100_000), 3
+SIZE_ROUNDS = {10_000: 3, 100_000: 3, 1_000_000: 1}
 KILL_SHARDS, KILL_SECONDS, KILL_AFTER = 60, 0.25, (12, 29, 46)
 STAGE_WORKERS, STAGE_ROUNDS = (2, 32), 5
-PATIENCE = 600
+PATIENCE = 3600
 
 
 def job(*words, workers=2):
@@ -89,9 +89,9 @@ def rate_inside(client):
 
 def size():
     print("| Shards | First run | Rerun | Memory of the script in each | Of the scheduler |\n|---|---|---|---|---|")
-    for count in SIZES:
+    for count, times in SIZE_ROUNDS.items():
         rounds = []
-        for _ in range(SIZE_ROUNDS):
+        for _ in range(times):
             make_inputs(count)
             rounds.append([result_of(job("size")), result_of(job("size"))])
             assert [run["done"] for run in rounds[-1]] == [count, 0]

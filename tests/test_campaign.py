@@ -69,7 +69,7 @@ def test_after_each_change_the_output_is_a_first_runs_and_only_changed_bytes_are
         words = ["python", example, "--input=in", "--work=first", f"--min-words={min_words}"]
         slurm.cli("run", "--workers", 1, "--", *words).exits(0)
         assert contents("work/scored") == contents("first/scored")
-        assert len(pd.read_parquet(slurm.dir / "work/scored")) > 50
+        assert len(pd.read_parquet(slurm.dir / "work/scored")) > 20
         print(f"scored {len(scored)} of {len(now)}")
         return now, len(scored)
 

@@ -160,7 +160,7 @@ def shards(body, options="", after=""):
 
 def test_status_and_the_progress_line_count_shards(box):
     body = "assert source.stem != '03', 'no header'\nif source.stem >= '28': hold()"
-    job = box.run(shards(body, "max_failed=1"), "--workers", 2, "--progress", 1).says(
+    job = box.run(shards(body, "retries=0, max_failed=1"), "--workers", 2, "--progress", 1).says(
         "progress: clean 27 of 60, 1 failed;"
     )
     shown = box.cli("status").exits(0).stdout
@@ -268,7 +268,8 @@ def test_a_line_after_a_program_that_the_warning_has_ended_makes_no_success(box,
 
 
 def test_a_program_that_the_function_runs_and_a_signal_to_the_job_ends_is_tried_again(box):
-    body = "if source.stem == '07' and not os.path.exists('once'): subprocess.run('touch once; kill -USR1 $$', shell=True, check=True)"
+    program = "subprocess.run('touch once; kill -USR1 $$', shell=True, check=True)"
+    body = f"if source.stem == '07' and not os.path.exists('once'): {program}"
     box.run(shards(body, "retries=0"), "--workers", 1).exits(0)
     assert logged(box, "starts").count("07") == 2
 

@@ -151,9 +151,21 @@ def test_each_node_that_comes_makes_room_for_another_request():
             [Shards("f", total=104, done=4)],
             (100, 200),
         ),
+        (
+            DaskSample(running=2),
+            Work([Kind("f", pending=2, runs=1, seconds=8)]),
+            [Shards("f", total=104, done=4, bytes_done=400, bytes_left=1000)],
+            (100, 20),
+        ),
         (DaskSample(running=2), None, [], (0, 0)),
     ],
-    ids=["tasks that wait for others", "a kind that has never finished", "shards not yet submitted", "no account"],
+    ids=[
+        "tasks that wait for others",
+        "a kind that has never finished",
+        "shards not yet submitted",
+        "smaller shards",
+        "no account",
+    ],
 )
 def test_demand(sample, work, calls, expected):
     assert demand.of(sample, work, calls) == demand.Demand(*expected)

@@ -38,6 +38,7 @@ REPORT_SIGNAL = 2  # SIGKILL may follow
 SIGNAL_RACE = 0.5  # where Slurm signals every process, the command may be gone before we hear
 TIME_TO_STOP = 8  # before the time limit, beyond the grace period, at which a warned job ends
 GRACE_AFTER_FAILURE = 1.5  # with no cluster left there is little to save
+SAVE_AFTER_WARNING = 3600  # for a program whose shell a warning has killed, if --warn-before is not set
 VERDICT = 15  # beyond the grace period, for a node that has reported its end to be told to stop
 LINGER = 10  # for nodes that have yet to arrive, and could not see the marker
 WORKERS_CLOSE = 10

@@ -32,10 +32,10 @@ def of(sample: DaskSample, work: Work | None, calls: Iterable[Shards]) -> Demand
             name = call.function.strip("_")
             kind = kinds.pop(name, Kind())
             tasks += max(0, call.left - kind.pending)
-            if call.bytes_done:
+            if call.bytes_done:  # the largest go first
                 seconds += call.bytes_left * kind.seconds / call.bytes_done
             else:
-                seconds += call.left * oldest.get(name, 0)
+                seconds += call.left * (kind.seconds / call.done if call.done else oldest.get(name, 0))
     for name, kind in kinds.items():
         seconds += kind.pending * (kind.seconds / kind.runs if kind.runs else oldest.get(name, 0))
     return Demand(tasks, seconds)

@@ -557,7 +557,7 @@ class Coordinator:
             return outcome
         if kills := self.notes.counts[NoteKind.MEMORY_KILL]:
             outcome = outcome.adding(f", after workers had passed their memory limit {text.count(kills, 'time')}")
-        if self._has_warned and not self.shards.rules_out_time_limit:
+        if (self._has_warned and not self.shards.rules_out_time_limit) or self.shards.is_death_by_warning(outcome):
             outcome = outcome.adding(" after the warning that the time limit is near")
             outcome = dataclasses.replace(outcome, state=State.INTERRUPTED, out_of_time=True)
         return outcome

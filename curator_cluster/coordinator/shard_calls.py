@@ -10,6 +10,7 @@ from curator_cluster.errors import TRY_AGAIN, Cause, Outcome, State
 from curator_cluster.jobdir import work_summary
 
 MOST_CALLS = 20
+KILLED_BY_WARNING = 128 + signal.SIGUSR1
 
 
 class ShardCalls:
@@ -37,6 +38,10 @@ class ShardCalls:
         reason = "the command has stopped for the time limit."
         return Outcome(State.INTERRUPTED, TRY_AGAIN, reason, out_of_time=True, cause=Cause.TIME_LIMIT)
 
+    def is_death_by_warning(self, outcome: Outcome) -> bool:
+        """A call has taken the warning, and the same signal has killed the shell around its script."""
+        return bool(self.last and self.last.took_warning) and outcome.exit_code == KILLED_BY_WARNING
+
     @property
     def rules_out_time_limit(self) -> bool:
         """Whether a command that fails after the warning has failed for another reason."""
@@ -54,7 +59,7 @@ class ShardCalls:
             cure = "raise the time limit, or split the largest inputs"
             fruitless = outcome.adding(f", and this attempt finished no shard, so it is not requeued: {cure}")
             return dataclasses.replace(fruitless, out_of_time=False)
-        is_own_failure = outcome.cause is Cause.COMMAND and outcome.exit_code != 128 + signal.SIGUSR1
+        is_own_failure = outcome.cause is Cause.COMMAND and outcome.exit_code != KILLED_BY_WARNING
         if last.failures and is_own_failure and outcome.state is State.FAILED:
             return outcome.adding(": {} ({})".format(*last.failures[0]))
         return outcome

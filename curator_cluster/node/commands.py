@@ -8,6 +8,7 @@ import dataclasses
 import errno
 import os
 import signal
+import time
 from collections.abc import Mapping, Sequence
 
 from curator_cluster import text
@@ -20,6 +21,7 @@ from curator_cluster.node.logs import Log
 from curator_cluster.node.processes import POLL, Child, find_program
 from curator_cluster.plan import environment, shell, variables_for_setup
 
+LISTENER_POLL = 0.5  # seconds
 LAST_WORDS = 0.05  # seconds for a failed command's output to reach its log; its peers will fail next
 
 
@@ -34,7 +36,7 @@ class Commands:
         """Run on our own input and output."""
         await self.node.console.flush()
         child = await self.spawn(who, argv, added, {})
-        return command_ended(who, await child.wait())
+        return command_ended(who, await self._wait(child))
 
     async def run_logged(
         self, who: str, argv: Sequence[str], added: Mapping[str, str], *, log_name: str, prefix: str, stdin: bool
@@ -52,11 +54,21 @@ class Commands:
                 files[0] = our_copies.enter_context(open(os.devnull)).fileno()
             self._copying += copying
             child = await self.spawn(who, argv, {"PYTHONUNBUFFERED": "1", **added}, files)
-        status = await child.wait()
+        status = await self._wait(child)
         if status == 0:
             return command_ended(who, 0)
         await asyncio.wait(copying, timeout=LAST_WORDS)
         return command_ended(who, status, await log.quote())
+
+    async def _wait(self, child: Child) -> int:
+        """Slurm may send its own warning to every process. A shell dies of it, and its program goes on to save."""
+        status = await child.wait()
+        deadline = time.monotonic() + (self.node.settings.warn_before or timeouts.SAVE_AFTER_WARNING)
+        while status in (-signal.SIGUSR1, 128 + signal.SIGUSR1) and time.monotonic() < deadline:
+            if not await off_loop(warning.has_listening_program, child, signal.SIGUSR1):
+                break
+            await asyncio.sleep(LISTENER_POLL)
+        return status
 
     async def set_up(self) -> None:
         script, placement = self.node.settings.setup, self.node.placement

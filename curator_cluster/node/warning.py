@@ -20,18 +20,30 @@ SHELLS = ("bash", "sh", "dash", "ash", "busybox", "zsh", "ksh")
 
 def send(command: Child, number: int) -> None:
     """If a program listens, the signal goes only to the listeners. Otherwise it goes to the whole group."""
-    listeners, has_program = [], False
+    if not has_listening_program(command, number):
+        command.signal(number)
+        return
+    for process in _listeners(command, number):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def has_listening_program(command: Child, number: int) -> bool:
+    """A shell with a trap is none: it waits for the signal to end the program that it runs."""
+    for process in _listeners(command, number):
+        with contextlib.suppress(psutil.Error):
+            if os.path.basename(process.exe()) not in SHELLS:
+                return True
+    return False
+
+
+def _listeners(command: Child, number: int) -> list[psutil.Process]:
+    found = []
     for process in descendants():
         with contextlib.suppress(psutil.Error, OSError):
             if os.getpgid(process.pid) == command.pid and _listens(process, number):
-                listeners.append(process)
-                has_program |= os.path.basename(process.exe()) not in SHELLS
-    if not has_program:
-        command.signal(number)
-        return
-    for process in listeners:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
+                found.append(process)
+    return found
 
 
 def _listens(process: psutil.Process, number: int) -> bool:

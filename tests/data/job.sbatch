@@ -51,8 +51,13 @@ stop_broker
 marker=$log_dir/attempts/$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.0/done.json
 recorded=$(sed -n 's/^  "exit_code": \([0-9]*\),$/\1/p' "$marker" 2>/dev/null)
 status=${recorded:-$status}
-if grep -qs '^  "out_of_time": true' "$marker"; then
-  if ((${SLURM_RESTART_COUNT:-0} < 2)); then
+ran_out_of_time() { grep -qs '^  "out_of_time": true' "$1"; }
+if ran_out_of_time "$marker"; then
+  used=0  # Slurm counts a preemption as a restart too
+  for ((restart = 0; restart < ${SLURM_RESTART_COUNT:-0}; restart++)); do
+    if ran_out_of_time "$log_dir/attempts/$SLURM_JOB_ID.$restart.0/done.json"; then used=$((used + 1)); fi
+  done
+  if ((used < 2)); then
     echo "curator-cluster: out of time; requeueing" >&2
     scontrol requeue "$SLURM_JOB_ID"
   else
