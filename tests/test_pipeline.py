@@ -294,6 +294,7 @@ def test_a_job_files_secret_is_no_part_of_the_function(box):
     file = box.job_file(run="python p.py", cluster={"workers": 1}, secrets={"HARMLESS": None})
     for value in ("first", "second"):
         box.cli("submit", file, "--wait", env={"HARMLESS": value}).exits(0)
+        (box.dir / "in/00.txt").touch()  # which the workers then compare, for a script that makes no Client
     assert len(logged(box, "starts")) == 60
     assert not any("first" in path.read_text() for path in box.dir.glob("out/.shards/records/*"))
 

@@ -81,7 +81,8 @@ class Oversight:
         last = self.shards.last
         if not last or last.state not in (ShardsState.FINISHED, ShardsState.OUT_OF_TIME):
             return False
-        return any(task.function == last.function for task in work.oldest)
+        # A task that Dask has forgotten has only its key left.
+        return any(task.function.partition("-")[0] == last.function for task in work.oldest)
 
     def explained(self, outcome: Outcome, nodes: Sequence[NodeInfo]) -> Outcome:
         work = self.work

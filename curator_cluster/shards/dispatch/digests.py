@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import contextlib
+import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-import distributed
+from distributed import Future
 
 from curator_cluster.errors import Problem, in_brief
 from curator_cluster.shards.dispatch.cluster import Cluster, as_task
@@ -24,22 +23,25 @@ def take(cluster: Cluster, shards: Sequence[Shard], must_stop: Callable[[], bool
     found: dict[str, Identity | None] = {}
     paths = [[shard.path for shard in group] for group in groups]
     futures = cluster.client.map(as_task(content.identify, "compare_inputs"), paths, pure=False)
-    waiting, had_workers = dict(zip(futures, groups, strict=True)), time.monotonic()
+    waiting = dict(zip(futures, groups, strict=True))
+    ended: queue.SimpleQueue[Future] = queue.SimpleQueue()
+    for future in futures:
+        future.add_done_callback(ended.put)
+    had_workers = time.monotonic()
     try:
         while waiting and not must_stop():
-            with contextlib.suppress(distributed.TimeoutError, concurrent.futures.CancelledError):
-                distributed.wait(list(waiting), timeout=4 * TICK)
-            if cluster.threads():
-                had_workers = time.monotonic()
-            elif time.monotonic() - had_workers > NO_WORKER_TIMEOUT:
-                raise Problem(NO_WORKER)
-            ended = [future for future in waiting if future.done()]
             try:
-                answers = cluster.client.gather(ended)
+                future = ended.get(timeout=TICK)
+            except queue.Empty:
+                had_workers = time.monotonic() if cluster.threads() else had_workers
+                if time.monotonic() - had_workers > NO_WORKER_TIMEOUT:
+                    raise Problem(NO_WORKER) from None
+                continue
+            try:
+                identities = future.result(NO_WORKER_TIMEOUT)
             except Exception as error:
                 raise Problem(f"the workers cannot compare the inputs ({in_brief(error)}).") from error
-            for future, identities in zip(ended, answers, strict=True):
-                found.update(zip((shard.name for shard in waiting.pop(future)), identities, strict=True))
+            found.update(zip((shard.name for shard in waiting.pop(future)), identities, strict=True))
     finally:
         for future in futures:
             future.release()
