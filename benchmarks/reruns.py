@@ -26,7 +26,7 @@ import psutil
 
 ROOT, RELEASE = Path(__file__).absolute().parents[1], "607eb1c"
 SHARDS, PATIENCE = 24, 600
-FIRST_SHARDS, FIRST_BYTES, FIRST_PAIRS = 16, 64 * 2**20, 9
+FIRST_SHARDS, FIRST_BYTES, FIRST_PAIRS = 8, 64 * 2**20, 9
 
 # All three tools call these two functions, each over the output of the one before.
 STEPS = """

@@ -106,6 +106,8 @@ class Dispatcher:
                 for batch in self._take_ended():
                     if batch in batch.worker.batches:
                         self._batch_ended(batch)
+                if self._news.finished and not (self._news.set_aside or must_stop()):
+                    self._fill()  # so that no worker waits while those are published
                 if time.monotonic() - self._looked >= TICK + len(self._workers) / 2000:
                     self._look_around()
                 yield self._take_news()

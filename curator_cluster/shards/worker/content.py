@@ -58,6 +58,7 @@ def to_record(stamp: Stamp) -> Stamp:
 
 
 def digest_of(path: str) -> str:
+    """A CRC would be quicker, but blind to an edit of data that its own CRC follows, as in gzip."""
     digest = hashlib.sha256()
     if os.path.isdir(path):
         for name, entry in walk(path):
