@@ -18,7 +18,7 @@ test: .venv/has-dev
 test-quick: .venv/has-dev
 	"$(BIN)/pytest" -n 2 --dist worksteal -q $(ARGS) tests/test_rules.py tests/test_simulated.py tests/test_settings.py \
 		tests/test_jobfile.py tests/test_judgement.py tests/test_work_rules.py tests/test_report.py \
-		tests/test_stage_rules.py tests/test_sizing_rules.py $(QUICK_JOBS)
+		tests/test_stage_rules.py tests/test_sizing_rules.py tests/test_shards_order.py $(QUICK_JOBS)
 QUICK_JOBS = tests/test_run.py::test_every_way_to_make_a_client_joins_over_tls \
 	tests/test_run.py::test_input_output_and_status_pass_through \
 	tests/test_faults.py::test_a_killed_part_fails_the_job_and_is_named \

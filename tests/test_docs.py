@@ -1,5 +1,6 @@
 """The manual's commands, files and links, and the examples, against the product as it is."""
 
+import inspect
 import json
 import re
 import shlex
@@ -10,6 +11,7 @@ import pytest
 import yaml
 from harness import ROOT
 
+import curator_cluster as cc
 from curator_cluster import cli, jobfile, settings
 from curator_cluster.api import submit
 from curator_cluster.api.facts import Condition
@@ -22,6 +24,7 @@ from curator_cluster.settings.stages import OF_A_STAGE
 
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     ROOT / "CONTRIBUTING.md",
     *sorted(ROOT.glob("docs/*.md")),
     ROOT / "tests/testbed/README.md",
@@ -99,7 +102,7 @@ def test_links_and_paths_lead_somewhere(page):
     for path in re.findall(r"\b(?:examples|scripts|benchmarks|container|tests)/[\w/.-]*\w", content):
         assert (ROOT / path).exists(), path
     for path in re.findall(
-        r"`((?:api|node|workers|platforms|jobfile|control|coordinator|plan|jobdir)/\w+\.py)`", content
+        r"`((?:api|node|workers|platforms|jobfile|control|coordinator|plan|jobdir|shards)/\w+\.py)`", content
     ):
         assert (ROOT / "curator_cluster" / path).exists(), path
 
@@ -130,6 +133,12 @@ def test_every_state_and_every_key_of_status_is_described(box):
     page, seen = manual("jobs.md"), box.status(ROOT / "tests/data/job-0.2.0")
     keys = [*seen, *seen["tasks"], *seen["event_counts"], *seen["attempts"][0], *seen["stages"][0], *seen["shards"][0]]
     assert [word for word in (*Condition, *keys, *seen["nodes"][0]) if f"`{word}`" not in page] == []
+
+
+def test_every_argument_of_map_shards_and_every_key_of_shards_is_described(box):
+    keys = box.cli("shards", ROOT / "tests/data/shards-0.2.0/out", "--json").json()
+    words = [*inspect.signature(cc.map_shards).parameters, *keys, *keys["jobs"][0], *keys["failures"][0]]
+    assert [word for word in words if not re.search(f"`{word}[`=(]", manual("shards.md"))] == []
 
 
 def test_the_marker_is_as_described():
