@@ -245,6 +245,24 @@ def test_a_release_waits_for_a_running_shuffle(box):
     assert "restarted" not in box.logs()
 
 
+def test_a_joiner_that_is_preempted_costs_its_shard_no_try(box):
+    script = """
+    import curator_cluster as cc, distributed
+    (joiner,) = of_joiner()
+    def copy(source, target):
+        is_there = distributed.get_worker().address == joiner
+        target.write_text(noted("on-the-joiner" if is_there else source.name, "never" if is_there else None))
+    assert cc.map_shards(copy, "in", "out", retries=0).done == 2
+    """
+    box.write("in/a", ""), box.write("in/b", "")
+    job = start(box, script)
+    joiner = join(box)
+    until(lambda: "on-the-joiner" in starts(box))
+    joiner.popen.terminate(), job.says("takes no more tasks")
+    joiner.popen.kill()
+    assert "set aside" not in job.exits(0).output
+
+
 def test_map_shards_starts_no_shard_twice_while_nodes_come_and_go(box):
     for index in range(40):
         box.write(f"in/{index}.txt", "x")

@@ -252,6 +252,16 @@ def test_the_output_of_another_call_is_refused_as_input_until_that_is_run_again(
     assert cc.map_shards(repeating(1), "out", "2nd").done == 4
 
 
+def test_the_refusal_of_outputs_that_cannot_be_made_again_has_the_code_that_keeps_them(client):
+    make(*NAMES)
+    cc.map_shards(repeating(1), "in", "out"), os.remove("in/b.txt")
+    cc.map_shards(repeating(2), "in", "out", orphans="keep")
+    with pytest.raises(cc.Problem, match="holds outdated outputs") as refusal:
+        cc.map_shards(repeating(1), "out", "two")
+    cc.map_shards(repeating(2), "in", "out", orphans="keep", accept=re.search('accept="(.*?)"', str(refusal.value))[1])
+    assert cc.map_shards(repeating(1), "out", "two").done == 3
+
+
 def test_a_limit_and_inputs_that_were_cleared_away_are_no_reason_to_refuse(client, capsys):
     make(*NAMES)
     cc.map_shards(upper(), "in", "out", limit=2), shutil.rmtree("in")
@@ -438,6 +448,15 @@ def test_workers_run_what_the_script_holds_even_if_the_file_says_otherwise(clien
     Path("edited/rules.py").write_text(RULES.format(word="edited since", marks=3))
     cc.map_shards(rules.write, "in", "out")
     assert outputs() == {"a.txt": "set by the script"}
+
+
+def test_a_module_that_a_worker_cannot_import_fails_the_call_at_once_and_leaves_nothing_there(client, edit):
+    make()
+    rules = edit("word")
+    Path("edited/rules.py").write_text("import only_on_the_login_node")
+    with pytest.raises(cc.Problem, match=r"cannot run write .*No module named 'only_on_the_login_node'"):
+        cc.map_shards(rules.write, "in", "out", max_failed=99)
+    assert not any(client.run(lambda: any(hasattr(finder, "sources") for finder in sys.meta_path)).values())
 
 
 def test_workers_get_the_variables_that_were_fingerprinted(client, monkeypatch, capsys):

@@ -165,6 +165,21 @@ def test_an_output_never_replaces_or_holds_what_is_not_its_own(client, files, li
     assert snapshot() == before
 
 
+def test_an_output_may_lie_beside_the_folders_of_a_pattern_but_is_never_its_own_input(client):
+    make("wiki/a.txt", folder="data")
+    assert [cc.map_shards(upper(), "data/*/*.txt", "data/out").done for _ in range(2)] == [1, 0]
+    link("data/again", "data/out/wiki")
+    with pytest.raises(BadInput, match="would replace the input"):
+        cc.map_shards(upper(), "data/*/*.txt", "data/out")
+
+
+def test_the_state_keeps_no_credential_that_an_error_quotes(client, monkeypatch):
+    make("a.txt"), monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
+    (failed,) = cc.map_shards(upper(on_a="raise KeyError('hf_abcdefgh')"), "in", "out", retries=0, max_failed=1).failed
+    assert failed.cause == "KeyError: '<HF_TOKEN>'"
+    assert not any("hf_abc" in path.read_text() for path in Path("out/.shards/records").iterdir())
+
+
 def test_a_second_corpus_with_the_same_names_costs_the_first_nothing(client):
     make("a.txt"), make("a.txt", folder="second")
     Path("second/a.txt").write_text("b.txt"), os.utime("in/a.txt", (1, 1)), os.utime("second/a.txt", (1, 1))

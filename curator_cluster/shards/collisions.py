@@ -51,16 +51,18 @@ class Names:
         for shard in self.listing.shards.values():
             self._inputs.add(shard.real_path, shard.path)
         for record in plan.withdrawn:
-            self._check_own_files(record)
+            self._check_own_folders(record)
             self._withdrawn.update(record.files)
-        leaving = {record.name for record in plan.withdrawn}
         for record in self.records.values():
-            for name in () if record.name in leaving else record.files:
-                self._outputs.add(self._real(name), record.name)
+            for name in record.files:
+                if source := self._inputs.overlap(path := self._real(name)):
+                    self._refuse_input(name, source)
+                if name not in self._withdrawn:
+                    self._outputs.add(path, record.name)
         prefixes = self.layout.prefixes
         for shard, _ in plan.to_do:
             if shard.name in self.records:
-                self._check_own_files(self.records[shard.name])
+                self._check_own_folders(self.records[shard.name])
             self.take(shard, [prefix + shard.name for prefix in prefixes])
 
     def take(self, shard: Shard, names: Iterable[str]) -> None:
@@ -108,11 +110,9 @@ class Names:
             "choose another output."
         )
 
-    def _check_own_files(self, record: Record) -> None:
+    def _check_own_folders(self, record: Record) -> None:
         """These are about to be replaced or withdrawn."""
         for name, recorded in record.files.items():
-            if source := self._inputs.overlap(self._real(name)):
-                self._refuse_input(name, source)
             path = self.layout.path_of(name)
             found = storage.sizes(path) if record.is_whole and storage.is_folder(path) else None
             ours = recorded if isinstance(recorded, dict) else {}

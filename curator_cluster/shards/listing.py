@@ -105,8 +105,11 @@ class Listing:
     def _walk(self, folder: str, prefix: str, pattern: Pattern, positions: Positions, above: tuple[str, ...]) -> None:
         if (real := self._real_folder(folder)) in above:  # a link that leads back
             return
-        if len(pattern.parts) - 1 in positions:
-            self._enter(real, at_any_depth=any(pattern.parts[one] == ANY_DEPTH for one in positions))
+        at_any_depth = any(part == ANY_DEPTH for index, part in enumerate(pattern.parts) if index in positions)
+        if at_any_depth or len(pattern.parts) == 1:
+            self._enter(real, at_any_depth=at_any_depth)
+        elif len(pattern.parts) - 1 in positions:  # the output may be among these, if its names do not match
+            self.folders.add(real)
         for entry in storage.entries(folder):
             is_hidden = entry.name.startswith(HIDDEN)
             following = pattern.after(positions, entry.name)

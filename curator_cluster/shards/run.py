@@ -11,6 +11,7 @@ from curator_cluster.shards.claims import Claim
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.dispatcher import Dispatcher, Job, News
 from curator_cluster.shards.dispatch.waiting import Waiting
+from curator_cluster.shards.fingerprint.variables import without_credentials
 from curator_cluster.shards.plan import Plan, Shard, Task
 from curator_cluster.shards.publishing import Publisher
 from curator_cluster.shards.recipes import Reason
@@ -97,6 +98,7 @@ class Execution:
                     self.tally.finished(shard, record)
         failed = []
         for shard, failure in () if self.limit.terminated else news.set_aside:  # SIGTERM may be what they died of
+            failure["cause"], failure["traceback"] = map(without_credentials, (failure["cause"], failure["traceback"]))
             record = self.state.records[shard.name].without_files(Status.FAILED)
             failed.append(
                 record._replace(source=shard.source, stamp=shard.stamp, recipe=self.run.recipe, failure=failure)

@@ -6,6 +6,7 @@ whichever file it stands, and so a file may be removed once another holds its li
 
 from __future__ import annotations
 
+import errno
 import itertools
 import json
 import os
@@ -45,14 +46,20 @@ class State:
     def read(self) -> bool:
         """Take in the files that are new, and return whether there were any."""
         before = len(self._known)
+        self._read_listed()
+        self._read_listed()  # a listing can miss both the files that another run is merging, and their successor
+        return len(self._known) > before
+
+    def _read_listed(self) -> None:
         for _ in range(MOST_READS):
             names = {name for name in storage.names_in(self.folder) if name.endswith(ENDING)} - self._known
             try:
                 for name in sorted(names):
                     self._read_file(name)
-            except FileNotFoundError:  # another run has merged it into a new one
-                continue
-            return len(self._known) > before
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):  # else another run has merged it into a new one
+                    raise
         raise Problem(f"the files in {self.folder} keep changing, so they cannot be read: try again.")
 
     def _read_file(self, name: str) -> None:

@@ -10,6 +10,7 @@ from curator_cluster.shards import survey
 from curator_cluster.shards.folder import OutputFolder
 from curator_cluster.shards.layout import parents_of
 from curator_cluster.shards.listing import Listing
+from curator_cluster.shards.recipes import Reason
 from curator_cluster.shards.record import Record, Status
 
 
@@ -36,9 +37,12 @@ def check(folder: OutputFolder, listing: Listing) -> list[str]:
     for record in records:
         has_output = (record.is_whole or record.files) and record.name not in deleted
         if has_output and (reason := folder.why_outdated(record)):
+            is_function = folder.comparison.reason(record.recipe) is Reason.FUNCTION
+            accept = f', or with accept="{folder.comparison.accept_code([record.recipe])}"' if is_function else ""
             raise BadInput(
                 f"{output} holds outdated outputs, such as {text.short(record.name, 300)} ({reason}): run the call "
-                f"that writes it again, on all its inputs. `curator-cluster shards {output}` lists them."
+                f"that writes it again, on all its inputs{accept}. For inputs that are gone, pass it "
+                f'orphans="remove". `curator-cluster shards {output}` lists those outputs.'
             )
     lacks = {Status.FAILED: "that map_shards has set aside", Status.DEFERRED: "that `limit` has left to do"}
     lacking = {why: [record for record in records if record.status is status] for status, why in lacks.items()}

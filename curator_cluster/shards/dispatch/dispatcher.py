@@ -83,6 +83,7 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._suspects: set[str] = set()  # they ran beside others when a worker died, and now run alone
         self._workers: dict[str, Worker] = {}
+        self._sent_code: set[str] = set()  # to these workers
         self._node_names: dict[str, str] = {}  # by address
         self._lost_nannies: dict[str, float] = {}  # by node: when one there last gave no answer
         self._free_receipts: list[str] = []
@@ -126,8 +127,7 @@ class Dispatcher:
             self._remove(batch, is_over=False)
         with contextlib.suppress(Exception):  # the cluster may be gone
             self.cluster.announce_overdue({})
-        loaded = [worker.address for worker in self._workers.values() if worker.has_function]
-        self.cluster.ask(requests.forget, self.cluster.run, workers=loaded)
+        self.cluster.ask(requests.forget, self.cluster.run, workers=self._sent_code & self._workers.keys())
         return self._take_news()
 
     def _batches(self) -> list[Batch]:
@@ -188,6 +188,7 @@ class Dispatcher:
         future = self.cluster.client.submit(self._task, sources, pickle.dumps(order), key=key, workers=[worker.address])
         batch = Batch(number, worker, shards, receipts, future, is_alone, not worker.has_function, since=self._age)
         worker.batches.append(batch)
+        self._sent_code.add(worker.address)
         future.add_done_callback(lambda _: self._ended.put(batch))
 
     # Ending

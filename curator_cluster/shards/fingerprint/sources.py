@@ -17,6 +17,7 @@ from pathlib import Path
 from curator_cluster.shards.fingerprint.bytecode import Import
 from curator_cluster.shards.worker.user_code import Source
 
+NEVER_THE_USERS = ("curator_cluster", "dask", "distributed", "cloudpickle")  # even if installed as editable
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 BY_NAME = frozenset({"getattr", "globals", "vars", "eval", "*"})  # code that has one of these may use any name
 
@@ -33,7 +34,7 @@ def is_the_users(name: str | None, file: object, folders: Iterable[str] | None =
     """Whether a module of this name and file is. The script or the notebook always is, and so is generated code."""
     if name == "__main__":
         return True
-    if (name or "").partition(".")[0] in ("curator_cluster", *sys.builtin_module_names):
+    if (name or "").partition(".")[0] in (*NEVER_THE_USERS, *sys.builtin_module_names):
         return False
     if isinstance(file, str):
         return file.endswith(".py") and _is_the_users(file)

@@ -48,7 +48,7 @@ def _credentials() -> dict[str, str]:
 
 
 def without_credentials(words: str) -> str:
-    """A new token is no new function."""
+    """For a fingerprint, in which a new token is no change, and for an error that the state keeps."""
     for name, value in _credentials().items():
         if len(value) >= SHORTEST_SECRET:
             words = words.replace(value, f"<{name}>")

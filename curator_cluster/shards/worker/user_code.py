@@ -13,7 +13,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any, TypedDict
 
@@ -42,7 +42,7 @@ class UserCode:
             if self._function is None:
                 packages = {name.partition(".")[0] for name in self.sources}
                 stale = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
-                self._displaced |= {name: sys.modules.pop(name) for name in stale}
+                self._displaced |= {name: sys.modules.pop(name) for name in stale if not _is_compiled(name)}
                 sys.meta_path.insert(0, self)
                 self._function, bindings = pickle.loads(self.pickled)
                 for module, name, value in bindings:
@@ -87,12 +87,20 @@ class UserCode:
 
     def exec_module(self, module: ModuleType) -> None:
         source = self.sources[module.__name__]
+        for name in list(sys.modules):
+            if name.rpartition(".")[0] == module.__name__ and _is_compiled(name):
+                setattr(module, name.rpartition(".")[2], sys.modules[name])
         exec(compile(source["text"], source["file"] or "", "exec", dont_inherit=True), vars(module))
         setattr(module, AS_IMPORTED, dict(vars(module)))
 
     def get_resource_reader(self, name: str) -> Any:
         """So that `importlib.resources` finds a package's data."""
-        return importlib.machinery.SourceFileLoader(name, self.sources[name]["file"] or "").get_resource_reader()
+        return SourceFileLoader(name, self.sources[name]["file"] or "").get_resource_reader()
+
+
+def _is_compiled(module: str) -> bool:
+    """An extension cannot be loaded twice."""
+    return isinstance(getattr(sys.modules.get(module), "__loader__", None), ExtensionFileLoader)
 
 
 def as_imported(module: str, name: str) -> object:
