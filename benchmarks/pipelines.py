@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 RATE_SHARDS, RATE_PAIRS = 5000, 5
-SIZE_ROUNDS = {10_000: 3, 100_000: 3, 1_000_000: 1}
+SIZES, RERUNS = (10_000, 100_000, 1_000_000), 3
 KILL_SHARDS, KILL_SECONDS, KILL_AFTER = 60, 0.25, (12, 29, 46)
 STAGE_WORKERS, STAGE_ROUNDS = (2, 32), 5
 PATIENCE = 3600
@@ -89,15 +89,14 @@ def rate_inside(client):
 
 def size():
     print("| Shards | First run | Rerun | Memory of the script in each | Of the scheduler |\n|---|---|---|---|---|")
-    for count, times in SIZE_ROUNDS.items():
-        rounds = []
-        for _ in range(times):
-            make_inputs(count)
-            rounds.append([result_of(job("size")), result_of(job("size"))])
-            assert [run["done"] for run in rounds[-1]] == [count, 0]
-        first, again = (
-            {key: statistics.median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True)
-        )
+    for count in SIZES:
+        make_inputs(count)
+        first = result_of(job("size"))
+        os.sync()  # or the reruns would share the machine with the kernel's writing
+        reruns = [result_of(job("size")) for _ in range(RERUNS)]
+        assert [run["done"] for run in (first, *reruns)] == [count, *[0] * RERUNS]
+        again = {key: statistics.median(run[key] for run in reruns) for key in first}
+        print(f"{count:,}:", *(f"{run['seconds']:.2f}" for run in reruns), file=sys.stderr)
         memory = f"{first['script']:.0f} MiB, {again['script']:.0f} MiB | {first['scheduler']:.0f} MiB"
         print(f"| {count:,} | {first['seconds']:.1f} s | {again['seconds']:.2f} s | {memory} |")
 

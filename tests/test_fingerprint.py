@@ -319,6 +319,22 @@ def test_a_library_counts_by_name_and_its_version_is_recorded(monkeypatch):
     assert (change(first, recipe_of(function)), fingerprint.take(function, "/out").libraries) == (None, {"numpy": "99"})
 
 
+@pytest.mark.parametrize(
+    ("environment", "definition"),
+    [
+        ("torch", "import torch\ntorch.manual_seed(setting)\nheld = torch.nn.Linear(30, 4).to(torch.bfloat16)"),
+        (None, "import attrs\n@attrs.frozen\nclass Config:\n    size: int\nheld = Config(setting)"),
+    ],
+    ids=["PyTorch", "attrs"],
+)
+def test_objects_whose_pickle_or_class_differs_in_each_process(environment, definition):
+    program = f"import sys\nsetting = int(sys.argv[1])\n{definition}\nfrom curator_cluster.shards import fingerprint\n"
+    program += "print(fingerprint.take(lambda: held, '/out').parts)"
+    python = environments.build(environment) / "python" if environment else sys.executable
+    first, same, changed = (subprocess.check_output([python, "-c", program, setting]) for setting in "112")
+    assert first == same != changed
+
+
 def test_the_cells_of_a_notebook_count_as_they_were_last_run(tmp_path):
     cells = [
         "import os\nLIMIT = 20\ndef keep(text):\n    return len(os.fspath(text)) > LIMIT",

@@ -10,8 +10,9 @@ import errno
 import itertools
 import json
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from curator_cluster import records
@@ -25,6 +26,10 @@ ENDING = ".records"  # which no reader of data takes
 MOST_FILES = 32  # that are left side by side before they are merged
 MOST_READS = 100  # of a folder in which other runs keep merging files
 DEFAULTS = Record("")
+CONVERSIONS: dict[str, Callable[[Any], object]] = {
+    **{"status": Status, "stamp": tuple, "withdrawn": tuple},
+    **dict.fromkeys(("run", "made_by", "recipe"), sys.intern),  # which most records share
+}
 
 
 class State:
@@ -154,7 +159,6 @@ def _line_of(record: Record) -> str:
 
 def _record_of(line: dict[str, Any]) -> Record:
     """`records.from_json` would take ten times as long, and there may be a million."""
-    for key, kind in (("status", Status), ("stamp", tuple), ("withdrawn", tuple)):
-        if key in line:
-            line[key] = kind(line[key])
+    for key in line.keys() & CONVERSIONS.keys():
+        line[key] = CONVERSIONS[key](line[key])
     return Record(**line)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import ctypes
 import enum
 import functools
 import hashlib
@@ -92,8 +93,11 @@ class Speller:
         ):  # a lock or a queue has a random name
             return self._by_class(value)
         if kind.__module__.startswith("torch") and hasattr(value, "detach"):  # its pickle has memory addresses
-            data = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
-            return f"tensor({value.dtype}, {tuple(value.shape)}, {self.spell(memoryview(data))})"
+            tensor = value.detach().cpu().contiguous()
+            if tensor.numel() and not tensor.data_ptr():  # it has no memory of its own
+                return self._by_class(value)
+            data = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+            return f"tensor({value.dtype}, {tuple(value.shape)}, {hashlib.sha256(data).hexdigest()})"
         return self._as_pickled(value)
 
     def _item(self, key: object, value: object) -> str:
@@ -134,8 +138,9 @@ def _name_in_library(value: object) -> str | None:
     """Of an object that a library makes for itself, such as loguru's logger or the generator behind `random.choice`."""
     for name in sources.with_packages(type(value).__module__):
         namespace = getattr(sys.modules.get(name), "__dict__", {})
-        key = next((key for key, one in list(namespace.items()) if one is value), None)
-        if key and name != "builtins" and not sources.is_users_namespace(namespace):
+        if name == "builtins" or sources.is_users_namespace(namespace):
+            return None
+        if key := next((key for key, one in list(namespace.items()) if one is value), None):
             return f"{name}:{key}"
     return None
 

@@ -22,8 +22,8 @@ from curator_cluster.shards.recipes import PYTHON
 
 MOST_FIELDS = 50  # of an object or a dict whose fields are pieces of their own, so that a message can name them
 DEEPEST_FIELD = 3
-# What Python and its libraries keep in a class for themselves. Methods with such names do count.
-BOOKKEEPING = ("_abc_impl", "_is_protocol")
+# Of the names with two underscores in a class, only the methods and `SPECIAL_DATA` count.
+BOOKKEEPING = ("_abc_impl", "_is_protocol", "__hash__")  # the hash that attrs writes differs in each process
 SPECIAL_DATA = ("__slots__", "__match_args__", "__pydantic_fields__")
 MISSING = "<not defined>"
 
