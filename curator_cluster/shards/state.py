@@ -27,7 +27,9 @@ MOST_FILES = 32  # that are left side by side before they are merged
 MOST_READS = 100  # of a folder in which other runs keep merging files
 DEFAULTS = Record("")
 CONVERSIONS: dict[str, Callable[[Any], object]] = {
-    **{"status": Status, "stamp": tuple, "withdrawn": tuple},
+    "status": Status,
+    "stamp": tuple,
+    "withdrawn": tuple,
     **dict.fromkeys(("run", "made_by", "recipe"), sys.intern),  # which most records share
 }
 
