@@ -81,8 +81,7 @@ def drop(source, target, rows):
 
 
 def dedup_step(args):
-    shards = sorted((args.work / "filtered").absolute().rglob("[!._]*.parquet"))
-    shards = [shard for shard in shards if ".shards" not in shard.parts]
+    shards = sorted(one for one in (args.work / "filtered").rglob("[!._]*.parquet") if ".shards" not in one.parts)
     if not shards:
         sys.exit(f"{args.work / 'filtered'} has no shards: run the filter step first, with the same --work")
     together = dd.from_map(buckets, shards, meta=BUCKETS).shuffle("bucket")
@@ -161,6 +160,7 @@ def main():
     )
     parser.add_argument("--shards", type=int, default=24, help="how many to generate, with no --input")
     args = parser.parse_args()
+    args.work = args.work.resolve()  # so that a shard has one path, in the shuffle and in map_shards
     with Client():
         if args.step:
             steps[args.step](args)

@@ -36,7 +36,7 @@ from sharding import shared as shared
 
 import curator_cluster as cc
 from curator_cluster.machine import resources
-from curator_cluster.shards.dispatch import dispatcher, waiting
+from curator_cluster.shards.dispatch import dispatcher, losses, waiting
 from curator_cluster.shards.dispatch.cluster import OVERDUE
 from curator_cluster.shards.worker import batch
 
@@ -122,13 +122,13 @@ def test_no_shard_is_given_to_another_worker_while_its_batch_can_still_start_it(
 def test_a_shard_that_ends_late_but_before_its_worker_is_restarted_leaves_that_in_use(monkeypatch):
     """The other shard begins late, and holds the worker until the first is overdue."""
     make("a.txt", "b.txt", "c.txt", "d.txt")
-    overdue_on = dispatcher.Dispatcher._overdue_on
+    overdue_on = losses.Losses._overdue_on
 
     def only_a_is_late(self, worker):
         overdue = [one for one in overdue_on(self, worker) if one.shards[-1].name == "a.txt"]
         return overdue and (Path("overdue").touch() or overdue)
 
-    monkeypatch.setattr(dispatcher.Dispatcher, "_overdue_on", only_a_is_late)
+    monkeypatch.setattr(losses.Losses, "_overdue_on", only_a_is_late)
     function = upper(on_a=waiting_for_file("overdue"), on_b=waiting_for_file("out/a.txt"))
     with cluster(n_workers=1, threads_per_worker=2) as made, Client(made) as own:
         pids = own.run(os.getpid)

@@ -24,7 +24,7 @@ from curator_cluster.shards.claims import Claim, Owner
 from curator_cluster.shards.collisions import Names
 from curator_cluster.shards.dispatch import digests, sending
 from curator_cluster.shards.dispatch.cluster import Cluster
-from curator_cluster.shards.dispatch.dispatcher import Job
+from curator_cluster.shards.dispatch.in_flight import Job
 from curator_cluster.shards.display import Display
 from curator_cluster.shards.folder import OutputFolders
 from curator_cluster.shards.layout import Layout

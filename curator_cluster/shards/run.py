@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.claims import Claim
 from curator_cluster.shards.dispatch.cluster import Cluster
-from curator_cluster.shards.dispatch.dispatcher import Dispatcher, Job, News
+from curator_cluster.shards.dispatch.dispatcher import Dispatcher
+from curator_cluster.shards.dispatch.in_flight import InFlight, Job, News
 from curator_cluster.shards.dispatch.waiting import Waiting
 from curator_cluster.shards.fingerprint.variables import without_credentials
 from curator_cluster.shards.plan import Plan, Shard, Task
@@ -58,7 +59,10 @@ class Execution:
 
         tasks, records = self.plan.to_do, self.state.records
         last = {shard.name for shard, reason in tasks if reason is Reason.FAILED or records[shard.name].was_cut_off}
-        dispatcher = Dispatcher(cluster, job, Waiting([task.shard for task in tasks], last), self._fitting)
+        sent = InFlight(cluster, job, Waiting([task.shard for task in tasks], last))
+        # Once a shard was cut off, the timings have misled us, and the smallest shards are the surest.
+        was_misled = any(records[shard.name].was_cut_off for shard, _ in tasks)
+        dispatcher = Dispatcher(sent, (lambda: 0) if was_misled else self._fitting)
         is_stopping = False
         try:
             with contextlib.closing(dispatcher.run(must_stop)) as turns:
@@ -66,15 +70,15 @@ class Execution:
                     self._record(news)
                     if self.limit.is_stopping and not is_stopping:
                         is_stopping = True
-                        self._note_cut_off(dispatcher.running())
+                        self._note_cut_off(sent.running())
                         self.tally.stopping()
                     if self.limit.is_up:
                         break
         except BaseException:
             with contextlib.suppress(Exception):  # the first error is the cause
-                self._record(dispatcher.close())
+                self._record(sent.close())
             raise
-        self._record(dispatcher.close())
+        self._record(sent.close())
 
     def _fitting(self) -> float:
         """The size of the largest shard that could finish before the time limit. With no timings, that is unknown."""
