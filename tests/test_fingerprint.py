@@ -15,7 +15,7 @@ from curator_cluster.shards.recipes import Comparison
 from curator_cluster.shards.record import Recipe
 
 RULES = """
-    import os, re, threading
+    import os, re, sqlite3, threading
     from pathlib import Path
     MIN_WORDS = 20
     UNUSED = 1
@@ -23,9 +23,11 @@ RULES = """
     SPAM = re.compile(r"buy\\s+now", re.IGNORECASE)
     STOP = {"the", "and", "of", "to", "in", "is"}
     BLOCKLIST = Path(__file__).with_name("blocklist.txt")
+    DATABASE = ":memory:"
+    SEEN = sqlite3.connect(DATABASE, timeout=5, uri=bool(os.getenv("AS_URI")))
     def is_good(text):
         "Long enough."
-        with LOCK:
+        with LOCK, SEEN:
             words = [word for word in text.split() if word not in STOP and word not in {"a", "an", "der", "die"}]
         try:
             return len(words) >= MIN_WORDS and not SPAM.search(text) and text not in BLOCKLIST.read_text()
@@ -163,6 +165,9 @@ CHANGES = [
     ("rules.py", "buy", "sell", "`rules.SPAM` has changed"),
     ("rules.py", ", re.IGNORECASE", "", "`rules.SPAM` has changed"),
     ("rules.py", '"in", "is"', '"in"', "`rules.STOP` has changed"),
+    ("rules.py", "timeout=5", "timeout=6", "`rules.SEEN` has changed"),
+    ("rules.py", '":memory:"', '""', "`rules.DATABASE` has changed"),
+    ("$", "AS_URI", "1", "`$AS_URI` is new"),
     ("blocklist.txt", "casino", "poker!", "`rules.BLOCKLIST` has changed"),
     ("late.py", "SCALE = 3", "SCALE = 4", "`late.SCALE` was 3, is 4"),
     ("late.py", "len(text) *", "len(text) /", "`late.score` has changed"),
@@ -239,6 +244,7 @@ def test_what_cannot_be_compared_is_listed(taken):
         "HERE: a folder counts by its name",
         "HF_TOKEN: a credential does not count",
         "rules.LOCK: a lock counts by its class",
+        "rules.SEEN: a Connection counts by its class",
     ]
 
 

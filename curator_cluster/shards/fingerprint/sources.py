@@ -106,6 +106,7 @@ class Statement:
     assigns: str | None = None
     constant: object = ...  # that it assigns
     names: set[str] = field(default_factory=set)
+    stores: set[str] = field(default_factory=set)  # the names that it assigns, also under an `if` or a `with`
     strings: set[str] = field(default_factory=set)
     modules: list[str] = field(default_factory=list)  # that it may import
 
@@ -136,6 +137,8 @@ def _statement(top: ast.stmt, package: str) -> Statement:
         if isinstance(top.value, ast.Constant):
             statement.defines, statement.constant = statement.assigns, top.value.value
     for node in ast.walk(top):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and not isinstance(top, DEFINITIONS):
+            statement.stores.add(node.id)
         if isinstance(node, ast.Name | ast.Attribute):
             statement.names.add(node.id if isinstance(node, ast.Name) else node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):

@@ -29,6 +29,7 @@ class Speller:
         """`of_code` names a function, a class or a module, and sees to what that holds."""
         self.of_code = of_code
         self.not_compared: list[str] = []  # in words, since the caller last emptied this list
+        self.opaque = 0  # how many values have counted by their class
         self.written: set[Path] = set()  # files that the function writes, whose content so must not count
         self.variable_names: set[str] = set()  # among the strings that were met
         self._open: list[int] = []  # the ids of the values that are being spelled
@@ -62,6 +63,7 @@ class Speller:
         return ", ".join(map(self.spell, values))
 
     def _by_class(self, value: object) -> str:
+        self.opaque += 1
         self.not_compared.append(f"a {type(value).__qualname__} counts by its class")
         return f"some {self.spell(type(value))}"
 

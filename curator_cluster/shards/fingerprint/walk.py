@@ -176,7 +176,8 @@ class Walk:
                 self._follow(Name(f"{name.key}.{use.name}", use.name), closure[use.name], use)
             elif use.is_global and use.name in namespace and not _is_special(use.name):
                 self.bindings[str(namespace.get("__name__")), use.name] = namespace[use.name]
-                self._follow(self._name(namespace.get("__name__"), use.name), namespace[use.name], use)
+                name_there = self._name(namespace.get("__name__"), use.name)
+                self._follow(name_there, namespace[use.name], use, (namespace, use.name))
         code = function.__code__
         defaults = zip(
             reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
@@ -195,11 +196,11 @@ class Walk:
             named = sorted(words for words in reading.strings if all(map(str.isidentifier, words.split("."))))
             self.imported_inside += [module for words in named for module in sources.with_packages(words)]
 
-    def _follow(self, name: Name, value: Any, use: Use) -> None:
+    def _follow(self, name: Name, value: Any, use: Use, origin: tuple[dict[str, Any], str] | None = None) -> None:
         """Of a module or of an object such as `args`, only the attribute that the code names counts."""
         for attribute in use.attributes:
             if isinstance(value, ModuleType) and self._enter(value):
-                self._bind(vars(value), attribute)
+                self._bind(*(origin := (vars(value), attribute)))
                 name, value = self._name(value.__name__, attribute), getattr(value, attribute, MISSING)
             elif attribute in (_fields_of(value, most=sys.maxsize) or ()) and not isinstance(value, dict):
                 name, value = name.dot(attribute), vars(value)[attribute]
@@ -207,7 +208,21 @@ class Walk:
                 break
         if use.is_write and isinstance(value, Path):
             self._speller.written.add(value)
+        opaque_before = self._speller.opaque
         self._hold(name, value)
+        if origin and self._speller.opaque > opaque_before:
+            self._hold_making_of(*origin)
+
+    def _hold_making_of(self, namespace: dict[str, Any], name: str) -> None:
+        """A worker gets a model that cannot be pickled by its own import. So the line that makes the model counts."""
+        module = str(namespace.get("__name__"))
+        source = self.read_source(module)
+        for statement in sources.statements(module, source) if source else ():
+            if name in statement.stores:
+                self._add_statement(module, statement)
+                for used in sorted((statement.names - statement.stores) & namespace.keys()):
+                    if not _is_special(used):
+                        self._hold(self._name(module, used), namespace[used])
 
     def _hold_all_of(self, namespace: dict[str, Any]) -> None:
         for key in sorted(key for key in namespace if key.isidentifier() and not _is_special(key)):
