@@ -267,6 +267,11 @@ def test_a_line_after_a_program_that_the_warning_has_ended_makes_no_success(box,
     assert "finished" not in job.exits(138 if program.startswith("sleep") else 3).stdout
 
 
+def test_nor_does_it_if_the_warning_has_yet_to_reach_the_shell(box):
+    job = box.cli("run", "--mode", "per-node", "--command", "false\necho first\nsh -c 'kill -USR1 $$'\necho finished")
+    assert job.exits(138).stdout.split() == ["first"]
+
+
 def test_a_program_that_the_function_runs_and_a_signal_to_the_job_ends_is_tried_again(box):
     program = "subprocess.run('touch once; kill -USR1 $$', shell=True, check=True)"
     body = f"if source.stem == '07' and not os.path.exists('once'): {program}"
@@ -434,6 +439,8 @@ def test_a_preemption_uses_up_no_requeue_and_a_stage_that_has_stopped_goes_on_wh
     job_id = testbed("run", "squeue", "--noheader", "--format=%i").strip()
     testbed("run", "scontrol", "requeue", job_id)
     until(lambda: "20" in logged(slurm, "starts"), lambda: job.output)
+    # Slurm sends SIGTERM to one process after another, so a shell of the first attempt may have got a line further.
+    (slurm.dir / "log").unlink(missing_ok=True)
     testbed("run", "scancel", "--signal=USR1", job_id)
     job.says("the time limit is near"), slurm.release(), job.exits(0)
     assert job.stdout.count("out of time; requeueing") == 1

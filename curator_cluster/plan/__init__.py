@@ -8,6 +8,7 @@ import os
 import resource
 import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -245,7 +246,10 @@ def shell(script: str) -> list[str]:
     """The shell outlives a warning signal. But if its program has stopped for the warning, no further line may run."""
     bash = shutil.which("bash")  # under ssh, it would read ~/.bashrc again and undo the job's PATH
     program = [bash, "--norc"] if bash else ["sh"]
-    return [*program, "-c", "trap 'case $? in 0) ;; *) exit $? ;; esac' USR1; trap : USR2; " + script]
+    traps = "trap 'case $? in 0) ;; *) exit $? ;; esac' USR1; trap : USR2; "
+    if bash:  # Slurm signals one process after another, so the program may die before this shell hears the warning
+        traps += f"trap 'case $? in {128 + signal.SIGUSR1}) exit $? ;; esac' ERR; "
+    return [*program, "-c", traps + script]
 
 
 def command_line(settings: Settings, scheduler_file: Path, device: str) -> list[str]:
