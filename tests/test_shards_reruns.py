@@ -504,7 +504,10 @@ def test_shards_shows_what_a_folder_holds_and_what_made_it(client, monkeypatch):
 
 @pytest.fixture
 def stored():
-    """Release 0.2.0 wrote this output, with `version=3, suffix=".out"`. git keeps no times."""
+    """Release 0.2.0 wrote this output, with `version=3, suffix=".out"`; only the paths in its traceback were changed.
+
+    git keeps no times, so the inputs get theirs back here.
+    """
     shutil.copytree(ROOT / "tests/data/shards-0.2.0", ".", dirs_exist_ok=True)
     for path in Path("in").rglob("*.txt"):
         os.utime(path, (1_790_000_000,) * 2)
