@@ -18,6 +18,7 @@ from curator_cluster.records import OMIT_NONE, StringEnum
 BAD_INPUT = 2
 TRY_AGAIN = 75  # EX_TEMPFAIL of sysexits.h: `map_shards` has stopped for the time limit
 CLUSTER_FAILED = 125
+KILLED_BY_WARNING = 128 + signal.SIGUSR1  # as a shell reports it
 
 
 class State(StringEnum):

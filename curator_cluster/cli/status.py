@@ -232,7 +232,7 @@ def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) ->
         bar = _bar(call.total - call.left, call.total) if with_bars else None
         rows.append((call.function, bar, work_summary.shards_done(call), call.output))
         if with_failures:
-            failures += [*work_summary.failed_shards(call, work_summary.TASKS_IN_A_VERDICT), *work_summary.barred(call)]
+            failures += work_summary.failed_shards(call, work_summary.TASKS_IN_A_VERDICT)
     counters = [f"{call.function} counted: {work_summary.counters(call.counters)}" for call in calls if call.counters]
     return "\n".join([text.table(rows), *failures, *counters]) if calls else ""
 

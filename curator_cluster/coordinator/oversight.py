@@ -91,7 +91,7 @@ class Oversight:
         failures = work_summary.failures(work.errors, GROUPS_IN_A_VERDICT, TASKS_IN_A_VERDICT)
         last = self.shards.last
         if last:
-            failures += [*work_summary.failed_shards(last, TASKS_IN_A_VERDICT), *work_summary.barred(last)]
+            failures += work_summary.failed_shards(last, TASKS_IN_A_VERDICT)
         lines = [*failures, *work_summary.full_disks(work, nodes)]
         # A command that ends by itself after a task or a shard has failed was not waiting for the others.
         if outcome.state is State.INTERRUPTED or outcome.cause is Cause.CLUSTER or not failures:

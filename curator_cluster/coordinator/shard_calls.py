@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import signal
 
 from curator_cluster.control.work import Shards, ShardsState
-from curator_cluster.errors import TRY_AGAIN, Cause, Outcome, State
+from curator_cluster.errors import KILLED_BY_WARNING, TRY_AGAIN, Cause, Outcome, State
 from curator_cluster.jobdir import work_summary
 
 MOST_CALLS = 20
-KILLED_BY_WARNING = 128 + signal.SIGUSR1
 
 
 class ShardCalls:

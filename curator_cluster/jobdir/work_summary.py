@@ -98,12 +98,6 @@ def number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.10g}"
 
 
-def barred(shards: Shards) -> list[str]:
-    return [
-        f"{place} failed shards of {shards.function} that others finished, and got no more" for place in shards.barred
-    ]
-
-
 def set_aside(calls: Iterable[Shards]) -> str:
     """For the verdict of a job that has gone on without them. Empty if there are none."""
     failing = [call for call in calls if call.failed]
@@ -114,9 +108,12 @@ def set_aside(calls: Iterable[Shards]) -> str:
 
 
 def failed_shards(shards: Shards, most: int) -> list[str]:
+    """And the nodes that have failed good ones."""
     lines = [f"shard {source} failed: {cause}" for source, cause in shards.failures[:most]]
     if shards.failed > len(lines):
         lines.append(f"  and {shards.failed - len(lines):,} more of {shards.function}")
+    for place in shards.barred:
+        lines.append(f"{place} failed shards of {shards.function} that others finished, and got no more")
     return lines
 
 

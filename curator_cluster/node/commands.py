@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from curator_cluster import text
 from curator_cluster.control import timeouts
 from curator_cluster.control.background import off_loop
-from curator_cluster.errors import Cause, Outcome, Problem, State, command_ended
+from curator_cluster.errors import KILLED_BY_WARNING, Cause, Outcome, Problem, State, command_ended
 from curator_cluster.node import warning
 from curator_cluster.node.context import Node
 from curator_cluster.node.logs import Log
@@ -64,7 +64,7 @@ class Commands:
         """Slurm may send its own warning to every process. A shell dies of it, and its program goes on to save."""
         status = await child.wait()
         deadline = time.monotonic() + (self.node.settings.warn_before or timeouts.SAVE_AFTER_WARNING)
-        while status in (-signal.SIGUSR1, 128 + signal.SIGUSR1) and time.monotonic() < deadline:
+        while status in (-signal.SIGUSR1, KILLED_BY_WARNING) and time.monotonic() < deadline:
             if not await off_loop(warning.has_listening_program, child, signal.SIGUSR1):
                 break
             await asyncio.sleep(LISTENER_POLL)

@@ -8,14 +8,13 @@ import os
 import resource
 import shlex
 import shutil
-import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from curator_cluster import text
-from curator_cluster.errors import BadInput, Problem
+from curator_cluster.errors import KILLED_BY_WARNING, BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
@@ -248,7 +247,7 @@ def shell(script: str) -> list[str]:
     program = [bash, "--norc"] if bash else ["sh"]
     traps = "trap 'case $? in 0) ;; *) exit $? ;; esac' USR1; trap : USR2; "
     if bash:  # Slurm signals one process after another, so the program may die before this shell hears the warning
-        traps += f"trap 'case $? in {128 + signal.SIGUSR1}) exit $? ;; esac' ERR; "
+        traps += f"trap 'case $? in {KILLED_BY_WARNING}) exit $? ;; esac' ERR; "
     return [*program, "-c", traps + script]
 
 

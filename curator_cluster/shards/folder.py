@@ -11,7 +11,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.shards import migration, plan, storage, survey
 from curator_cluster.shards.layout import RECORDS, Layout, default_state, is_inside, parents_of, states_of
 from curator_cluster.shards.plan import Shard
-from curator_cluster.shards.recipes import Comparison, Reason
+from curator_cluster.shards.recipes import OF_THE_RECIPE, Comparison
 from curator_cluster.shards.record import Recipe, Record, Run, Status
 from curator_cluster.shards.state import State
 
@@ -64,7 +64,7 @@ class OutputFolder:
                 pass
         is_damaged = survey.is_damaged(record, self.layout)
         reason = plan.reason_to_do(record, self.comparison, is_same_input=is_same_input, is_damaged=is_damaged)
-        if reason in (Reason.VERSION, Reason.SIDES, Reason.FUNCTION):
+        if reason in OF_THE_RECIPE:
             return f"{reason}: {self.comparison.change(record.recipe)}"
         return reason and str(reason)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from curator_cluster import text
 from curator_cluster.errors import BadInput
-from curator_cluster.shards.recipes import Comparison, Reason
+from curator_cluster.shards.recipes import OF_THE_RECIPE, Comparison, Reason
 from curator_cluster.shards.record import Record, Stamp, Status
 
 Identity = tuple[Stamp, str]  # an input's stamp, and the digest that it had with that stamp
@@ -241,7 +241,7 @@ def _weigh_change(plan: Plan, facts: Facts, choices: Choices) -> None:
         return [facts.records[task.shard.name] for task in tasks if task.reason in reasons]
 
     tasks, comparison = [*plan.to_do, *plan.deferred], facts.comparison
-    changed = Counter(one.recipe for one in records_of(tasks, Reason.VERSION, Reason.SIDES, Reason.FUNCTION))
+    changed = Counter(one.recipe for one in records_of(tasks, *OF_THE_RECIPE))
     if not changed:
         return
     plan.change = comparison.change(changed.most_common(1)[0][0])

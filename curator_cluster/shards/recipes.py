@@ -27,6 +27,9 @@ class Reason(StringEnum):
     FUNCTION = "the function has changed"
 
 
+OF_THE_RECIPE = (Reason.VERSION, Reason.SIDES, Reason.FUNCTION)  # `Comparison.change` puts these in words
+
+
 class Comparison:
     def __init__(self, today: Recipe, earlier: Mapping[str, Recipe], runs: Iterable[Run], accept: bool | str) -> None:
         self.today, self.earlier = today, earlier

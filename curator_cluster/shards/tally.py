@@ -15,12 +15,11 @@ from curator_cluster.shards import plan as planning
 from curator_cluster.shards.display import Display
 from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.plan import Plan, Shard
-from curator_cluster.shards.recipes import Reason
+from curator_cluster.shards.recipes import OF_THE_RECIPE, Reason
 from curator_cluster.shards.record import Failure, Recipe, Record
 from curator_cluster.shards.result import MOST_NAMED, FailedShard, PendingShard, ShardResult
 from curator_cluster.shards.time_limit import TimeLimit
 
-OF_THE_RECIPE = (Reason.VERSION, Reason.SIDES, Reason.FUNCTION)
 IN_BRIEF = {
     Reason.NEW: "new",
     Reason.INPUT: "changed",
@@ -62,9 +61,8 @@ class Tally:
         if plan.kept:
             say(f"keeping the outputs of {text.count(plan.kept, 'shard')} whose input is gone")
         reasons = Counter(task.reason for task in self._left.values())
-        by_recipe = sum(reasons[reason] for reason in OF_THE_RECIPE)
         others = ", ".join(f"{reasons[reason]:,} {words}" for reason, words in IN_BRIEF.items() if reasons[reason])
-        why = "; ".join(filter(None, [plan.change if by_recipe else "", others]))
+        why = "; ".join(filter(None, [plan.change, others]))
         if reasons[Reason.NEW] == len(self.shards):
             line = f"{text.count(len(self.shards), 'shard')} to do"
         else:

@@ -10,7 +10,6 @@ variables.py  which environment variables count, and which values are secret
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import importlib.metadata
 import os
@@ -22,7 +21,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from curator_cluster.shards.fingerprint import sources, variables
-from curator_cluster.shards.fingerprint.walk import Walk
+from curator_cluster.shards.fingerprint.walk import Walk, without_partials
 from curator_cluster.shards.record import Part
 from curator_cluster.shards.worker.user_code import Source
 
@@ -78,8 +77,7 @@ def _digests(words: str, projects: Iterable[str]) -> list[str]:
 
 
 def _name_of(function: object) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = without_partials(function)
     return re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))[:60] or "shards"
 
 

@@ -53,7 +53,7 @@ class Walk:
         self.variables: dict[str, str | None] = {}
         self.read_source = functools.cache(sources.read)
         self._speller = Speller(self._name_code)
-        self._home = _module_of(function)
+        self._home = getattr(without_partials(function), "__module__", None)
         self._keys: dict[int, str] = {}  # of the functions, classes and modules that were met, by id
         self._met: list[object] = []  # so that those ids stay theirs
         self._held: set[tuple[str, int]] = set()
@@ -282,10 +282,10 @@ class Walk:
                 self._add(Name(f"${name}", f"${name}"), repr(value), variables.shown(f"${name}", value))
 
 
-def _module_of(function: object) -> str | None:
+def without_partials(function: object) -> object:
     while isinstance(function, functools.partial):
         function = function.func
-    return getattr(function, "__module__", None)
+    return function
 
 
 def _is_special(name: str) -> bool:
