@@ -13,6 +13,7 @@ import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from curator_cluster import masking
 from curator_cluster.records import OMIT_NONE, StringEnum
 
 BAD_INPUT = 2
@@ -138,4 +139,4 @@ def causes(error: BaseException) -> list[BaseException]:
 
 def in_brief(error: BaseException) -> str:
     root = causes(error)[-1]
-    return " ".join(f"{type(root).__name__}: {root}".split())[:300].rstrip(".")
+    return " ".join(masking.own().apply(f"{type(root).__name__}: {root}").split())[:300].rstrip(".")

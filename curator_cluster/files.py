@@ -126,10 +126,3 @@ def read_start(path: Path, size: int) -> str:
             return file.read(size).decode(errors="replace")
     except OSError:
         return ""
-
-
-def tail(path: Path, start: int = 0, lines: int = 8) -> list[str]:
-    """A log's last lines after offset `start`, less Dask's routine chatter."""
-    content = read_end(path, 32768, start)
-    telling = [line[:300] for line in content.splitlines() if line.strip() and " - INFO - " not in line]
-    return telling[-lines:]

@@ -15,9 +15,13 @@
 set -eu
 : "${SLURM_JOB_ID:?start this script with sbatch}"
 
-export BASE_DIR=${BASE_DIR:-$PWD}
+export BASE_DIR=${BASE_DIR:-${PWD//\$/\$\$}} # in a setting, $$ is a dollar sign
 export BASE_JOB_DIR=${BASE_JOB_DIR:-$BASE_DIR/curator-jobs}
 if [[ $# -eq 0 && -z ${SCRIPT_COMMAND:-}${SCRIPT_PATH:-} ]]; then
+  if [[ ${SLURM_EXPORT_ENV:-} =~ ^(NONE|NIL)$ ]]; then # the example would succeed in place of the user's script
+    echo "curator-cluster: sbatch passed on none of your variables, so there is no command: use --export=ALL." >&2
+    exit 2
+  fi
   export SCRIPT_PATH=$BASE_DIR/examples/curate.py
 fi
 
@@ -47,6 +51,29 @@ prepare_step() {
   hide_from_srun "$job"
   ask_for_gpus "$job"
   if [[ -z ${CURATOR_CLUSTER_JOIN:-} ]]; then note_early_exits "$1"; fi
+}
+
+# expand PATH: replaces $NAME, ${NAME} and $$, as the nodes do. Fails if a variable has no value.
+expand() {
+  local rest=$1 name value result=
+  while [[ $rest =~ \$(\$|[A-Za-z_][A-Za-z0-9_]*|\{[^}]*\}?) ]]; do
+    result+=${rest%%"${BASH_REMATCH[0]}"*} rest=${rest#*"${BASH_REMATCH[0]}"} name=${BASH_REMATCH[1]}
+    if [[ $name == \{*\} ]]; then name=${name:1:-1}; fi
+    if [[ $name == '$' ]]; then value=$name; else value=$(printenv -- "$name") || true; fi
+    if [[ -z $value ]]; then
+      echo "curator-cluster: $1 is not valid in the batch script: \$$name is not set. Set it, or write \$\$ for a dollar sign." >&2
+      return 2
+    fi
+    result+=$value
+  done
+  printf '%s' "$result$rest"
+}
+
+absolute() { realpath --no-symlinks --canonicalize-missing -- "${1/#\~/$HOME}"; }
+
+whole_path() {
+  local path
+  path=$(expand "$1") && absolute "$path"
 }
 
 # For `logs`, once Slurm has forgotten the job. In a container, rank 0 could not ask for them.
@@ -134,7 +161,7 @@ exit_if_too_late() {
 
 # Slurm's commands read these variables as if they were flags.
 slurm() (
-  unset SLURM_CLUSTERS "${!SQUEUE_@}" "${!SCANCEL_@}" "${!SCONTROL_@}" "${!SBATCH_@}"
+  unset SLURM_CLUSTERS "${!SQUEUE_@}" "${!SCANCEL_@}" "${!SCONTROL_@}" "${!SBATCH_@}" "${!SINFO_@}"
   SLURM_TIME_FORMAT=%s exec "$@"
 )
 
@@ -207,16 +234,33 @@ end_joiners() {
   done
 }
 
+# The constraint [rack1|rack2] keeps all nodes in one rack. So a joiner needs the one that this node is in.
+with_our_choice() {
+  local features choice
+  if [[ $1 =~ \[([^]*\&]+)\] ]]; then
+    features=$(slurm sinfo --all --noheader --Node --nodes="$SLURMD_NODENAME" --format=%b | head -n 1)
+    for choice in ${BASH_REMATCH[1]//|/ }; do
+      if [[ ,$features, == *",$choice,"* ]]; then
+        printf '%s' "${1/"${BASH_REMATCH[0]}"/$choice}"
+        return
+      fi
+    done
+  fi
+  printf '%s' "$1"
+}
+
 # queue_joiner ATTEMPT: one node like this job's first, for the time that this job has left.
 queue_joiner() {
-  local job pair name flags=(--nodes=1 --ntasks=1 --no-requeue --export=ALL --job-name="$joiner_name")
+  local job pair name value flags=(--nodes=1 --ntasks=1 --no-requeue --export=ALL --job-name="$joiner_name")
   # The id of an array also lists its other parts.
   job=$(slurm scontrol --details show job "$SLURM_JOB_ID") || return
   job=$(awk -v own="JobId=$SLURM_JOB_ID" '/^JobId=/ { keep = $1 == own } keep' <<<"$job")
   for pair in Partition:partition Account:account QOS:qos Reservation:reservation Features:constraint \
     ExcNodeList:exclude WCKey:wckey Network:network MinMemoryNode:mem MinMemoryCPU:mem-per-cpu; do
     if [[ $job =~ [[:space:]]${pair%:*}=([^[:space:]]+) && ${BASH_REMATCH[1]} != @(\(null\)|\**) ]]; then
-      flags+=("--${pair#*:}=${BASH_REMATCH[1]}")
+      value=${BASH_REMATCH[1]}
+      if [[ $pair == Features:* ]]; then value=$(with_our_choice "$value"); fi
+      flags+=("--${pair#*:}=$value")
     fi
   done
   if [[ $job =~ \ Comment=([^$'\n']*[^[:space:]]) ]]; then flags+=(--comment="${BASH_REMATCH[1]}"); fi
@@ -280,8 +324,6 @@ clean() {
   case $value in \"*\" | \'*\') clean "${value:1:${#value}-2}" ;; *) printf '%s' "$value" ;; esac
 }
 
-absolute() { realpath --no-symlinks --canonicalize-missing -- "${1/#\~/$HOME}"; }
-
 # add_mounts LIST: as users type it. pyxis takes only absolute paths.
 add_mounts() {
   local entry source target flags
@@ -329,7 +371,7 @@ mount_scratch() {
   local folder mounted=
   for folder in "$@" "${CURATOR_CLUSTER_SCRATCH_DIR:-}" "${DASK_TEMPORARY_DIRECTORY:-}" \
     "${SLURM_TMPDIR:-}" "${TMPDIR:-}"; do
-    folder=$(clean "$folder")
+    folder=$(expand "$(clean "$folder")" 2>/dev/null) || continue # only the nodes may have its variables
     if [[ $folder != /* || $folder == *[,:]* ]] || on_host "$folder" >/dev/null; then continue; fi
     folder=$(absolute "$folder")
     while [[ $folder == /*/* && (! -d $folder || -O $folder) ]]; do folder=${folder%/*}; done
@@ -395,6 +437,7 @@ path_of() {
     value=$(clean "${!name:-}")
     if [[ -n $value ]]; then break; fi
   done
+  value=$(expand "$value") || return
   value=${value:-$3}
   if [[ -n $image && $value != [/~]* ]]; then value=$BASE_DIR/$value; fi # the container starts there
   absolute "$value"
@@ -408,11 +451,12 @@ start_job() {
     echo "curator-cluster: warning: sbatch was told to pass on none of your variables, such as CONTAINER_IMAGE" \
       "(--export=$SLURM_EXPORT_ENV, or SBATCH_EXPORT). To pass them, use sbatch --export=ALL." >&2
   fi
-  BASE_DIR=$(absolute "$(clean "$BASE_DIR")")
-  job_dir=$(path_of JOB_DIR JOB_DIR "$(path_of BASE_JOB_DIR BASE_JOB_DIR "$BASE_DIR/curator-jobs")/$SLURM_JOB_ID")
+  BASE_DIR=$(whole_path "$(clean "$BASE_DIR")")
+  job_dir=$(path_of BASE_JOB_DIR BASE_JOB_DIR "$BASE_DIR/curator-jobs")
+  job_dir=$(path_of JOB_DIR JOB_DIR "$job_dir/$SLURM_JOB_ID")
   log_dir=$(path_of LOG_DIR LOGDIR "$job_dir/logs")
   marker=$(path_of DONE_MARKER DONE_MARKER "$log_dir/done.txt")
-  export JOB_DIR=$job_dir
+  export JOB_DIR=${job_dir//\$/\$\$} # the nodes expand it again
 
   # Slurm runs a copy of this file, so its neighbour is looked for under the submit directory. Without
   # it, the entrypoint is the installed program.
@@ -436,6 +480,7 @@ start_job() {
   fi
   prepare_step "$log_dir"
   if [[ -n $image ]]; then use_pyxis "$image" "$BASE_DIR"; fi
+  BASE_DIR=${BASE_DIR//\$/\$\$}
 
   if [[ -n ${CURATOR_CLUSTER_JOIN:-} ]]; then exec "${srun[@]}" "${before[@]}" "${entrypoint[@]}"; fi
 

@@ -295,6 +295,11 @@ class Testbed:
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    def as_second_user(self, host, *words, check=True):
+        """A colleague on that host, who is not the job's owner."""
+        nobody = ["setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"]
+        return self("on", host, *nobody, *words, check=check)
+
     def ended_job(self, job_id):
         """Slurm's own verdict on a job: its state and exit code."""
 

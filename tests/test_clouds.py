@@ -7,7 +7,7 @@ import re
 import environments
 import pytest
 import yaml
-from harness import until
+from harness import until, until_exists
 from test_jobfile import request
 
 from curator_cluster.control import credentials
@@ -214,10 +214,65 @@ def test_skypilots_python_runs_a_task_that_launches_torch(cloud):
 
 @pytest.mark.parametrize("platform", ["local", "slurm", "ssh", "vertex", "skypilot"])
 def test_no_dry_run_shows_a_secret(platform):
-    content = "run: x\nsecrets: {PLAIN: hunter2, ODD: hunter2$}\nvertex: {image: i}\nssh: {hosts: a}"
+    content = (
+        "run: x\nsecrets: {PLAIN: hunter2, ODD: hunter2$}\nvertex: {image: i, staging: 'gs://bucket'}\nssh: {hosts: a}"
+    )
     shown = request(platform, content).text
     packed = re.search(r"PACKED\s+value: (\S+)", shown)
     assert "hunter2" not in shown + (base64.b64decode(packed[1]).decode() if packed else "")
+
+
+@pytest.mark.parametrize(("ending", "code"), [("true", 0), ("exit 7", 7)])
+def test_secrets_and_the_key_reach_vertex_through_staging_and_are_removed_with_nobody_watching(cloud, ending, code):
+    run = f'printf %s "$TOKEN" >> {cloud.dir}/seen-$RANK; touch {cloud.dir}/up-$RANK; {until_exists(cloud.dir / "go")}'
+    cloud.cli("submit", job_file(cloud, num_nodes=2, run=f"{run}; {ending}", secrets={"TOKEN": ODD})).exits(0)
+    until(lambda: len(list(cloud.dir.glob("up-*"))) == 2, "both nodes")
+    assert [path.read_text() for path in cloud.dir.glob("seen-*")] == [ODD, ODD]
+    (staged,) = cloud.dir.glob("vertex/gcs/bucket/s/*.secrets.json")
+    key = json.loads(staged.read_text())[credentials.SECRET_VARIABLE]
+    (sent,) = cloud.vertex.jobs.values()
+    viewed = [entry["value"] for pool in sent["jobSpec"]["workerPoolSpecs"] for entry in pool["containerSpec"]["env"]]
+    viewed += [base64.b64decode(viewed[-1]).decode(), json.dumps(sent), (cloud.job / "job.json").read_text()]
+    assert not [one for one in viewed if key in one or "`id`" in one]
+    cloud.write("go", "")
+    until(lambda: sent["state"] in ("JOB_STATE_SUCCEEDED", "JOB_STATE_FAILED"), "the end")
+    assert not staged.exists()
+    cloud.cli("wait").exits(code)
+    assert list(staged.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize("how", ["queue", "quota"])
+def test_the_secrets_of_a_vertex_job_that_never_runs_are_removed_too(cloud, how):
+    cloud.vertex.regions["us-a1"] = how
+    file = job_file(cloud, {"regions": ["us-a1"]}, run="true", secrets={"TOKEN": "hunter2"})
+    cloud.cli("submit", file).exits(0 if how == "queue" else 125)
+    cloud.cli("stop").exits(0)
+    assert list(cloud.dir.glob("vertex/gcs/bucket/s/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "refused"),
+    [
+        ("secrets: {A: b}", "its secrets"),
+        ("num_nodes: 2", "the key that its nodes share"),
+        ("num_nodes: 2\ncluster: {secret_file: 'gs://bucket/secret'}", None),
+        ("", None),
+    ],
+)
+def test_with_no_staging_folder_a_vertex_job_that_has_secrets_is_refused(keys, refused):
+    content = f"run: x\nvertex: {{image: i}}\n{keys}"
+    if refused:
+        with pytest.raises(BadInput, match=f"a bucket to carry {refused} .*vertex.staging: gs://"):
+            request("vertex", content)
+    else:
+        assert credentials.SECRET_VARIABLE + "\n" not in request("vertex", content).text
+
+
+@pytest.mark.parametrize("platform", ["vertex", "skypilot"])
+def test_a_clouds_output_has_no_secret_of_setup_or_of_the_command(cloud, platform):
+    file = job_file(cloud, setup='echo "setup $PIN"', run='echo "run $PIN"', secrets={"PIN": "hunter2"})
+    job = cloud.cli("submit", file, "--on", platform, "--wait").exits(0).says("setup <PIN>").says("run <PIN>")
+    assert "hunter2" not in job.output + cloud.logs()
 
 
 def test_our_package_installs_and_runs_beside_skypilot(box):

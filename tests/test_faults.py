@@ -364,3 +364,24 @@ def test_the_loop_that_answers_pings_touches_no_shared_file(box, mode):
         (agent,) = [trace for trace in traces if trace.startswith("setsid") and "execve" not in trace]
         on_loop = re.findall(r'^\w+\((?:AT_FDCWD, )?"([^"]+)"', agent.partition("epoll_create1")[2], re.MULTILINE)
         assert [path for path in on_loop if not path.startswith(("/proc", "/dev", "/sys", str(box.tmp)))] == []
+
+
+@pytest.mark.parametrize("when", ["at the start", "in cc.stage"])
+def test_a_scheduler_that_is_closed_while_a_preload_runs_ends_the_job(box, when):
+    box.write("slow.py", "import time\ndef dask_setup(worker):\n    open('in preload', 'w')\n    time.sleep(999)")
+    closing = """
+        import asyncio, os
+        def dask_setup(scheduler):
+            async def close():
+                while not os.path.exists("in preload"):
+                    await asyncio.sleep(0.05)
+                await scheduler.close()
+            scheduler.closing = asyncio.ensure_future(close())
+    """
+    environ = {"DASK_DISTRIBUTED__SCHEDULER__PRELOAD": repr([str(box.write("closing.py", closing))])}
+    script = (
+        "import curator_cluster as cc\nclient = Client()\ntry: cc.stage('slow', preload='slow.py')\nfinally: hold()"
+    )
+    flags = ["--preload", "slow.py"] if when == "at the start" else []
+    box.run(script, "--workers", 1, *flags, env=environ).exits(125)
+    box.ended("failed", 125, "the scheduler was closed while workers were starting")

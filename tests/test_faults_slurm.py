@@ -200,3 +200,17 @@ def test_holding_the_gil_for_a_minute_is_not_a_death(slurm):
     job = slurm.run(script, launcher=TWO).exits(0).says("let go let go let go")
     assert "restarting" not in job.stderr
     slurm.ended("succeeded", 0)
+
+
+@pytest.mark.parametrize(("interface", "code"), [("lo", 2), ("127.0.0.0/8", 2), ("lo,eth0", 0)])
+def test_loopback_is_refused_as_the_interface_of_two_hosts(slurm, interface, code):
+    job = slurm.start(*TWO, "curator-cluster", "run", "--interface", interface, "--", "true").exits(code)
+    assert ("is the loopback interface of n" in job.stderr) == bool(code)
+    assert "firewall" not in job.stderr
+
+
+def test_a_scratch_folder_that_cannot_be_made_on_one_node_names_that_node(slurm, testbed):
+    folder = f"/scratch/{slurm.dir.name}"
+    testbed("on", "n2", "touch", folder)
+    slurm.run("", "--scratch-dir", folder, launcher=[*TWO, "-w", "n1,n2"]).exits(2)
+    slurm.ended("failed", 2, f"no scratch folder can be made in {folder} on n2 (rank 1)")

@@ -295,3 +295,20 @@ def test_a_name_may_hold_any_text_but_an_sbatch_option_no_control_character():
 @pytest.mark.parametrize("name", ["Caf\u00e9s 2", "Cafe\u0301s 2"], ids=["composed", "decomposed"])
 def test_an_accent_gives_the_same_job_name_however_it_is_encoded(name):
     assert parse(f"name: {name}\nrun: x").slug == "caf-s-2"
+
+
+@pytest.mark.parametrize(
+    ("typed", "flag"),
+    [
+        ("constraint: [rack1|rack2]", '--constraint="[rack1|rack2]"'),
+        ("Constraint: [ rack1*2&rack2*4 ]  # two racks\r", '--constraint="[rack1*2&rack2*4]"'),
+        ("constraint: '[rack1|rack2]&ib'", '--constraint="[rack1|rack2]&ib"'),
+        ("options: {prefer: [rack1|rack2]}", '--prefer="[rack1|rack2]"'),
+        ("constraint: rack1|rack2", '--constraint="rack1|rack2"'),
+        ("constraint: ['rack1|rack2']", '--constraint="rack1|rack2"'),
+        ("constraint:\n    - rack1|rack2", '--constraint="rack1|rack2"'),
+        ("constraint: [ib, a100]", "--constraint=ib,a100"),
+    ],
+)
+def test_slurm_gets_the_brackets_of_a_constraint_as_they_were_typed(typed, flag):
+    assert f"#SBATCH {flag}\n" in request("slurm", f"run: x\nslurm:\n  {typed}").text

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import tarfile
 import tracemalloc
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from curator_cluster import jobfile, platforms
 from curator_cluster.api import submit
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory
-from curator_cluster.platforms import shipping
 from curator_cluster.platforms.slurm import queue
 
 JOB = JobDirectory(Path("/jobs/j"))
@@ -488,35 +486,6 @@ def test_a_long_key_over_many_values_is_refused_before_it_takes_memory():
         assert tracemalloc.get_traced_memory()[1] < 2**26
     finally:
         tracemalloc.stop()
-
-
-FILES = ["main.py", ".env", "data/a.jsonl", "data/b.jsonl", "src/data/keep.py", "src/x.log", "src/.hidden", "x.log"]
-
-
-@pytest.mark.parametrize(
-    ("lists", "left_out", "warned"),
-    [
-        ({}, [], ""),
-        ({"w/.skyignore": "/data\n# a comment\n*.log \n.env"}, [".env", *FILES[2:4], "src/x.log", "x.log"], ""),
-        ({"w/.skyignore": "\ufeffdata/\r\n"}, FILES[2:5], ""),
-        ({"w/.skyignore": "*.log", "w/src/.skyignore": "!x.log\n.hidden"}, ["src/.hidden", "x.log"], ""),
-        ({"w/.gitignore": "/data/\n.env"}, [], "3 KiB that .gitignore names .* data \\(2 KiB\\), .env \\(1 KiB\\)"),
-        ({".gitignore": "w/.env", ".git/HEAD": ""}, [], "1 KiB that .gitignore names .*: .env"),
-        ({".gitignore": "w", ".git/HEAD": ""}, [], ""),
-        ({"w/.gitignore": "/data\n.env", "w/.skyignore": "!/data\n.env"}, [".env"], ""),
-        ({"w/.gitignore": "build\\\n"}, [], ""),
-    ],
-)
-def test_skyignore_is_honoured_and_gitignore_warned_of(tmp_path, lists, left_out, warned):
-    for name, content in {**{f"w/{name}": "x" * 1024 for name in FILES}, **lists}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content.encode())
-    file = {**task(), "workdir": str(tmp_path / "w")}
-    with shipping.packed(parse(json.dumps(file)), JOB, with_package=False) as path, tarfile.open(path) as archive:
-        assert [name for name in FILES if f"work/{name}" not in archive.getnames()] == left_out
-    for platform in ("ssh", "vertex"):
-        said = "".join(made(platform, file).warnings)
-        assert re.match(warned, said) and bool(said) == bool(warned)
 
 
 OWN = {"DEVICE": "cuda", "JOB_DIR": "results", "LOGDIR": "l", "INTERFACE": "web", "SCRIPT_COMMAND": "no", "RANK": "r"}

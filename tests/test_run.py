@@ -154,9 +154,9 @@ def test_nemo_curators_variables_keep_their_meaning(box):
     job = box.start("bash", copied, env=environ)
     arguments, scheme, limits, worker_log = job.json()
     assert arguments == ["--scheduler-file", str(box.dir / "s/f.json"), "--device", "cpu"]
-    assert (scheme, [limit or 0 for limit in limits]) == ("tcp://", [0, 0, 0])
+    assert (scheme, [limit or 0 for limit in limits]) == ("tls://", [0, 0, 0])
     assert worker_log == str(box.dir / "else/where/worker_0-0.log")
-    assert "PROTOCOL=tcp leaves the cluster open" in job.stderr
+    assert "leaves the cluster open" not in job.stderr
     assert "Scheduler at" in (box.dir / "s/l/sched.txt").read_text()
     assert json.loads((box.dir / "m/done").read_text())["state"] == "succeeded"
     assert (box.dir / "p/q").is_dir()

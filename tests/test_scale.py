@@ -246,3 +246,16 @@ def test_the_job_script_still_passes_on_a_signal_that_is_sent_to_it(slurm):
     slurm.batch_says("holding")
     slurm.start("scancel", "--batch", "--signal=USR1", slurm.main).exits(0)
     assert slurm.testbed.ended_job(slurm.main) == ("COMPLETED", 0)
+
+
+def test_a_constraint_in_brackets_keeps_a_job_and_its_joiners_in_one_rack(slurm, testbed):
+    testbed.damaged = True
+    for node, rack in (("n1", "rack1"), ("n2", "rack2"), ("n3", "rack2")):
+        testbed("run", "scontrol", "update", f"NodeName={node}", f"AvailableFeatures={rack}", f"ActiveFeatures={rack}")
+    file = slurm.write("job.yaml", "num_nodes: 2\nrun: echo on $SLURMD_NODENAME\nslurm:\n  constraint: [rack1|rack2]")
+    slurm.cli("submit", file, "--wait").exits(0).says("on n2").says("on n3")
+
+    script = slurm.script("import curator_cluster as cc; cc.open_job().scale(2); Client().wait_for_workers(2)")
+    keys = ["num_nodes=1", "slurm.options.nodelist=n3", "cluster.workers=1", f"run=python {script}"]
+    job = slurm.cli("submit", file, "--wait", "--json", *(f"--set={key}" for key in keys)).json()
+    assert [node["name"] for node in job["nodes"]] == ["n3", "n2"]

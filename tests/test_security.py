@@ -1,19 +1,27 @@
 """Who can reach a job, and where its secrets go."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
+import shlex
 import socket
 import stat
+import subprocess
 
 import psutil
 import pytest
-from harness import HOLDING
+from harness import HOLDING, PATIENCE, kill_at_once, require, until
 
+from curator_cluster import plan
 from curator_cluster.control import channel, credentials
 from curator_cluster.control.messages import StatusRequest
+from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.state import JobState
+from curator_cluster.machine import peers
+from curator_cluster.machine.placement import Placement
+from curator_cluster.settings import resolve
 
 STILL_WORKS = HOLDING + "    print('still', client.submit(abs, -5).result())"
 PROBE = """
@@ -60,13 +68,88 @@ def test_every_port_of_a_two_node_job_demands_its_key(slurm, testbed):
     assert slurm.start(*probe, other).exits(0).stdout.split() == ["refused"] * 6
     assert slurm.start(*probe, key).exits(0).stdout.split() == ["answered"] * 6
 
-    nobody = ["run", "setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"]
-    stranger = [*nobody, "env", f"PATH={slurm.environ['PATH']}", "sh", "-c"]
-    assert "belongs to another user" in testbed(*stranger, f"! curator-cluster exec {slurm.job} -- true 2>&1")
-    assert "belongs to another user" in testbed(*stranger, f"! curator-cluster stop {slurm.job} 2>&1")
-    assert "running" in testbed(*stranger, f"curator-cluster status {slurm.job}")
+    def stranger(line):
+        return testbed.as_second_user("login", "env", f"PATH={slurm.environ['PATH']}", "sh", "-c", line)
+
+    assert "belongs to another user" in stranger(f"! curator-cluster exec {slurm.job} -- true 2>&1")
+    assert "belongs to another user" in stranger(f"! curator-cluster stop {slurm.job} 2>&1")
+    assert "running" in stranger(f"curator-cluster status {slurm.job}")
     slurm.release()
     job.exits(0).says("still 5")
+
+
+@pytest.mark.parametrize(("variable", "is_open"), [("PROTOCOL", False), ("CURATOR_CLUSTER_PROTOCOL", True)])
+def test_nemo_curators_protocol_variable_lets_no_other_user_in(slurm, testbed, variable, is_open):
+    job = slurm.run(STILL_WORKS, "--workers", 1, launcher=["srun", "-N1"], env={variable: "tcp"}).says("holding")
+    address = slurm.state()["scheduler"].replace("tls://", "tcp://")
+    attempt = f"from distributed import Client; print(Client({address!r}, timeout=3).submit(abs, -7).result())"
+    said = testbed.as_second_user("n2", "env", f"PATH={slurm.environ['PATH']}", "python", "-c", attempt, check=False)
+    assert (said == "7\n") == is_open == ("leaves the cluster open" in job.stderr)
+    slurm.release()
+    job.exits(0).says("still 5")
+
+
+@pytest.mark.parametrize(
+    ("flags", "environ", "protocol"),
+    [
+        ({}, {"PROTOCOL": " TCP\r"}, "tls"),
+        ({}, {"CURATOR_CLUSTER_ENV": '{"PROTOCOL": "tcp"}'}, "tls"),
+        ({}, {"PROTOCOL": "ucx"}, None),
+        ({}, {"PROTOCOL": "ucx", "CURATOR_CLUSTER_PROTOCOL": "ucx"}, "ucx"),
+        ({"protocol": "tcp"}, {"PROTOCOL": "tcp"}, "tcp"),
+    ],
+)
+def test_only_our_own_names_open_the_cluster(flags, environ, protocol):
+    settings, placement = resolve(flags, environ, ("true",)), Placement("local", "j", "j")
+    machine = dataclasses.replace(plan.survey(settings, placement, {}), installed=frozenset({"distributed_ucxx"}))
+    if protocol:
+        assert settings.protocol == protocol
+        assert ("protocol" in plan.make(settings, placement, machine).warnings) == (protocol != "tls")
+    else:
+        with pytest.raises(BadInput, match=r"would leave the cluster open.*set CURATOR_CLUSTER_PROTOCOL=ucx"):
+            plan.make(settings, placement, machine)
+
+
+@pytest.mark.extras
+def test_the_dashboard_refuses_another_user_of_its_node_and_serves_the_owners_link_and_tunnel(slurm, testbed):
+    script = "    print('link', Client().dashboard_link, flush=True)\n    hold()"
+    job = slurm.run(script, "--workers", 1, "--dashboard", launcher=["srun", "-N1"]).says("link ")
+    link = re.search(r"link (\S+)", job.stdout)[1]
+    port, node = re.search(r":(\d+)/", link)[1], slurm.state()["nodes"][0]["name"]
+
+    def curl(path):
+        return [
+            "curl",
+            "--silent",
+            "--output",
+            "/dev/null",
+            "--write-out",
+            "%{http_code}",
+            link.replace("/status", path),
+        ]
+
+    for path in ("/status", "/info/main/logs.html", "/json/identity.json", "/metrics"):
+        assert testbed.as_second_user(node, *curl(path), check=False) == "000"
+    assert slurm.start("ssh", node, shlex.join(curl("/status"))).exits(0).stdout == "200"
+    slurm.start(*shlex.split(re.search(r"on your laptop: (ssh .*)", job.stderr)[1]))
+    until(lambda: f":{port} " in testbed("run", "ss", "-Hltn"), "the tunnel")
+    assert slurm.start(*curl("/info/main/logs.html")).exits(0).stdout == "200"
+    kill_at_once(slurm.processes("ssh "))
+    slurm.release()
+    job.exits(0)
+
+
+@pytest.mark.parametrize("is_our_users", [peers._by_socket_table, peers._by_processes], ids=["Linux", "elsewhere"])
+@pytest.mark.parametrize("user", [None, "nobody"])
+def test_whose_a_connection_is(is_our_users, user):
+    require(os.getuid() == 0, "root, to be a second user")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(PATIENCE)
+        port = server.getsockname()[1]
+        with subprocess.Popen(["bash", "-c", f"cat </dev/tcp/127.0.0.1/{port}"], user=user, cwd="/"):
+            connection, peer = server.accept()
+            with connection:
+                assert is_our_users(peer[1], port) == (user is None)
 
 
 @pytest.mark.extras

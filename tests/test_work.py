@@ -9,6 +9,7 @@ import re
 import subprocess
 import textwrap
 import time
+from pathlib import Path
 
 import distributed.nanny
 import pytest
@@ -140,6 +141,13 @@ def test_tasks_lists_the_running_ones_oldest_first_and_finds_one_that_holds_the_
     assert [frame.rpartition(" in ")[2] for frame in young["stack"]] == ["load", "spin"]
     assert [frame.rpartition(" in ")[2] for frame in old["stack"][:2]] == ["load", "hold"]
     box.cli("tasks", "--stacks").exits(0).says("01-locked.jsonl\n    ").says(" in spin\n")
+    for task in (old, young):  # the second holds the GIL, so its worker cannot be asked for the file
+        file, line = task["stack"][0].removesuffix(" in load").split(":")
+        assert (Path(file).parent, task["source"][0]) == (
+            box.dir,
+            Path(file).read_text().split("\n")[int(line) - 1].strip(),
+        )
+    box.cli("tasks", "--stacks").exits(0).says(f"{young['stack'][0]}\n      {young['source'][0]}\n")
 
     box.cli("stop").exits(0)
     job.exits(143)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import shlex
 import signal
-import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from curator_cluster import plan, text
+from curator_cluster import text
 from curator_cluster.api import asking
 from curator_cluster.api.facts import Condition, JobStatus, Scope
 from curator_cluster.api.search import Search
@@ -114,16 +113,16 @@ def _client(live: AttemptFiles) -> Client:
         raise Problem(f"the scheduler at {address} cannot be reached from here ({error}).") from None
 
 
-def _variables(live: AttemptFiles) -> dict[str, str]:
+def _variables(live: AttemptFiles, preloads: Sequence[Path] = ()) -> dict[str, str]:
     own = live.attempt.scheduler_file
     added = environment.for_client(str(live.account.scheduler), own, live.attempt.key)
     added |= environment.for_dashboard(live.account.dashboard, environment.without_inherited(os.environ))
     if not own.exists():  # the job runs on other machines, and only its logs are here
         del added["SCHEDULER_FILE"]
-    if live.attempt.tls_preload.exists():  # a job of the first release has none
+    if present := [str(path) for path in (live.attempt.tls_preload, *preloads) if path.exists()]:
         from curator_cluster.workers import client_variables
 
-        added |= client_variables.for_preloads([str(live.attempt.tls_preload)])
+        added |= client_variables.for_preloads(present)
     return environment.noting(added, added)
 
 
@@ -133,29 +132,12 @@ def exports(name: str | None) -> str:
 
 def execute(name: str | None, argv: Sequence[str], *, restart: bool) -> int:
     live = ready(find(name))
-    paths = plan.import_paths(list(argv))
-    with _client(live) as client:
+    with _client(live) as client:  # which also shows that the scheduler can be reached
         if restart:
             text.log.info("restarting the workers")
             client.restart()
-
-        def find_modules() -> None:  # a local function, so that it travels by value
-            sys.path[:0] = [path for path in paths if path not in sys.path]
-            importlib.invalidate_caches()
-
-        def forget_modules() -> None:
-            """The scheduler unpickles graphs, so it holds the user's modules too."""
-            for key, module in list(sys.modules.items()):
-                file = vars(module).get("__file__") if module else None
-                if any(file in (f"{path}/{key}.py", f"{path}/{key}/__init__.py") for path in paths):
-                    del sys.modules[key]
-
-        client.run(find_modules, nanny=True)  # a worker that restarts takes its Nanny's path
-        client.run(find_modules)
-        client.run_on_scheduler(find_modules)
-        if restart:
-            client.run_on_scheduler(forget_modules)
-    added = {**_variables(live), "JOB_DIR": str(live.job.directory)}
+    tells_of_modules = Path(quick_tls.__file__).with_name("client_preload.py")
+    added = {**_variables(live, [tells_of_modules]), "JOB_DIR": str(live.job.directory)}
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         os.execvpe(argv[0], list(argv), {**os.environ, **environment.noting(added, added)})

@@ -24,7 +24,7 @@ from curator_cluster.control import channel
 from curator_cluster.control.messages import StatusRequest
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir import attempts, summary
-from curator_cluster.jobdir.attempts import CLOCK_SKEW, AttemptFiles, Marker
+from curator_cluster.jobdir.attempts import AttemptFiles, Marker
 from curator_cluster.jobdir.job import STALE_AFTER, JobDirectory
 from curator_cluster.jobdir.state import JobState, Phase
 from curator_cluster.machine.placement import hostname
@@ -58,8 +58,12 @@ def _read(target: Target, answer: Answer, listings: Listings, thorough: bool) ->
 def _judge(target: Target, answer: Answer, found: list[AttemptFiles], thorough: bool) -> JobStatus:
     """One allocation."""
     if target.scope is Scope.SUBMITTED and not answer.damage:  # a LOGDIR may hold those of other jobs
-        job_id, since = answer.record.get("id"), answer.record.get("submitted", 0) - CLOCK_SKEW
-        found = [one for one in found if (one.job_id == job_id if job_id else one.started > since)]
+        job_id, submitted = answer.record.get("id"), answer.record.get("submitted")
+        found = [one for one in found if job_id in (None, one.job_id)]
+        if not (job_id and asking.traits_of(answer.record).is_remote):  # other machines have other clocks
+            found = target.without([one for one in found if not one.is_of(submitted)], found)
+    elif target.scope is Scope.ALLOCATION:
+        found = target.without(slurm_history.of_older_job(answer, found), found)
     listed = slurm_history.complete(target, answer, found, thorough=thorough) if answer.slurm_id else []
 
     # One group for each element of an array; else one in all.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
 from collections.abc import Mapping
 
@@ -14,7 +13,7 @@ from curator_cluster.control.messages import Admission, JoinRequest
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import allocation
-from curator_cluster.settings import SETTINGS, Settings, values
+from curator_cluster.settings import SETTINGS, Settings, paths, values
 from curator_cluster.settings.stages import OF_WORKERS
 
 # A joiner's flags may change these. Its variables count for the first group alone, and only where the job has no value.
@@ -59,18 +58,16 @@ def enter(
 
     taken = _less(admission.variables, NOT_TAKEN)
     environ = {**_less(environ, [key for key, one in SETTINGS.items() if taken.keys() & set(one.variables)]), **taken}
-    places = {"job_dir": str(job.job.directory), "log_dir": str(job.log_dir)}
-    if os.path.isdir(admission.directory):
-        places["workdir"] = admission.directory
-    elif "workdir" not in flags:
-        text.log.warning(f"{placement.name} lacks {admission.directory}, where the job runs: its workers start here.")
+    places = {"job_dir": paths.literal(job.job.directory), "log_dir": paths.literal(job.log_dir)}
+    if admission.directory:  # anywhere else, the relative paths of its tasks would lead astray
+        places["workdir"] = paths.literal(admission.directory)
     text.log.info(f"{placement.name} joins job {job.job.directory.name} as rank {admission.node}")
     joined = dataclasses.replace(
         placement, attempt=job.name, rank=admission.node, is_joiner=True, names=(), leader=None
     )
     if placement.platform == "local" and job.account.platform != "local":
         joined = dataclasses.replace(joined, platform="ssh")  # any machine, which the others must be able to reach
-    resolved = settings.resolve({**places, **flags}, environ, tuple(admission.argv))
+    resolved = settings.resolve({**places, **flags}, environ, tuple(admission.argv)).expanded(environ)
     return dataclasses.replace(resolved, secret_file=None), joined, environ
 
 

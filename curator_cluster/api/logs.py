@@ -14,6 +14,7 @@ from curator_cluster.api import asking, gather, watch
 from curator_cluster.api.facts import JobStatus
 from curator_cluster.api.target import Target
 from curator_cluster.errors import BadInput, suggestion
+from curator_cluster.jobdir import log_file
 from curator_cluster.jobdir.state import JobState
 
 ROLES = ("output", "scheduler", "worker", "rank", "setup", "jupyter", "joiner")
@@ -86,7 +87,7 @@ class Reader:
 
     def __init__(self, write: Callable[[bytes], object], *, headings: bool, lines: int | None = None) -> None:
         self.write, self.headings, self.lines = write, headings, lines
-        self._offsets: dict[Path, int] = {}
+        self._offsets: dict[Path, tuple[int, int]] = {}  # each with the shift that the log had then
         self._unreadable: set[Path] = set()
         self._last: Path | None = None
 
@@ -108,17 +109,28 @@ class Reader:
         return self._offsets != before
 
     def _copy(self, file: BinaryIO, path: Path, heading: str) -> None:
-        end, offset = os.fstat(file.fileno()).st_size, self._offsets.get(path, 0)
+        shift, end = log_file.shift_of(file.fileno()), os.fstat(file.fileno()).st_size
+        offset, earlier_shift = self._offsets.get(path, (0, 0))
         if self.lines is not None:
             offset = start_of_last(file, end, self.lines)
-        file.seek(offset if offset <= end else 0)  # after a requeue, Slurm writes the output anew
-        while file.tell() < end and (chunk := file.read(min(CHUNK, end - file.tell()))):
+        elif shift > earlier_shift and offset > log_file.START:  # the log has been cut since
+            moved = offset - (shift - earlier_shift)
+            offset = moved if moved >= log_file.START + log_file.NOTE_SIZE else log_file.START
+        elif offset > end and (shift or end == log_file.START):  # it is being cut
+            return
+        elif offset > end:  # after a requeue, Slurm writes the output anew
+            offset = 0
+        file.seek(offset)
+        while offset < end and (chunk := file.read(min(CHUNK, end - offset))):
+            if log_file.shift_of(file.fileno()) != shift:
+                break
+            offset += len(chunk)
             if self.headings and path != self._last:
                 gap = "\n" if self._last else ""
                 self.write(os.fsencode(f"{gap}==> {heading} <==\n"))
             self._last = path
             self.write(chunk)
-        self._offsets[path] = file.tell()
+        self._offsets[path] = offset, shift
 
 
 def follow(target: Target, reader: Reader, wanted: Callable[[Log], bool], timeout: float | None = None) -> JobStatus:

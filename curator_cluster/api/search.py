@@ -22,7 +22,7 @@ MOST_NAMED = 8  # candidates in a message
 
 class Search:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self.environ, self.settings = environ, resolve({}, environ)
+        self.environ, self.settings = environ, resolve({}, environ).expanded(environ, ["job_dir", "base_job_dir"])
         self.bases = list(dict.fromkeys(map(absolute, (self.settings.base_job_dir, *USUAL_BASES))))
         self.inside = environ.get("SLURM_JOB_ID")
 

@@ -54,6 +54,20 @@ def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, t
     return list(known.values())
 
 
+def of_older_job(answer: Answer, found: Sequence[AttemptFiles]) -> list[AttemptFiles]:
+    """Those whose id Slurm has since given to a job of the same user and folder, which is then the one that is meant."""
+    listed = {job.id: job for job in answer.listed}
+    return [
+        one
+        for one in found
+        if (job := listed.get(one.job_id))
+        and (job.user, job.cluster) == (one.account.user, one.account.cluster or job.cluster)
+        and (job.workdir and one.log_dir.is_relative_to(job.workdir))
+        and job.restarts <= one.restart
+        and job.submitted > one.started + CLOCK_SKEW
+    ]
+
+
 def _is_ours(job: SlurmJob, target: Target, answer: Answer, attempts: Sequence[AttemptFiles]) -> bool:
     """An id alone proves nothing: Slurm uses ids again, and each cluster has its own."""
     if target.scope is Scope.SUBMITTED:

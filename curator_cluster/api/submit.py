@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from curator_cluster import plan as planning
 from curator_cluster import platforms, settings, text
 from curator_cluster.api import asking, gather
+from curator_cluster.api.after import Awaited, checking_command
 from curator_cluster.api.facts import JobStatus, Scope
 from curator_cluster.api.judgement import unmet_dependency
 from curator_cluster.api.search import Search
@@ -28,6 +29,7 @@ from curator_cluster.plan import environment
 from curator_cluster.platforms import base, shipping, skypilot, vertex
 from curator_cluster.platforms.base import NoCapacity, Request, Sending
 from curator_cluster.platforms.slurm import chain, options
+from curator_cluster.platforms.slurm.batch_script import Runtime
 from curator_cluster.settings import values
 
 
@@ -73,17 +75,20 @@ def plan(
 ) -> Submission:
     """Every platform's request is made first, so that a mistake shows now and not after an hour's queue."""
     environ = environment.outside_any_job(os.environ)
+    traits = [platforms.named(name).TRAITS for name in names]
     own = spec.own_settings(environ)
     if own.errors:
         raise BadInput(" ".join(own.errors))
+    if any(platform.is_cloud for platform in traits):  # there, cluster.job_dir is a path on the nodes
+        own = dataclasses.replace(settings.resolve({}, environ), job_dir=None, errors=())
+    own = own.expanded(environ, ["job_dir" if own.job_dir else "base_job_dir"])
+    if own.errors:
+        raise BadInput(f"{' '.join(own.errors)} The job's directory is made here, before the job has an id.")
     if not all(map(values.is_utf8, [os.getcwd(), own.base_job_dir, own.job_dir or ""])):
         raise BadInput("the path of this folder, or of the job's, is not UTF-8 text: rename it, or use another.")
     _check_stages(spec, environ)
-    traits = [platforms.named(name).TRAITS for name in names]
-    on_cloud = any(platform.is_cloud for platform in traits)  # there, cluster.job_dir is a path on the nodes
-    parent = settings.resolve({}, environ).base_job_dir if on_cloud else own.base_job_dir
-    fresh = absolute(parent) / f"{spec.slug}-{new_id()}"
-    job = job or JobDirectory(absolute(own.job_dir) if own.job_dir and not on_cloud else fresh)
+    fresh = absolute(own.base_job_dir) / f"{spec.slug}-{new_id()}"
+    job = job or JobDirectory(absolute(own.job_dir) if own.job_dir else fresh)
 
     judged = list(zip(after, gather.read_all(after), strict=True))
     failed = [
@@ -92,8 +97,12 @@ def plan(
     pending = [(target, status) for target, status in judged if not status.has_ended or status.exit_code]
     cluster = options.clusters(spec, environ)
     is_native = traits[0].has_queue and all(_can_queue_behind(*entry, cluster) for entry in pending)
+    of_scripts = [Awaited.of(target, status) for target, status in pending if not status.facts.record]
+    if is_native and of_scripts:
+        is_native = _do_nodes_have_our_python(spec)
     if is_native:
-        spec = dataclasses.replace(spec, after=tuple(str(_last_id(status)) for _, status in pending))
+        ids, check = tuple(str(_last_id(status)) for _, status in pending), checking_command(of_scripts)
+        spec = dataclasses.replace(spec, after=ids, after_check=check if of_scripts else ())
     return Submission(
         spec,
         job,
@@ -140,6 +149,11 @@ def _can_queue_behind(target: Target, status: JobStatus, cluster: str | None) ->
     if record:
         is_in_queue = bool(_last_id(status)) and asking.traits_of(record).has_queue
     return is_in_queue and target.scope is not Scope.CLUSTER and status.facts.cluster == cluster
+
+
+def _do_nodes_have_our_python(spec: JobFile) -> bool:
+    """A batch script of the user's own is judged with it, before the job that waits for it goes on."""
+    return "SLURMD_NODENAME" in os.environ or not Runtime.of(stages.allocations(spec)[0]).brings_package
 
 
 def begin(submission: Submission, *, wait: bool = False) -> Sending:

@@ -117,6 +117,12 @@ class Target:
         is_ours = self.job_id in (None, attempt.job_id, attempt.element, (attempt.element or "").partition("_")[0])
         return is_ours and self.step in (None, attempt.step)
 
+    def without(self, older: Sequence[AttemptFiles], found: Sequence[AttemptFiles]) -> list[AttemptFiles]:
+        """`older` are of another job with this id. Ours may yet take their names, so they are read anew each time."""
+        for one in older:
+            self._over.pop(one.attempt, None)
+        return [one for one in found if one not in older]
+
     def read(self, job: JobDirectory) -> list[AttemptFiles]:
         """Every attempt in one directory, oldest first."""
         found, own = [], [self.attempt] if self.attempt else job.attempts()

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
-import sys
 from pathlib import Path
 
 from curator_cluster.control import channel, credentials, timeouts
 from curator_cluster.control.channel import Link
 from curator_cluster.control.messages import DashboardRequest
+from curator_cluster.machine import peers
 from curator_cluster.machine.network import LOOPBACK
 
 
@@ -25,17 +24,8 @@ async def to_dashboard(control: tuple[str, int], key_file: Path) -> asyncio.Serv
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(asyncio.TimeoutError, asyncio.CancelledError):
-            if _is_our_users(writer.get_extra_info("peername")[1], writer.get_extra_info("sockname")[1]):
+            ports = writer.get_extra_info("peername")[1], writer.get_extra_info("sockname")[1]
+            if await asyncio.to_thread(peers.is_our_users, *ports):
                 await Link(reader, writer).splice(dial())
 
     return await asyncio.start_server(serve, LOOPBACK, 0)
-
-
-def _is_our_users(port: int, our_port: int) -> bool:
-    """A login node has many users, and the dashboard shows tasks and logs. Only Linux tells whose a socket is."""
-    if sys.platform != "linux":
-        return True
-    tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
-    rows = (line.split() for table in tables for line in table.splitlines()[1:])
-    ends = (f"0100007F:{port:04X}", f"0100007F:{our_port:04X}")
-    return any((row[1][-13:], row[2][-13:]) == ends and row[7] == str(os.getuid()) and row[9] != "0" for row in rows)

@@ -112,7 +112,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
 
         resolved, placement, environ = enter(join, read_flags(flags), environ, placement)
     else:
-        resolved = settings.resolve(read_flags(flags), environ, argv)
+        resolved = settings.resolve(read_flags(flags), environ, argv).expanded(environ)
         placement = detect.refine(placement, resolved, environ)
     if nested and join is None:
         for warning in environment.nested_run_warnings(os.environ):

@@ -105,6 +105,7 @@ def _platform(spec: JobFile, name: str) -> Iterator[str]:
 
 
 def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
+    resolved = resolved.expanded(os.environ)
     placement = detect.refine(detect.locate(os.environ), resolved, os.environ)
     layout = Layout.of(resolved, placement)
 
@@ -120,7 +121,7 @@ def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
     def directories() -> Iterator[str]:
         for name, path in layout.paths().items():
             _writable(path, settings.SETTINGS[name].alias)
-        scratch = Scratch.create(resolved, layout, os.environ)
+        scratch = Scratch.create(resolved, layout, os.environ, placement.name)
         spill, warnings = scratch.for_spilling(resolved, _dasks_temporary_directory(), placement.name, os.environ)
         free = Disk.under(spill).free
         scratch.remove()

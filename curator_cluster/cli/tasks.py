@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 
 import click
@@ -59,7 +60,9 @@ def _running(found: TaskList, status: JobStatus, stacks: bool) -> str:
     header, *table = text.table([("age", "node", "worker", "function", "input"), *rows]).split("\n")
     lines = [header]
     for row, task in zip(table, found.tasks, strict=True):
-        lines += [row, *(f"    {frame}" for frame in task.stack)]
+        lines.append(row)
+        for frame, source in itertools.zip_longest(task.stack, task.source):
+            lines += [f"    {frame}", *([f"      {source}"] if source else [])]
     if lacking := sum(not task.stack for task in found.tasks) if stacks else 0:
         lines.append(f"{lacking} with no stack: only the oldest get one, and none that is frozen or has just ended")
     if found.running > len(found.tasks):

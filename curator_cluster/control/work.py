@@ -26,6 +26,7 @@ class TaskInfo:
     worker: str = ""
     seconds: float = 0  # that it has run
     stack: list[str] = field(default_factory=list)  # outermost first, and only on request
+    source: list[str] = field(default_factory=list)  # the line of each frame; empty where the code is not the user's
 
     @property
     def title(self) -> str:

@@ -24,6 +24,10 @@ class Health:
         return self._idle if self.unheard <= FRESH else 0
 
     @property
+    def is_closed(self) -> bool:
+        return bool(self.sample and self.sample.closed)
+
+    @property
     def fresh_sample(self) -> DaskSample | None:
         return self.sample if self.unheard <= FRESH else None
 

@@ -65,6 +65,7 @@ from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings
 
 LAST_REQUEST = 60  # seconds before the time limit, after which no node is asked for
+CLOSED_CURE = "its log says why, such as a client's shutdown() or Dask's idle-timeout."
 STOPPED = 128 + signal.SIGTERM
 
 
@@ -456,7 +457,9 @@ class Coordinator:
         self._check_time_limit()
         self._check_lease()
         self._check_size(tick.seconds)
-        if self.phase is Phase.STARTING:
+        if self.health.is_closed and (self.phase is Phase.STARTING or self.calls.is_under_way):
+            self._end(cluster_failed(f"the scheduler was closed while workers were starting: {CLOSED_CURE}"))
+        elif self.phase is Phase.STARTING:
             self._apply(self.barriers.tick(tick.seconds))
         elif self.calls.is_under_way:  # so the workers may well be gone, or idle
             self._apply(self.calls.tick(tick.seconds, self.oversight.work))

@@ -31,10 +31,11 @@ from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
 from curator_cluster.jobdir import keys, summary
 from curator_cluster.jobdir.job import Layout, marker_of
 from curator_cluster.jobdir.state import JobState, Phase, Sample
-from curator_cluster.jobdir.writer import AttemptWriter
+from curator_cluster.jobdir.writer import REPLACED, AttemptWriter
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import Placement, hostname, user
-from curator_cluster.settings import SECRET_ENV, STAGES, Settings
+from curator_cluster.masking import SECRET_ENV
+from curator_cluster.settings import STAGES, Settings
 
 MOST_NOTES = 200  # the last ones are kept, and all are counted
 
@@ -179,8 +180,10 @@ class CoordinatorService:
 
     async def open(self, read_secret: Callable[[], str]) -> None:
         try:
-            finished = await off_loop(self.writer.finished_stages) if self.settings.stages else None
-            await off_loop(self._claim_directory)
+            await off_loop(self.writer.attempts.set_older_job_aside)
+            finished = await off_loop(self.writer.attempts.finished_stages) if self.settings.stages else None
+            self.description.submitted = await off_loop(self.writer.attempts.submitted)
+            await off_loop(self._claim_directory, self.snapshot())
         finally:  # nodes that share no files with us can hear of a failure only on the port
             if self._is_writable or self.placement.leader:
                 self._listening = self.tasks.start(self._listen(read_secret))
@@ -270,13 +273,13 @@ class CoordinatorService:
         if trouble:
             self.report(messages.warning("disk", f"{trouble}: logs may be cut short. Free some space there."))
 
-    def _claim_directory(self) -> None:
+    def _claim_directory(self, first_state: JobState) -> None:
         self.description.user = user()  # a directory service may be slow
         self.writer.make_directories()
         earlier = self.writer.verdict() if self.placement.restarts_failures else None
         if earlier and earlier.state is State.FAILED:
             raise Problem.of(earlier)  # the platform is about to end the job: the command must not run twice
-        self.writer.begin()
+        self.writer.begin(first_state)
         self._is_writable = True
 
     async def _listen(self, read_secret: Callable[[], str]) -> None:
@@ -329,7 +332,10 @@ class CoordinatorService:
             if self.rules.phase is Phase.STARTING:
                 for rank, outcome in (await off_loop(self.layout.attempt.exit_notes)).items():
                     self.handle(events.NoteFound(rank, outcome))
-            if found := await off_loop(self.writer.verdict_of_another):
+            if await off_loop(self.writer.attempts.is_replaced):
+                self.tasks.hurry.set()  # in a grace period, the command would save its work over the next attempt's
+                self.report(messages.Ended(REPLACED))
+            elif found := await off_loop(self.writer.verdict_of_another):
                 self.handle(events.VerdictFound(found))
             elif await off_loop(self.writer.is_marked_by_hand):
                 self.handle(events.StopRequested("a done marker made by hand"))

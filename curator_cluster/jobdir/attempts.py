@@ -65,6 +65,12 @@ class AttemptFiles:
     def started(self) -> float:
         return self.account.started or self.seen
 
+    def is_of(self, submitted: float | None) -> bool:
+        """Whether it belongs to the job that `submit` made at that time. None stands for any job."""
+        if submitted and self.account.submitted:
+            return self.account.submitted == submitted
+        return not submitted or self.started > submitted - CLOCK_SKEW  # not every attempt has noted its job
+
     @property
     def is_over(self) -> bool:
         """Whether its files will never change again."""

@@ -111,6 +111,7 @@ class JobState:
     has_finished_stages: bool = False  # all those of its allocation
     left: list[NodeInfo] = field(default_factory=list)  # in good order. They are no longer among `nodes`.
     sizing: SizeState | None = field(default=None, metadata=OMIT_NONE)  # none if its release could not be joined
+    submitted: float | None = field(default=None, metadata=OMIT_NONE)  # as in job.json, for a job from `submit`
     updated: float | None = field(default=None, metadata=OMIT_NONE)
 
     @property
@@ -187,6 +188,7 @@ class JobRecord(Process, total=False):
     endpoint: str | None
     native: bool
     upload: str | None
+    secrets_upload: str | None
     resource: str
     # SkyPilot:
     offset: int

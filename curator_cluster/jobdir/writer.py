@@ -17,21 +17,24 @@ from curator_cluster import files, records
 from curator_cluster.control import channel, credentials
 from curator_cluster.control.messages import StatusRequest
 from curator_cluster.control.service_messages import SchedulerUp
-from curator_cluster.errors import BadInput, Outcome
+from curator_cluster.errors import BadInput, Outcome, Problem, State
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import FORMAT, Attempt, JobDirectory, Layout, marker_of, outcome_of
+from curator_cluster.jobdir.same_id import AttemptsWithOurId
 from curator_cluster.jobdir.state import JobState
 from curator_cluster.machine.placement import Placement
 
 MARKER_ROOM = 16384
 PROBE_TIMEOUT = 2  # seconds for the owner of a scheduler file to show that it lives
+REPLACED = Outcome(State.INTERRUPTED, 143, "Slurm has requeued the job, and its next attempt has taken over.")
 
 
 class AttemptWriter:
     def __init__(self, layout: Layout, placement: Placement) -> None:
         self.layout, self.placement = layout, placement
+        self.attempts = AttemptsWithOurId(layout, placement)
         self._lock = threading.Lock()
-        self._is_finished = False
+        self._has_begun = self._is_finished = False
         self._has_marked = False  # we alone may correct the marker that we wrote
 
     def make_directories(self) -> None:
@@ -51,23 +54,23 @@ class AttemptWriter:
                     "that you can write, and mount it if this is a container."
                 ) from None
 
-    def finished_stages(self) -> set[str]:
-        """Those of this job's earlier attempts."""
-        states = [attempt.read_state() for attempt in JobDirectory(self.layout.log_dir).attempts()]
-        ours = [state for state in states if state.job_id == self.placement.job_id]
-        return {stage.name for state in ours for stage in state.stages if stage.has_succeeded}
-
-    def begin(self) -> None:
+    def begin(self, state: JobState) -> None:
         """Rank 0 clears what earlier attempts left, and claims disk space for the marker."""
         with self._lock:
             if not self._is_finished:  # a signal may end the job while the file system is slow
-                self._begin()
+                self._begin(state)
+                self._has_begun = True
 
-    def _begin(self) -> None:
+    def _begin(self, state: JobState) -> None:
         layout = self.layout
+        if self.attempts.is_replaced():
+            raise Problem.of(REPLACED)
         markers = (layout.attempt.marker, layout.done_marker)
-        for path in (*markers, layout.attempt.state, layout.attempt.samples, layout.attempt.slurm_ending):
-            files.remove(path)  # each earlier attempt has its own copy of its marker
+        for path in (layout.attempt.marker, layout.attempt.state, layout.attempt.samples, layout.attempt.slurm_ending):
+            files.remove(path)
+        with contextlib.suppress(OSError):  # first, so that an attempt which this one replaces writes no marker after
+            files.publish_json(layout.attempt.state, _content(state))
+        files.remove(layout.done_marker)  # each earlier attempt has its own copy
         for path in (layout.done_marker, layout.scheduler_file):
             if path.is_dir():
                 raise BadInput(f"{path} is a directory: DONE_MARKER and SCHEDULER_FILE name files.")
@@ -112,7 +115,7 @@ class AttemptWriter:
         identity = {"type": "Scheduler", "id": scheduler.id, "address": scheduler.address, "services": services}
         content = {**identity, "workers": {}, "job_dir": str(layout.job_dir), "attempt": self.placement.attempt}
         paths = [layout.attempt.scheduler_file]
-        if not self._scheduler_file_in_use():
+        if not self._scheduler_file_in_use() and not self.attempts.is_replaced():
             paths.append(layout.scheduler_file)
         try:
             with self._lock:
@@ -133,7 +136,7 @@ class AttemptWriter:
 
     def update(self, state: JobState, with_sample: bool) -> str:
         """Returns what went wrong, if anything did: the job can go on without these files."""
-        content = {"format": FORMAT, **records.to_json(dataclasses.replace(state, updated=time.time()))}
+        content = _content(state)
         with self._lock:
             if self._is_finished:
                 return ""
@@ -193,6 +196,8 @@ class AttemptWriter:
 
     def _mark(self, outcome: Outcome) -> tuple[Outcome, str]:
         own, shown = self.layout.attempt.marker, self.layout.done_marker
+        if self.placement.rank == 0 and not self._has_begun:  # or an older job's marker would stand
+            self.attempts.set_older_job_aside()
         content = marker_of(outcome, self.placement.job_id, self.placement.attempt, self.placement.name)
         # Two writers must not share the space that rank 0 has claimed.
         reserved = {path: self._reserved(path) if self.placement.rank == 0 else None for path in (own, shown)}
@@ -206,7 +211,7 @@ class AttemptWriter:
                 outcome, content = standing, first
         except OSError:
             pass  # DONE_MARKER may lie elsewhere, and matters more
-        if not outcome.exit_code and not self.layout.is_last_allocation:
+        if self.attempts.is_replaced() or not (outcome.exit_code or self.layout.is_last_allocation):
             files.remove(self._reserved(shown))
             return outcome, ""
         try:
@@ -214,13 +219,15 @@ class AttemptWriter:
             files.publish_json(shown, content, reserved=reserved[shown])
         except OSError as error:
             return outcome, f"cannot write the done marker {shown} ({error.strerror})"
+        if self.attempts.is_replaced() and self._is_ours(files.read_json(shown)):  # the next attempt began just now
+            files.remove(shown)
         return outcome, ""
 
     def _reserved(self, marker: Path) -> Path:
         return marker.with_name(f".{marker.name}.{self.placement.attempt}")
 
-    def _is_ours(self, scheduler_file: Json) -> bool:
-        return scheduler_file.get("attempt") == self.placement.attempt
+    def _is_ours(self, content: Json) -> bool:
+        return content.get("attempt") == self.placement.attempt
 
     def _scheduler_file_in_use(self) -> bool:
         """Whether it names a live scheduler: another job's, wherever that keeps its files, or a stock one."""
@@ -243,3 +250,7 @@ class AttemptWriter:
                 socket.create_connection((address.hostname, address.port), PROBE_TIMEOUT).close()
                 return True
         return False
+
+
+def _content(state: JobState) -> Json:
+    return {"format": FORMAT, **records.to_json(dataclasses.replace(state, updated=time.time()))}

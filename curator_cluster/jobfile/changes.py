@@ -20,7 +20,7 @@ NOWHERE = yaml.Mark("", 0, -1, 0, None, 0)  # line 0, as an Item counts
 # Under these, a key is the user's own name, in which letter case and dots count.
 OWN_NAMES = ("envs", "secrets", "filemounts", "labels", "env")
 # Their values are text whatever they look like: `[ -f x ]` is a command, `[rack1|rack2]` a constraint, and no list.
-ALWAYS_TEXT = ("name", "run", "setup", "activate", "workdir", "command", "constraint", "prefer")
+ALWAYS_TEXT = ("name", "run", "setup", "activate", "workdir", "command", *document.FEATURE_KEYS)
 
 
 def from_python(content: object, source: str, path: str = "") -> Item:

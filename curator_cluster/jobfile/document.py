@@ -26,6 +26,7 @@ MOST_VALUES = 50_000  # with aliases expanded
 MOST_PATH_CHARACTERS = 2**24  # each value keeps the keys that lead to it
 PASTED_SPACE = re.compile(r"^ *[\w-]+:\u00a0.*(\s+[\w-]+:?)?\s*\Z", re.MULTILINE)  # YAML fails at the next key
 YAML_TAG = "tag:yaml.org,2002:"
+FEATURE_KEYS = ("constraint", "prefer")  # in their values, Slurm gives brackets a meaning
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,14 @@ def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
     return BadInput(f"{file}, line {line}: {problem}.")
 
 
+def _is_expression_in_brackets(node: yaml.SequenceNode) -> bool:
+    """As in `[rack1|rack2]` with no quotes, which YAML takes for a list of one."""
+    if not node.flow_style or len(node.value) != 1:
+        return False
+    (only,) = node.value
+    return isinstance(only, yaml.ScalarNode) and not only.style and bool(set(only.value) & set("|&*"))
+
+
 class _Walk:
     def __init__(self, file: str) -> None:
         self.file, self.values, self.characters, self.path_characters = file, 0, 0, 0
@@ -190,6 +199,8 @@ class _Walk:
         if isinstance(node, yaml.MappingNode):
             return Item(self.file, line, path, self._mapping(node, here, depth))
         if isinstance(node, yaml.SequenceNode):
+            if bare(path.rpartition(".")[2]) in FEATURE_KEYS and _is_expression_in_brackets(node):
+                return Item(self.file, line, path, f"[{node.value[0].value}]")
             return Item(
                 self.file, line, path, [self.item(n, path, n.start_mark.line + 1, depth + 1) for n in node.value]
             )

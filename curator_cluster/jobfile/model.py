@@ -6,11 +6,11 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from curator_cluster import settings
+from curator_cluster import masking, settings
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile.document import Item
@@ -85,6 +85,7 @@ class JobFile:
     task: Section = field(default_factory=dict)  # the file less our sections, for SkyPilot
     vertex_spec: Json | None = None  # the CustomJobSpec, where the file is Vertex AI's
     after: tuple[str, ...] = ()  # from `submit`: the platform's ids of the jobs that must succeed first
+    after_check: tuple[str, ...] = ()  # a command that fails if one of those has failed though Slurm says otherwise
     stages: tuple[FileStage, ...] = ()
     first_stage: int = 0  # from `submit --from`
     for_nodes: Stages | None = None  # once it has been cut down to one allocation's stages
@@ -125,6 +126,7 @@ class JobFile:
         chosen["plain_task"] = "1" if self.is_plain_task else ""
         passed_otherwise = list(self.envs) if "env" in without else []
         chosen["env_names"] = ",".join([*passed_otherwise, *self.secrets, *self.stored_secrets])
+        chosen["secret_names"] = " ".join({**self.secrets, **self.stored_secrets})
         for name, value in chosen.items():
             if len(value.encode()) > settings.LONGEST_VALUE:
                 key = {"command": "run", "env": "envs"}.get(name, name)
@@ -137,10 +139,7 @@ class JobFile:
 
     def secret_variables(self) -> dict[str, str]:
         """`secrets`, apart from the rest so that they stay out of scripts and dry runs."""
-        return {settings.SECRET_ENV: json.dumps(self.secrets)} if self.secrets else {}
-
-    def with_secrets_hidden(self) -> JobFile:
-        return replace(self, secrets=dict.fromkeys(self.secrets, "<hidden>"))
+        return {masking.SECRET_ENV: json.dumps(self.secrets)} if self.secrets else {}
 
     def warnings(self) -> list[str]:
         """Those that hold on every platform."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from curator_cluster.errors import BadInput, suggestion
 from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import FileStage, JobFile, Section
-from curator_cluster.settings import values
+from curator_cluster.settings import JOB_FILES, values
 from curator_cluster.settings.stages import OF_A_STAGE, Stage, Stages, stage_name
 
 KEYS = (
@@ -19,7 +19,7 @@ KEYS = (
 )
 MERGED = ("cluster", "resources", "slurm", "options")  # key by key. Any other value is replaced whole.
 MERGED_BY_OWN_NAMES = ("envs", "filemounts")
-PLACES = ("job_dir", "base_job_dir", "log_dir", "profiles_dir", "scheduler_file", "scheduler_log", "done_marker")
+PLACES = ("job_dir", "base_job_dir", *JOB_FILES)
 MOST_STAGES = 100
 
 
@@ -92,6 +92,7 @@ def allocations(job: JobFile) -> list[JobFile]:
             cluster=cluster | {name: value for name, value in whole.cluster.items() if name not in OF_A_STAGE},
             sections={**job.sections, **own_section},
             after=() if parts else job.after,
+            after_check=() if parts else job.after_check,
             stages=tuple(stages),
             for_nodes=listed,
         )

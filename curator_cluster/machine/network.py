@@ -44,13 +44,7 @@ def own_address(settings: Settings, placement: Placement) -> str:
     """The address to offer to the others. With no INTERFACE, ranks above 0 use their route to rank 0."""
     known = interfaces()
     if settings.interface:
-        if address := first_match(settings.interface, known):
-            return address
-        listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
-        raise BadInput(
-            f"{settings.named('interface')}={settings.interface!r} is not an interface with an address on "
-            f"{placement.name}: use one of {listed}, or leave it unset."
-        )
+        return _on_chosen_interface(settings, placement, known)
     if placement.platform == "local":
         return LOOPBACK
     own = [a for name, addresses in known.items() if not name.startswith(VIRTUAL) for a in addresses]
@@ -58,6 +52,30 @@ def own_address(settings: Settings, placement: Placement) -> str:
         return given
     guesses = [resolve(socket.gethostname()), route_to(placement.neighbour), *own]
     return next((a for a in guesses if a in own and not is_loopback(a)), LOOPBACK)
+
+
+def _on_chosen_interface(settings: Settings, placement: Placement, known: Mapping[str, list[str]]) -> str:
+    assert settings.interface
+    obstacle = f"is not an interface with an address on {placement.name}"
+    address = first_match(settings.interface, known)
+    if address and is_loopback(address) and _has_other_hosts(placement, known):
+        obstacle = f"is the loopback interface of {placement.name}, which the job's other nodes cannot reach"
+        known = {name: addresses for name, addresses in known.items() if not is_loopback(addresses[0])}
+        address = first_match(settings.interface, known)  # a pattern or a list may fit another too
+    if address:
+        return address
+    listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
+    raise BadInput(
+        f"{settings.named('interface')}={settings.interface!r} {obstacle}: use one of {listed}, or leave it unset."
+    )
+
+
+def _has_other_hosts(placement: Placement, known: Mapping[str, list[str]]) -> bool:
+    """Several nodes of a job may be one machine. The first two tell."""
+    own = {address for addresses in known.values() for address in addresses}
+    peers = (placement.addresses or placement.names)[:2]
+    others = [resolve(host) for rank, host in enumerate(peers) if rank != placement.rank]
+    return any(not address or not (address in own or is_loopback(address)) for address in others)
 
 
 def first_match(choices: str, known: Mapping[str, list[str]]) -> str | None:

@@ -51,6 +51,7 @@ class Placement:
     aliases: tuple[str, ...] = ()  # other ids that people know the job by
     task_id: str = ""  # SkyPilot's own, where it runs the job
     upload: str = ""  # the file that brought the job here, which nobody needs once the job has succeeded
+    secrets_upload: str = ""  # the same for its secrets, which a job that has failed by itself needs no more either
     cluster: str = ""  # Slurm's name for the cluster, within which the id is unique
     array_size: int = 0
     outputs: tuple[str, ...] = ()  # the files that the batch script writes to

@@ -25,6 +25,7 @@ from curator_cluster.errors import (
 )
 from curator_cluster.jobdir import keys
 from curator_cluster.jobdir.job import absolute
+from curator_cluster.masking import Mask
 from curator_cluster.node import changeover, guard, modes, processes, slurm_step
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
@@ -37,6 +38,7 @@ from curator_cluster.settings import (
     BROKER,
     ENV_NAMES,
     PLAIN_TASK,
+    SECRETS_UPLOAD,
     STAGES,
     UPLOAD,
     shell_text,
@@ -73,7 +75,7 @@ class NodeAgent:
                 await node.tasks.within(timeouts.LEFT, off_loop(node.scratch.remove))
             ending = await node.control.close()
             if ending.nodes_left_behind:
-                await node.tasks.within(timeouts.SCONTROL, off_loop(slurm_step.cut_short, node.placement, node.layout))
+                await node.tasks.within(timeouts.SCONTROL, off_loop(slurm_step.cut_short, node.control.writer))
             if ending.outcome:
                 node.console.say(f"{ending.outcome} {ending.bill}".rstrip())
             await node.console.flush()
@@ -84,7 +86,7 @@ class NodeAgent:
         secret = node.environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
         activated = node.environ.pop(ACTIVATED, None)
         node.environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
-        for name in (STAGES, BROKER, PLAIN_TASK, ENV_NAMES, UPLOAD):
+        for name in (STAGES, BROKER, PLAIN_TASK, ENV_NAMES, UPLOAD, SECRETS_UPLOAD):
             node.environ.pop(name, None)
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
         if placement.spare:
@@ -140,9 +142,8 @@ class NodeAgent:
         node.plan, node.stage_environ = plan, node.environ
         node.environ = environment.with_device(node.environ, settings, plan)
         if node.coordinator:
-            node.coordinator.description.settings = await off_loop(
-                planning.rows, settings, placement, node.layout, plan
-            )
+            mask, rows = Mask(node.environ), await off_loop(planning.rows, settings, placement, node.layout, plan)
+            node.coordinator.description.settings = [(name, mask.apply(value), why) for name, value, why in rows]
         if settings.mode == "dask":
             await modes.with_dask(node, self.dask, self.commands, plan)
         else:
@@ -164,7 +165,7 @@ class NodeAgent:
         self.node.processes.kill_groups()
         if stuck := processes.sweep():
             self.node.console.say(f"warning: processes {text.some(stuck)} on {self.node.label} would not die")
-        await self.commands.drain()
+        await self.node.logs.catch_up(timeouts.DRAIN_OUTPUT)
 
     def _from_guard(self, signals: int) -> None:
         received = os.read(signals, 64)
@@ -208,7 +209,10 @@ class NodeAgent:
                 os.chdir(absolute(given))
             except OSError as error:
                 reason = f"{settings.named(name)}={given!r} cannot be entered on {self.node.placement.name}"
-                raise BadInput(f"{reason} ({error.strerror}): create it, or mount it.") from None
+                cure = (
+                    "mount it, or give another --workdir" if self.node.placement.is_joiner else "create it, or mount it"
+                )
+                raise BadInput(f"{reason} ({error.strerror}): {cure}.") from None
             self.node.environ["PWD"] = os.getcwd()
 
     async def _pass_on_warning(self) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import errno
+import functools
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ from curator_cluster import text
 from curator_cluster.control import timeouts
 from curator_cluster.control.background import off_loop
 from curator_cluster.errors import KILLED_BY_WARNING, Cause, Outcome, Problem, State, command_ended
+from curator_cluster.masking import Mask
 from curator_cluster.node import warning
 from curator_cluster.node.context import Node
 from curator_cluster.node.logs import Log
@@ -22,43 +24,45 @@ from curator_cluster.node.processes import POLL, Child, find_program
 from curator_cluster.plan import environment, shell, variables_for_setup
 
 LISTENER_POLL = 0.5  # seconds
-LAST_WORDS = 0.05  # seconds for a failed command's output to reach its log; its peers will fail next
+LONGEST_LINE = 65536  # bytes that wait for their line's end
 
 
 class Commands:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.running: list[Child] = []
-        self._copying: list[asyncio.Task[None]] = []
         self._job_variables = set(environment.for_job(node.settings, node.placement, node.layout, node.environ))
 
     async def run(self, who: str, argv: Sequence[str], added: Mapping[str, str]) -> Outcome:
         """Run on our own input and output."""
+        logs, environ = self.node.logs, self.node.environ
+        files: dict[int, int] = {}
         await self.node.console.flush()
-        child = await self.spawn(who, argv, added, {})
-        return command_ended(who, await self._wait(child))
+        with contextlib.ExitStack() as pipes:
+            for streams in await off_loop(_streams_to_mask, Mask(environ)):
+                pipe = pipes.enter_context(logs.pipe(environ, functools.partial(text.write_all, streams[0])))
+                files |= dict.fromkeys(streams, pipe)
+            child = await self.spawn(who, argv, added, files)
+        status = await self._wait(child)
+        if files:
+            await logs.catch_up(timeouts.DRAIN_OUTPUT)
+        return command_ended(who, status)
 
     async def run_logged(
         self, who: str, argv: Sequence[str], added: Mapping[str, str], *, log_name: str, prefix: str, stdin: bool
     ) -> Outcome:
         """Run with the output copied to a log, and to ours behind `prefix`."""
-        log = await Log.open(self.node.layout.log_dir / log_name, self.node.placement.attempt, self.node.stage)
+        logs, environ, files = self.node.logs, self.node.environ, {}
+        log = await logs.open(self.node.layout.log_dir / log_name, self.node.stage)
         await self.node.console.flush()
-        files, copying = {}, []
-        with contextlib.ExitStack() as our_copies:
+        with contextlib.ExitStack() as pipes:
             for stream in (1, 2):
-                source, files[stream] = os.pipe()
-                our_copies.callback(os.close, files[stream])
-                copying.append(self.node.tasks.start(off_loop(_copy, source, log.descriptor, stream, prefix.encode())))
+                files[stream] = pipes.enter_context(logs.pipe(environ, _Copier(log, stream, prefix.encode()).write))
             if not stdin:
-                files[0] = our_copies.enter_context(open(os.devnull)).fileno()
-            self._copying += copying
+                files[0] = pipes.enter_context(open(os.devnull)).fileno()
             child = await self.spawn(who, argv, {"PYTHONUNBUFFERED": "1", **added}, files)
         status = await self._wait(child)
-        if status == 0:
-            return command_ended(who, 0)
-        await asyncio.wait(copying, timeout=LAST_WORDS)
-        return command_ended(who, status, await log.quote())
+        return command_ended(who, status, await logs.quote(log) if status else "")
 
     async def _wait(self, child: Child) -> int:
         """Slurm may send its own warning to every process. A shell dies of it, and its program goes on to save."""
@@ -119,10 +123,6 @@ class Commands:
         await self.node.tasks.within(grace, self._gone())
         self.signal(signal.SIGKILL)
 
-    async def drain(self) -> None:
-        if self._copying:
-            await self.node.tasks.within(timeouts.DRAIN_OUTPUT, asyncio.wait(self._copying))
-
     async def _gone(self) -> None:
         """A shell dies at once, while the script that it started is still saving its work."""
         while self.running:
@@ -130,16 +130,30 @@ class Commands:
             self.signal(0)
 
 
-def _copy(source: int, log: int, stream: int, prefix: bytes) -> None:
-    """With a prefix, whole lines only, so that ranks do not write into each other's."""
-    pending = b""
-    with contextlib.suppress(OSError):
-        while chunk := os.read(source, 65536):
-            text.write_all(log, chunk)
-            lines = (pending + chunk).splitlines(keepends=True) if prefix else [chunk]
-            unfinished = prefix and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < 65536
-            pending = lines.pop() if unfinished else b""
-            text.write_all(stream, b"".join(prefix + line for line in lines))
-    if pending:
-        text.write_all(stream, prefix + pending + b"\n")
-    os.close(source)
+def _streams_to_mask(mask: Mask) -> list[list[int]]:
+    """Those of the command, grouped by the file that they lead to.
+
+    A terminal is no log. Standard output by itself may be data, so only a job with `secrets` has that masked.
+    """
+    if not mask.replacements:
+        return []
+    groups = [[1, 2]] if os.path.sameopenfile(1, 2) else [[1], [2]] if mask.has_declared else [[2]]
+    return [streams for streams in groups if not os.isatty(streams[0])]
+
+
+class _Copier:
+    """To a log and to one of our streams. With a prefix, whole lines only, so that those of ranks do not mix."""
+
+    def __init__(self, log: Log, stream: int, prefix: bytes) -> None:
+        self.log, self.stream, self.prefix = log, stream, prefix
+        self._pending = b""
+
+    def write(self, data: bytes) -> None:
+        self.log.write(data)
+        if not self.prefix:
+            text.write_all(self.stream, data)
+        elif data or self._pending:
+            lines = (self._pending + (data or b"\n")).splitlines(keepends=True)
+            is_unfinished = not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < LONGEST_LINE
+            self._pending = lines.pop() if is_unfinished else b""
+            text.write_all(self.stream, b"".join(self.prefix + line for line in lines))

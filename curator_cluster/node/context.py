@@ -11,8 +11,10 @@ from curator_cluster.control.messages import Ended, Report, Stop
 from curator_cluster.coordinator.service import CoordinatorService
 from curator_cluster.errors import Outcome
 from curator_cluster.jobdir.job import Layout
+from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine.placement import Placement
 from curator_cluster.node.control_client import ControlClient
+from curator_cluster.node.logs import Logs
 from curator_cluster.node.processes import Processes
 from curator_cluster.node.scratch import Scratch
 from curator_cluster.plan import Plan
@@ -23,6 +25,7 @@ class Control(Protocol):
     """A node's way to the coordinator: over the network, or on rank 0 within the process."""
 
     inbox: Inbox  # its orders
+    writer: AttemptWriter
 
     async def open(self, read_secret: Callable[[], str]) -> None: ...
 
@@ -58,6 +61,7 @@ class Node:
             self.control = self.coordinator = CoordinatorService(settings, placement, layout, scratch.key, self.tasks)
         else:
             self.control = ControlClient(settings, placement, layout, scratch.key, self.tasks)
+        self.logs = Logs(self.control.writer, settings.log_limit)
 
     @property
     def is_stopping(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import signal
@@ -51,7 +52,7 @@ class ServiceProcess:
     async def prepare(
         cls, node: Node, role: str, log_path: Path, spec: ServerSpec | WorkerSpec, stage: str
     ) -> ServiceProcess:
-        log = await Log.open(log_path, node.placement.attempt, stage)
+        log = await node.logs.open(log_path, stage)
         ours, theirs = socket.socketpair()
         service = cls(node, role, log, await Link.over(ours), theirs)
         service.link.send(spec)
@@ -60,10 +61,12 @@ class ServiceProcess:
     def spawn(self, environ: Mapping[str, str], forks: ServiceProcess | None = None) -> None:
         """`forks` is a second service, which this one starts as a fork of itself."""
         argv = [sys.executable, "-c", BOOT, self.role, str(Path(curator_cluster.__file__).parents[1])]
-        with open(os.devnull) as nothing:
-            files = {0: nothing.fileno(), 1: self.log.descriptor, 2: self.log.descriptor, 3: self.far_end.fileno()}
+        with open(os.devnull) as nothing, contextlib.ExitStack() as pipes:
+            output = pipes.enter_context(self.node.logs.pipe(environ, self.log.write))
+            files = {0: nothing.fileno(), 1: output, 2: output, 3: self.far_end.fileno()}
             if forks:
-                files |= {4: forks.far_end.fileno(), 5: forks.log.descriptor}
+                forks_output = pipes.enter_context(self.node.logs.pipe(environ, forks.log.write))
+                files |= {4: forks.far_end.fileno(), 5: forks_output}
             self._watch(self.node.processes.spawn(sys.executable, argv, environ, files, shielded=True))
         self.far_end.close()
         if forks:
@@ -89,7 +92,6 @@ class ServiceProcess:
         await self.stop(up, seconds, workers_timeout)
         await processes.end_all(lambda: processes.in_group(group, family))
         self.link.abort()
-        os.close(self.log.descriptor)
 
     async def close_workers(self, generation: int) -> None:
         """End a pool's workers, with all that they have started. It stays, and so do its own children."""
@@ -105,7 +107,7 @@ class ServiceProcess:
         await processes.end_all(lambda: [one for one in processes.in_group(group, family) if one not in own])
 
     async def _fail(self, reason: str, *, quote_log: bool = True) -> None:
-        problem = Problem(reason, await self.log.quote() if quote_log else "")
+        problem = Problem(reason, await self.node.logs.quote(self.log) if quote_log else "")
         if not self.is_dispensable:
             raise problem
         self.inbox.put(problem)
@@ -172,7 +174,7 @@ class DaskProcesses:
         spec = await off_loop(self._worker_spec, settings, plan, generation)
         spec.is_candidate, spec.variables = True, environment.for_stage(stage)
         await pool.close_workers((await pool.inbox.get(WorkersUp)).generation)
-        pool.log = await off_loop(pool.log.under_heading, self.node.placement.attempt, stage)
+        pool.log = await self.node.logs.open(self.node.layout.worker_log(self.node.placement.rank), stage)
         pool.link.send(spec)
 
     async def replace_pool(

@@ -30,7 +30,6 @@ from curator_cluster.jobdir.state import JobState, NotebookInfo
 from curator_cluster.machine import network
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
-from curator_cluster.node.logs import Log
 
 # An image's own Jupyter configuration may turn the token off. This is read in its place, so no argument
 # list shows the token. Nor may the log: jupyter-server-proxy writes whole addresses to it.
@@ -119,7 +118,7 @@ async def serve(
     health, limit = coordinator.rules.health, settings.idle_timeout
     while True:
         await asyncio.sleep(1)
-        if not jupyter and health.sample and health.sample.closed:
+        if not jupyter and health.is_closed:
             coordinator.handle(StopRequested("a client's shutdown()"))
         if limit and health.idle >= limit and (not jupyter or await off_loop(jupyter.idle_for) >= limit):
             idleness = f"{text.duration(limit)} of idleness ({settings.named('idle_timeout')})"
@@ -132,14 +131,14 @@ async def _start(
     runtime = node.scratch.short / "j"  # its files hold the token, SQLite hangs on NFS, and a socket's path is short
     proxied = bool(await off_loop(importlib.util.find_spec, "jupyter_server_proxy"))
     argv, environ = await off_loop(_configure, node, jupyter, runtime, proxied and bool(job.dashboard))
-    log = await Log.open(node.layout.log_dir / "jupyter.log", node.placement.attempt)
-    with open(os.devnull) as nothing:
-        streams = {0: nothing.fileno(), 1: log.descriptor, 2: log.descriptor}
+    log = await node.logs.open(node.layout.log_dir / "jupyter.log")
+    with open(os.devnull) as nothing, node.logs.pipe(node.environ, log.write) as output:
+        streams = {0: nothing.fileno(), 1: output, 2: output}
         child = await commands.spawn("JupyterLab", argv, {**added, **environ}, streams)
 
     async def watch() -> None:
         if status := await child.wait():
-            raise Problem(f"JupyterLab on {node.label} {how_ended(status)}.", await log.quote())
+            raise Problem(f"JupyterLab on {node.label} {how_ended(status)}.", await node.logs.quote(log))
         node.end(Outcome(State.SUCCEEDED, 0, "the job was ended by quitting JupyterLab.", cause=Cause.COMMAND))
 
     async def until_started() -> None:
@@ -150,7 +149,7 @@ async def _start(
     try:
         await asyncio.wait_for(until_started(), node.settings.start_timeout)
     except asyncio.TimeoutError:
-        raise Problem(f"JupyterLab on {node.label} did not answer in time.", await log.quote()) from None
+        raise Problem(f"JupyterLab on {node.label} did not answer in time.", await node.logs.quote(log)) from None
     return NotebookInfo(
         host=jupyter.host,
         port=jupyter.port,

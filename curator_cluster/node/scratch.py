@@ -15,7 +15,7 @@ import psutil
 from curator_cluster import files
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import Layout, absolute
-from curator_cluster.settings import HOST_DIRS, Settings
+from curator_cluster.settings import HOST_DIRS, Settings, paths
 
 # A Unix socket's path holds about 104 bytes, and Jupyter's kernels add 51 to TMPDIR.
 LONGEST_TMPDIR = 52
@@ -58,7 +58,7 @@ class Scratch:
     short: Path  # the servers' TMPDIR: the same folder, unless that one's path is too long for a socket
 
     @classmethod
-    def create(cls, settings: Settings, layout: Layout, environ: Mapping[str, str]) -> Scratch:
+    def create(cls, settings: Settings, layout: Layout, environ: Mapping[str, str], node: str) -> Scratch:
         if settings.scratch_dir:
             places = [_made(settings.scratch_dir, environ)]
         else:
@@ -67,7 +67,7 @@ class Scratch:
         spill = _first_writable(places)
         if spill is None:
             raise BadInput(
-                f"no scratch folder can be made in {', '.join(places)}: "
+                f"no scratch folder can be made in {', '.join(places)} on {node}: "
                 f"set {settings.named('scratch_dir')} to a place on the node that you can write."
             )
         if len(os.fsencode(spill)) > LONGEST_TMPDIR:
@@ -89,6 +89,12 @@ class Scratch:
         """The workers' folder, and warnings. `configured` is Dask's temporary-directory, if it has one."""
         folder, warnings = self.spill, {}
         if configured and not settings.scratch_dir:
+            try:
+                configured = paths.expand(configured, environ)
+            except ValueError as allowed:
+                raise BadInput(
+                    f"Dask's temporary-directory, {configured}, is not valid on {node}: {allowed}."
+                ) from None
             if made := _first_writable([_made(configured, environ)]):
                 folder = made
                 (self.short / "elsewhere").symlink_to(folder)  # so that the guard finds it too

@@ -153,6 +153,11 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"{settings.named('protocol')}=ucx needs the package distributed-ucxx, which {placement.name} lacks: "
             "pip install distributed-ucxx-cu12 (or -cu13), or use tls."
         )
+    if settings.protocol == "ucx" and settings.named("protocol") == "PROTOCOL":
+        raise BadInput(
+            "PROTOCOL=ucx would leave the cluster open, as UCX has no TLS: anyone who can reach it could run code as "
+            "you. To accept that, set CURATOR_CLUSTER_PROTOCOL=ucx; for TLS, unset PROTOCOL."
+        )
     shared = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
     workers = len(ids) if on_gpu else settings.workers or max(1, grant.cpus // settings.threads)
     asked = settings.memory_limit

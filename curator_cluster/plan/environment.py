@@ -11,6 +11,7 @@ from pathlib import Path
 
 from curator_cluster.jobdir.job import INSIDE, Layout
 from curator_cluster.machine.placement import Placement
+from curator_cluster.masking import SECRET_ENV, SECRET_NAMES
 from curator_cluster.plan import Plan
 from curator_cluster.settings import (
     ACTIVATED,
@@ -22,8 +23,6 @@ from curator_cluster.settings import (
     PLAIN_TASK,
     PREFIX,
     PYTHON,
-    SECRET_ENV,
-    SECRET_NAMES,
     SETTINGS,
     STAGE,
     STAGES,
@@ -38,7 +37,7 @@ DASHBOARD_LINK = "DASK_DISTRIBUTED__DASHBOARD__LINK"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
-    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES),
+    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES, SECRET_NAMES),
 )
 # Slurm's commands read these as if they were flags: filters, another cluster, another format.
 SLURM_FLAG_PREFIXES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_")
@@ -135,8 +134,8 @@ def for_job(settings: Settings, placement: Placement, layout: Layout, environ: M
         own = {name: environ.get(name, value) for name, value in own.items()}
     added = _without(added, set(settings.untouchable))
     added |= _without({"SKYPILOT_TASK_ID": placement.task_id or layout.job_dir.name}, set(settings.env_names))
-    if secrets:
-        added[SECRET_NAMES] = " ".join(secrets)
+    if names := dict.fromkeys([*secrets, *environ.get(SECRET_NAMES, "").split()]):  # SkyPilot sets the values itself
+        added[SECRET_NAMES] = " ".join(names)
     return {**own, **secrets, **added, INSIDE: str(layout.attempt.directory), STEP: _step(environ)}
 
 

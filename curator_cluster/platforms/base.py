@@ -27,6 +27,7 @@ from curator_cluster.jobfile import JobFile
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import hostname
 from curator_cluster.records import StringEnum
+from curator_cluster.settings import PREFIX, paths
 
 STOPPED_EARLY = Outcome(State.INTERRUPTED, 143, "the job was stopped before it started.")
 NOT_A_GPU = re.compile("tpu|inferentia|trainium|gaudi", re.IGNORECASE)
@@ -209,7 +210,8 @@ def needs_gpus(spec: JobFile, platform: str) -> None:
 
 def places(job: JobDirectory, workdir: Path | None) -> dict[str, str]:
     """For nodes that see the submitter's files."""
-    return {"CURATOR_CLUSTER_JOB_DIR": str(job.directory), "CURATOR_CLUSTER_WORKDIR": str(workdir or Path.cwd())}
+    given = {"JOB_DIR": job.directory, "WORKDIR": workdir or Path.cwd()}
+    return {PREFIX + name: paths.literal(path) for name, path in given.items()}
 
 
 def exports(variables: Mapping[str, str]) -> list[str]:

@@ -17,7 +17,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.machine import hostlist
 from curator_cluster.machine.placement import Placement, hostname, new_id
 from curator_cluster.platforms import allocation
-from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, BROKER, UPLOAD, Settings, values
+from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, BROKER, SECRETS_UPLOAD, UPLOAD, Settings, values
 
 Environ = Mapping[str, str]
 
@@ -193,6 +193,7 @@ def vertex(environ: Environ) -> Placement | None:
         address=endpoints[names[rank]].rpartition(":")[0],
         addresses=tuple(endpoint.rpartition(":")[0] or endpoint for endpoint in endpoints.values()),
         upload=environ.get(UPLOAD, ""),
+        secrets_upload=environ.get(SECRETS_UPLOAD, ""),
         restarts_failures=True,
         prints_marker=True,
         exit_codes=dict.fromkeys(VERTEX_RETRIES, 1),

@@ -25,7 +25,8 @@ _start() {{
   unset {ACTIVATE}; exec "${{_entrypoint[@]}}" <&9 9<&-
 }}
 trap 'trap - EXIT; exit 143' TERM INT; trap _start EXIT; exec 9<&0
-cd "${{CURATOR_CLUSTER_WORKDIR:-.}}" 2>/dev/null; eval "${ACTIVATE}" </dev/null; _start"""
+_workdir=${{CURATOR_CLUSTER_WORKDIR:-.}}
+cd "${{_workdir//\\$\\$/\\$}}" 2>/dev/null; eval "${ACTIVATE}" </dev/null; _start"""
 PROBE = f"""\
 import importlib.metadata, importlib.util, json, os, platform, sys
 if int(os.environ.get("{ACTIVATED}", 0)):

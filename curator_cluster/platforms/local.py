@@ -47,7 +47,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         return launcher.try_python(spec, "python3" if spec.activate else sys.executable, {**environ, **variables})
 
     def send(sending: Sending) -> None:
-        layout = Layout.of(settings.resolve({}, {**environ, **variables}), placement)
+        layout = Layout.of(settings.resolve({}, {**environ, **variables}).expanded(environ), placement, spec.workdir)
         if spec.activate:
             files.publish(package, shipping.package())
         child = base.detach(argv, job, {**environ, **spec.secret_variables(), **variables})

@@ -8,7 +8,6 @@ import shlex
 import tarfile
 import tempfile
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -61,34 +60,32 @@ def packed(spec: JobFile, job: JobDirectory, *, with_package: bool) -> Iterator[
         path = Path(folder, "files.tgz")
         with _reading(), tarfile.open(path, "w:gz", compresslevel=1) as archive:
             for name, source in sources.items():
-                for entry in ignoring.walk(source, job.directory):
-                    archive.add(entry.path, name / entry.path.relative_to(source), recursive=False)
+                ignored = []
+                for entry in ignoring.walk(source, job.directory, is_workdir=name == "work"):
+                    if entry.is_ignored:
+                        ignored.append(entry.path)
+                    else:
+                        archive.add(entry.path, name / entry.path.relative_to(source), recursive=False)
+                if ignored:
+                    text.log.info(f"not copying what git or .skyignore names in {source}: {_in_words(ignored, source)}")
         yield path
 
 
-def warnings(spec: JobFile, job: JobDirectory) -> list[str]:
-    """SkyPilot would leave out what .gitignore names. A job may need it, as the first release copied it."""
-    found = []
-    for source in _sources(spec).values():
-        sizes: Counter[str] = Counter()
-        with _reading():
-            for entry in ignoring.walk(source, job.directory):
-                if entry.git_ignores and not entry.path.is_dir():
-                    sizes[text.short(str(entry.git_ignores.relative_to(source)), 80)] += entry.path.lstat().st_size
-        if sizes:
-            named = text.some(f"{name} ({text.size(size)})" for name, size in sizes.most_common())
-            found.append(
-                f"{text.size(sizes.total())} that .gitignore names are copied from {source}: {named}. "
-                "List them in .skyignore to leave them out, or with a leading ! to copy them with no warning."
-            )
-    return found
-
-
-def as_comments(spec: JobFile) -> str:
+def as_comments(spec: JobFile, job: JobDirectory) -> str:
     """For a dry run."""
-    copies = [(str(spec.workdir), ".")] if spec.workdir else []
-    copies += [(mount.source, mount.target) for mount in spec.local_mounts]
-    return "".join(f"# with a copy of {source!r} as {target!r}\n" for source, target in copies)
+    targets = {"work": ".", **{str(index): mount.target for index, mount in enumerate(spec.local_mounts)}}
+    lines = []
+    for name, source in _sources(spec).items():
+        with _reading():
+            entries = ignoring.walk(source, job.directory, is_workdir=name == "work")
+            ignored = [entry.path for entry in entries if entry.is_ignored]
+        less = f", less {_in_words(ignored, source)}" if ignored else ""
+        lines.append(f"# with a copy of {str(source)!r} as {targets[name]!r}{less}\n")
+    return "".join(lines)
+
+
+def _in_words(ignored: list[Path], source: Path) -> str:
+    return text.some(text.short(str(path.relative_to(source)), 80) for path in ignored)
 
 
 def _sources(spec: JobFile) -> dict[str, Path]:

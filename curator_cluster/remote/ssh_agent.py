@@ -29,9 +29,11 @@ from curator_cluster import files, text
 from curator_cluster.control import channel
 from curator_cluster.control.messages import StopRequest
 from curator_cluster.errors import Problem
+from curator_cluster.jobdir import log_file
 from curator_cluster.machine import gpus
 from curator_cluster.remote import reaching, shaping
 from curator_cluster.remote import ssh_messages as messages
+from curator_cluster.settings import paths
 
 SILENCE = 45  # seconds; a dropped network sends no end of input
 UNASKED = 900  # seconds that a host waits for the others to be checked and supplied
@@ -79,7 +81,10 @@ class Agent:
     def answer(self, request: messages.Request) -> object:
         match request:
             case messages.OpenJob(directory, rank):
-                self.home, self.rank = Path(directory).expanduser().absolute(), rank
+                try:
+                    self.home, self.rank = Path(paths.expand(directory, os.environ)).expanduser().absolute(), rank
+                except ValueError as allowed:
+                    raise Problem(f"ssh.directory is not valid there: {allowed}.") from None
             case messages.Check():
                 return self._check(request)
             case messages.Listen(ports, token, named):
@@ -98,8 +103,8 @@ class Agent:
                 self._start(request)
             case messages.Detach():
                 self.is_attached = False
-            case messages.Sync(sizes):
-                return self._sync(sizes)
+            case messages.Sync():
+                return self._sync(request)
             case messages.Stop(is_forced):
                 return self._stop(is_forced)
         return channel.Done()
@@ -111,6 +116,8 @@ class Agent:
             raise Problem(
                 f"it lacks packages: run there `{sys.executable} -m pip install {install}`, or set ssh.python."
             )
+        if self.logs.exists():  # its copy of the workdir would run in place of today's
+            raise Problem(f"an earlier job has used {self.home} there: remove that, or choose another job_dir.")
         for name in (str(self.home), *request.targets):
             path = Path(name).expanduser().absolute()
             nearest = next(folder for folder in (path, *path.parents) if folder.exists())
@@ -148,7 +155,7 @@ class Agent:
         fcntl.flock(alive, fcntl.LOCK_EX)
         places = {"JOB_DIR": self.home, "LOG_DIR": self.logs, "WORKDIR": self.home / "work"}
         environ = {**os.environ, **request.variables}
-        environ.update({f"CURATOR_CLUSTER_{name}": str(path) for name, path in places.items()})
+        environ.update({f"CURATOR_CLUSTER_{name}": paths.literal(path) for name, path in places.items()})
         # The command's `python` is then ours, as if its environment had been activated.
         environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
         is_activated = request.wrapper and "CURATOR_CLUSTER_PYTHON" not in request.variables
@@ -160,22 +167,25 @@ class Agent:
             )  # fmt: skip
         print(self.node.pid, file=alive, flush=True)
 
-    def _sync(self, sizes: dict[str, int]) -> messages.Synced:
+    def _sync(self, known: messages.Sync) -> messages.Synced:
         """What has been added to the logs, and the small files whole."""
         is_running = bool(_running(self.logs))  # asked first, so that a "no" comes with the last of the logs
         pieces, room = [], MOST_BYTES
         for path in sorted(self.logs.rglob("*")):
-            name, offset, data = str(path.relative_to(self.logs)), None, b""
+            name, offset, data, is_cut = str(path.relative_to(self.logs)), None, b"", False
             with contextlib.suppress(OSError):
                 if path.name in ("state.json", "done.json", "done.txt"):
                     data = path.read_bytes()
                 elif path.suffix in (".log", ".jsonl"):
                     with path.open("rb") as file:
-                        offset = file.seek(sizes.get(name, 0))
+                        shift, size = log_file.shift_of(file.fileno()), known.sizes.get(name, 0)
+                        is_cut = shift != known.shifts.get(name, 0) and size > log_file.START
+                        offset = file.seek(log_file.START if is_cut else size)
                         data = file.read(room)
+                        data = data if log_file.shift_of(file.fileno()) == shift else b""  # it was cut meanwhile
                     room -= len(data)
             if data:
-                pieces.append(messages.Piece(name, offset, base64.b64encode(data).decode()))
+                pieces.append(messages.Piece(name, offset, base64.b64encode(data).decode(), is_cut))
         return messages.Synced(is_running or not room, pieces)
 
     def _stop(self, is_forced: bool) -> messages.Stopped:

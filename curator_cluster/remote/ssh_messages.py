@@ -5,7 +5,7 @@ Both ends are always of one release, because each connection brings the package.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Links = dict[str, tuple[float, float]]  # by a peer's address: the delay in ms and the rate in Gbit/s, or 0
 
@@ -94,6 +94,7 @@ class Detach:
 @dataclass
 class Sync:
     sizes: dict[str, int]  # how much of each log the submitter has
+    shifts: dict[str, int] = field(default_factory=dict)  # of those that have been cut; see log_file.py
 
 
 @dataclass
@@ -101,6 +102,7 @@ class Piece:
     name: str
     offset: int | None  # None for a whole file
     data: str  # in base64
+    is_cut: bool = False  # what the submitter has from `offset` on is out of date
 
 
 @dataclass

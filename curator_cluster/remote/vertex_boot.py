@@ -20,6 +20,7 @@ class BootSpec(TypedDict):
     name: str
     variables: dict[str, str]  # those that Vertex AI would change or refuse
     archive: str | None
+    secrets_file: str | None  # further variables, as JSON
     needs: dict[str, str]  # modules, each with the package that brings it
     activated: list[str] | None  # what stands for our Python, where there is an `activate`
     mounts: list[tuple[str, str, bool]]  # the target, the source, and whether to copy it
@@ -28,6 +29,13 @@ class BootSpec(TypedDict):
 def main() -> None:
     spec: BootSpec = json.loads(base64.b64decode(os.environ.pop("CURATOR_CLUSTER_PACKED")))
     os.environ.update(spec["variables"])
+    if spec["secrets_file"]:
+        try:
+            with open(spec["secrets_file"]) as file:
+                os.environ.update(json.load(file))
+        except OSError as error:
+            cure = "The job has ended already, or its service account may not read vertex.staging."
+            sys.exit(f"curator-cluster: cannot read {error.filename} ({error.strerror}). {cure}")
     home = os.path.join(tempfile.gettempdir(), spec["name"])
     program = ["-m", "curator_cluster"]
     if spec["archive"]:

@@ -8,21 +8,20 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Mapping
+import socket
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from curator_cluster import text
-from curator_cluster.settings import values
+from curator_cluster.settings import paths, values
 from curator_cluster.settings.stages import OF_A_STAGE, Stages
 from curator_cluster.settings.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
 
 PREFIX = "CURATOR_CLUSTER_"
-SECRET_ENV = PREFIX + "SECRET_ENV"  # like `env`, for a job file's `secrets`
 PYTHON = PREFIX + "PYTHON"  # the user has named the nodes' Python, so it is the command's too
 ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's `activate`, and its exit code
 HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
-SECRET_NAMES = PREFIX + "SECRET_NAMES"  # for the command: which of its variables are a job file's `secrets`
 BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
 BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
 BROKER = PREFIX + "BROKER"  # the folder under LOGDIR in which the batch script takes rank 0's calls to Slurm
@@ -32,11 +31,14 @@ STAGE = PREFIX + "STAGE"  # for the command and the workers: the name of theirs
 PLAIN_TASK = PREFIX + "PLAIN_TASK"  # a job file with no `cluster` section: its `envs` are no aliases of our settings
 ENV_NAMES = PREFIX + "ENV_NAMES"  # those of a job file's variables that do not travel in `env`
 UPLOAD = PREFIX + "UPLOAD"  # on Vertex AI: the archive in `vertex.staging`
+SECRETS_UPLOAD = PREFIX + "SECRETS_UPLOAD"  # the file beside it, with the job's `secrets` and its key
 OTHER_VARIABLES = (
-    *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRET_NAMES"),
+    *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRETS_UPLOAD", "SECRET_NAMES"),
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
 )
+JOB_FILES = ("log_dir", "profiles_dir", "scheduler_file", "scheduler_log", "done_marker")  # which may leave JOB_DIR
+PATHS = ("job_dir", "base_job_dir", *JOB_FILES, "scratch_dir", "workdir", "base_dir", "script_path", "secret_file")
 LONGEST_VALUE = 100_000
 MOST_WORKERS = 4096
 RELEASE_IDLE = 120
@@ -157,7 +159,8 @@ class Settings:
         or_auto(values.ports), "LOW-HIGH: the range of every port of ours that other nodes must reach.",
         shown="any free ones")
     protocol: str = setting(
-        choice("tls", "tcp", "ucx"), "tls, or tcp or ucx, which leave the cluster open.", "tls",
+        choice("tls", "tcp", "ucx"),
+        "tls, or tcp or ucx, which leave the cluster open. PROTOCOL never opens it: its tcp means tls.", "tls",
         alias="PROTOCOL")
     secret_file: str | None = setting(
         clean, "A file with the job's secret, for nodes that share no private directory.")
@@ -192,6 +195,9 @@ class Settings:
         values.or_off(seconds(1), 0), "Seconds between progress lines in the job's output, or off.", 30)
     log_level: str = setting(
         values.log_level, "The least level of `logging` in tasks that reaches the worker logs.", "info")
+    log_limit: int = setting(
+        values.log_limit, "The most that each log holds, or off. A longer one keeps its start and its end.",
+        64 * 2**20, shown="64MiB")
 
     # per-node and per-gpu
     rank_map: tuple[int, ...] | int | None = setting(
@@ -221,6 +227,7 @@ class Settings:
     variables: Mapping[str, str] = field(default_factory=dict)  # each given value as it was typed, for a joiner
     errors: tuple[str, ...] = ()  # a bad value is kept here, so that the marker can still be written
     warnings: tuple[str, ...] = ()  # variables that look like ours and are not
+    path_variables: Mapping[str, str] | None = field(default=None, repr=False, compare=False)  # once `expanded`
 
     @property
     def serves_notebook(self) -> bool:
@@ -248,9 +255,30 @@ class Settings:
         """As in "2 min (--stall-timeout)"."""
         return f"{text.duration(getattr(self, name))} ({self.named(name)})"
 
+    def expanded(self, environ: Mapping[str, str], only: Sequence[str] = (*PATHS, "preload")) -> Settings:
+        """With the variables in its paths replaced, from `environ` and `env`. A path that lacks one is an error."""
+        own = self.env or {}
+        variables = {**own, **environ} if ACTIVATED in environ else {**environ, **own}  # `activate` comes after `env`
+        chosen: dict[str, Any] = {}
+        errors, origins = list(self.errors), dict(self.origins)
+        for name in (name for name in only if name in self.origins):
+            typed = getattr(self, name)
+            try:
+                if name == "preload":  # which may be a script's text too
+                    chosen[name] = tuple(paths.expand(one, variables) if one.endswith(".py") else one for one in typed)
+                else:
+                    chosen[name] = paths.expand(typed, variables)
+            except ValueError as allowed:
+                shown = ",".join(typed) if name == "preload" else typed
+                errors.append(f"{origins.pop(name)}={shown!r} is not valid on {socket.gethostname()}: {allowed}.")
+                chosen[name] = getattr(Settings(), name)
+        return dataclasses.replace(self, **chosen, origins=origins, errors=tuple(errors), path_variables=variables)
+
     def changed(self, given: Mapping[str, str]) -> Settings:
         """With a stage's settings laid over these."""
         own = resolve(given, {PLAIN_TASK: given.get("plain_task", "")})
+        if self.path_variables is not None:
+            own = own.expanded({**self.path_variables, **(own.env or {})})
         names = {*given, *own.origins} & {*OF_A_STAGE}
         chosen: dict[str, Any] = {name: getattr(own, name) for name in names}
         chosen["env"] = {**(self.env or {}), **(own.env or {})}
@@ -302,6 +330,8 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], argv: tuple[st
             shown = "" if name == "env" else f"={raw.strip()[:80]!r}"  # `env` may hold tokens
             errors.append(f"{origin}{shown} is not valid: {allowed}.")
             continue
+        if origin == "PROTOCOL" and value == "tcp":  # NeMo Curator's scripts export it to say "not UCX"
+            value = "tls"
         if value is not None:
             given[name], origins[name] = value, origin
             typed[declared.variables[0] if origin == declared.flag else origin] = raw

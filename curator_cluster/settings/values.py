@@ -126,6 +126,14 @@ def log_level(value: str) -> str:
     return choice("debug", "info", "warning", "error", "critical")(others.get(word, word))
 
 
+def log_limit(value: str) -> int:
+    """In bytes, and 0 for none."""
+    limit = or_off(size, Size())(value)
+    if not isinstance(limit, Size) or limit.share or 0 < limit.bytes < 2_000_000:
+        raise ValueError("use a size of at least 2MB, or off")
+    return limit.bytes
+
+
 def resources(value: str) -> dict[str, float]:
     """As `dask worker --resources` takes them: separated by commas or spaces."""
     amounts: dict[str, float] = {}

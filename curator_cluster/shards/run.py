@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 from collections.abc import Sequence
 
+from curator_cluster.masking import Mask
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.claims import Claim
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.dispatcher import Dispatcher
 from curator_cluster.shards.dispatch.in_flight import InFlight, Job, News
 from curator_cluster.shards.dispatch.waiting import Waiting
-from curator_cluster.shards.fingerprint.variables import without_credentials
 from curator_cluster.shards.plan import Plan, Shard, Task
 from curator_cluster.shards.publishing import Publisher
 from curator_cluster.shards.recipes import Reason
@@ -100,9 +101,10 @@ class Execution:
                 if (record := self.state.records[shard.name]).status is Status.DONE:
                     self._seconds, self._bytes = self._seconds + written["seconds"], self._bytes + shard.weight
                     self.tally.finished(shard, record)
-        failed = []
+        failed, mask = [], Mask(os.environ if news.set_aside else {})  # the script may have set variables since
         for shard, failure in () if self.limit.terminated else news.set_aside:  # SIGTERM may be what they died of
-            failure["cause"], failure["traceback"] = map(without_credentials, (failure["cause"], failure["traceback"]))
+            failure["cause"] = mask.apply(failure["cause"])[:1000]
+            failure["traceback"] = mask.apply(failure["traceback"])[-8000:]
             record = self.state.records[shard.name].without_files(Status.FAILED)
             failed.append(
                 record._replace(source=shard.source, stamp=shard.stamp, recipe=self.run.recipe, failure=failure)

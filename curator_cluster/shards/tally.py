@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from curator_cluster import text
+from curator_cluster import masking, text
 from curator_cluster.control.work import MOST_COUNTERS, MOST_FAILED_SHARDS, ShardsState
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.display import Display
@@ -83,7 +83,7 @@ class Tally:
         self.result.failed.append(failed)
         self._ended(shard)
         if len(self.result.failed) <= MOST_FAILED_SHARDS:
-            self.progress.failures.append((text.short(shard.path, 300), text.short(failed.cause, 300)))
+            self.progress.failures.append((masking.short(shard.path, 300), masking.short(failed.cause, 300)))
         if len(self.result.failed) <= MOST_NAMED:
             self.display.say(f"set aside after {failed.tries} {'try' if failed.tries == 1 else 'tries'}: {failed}")
 
@@ -101,7 +101,7 @@ class Tally:
             at_once = self._has_told_of_first = True
         progress.done, progress.skipped, progress.failed = result.done, result.skipped, len(result.failed)
         finite = ((name, value) for name, value in result.counters.items() if math.isfinite(value))
-        progress.counters = {text.short(name, 60): value for name, value in itertools.islice(finite, MOST_COUNTERS)}
+        progress.counters = {masking.short(name, 60): value for name, value in itertools.islice(finite, MOST_COUNTERS)}
         progress.took_warning = self.limit.took_warning
         self.display.update(at_once=at_once)
 

@@ -4,9 +4,12 @@ Dask runs this in each Client of the job's command, whose Python may not have ou
 keeps a copy in its directory, and it imports nothing of ours.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import os
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -16,6 +19,7 @@ import dask
 from distributed import Security, rpc
 
 TELL_TIMEOUT = 1  # seconds
+IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([A-Za-z_][\w.]*)", re.MULTILINE)
 
 
 def _is_the_users(folder: Path) -> bool:
@@ -23,13 +27,33 @@ def _is_the_users(folder: Path) -> bool:
     return folder.is_dir() and not installed and not folder.is_relative_to(sysconfig.get_path("stdlib"))
 
 
+def _own_modules(folders: list[Path], script: str | None) -> dict[str, str]:
+    """Those that it has imported, or that its functions will. Each one's file, by its path below its folder."""
+    names = set(sys.modules)
+    with contextlib.suppress(OSError):
+        names.update(map(bytes.decode, IMPORT.findall(Path(script or "").read_bytes())))
+    present = {name.partition(".")[0] for name in names}
+    found: dict[str, str] = {}
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            here = present.intersection(name.removesuffix(".py") for name in os.listdir(folder)) - {"__main__"}
+            for stem in (name.replace(".", os.sep) for name in names if name.partition(".")[0] in here):
+                for file in filter(lambda file: (folder / file).is_file(), (f"{stem}.py", f"{stem}/__init__.py")):
+                    found.setdefault(file, str(folder / file))
+    return found
+
+
 async def dask_setup(client: Any) -> None:
     ours = os.environ.get("SCHEDULER_ADDRESS")
     if client.scheduler.address == ours:
-        folders = [Path(os.path.abspath(entry)) for entry in sys.path]
-        await client.scheduler.curator_cluster_script(
-            directory=os.getcwd(),
-            paths=[str(folder) for folder in folders if _is_the_users(folder)],
+        folders = list(filter(_is_the_users, (Path(os.path.abspath(entry)) for entry in sys.path)))
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        await client.scheduler.curator_cluster_connected(
+            client=client.id,
+            directory=os.getcwd() if "CURATOR_CLUSTER_JOB" in os.environ else None,  # not under `exec`
+            paths=list(map(str, folders)),
+            file=script,
+            modules=_own_modules(folders, script),
             python=sys.executable,
             versions=[*sys.version_info[:2], dask.__version__],
         )

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import re
 import types
 from collections import deque
@@ -16,8 +15,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from curator_cluster import text
+from curator_cluster import masking, text
 from curator_cluster.control.work import TaskInfo
+from curator_cluster.masking import HIDDEN, SECRET_NAME
+from curator_cluster.workers.witness import NO_FILE
 
 MOST_OBJECTS = 400  # of one task
 MOST_ITEMS = 20  # of one list or mapping
@@ -26,22 +27,20 @@ WIDEST = 4  # a task that has more dependencies, as after a shuffle, has no inpu
 MOST_INPUTS = 10  # Dask reads several small files in one task
 MOST_ARGUMENTS = 6
 LONGEST_PATH = 1000
-HIDDEN = "..."
+LONGEST_TEXT = 20_000  # of an argument, in which to look for a secret
 
 LIBRARIES = {
     *("_operator", "builtins", "functools", "operator", "cytoolz", "tlz", "toolz", "fsspec"),
     *("dask", "dask_cudf", "dask_expr", "distributed", "cudf", "numpy", "pandas", "pyarrow"),
 }
 FILE_HOLDERS = ("FragmentWrapper",)  # a library's objects in which to look for a path, besides OpenFile
-SECRET_NAME = re.compile(r"token|secret|passw|credential|auth|(^|_|api)key($|_)", re.IGNORECASE)
 PATH = re.compile(r"(/|\.\.?/|~/|\w+://).+|[^\s]+/[^\s]+|([^/\s]+|.*/.*)\.[A-Za-z]\w{0,9}")
-URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S*=\S*")
 
 
 def task(ts: Any, tasks: Mapping[Any, Any]) -> TaskInfo:
     """`ts` is one of the scheduler's `tasks`."""
-    spec, kind = ts.run_spec, text.short(ts.prefix.name, 60)
-    info = TaskInfo(key=key_in_short(ts.key), kind=without_secrets(kind))
+    spec = ts.run_spec
+    info = TaskInfo(key=key_in_short(ts.key), kind=masking.short(ts.prefix.name, 60))
     called = getattr(spec, "func", None)
     parts = list(_parts(spec))
     users = dict.fromkeys(_name(part) for part in parts if _is_users_function(part))
@@ -50,27 +49,21 @@ def task(ts: Any, tasks: Mapping[Any, Any]) -> TaskInfo:
     # Dask fuses several functions into one task, and then its name for the task may be any of them, or its own.
     fused = " + ".join(itertools.islice(users, 3)) or next(iter(readers), info.kind)
     info.function = _name(called) if is_plain_call else fused
-    info.inputs = [without_secrets(text.short(path, 300)) for path in _inputs(ts, tasks)[:MOST_INPUTS]]
+    info.inputs = [masking.short(path, 300) for path in _inputs(ts, tasks)[:MOST_INPUTS]]
     if is_plain_call:
         info.arguments = _arguments(spec)
     return info
 
 
+def script_of(ts: Any) -> str | None:
+    """The file of a function of the task that came by value. Its code has lost that name, and its globals keep it."""
+    functions = (part for part in _parts(getattr(ts, "run_spec", None)) if isinstance(part, types.FunctionType))
+    files = (one.__globals__.get("__file__") for one in functions if one.__code__.co_filename == NO_FILE)
+    return next((file for file in files if isinstance(file, str)), None)
+
+
 def key_in_short(key: object) -> str:
-    return without_secrets(text.short(str(key), 200))
-
-
-def without_secrets(words: str) -> str:
-    """What we write down may be read by others, and pasted into a ticket."""
-    for secret in _secrets():
-        words = words.replace(secret, HIDDEN)
-    return URL_SECRETS.sub(HIDDEN, words) if "://" in words else words
-
-
-@functools.cache
-def _secrets() -> list[str]:
-    named = [value for name, value in os.environ.items() if SECRET_NAME.search(name)]
-    return [value for value in named if len(value) >= 8 and not value.startswith("/")]
+    return masking.short(str(key), 200)
 
 
 def _library(thing: object) -> str:
@@ -180,9 +173,9 @@ def _in_short(name: str, value: Any) -> str:
             return _in_short(name, value.value)
         return f"<{kind.__name__.lower()}>" if kind.__name__ in ("List", "Tuple", "Set", "Dict") else "<result>"
     if path := _as_path(value):
-        return repr(text.short(without_secrets(path), 200))
+        return repr(masking.short(path, 200))
     if kind is str:
-        return repr(text.short(without_secrets(value[:LONGEST_PATH]), 40))
+        return repr(masking.short(value[:LONGEST_TEXT], 40))
     if value is None or kind in (bool, float) or (kind is int and abs(value) < 10**30):
         return repr(value)
     return f"<{kind.__name__} of {len(value)}>" if kind in (list, tuple, set, dict, bytes) else f"<{kind.__name__}>"

@@ -1,13 +1,15 @@
-"""Dask opens an HTTP port on loopback even with the dashboard off. We close it, and look that it is closed."""
+"""Dask opens an HTTP port on loopback even with the dashboard off. We close it, or keep it for the job's owner."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import socket
 from collections.abc import Iterator
 from typing import Any
 
+from curator_cluster.machine import peers
 from curator_cluster.workers import patches
 
 LOOPBACK = "127.0.0.1"
@@ -25,6 +27,21 @@ def close(server: Any) -> None:
             still_open = _listening_on_loopback() & {port}
         if still_open:
             raise OSError(f"port {min(still_open)} still listens")
+
+
+def keep_for_owner(scheduler: Any) -> None:
+    """Call it before the event loop can accept a connection. Tornado documents this method for subclasses."""
+    with patches.DASHBOARD_OWNER.demanded():
+        server = scheduler.http_server
+        serve, port = server.handle_stream, server.port
+
+    async def serve_owner(stream: Any, address: tuple[str, int]) -> None:
+        if await asyncio.to_thread(peers.is_our_users, address[1], port):
+            serve(stream, address)
+        else:
+            stream.close()
+
+    server.handle_stream = serve_owner
 
 
 def open_descriptors() -> Iterator[int]:

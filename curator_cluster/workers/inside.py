@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from distributed import Status, Worker, WorkerPlugin
 
 from curator_cluster.errors import Problem
-from curator_cluster.workers import http_port, patches, quick_tls, tuning
+from curator_cluster.workers import http_port, patches, quick_tls, script_folders, tuning
 from curator_cluster.workers.process import set_title, shield
 
 # Dask only logs a preload's failure, and the worker then takes tasks. So a plugin raises the first of these.
@@ -27,6 +28,8 @@ def dask_setup(worker: Worker) -> None:
         getattr(worker, "services", {}).pop("dashboard", None)
     except Problem as problem:
         _errors.append(problem)
+    with contextlib.suppress(Exception):  # the scheduler fails the job if a second script comes to depend on it
+        script_folders.run_tasks_in_their_folders(worker)
     worker.handlers["curator_cluster_is_drained"] = lambda: (
         worker.status == Status.closing_gracefully and not worker.state.all_running_tasks
     )

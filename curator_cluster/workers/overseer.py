@@ -17,9 +17,10 @@ from distributed.core import error_message
 from curator_cluster import text
 from curator_cluster.control.service_messages import RestartWorker
 from curator_cluster.control.work import NodeLoad, TaskInfo, TaskList, Trouble, TroubledWorker, Unrunnable, Work
-from curator_cluster.workers import describe
+from curator_cluster.workers import describe, stacks
 from curator_cluster.workers.lookout import Reading, Run
 from curator_cluster.workers.scheduling import excuse
+from curator_cluster.workers.scripts import ScriptFollower
 from curator_cluster.workers.tally import Tally, node_of, rank_of
 from curator_cluster.workers.witness import Raised
 
@@ -37,8 +38,10 @@ STIMULUS = "curator-cluster-restart"
 
 
 class Overseer:
-    def __init__(self, scheduler: Scheduler, tally: Tally, on_news: Callable[[], None]) -> None:
-        self.scheduler, self.tally, self.on_news = scheduler, tally, on_news
+    def __init__(
+        self, scheduler: Scheduler, tally: Tally, scripts: ScriptFollower, on_news: Callable[[], None]
+    ) -> None:
+        self.scheduler, self.tally, self.scripts, self.on_news = scheduler, tally, scripts, on_news
         self._readings: dict[str, Reading] = {}
         self._restarting: set[str] = set()
         self._has_other_cluster = False
@@ -142,10 +145,12 @@ class Overseer:
         listed = [(run, self._describe(run)) for run in _oldest(runs, MOST_LISTED)]
 
         async def add_stacks(name: str) -> None:
-            stacks = await self._ask_nanny(self._worker(name), "curator_cluster_stacks", STACKS_TIMEOUT, worker=name)
+            dumped = await self._ask_nanny(self._worker(name), "curator_cluster_stacks", STACKS_TIMEOUT, worker=name)
             for run, task in listed[:MOST_STACKS]:
-                if run.worker == name and stacks:
-                    task.stack = stacks.get(run.thread, [])
+                if run.worker == name and dumped:
+                    script = describe.script_of(self.scheduler.tasks.get(run.key)) or self.scripts.newest_file
+                    frames = [stacks.in_words(frame, script) for frame in dumped.get(run.thread, [])]
+                    task.stack, task.source = [place for place, _ in frames], [line for _, line in frames]
 
         if with_stacks:
             await asyncio.gather(*map(add_stacks, {run.worker for run, _ in listed[:MOST_STACKS]}))

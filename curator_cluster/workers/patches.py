@@ -72,5 +72,7 @@ LEAVING = Optional("retiring a node's workers", "no node is released, and one th
 CPU_AFFINITY = Optional("the CPUs of GPU workers", "dask-cuda chooses them")
 
 HTTP_PORT = Protection("Dask's HTTP port cannot be closed, and would answer anyone on the node")
+DASHBOARD_OWNER = Protection("the dashboard cannot be kept from the node's other users")
+SCRIPTS_APART = Protection("the tasks of two scripts cannot be kept in their own folders")
 STAGES = Protection("the scheduler cannot tell what would be lost with the workers, or cannot let them finish")
 GPU_SIZES = Protection("dask-cuda's workers cannot be given the pool and the spill limit of their own GPU")

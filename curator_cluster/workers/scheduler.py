@@ -69,16 +69,16 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     tuning.find_user_modules(spec)
     with patches.VERSIONS.tried(link.send):
         DistinctVersions().install(scheduler)
+    follower = scripts.ScriptFollower(scheduler, spec, link.send)
     with patches.SCRIPT_FOLDERS.tried(link.send):
-        # Several notebooks share the workers, and none may pull the directory from under another.
-        scripts.ScriptFollower(scheduler, link.send, changes_directory=not spec.serves_notebook)
+        follower.install()
     gc.freeze()
     gc.enable()
     port = scheduler.identity()["services"].get("dashboard") if dashboard else None
     link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port))
 
     is_news = asyncio.Event()
-    overseer, changeover = Overseer(scheduler, tally, is_news.set), Changeover(scheduler, link)
+    overseer, changeover = Overseer(scheduler, tally, follower, is_news.set), Changeover(scheduler, link)
     departures, packing = Departures(scheduler, overseer, link), Packing(scheduler)
     tally.errors.on_new_group = is_news.set  # the command may be about to end of it
     can_account = True
@@ -121,7 +121,7 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
 
 async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> Scheduler:
     def on(port: int) -> Scheduler:
-        return Scheduler(
+        scheduler = Scheduler(
             host=host,
             port=port,
             protocol=spec.protocol,
@@ -131,6 +131,9 @@ async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> 
             plugins=[tally],
             security=tls.SharedSecurity(),
         )
+        if dashboard:
+            http_port.keep_for_owner(scheduler)
+        return scheduler
 
     if not spec.ports:
         return await on(0)

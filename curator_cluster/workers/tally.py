@@ -14,7 +14,7 @@ from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
-from curator_cluster import records, text
+from curator_cluster import masking, records, text
 from curator_cluster.control.work import (
     MOST_SLOWEST,
     SHARDS_TOPIC,
@@ -113,7 +113,7 @@ class Tally(SchedulerPlugin):
         if name not in self._kinds:
             name = name if len(self._kinds) < MOST_KINDS else OTHER_KINDS
             if name not in self._kinds:
-                self._kinds[name] = Kind(describe.without_secrets(text.short(name, 60)))
+                self._kinds[name] = Kind(masking.short(name, 60))
         return self._kinds[name]
 
     def _ran(self, key: object, ending: dict[str, Any]) -> Kind:
@@ -140,9 +140,11 @@ class Tally(SchedulerPlugin):
             deaths = text.count(self.scheduler.tasks[key].suspicious, "worker")
             self.errors.add(ErrorGroup(task.function, "KilledWorker", fate=Fate.GIVEN_UP), Failure(task, deaths))
             return
-        error, _, rest = ending["exception_text"][:400].partition("(")  # it failed outside its function
+        error, _, rest = (
+            masking.own().apply(ending["exception_text"])[:400].partition("(")
+        )  # it failed outside its function
         raised = self._raised.pop(ascii(key), None) or Raised(error=error, message=rest.removesuffix(")"))
-        failure = Failure(task, describe.without_secrets(text.short(raised.message, 300)))
+        failure = Failure(task, masking.short(raised.message, 300))
         self.errors.add(ErrorGroup(task.function, text.short(raised.error, 80), raised.where), failure)
 
     def has_ended(self, key: object) -> bool:
@@ -165,7 +167,6 @@ class Tally(SchedulerPlugin):
             _keep(self._inputs, slow.key, slow.input)
         elif topic == SHARDS_TOPIC:  # passed on at once: the script's exit code may follow
             shards = records.from_json(Shards, json.loads(message))
-            shards.failures = [(source, describe.without_secrets(cause)) for source, cause in shards.failures]
             self._calls.pop(shards.output, None)
             if shards.state is ShardsState.RUNNING:
                 self._calls[shards.output] = shards
@@ -193,7 +194,7 @@ class Tally(SchedulerPlugin):
             with patches.TASK_INPUTS.tried(self.report):
                 task, self._can_describe = describe.task(ts, self.scheduler.tasks), True
         if known_input:
-            task.inputs = [describe.without_secrets(text.short(known_input, 300))]
+            task.inputs = [masking.short(known_input, 300)]
         return replace(task, node=node_of(worker), worker=text.short(worker, 120), seconds=round(seconds, 3))
 
     def states(self) -> dict[str, Counter[str]]:

@@ -28,6 +28,7 @@ import psutil
 from curator_cluster import text
 from curator_cluster.control.messages import warning
 from curator_cluster.control.service_messages import Failed, WorkerSpec
+from curator_cluster.errors import in_brief
 from curator_cluster.workers import http_port, patches, tls, tuning
 from curator_cluster.workers.process import AgentSocket, set_title, shield
 
@@ -98,7 +99,7 @@ def _import_users_module(name: str, node: str, agent: AgentSocket) -> None:
         importlib.import_module(name)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        agent.send(Failed(f"--warm-imports: {name} failed to import on {node} ({error!r}).", quote_log=True))
+        agent.send(Failed(f"--warm-imports: {name} failed to import on {node} ({in_brief(error)}).", quote_log=True))
         while True:  # until the sweep: if we left, the Nannies would start another server without the module
             signal.pause()
     if psutil.Process().num_threads() > threads:

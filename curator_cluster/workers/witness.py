@@ -26,7 +26,7 @@ from typing import Any
 import distributed
 from distributed import Status, Worker, WorkerPlugin
 
-from curator_cluster import records, text
+from curator_cluster import masking, records, text
 from curator_cluster.workers import board, logs
 from curator_cluster.workers.board import Board
 
@@ -121,7 +121,7 @@ class Witness(WorkerPlugin):
     def _leave(self, slot: board.Slot | None, key: object, result: dict[str, Any]) -> dict[str, Any]:
         if slot is not None:
             if slot.input and time.monotonic() - slot.started > SLOW_INPUT:
-                slow = SlowInput(ascii(key), text.short(os.fsdecode(slot.input), 300))
+                slow = SlowInput(ascii(key), masking.short(os.fsdecode(slot.input), 300))
                 self.worker.log_event(INPUT_TOPIC, records.to_json(slow))
             board.leave(slot)
             self.free.append(slot)
@@ -146,12 +146,12 @@ def _describe(key: object, error: BaseException, scratch: str) -> Raised:
     own = [
         frame_in_words(_file_of(frame), line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__") == "__main__" or _is_the_users(frame.f_code.co_filename)
+        if frame.f_globals.get("__name__") == "__main__" or is_the_users(frame.f_code.co_filename)
     ]
     return Raised(
         key=ascii(key),
         error=text.short(type(error).__name__, 80),
-        message=text.short(str(error), 300),
+        message=masking.short(str(error), 300),
         where=own[-1] if own else "",
         is_scratch_full=any(_has_filled(scratch, cause) for cause in _chain(error)),
     )
@@ -167,7 +167,7 @@ def frame_in_words(file: str, line: object, function: str) -> str:
     return text.short(f"{place} in {function}", 300)
 
 
-def _is_the_users(file: str) -> bool:
+def is_the_users(file: str) -> bool:
     is_installed = "site-packages/" in file or "dist-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
     return file.endswith(".py") and not is_installed
 

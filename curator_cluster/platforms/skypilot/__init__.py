@@ -40,7 +40,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         files.publish(job.directory / shipping.PACKAGE, shipping.package())
         files.publish(job.directory / keeper.TASK, base.as_yaml(content).encode(), mode=0o600)
         offset = job.output.stat().st_size if job.output.exists() else 0
-        pid = keeper.start(job, cluster, offset, environ)
+        pid = keeper.start(job, cluster, offset, {**environ, **spec.secret_variables()})
         sending.note({"id": cluster, "offset": offset, **base.identify(pid)})
         if not (sending.wait or sending.has_fallback):
             return

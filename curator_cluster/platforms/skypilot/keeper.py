@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from curator_cluster import files, text
+from curator_cluster import files, masking, text
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobdir.state import SkyResult
@@ -31,7 +31,7 @@ class Keeper:
     def __init__(self, job: JobDirectory, cluster: str, offset: int) -> None:
         self.job, self.cluster, self.offset = job, cluster, offset
         self.is_stopped = False
-        self._relay = output.Relay(sys.stdout.fileno())
+        self._relay = output.Relay(sys.stdout.fileno(), masking.own())
         self._heard = time.monotonic()
         self._was_cut_off = False
 

@@ -11,6 +11,7 @@ from typing import IO
 
 from curator_cluster import files, text
 from curator_cluster.jobdir.job import JobDirectory
+from curator_cluster.masking import Mask, StreamMask
 
 STARTED = "curator-cluster: the nodes are up"  # the first line that a node prints
 SETUP_FAILED = "curator-cluster: setup exited with code"
@@ -33,8 +34,9 @@ def has_started(job: JobDirectory, offset: int) -> bool:
 class Relay:
     """Copies streams to one descriptor. Each repeats the nodes' log from its start, and only new lines are wanted."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+    def __init__(self, descriptor: int, mask: Mask) -> None:
+        """SkyPilot runs `setup` by itself, so no node of ours has masked that part."""
+        self.descriptor, self._mask = descriptor, StreamMask(mask)
         self._checksums = array.array("I")  # of the lines from STARTED on
 
     def copy(self, stream: IO[bytes]) -> None:
@@ -46,7 +48,8 @@ class Relay:
                 elif STARTED in line:
                     number = 0
                 if number is None or self._is_new(number, zlib.crc32(line.encode("latin-1"))):
-                    text.write_all(self.descriptor, line.encode("latin-1"))
+                    text.write_all(self.descriptor, self._mask.feed(line.encode("latin-1")))
+        text.write_all(self.descriptor, self._mask.finish())
 
     def _is_new(self, number: int, checksum: int) -> bool:
         """A stream that breaks off ends with lines of `sky`'s own, so their number alone does not tell."""

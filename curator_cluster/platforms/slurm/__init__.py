@@ -9,13 +9,14 @@ from collections.abc import Mapping
 
 from curator_cluster import files, settings
 from curator_cluster.errors import BadInput
+from curator_cluster.jobdir import same_id
 from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.base import Request, Sending, Traits
 from curator_cluster.platforms.slurm import batch_script, options, sbatch, size
-from curator_cluster.settings import values
+from curator_cluster.settings import paths, values
 
 TRAITS = Traits(slowest_poll=30, has_queue=True)  # the whole site shares one controller
 HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
@@ -31,8 +32,13 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
         variables["CURATOR_CLUSTER_WARN_BEFORE"] = spec.sections["slurm"]["warn_before"].text()
     asked = options.of(spec, job, environ)
     on_nodes = settings.resolve({}, {**environ, **variables})
-    layout = Layout.of(on_nodes, Placement("slurm", "", ""), start=spec.workdir)
-    script = batch_script.render(spec, job, layout, runtime, asked, variables)
+    typed = {name: paths.fill_in(path, spec.envs) for name in settings.JOB_FILES if (path := getattr(on_nodes, name))}
+    late = {name: path for name, path in typed.items() if paths.has_variables(path)}
+    if spec.for_nodes and spec.for_nodes.after and any("SLURM_" in path for path in late.values()):
+        raise BadInput(f"{spec.path}: its allocations share their logs, so leave Slurm's variables out of those paths.")
+    known = on_nodes.expanded({}, ["job_dir", *settings.JOB_FILES])  # the late ones are at their defaults
+    layout = Layout.of(known, Placement("slurm", "", ""), start=spec.workdir)
+    script = batch_script.render(spec, job, layout, late, runtime, asked, variables)
 
     # The flags go on the command line too, because SBATCH_* variables would beat the script's.
     flags = options.flags(asked)
@@ -59,6 +65,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
         behind = sending.record.get("behind", [])[-1:]
         chained = options.of(dataclasses.replace(spec, after=tuple(behind)), job, environ) if behind else asked
         sbatch.send(path, options.flags(chained), for_sbatch, sending)
+        same_id.clear_id(layout.log_dir, str(sending.record["id"]), job.read_record()["submitted"])
 
     return Request(script, send, _warnings(spec, runtime.container, asked), trial)
 

@@ -16,7 +16,7 @@ from curator_cluster.jobdir.job import JobDirectory, Layout, absolute
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, launcher, shipping
 from curator_cluster.platforms.slurm.options import Options, flag
-from curator_cluster.settings import values
+from curator_cluster.settings import JOIN, paths, values
 
 DEFAULT_WARNING = """\
 # Warn five minutes before the time limit, but no sooner than halfway.
@@ -77,8 +77,15 @@ def shell_functions(*names: str) -> str:
 
 
 def render(
-    spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtime, options: Options, variables: Mapping[str, str]
+    spec: JobFile,
+    job: JobDirectory,
+    layout: Layout,
+    late: Mapping[str, str],
+    runtime: Runtime,
+    options: Options,
+    variables: Mapping[str, str],
 ) -> str:
+    """`late` has those of the layout's paths that hold variables, by their setting."""
     program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
     entrypoint = [*map(shlex.quote, launcher.wrapper(spec)), shipping.quoted(runtime.interpreter)]
     entrypoint += map(shlex.quote, [*program, "run"])
@@ -87,7 +94,7 @@ def render(
     functions, preparation = ["step.sh", "broker.sh"], ['prepare_step "$log_dir"']
     if runtime.container != "none":
         functions += ["image.sh", "container.sh"]
-        preparation = _container(spec, job, layout, runtime)
+        preparation = _container(spec, job, layout, late, runtime)
     if requeue and "CURATOR_CLUSTER_WARN_BEFORE" not in variables:
         preparation.append(DEFAULT_WARNING)
     lines = [
@@ -98,7 +105,9 @@ def render(
         "",
         shell_functions(*functions),
         "exit_if_too_late",
-        f"log_dir={shlex.quote(str(layout.log_dir))}",
+        *([f"if [[ -z ${{{JOIN}:-}} ]]; then {shlex.join(spec.after_check)} || exit; fi"] if spec.after_check else []),
+        *([] if "log_dir" in late else [f"log_dir={shlex.quote(str(layout.log_dir))}"]),
+        *(f"{name}=$(whole_path {shlex.quote(path)}) || exit" for name, path in late.items()),
         *preparation,
         "trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order",
         'start_broker "$log_dir"',
@@ -113,7 +122,9 @@ def render(
     return "\n".join([*lines, 'exit "$status"\n'])
 
 
-def _container(spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtime) -> list[str]:
+def _container(
+    spec: JobFile, job: JobDirectory, layout: Layout, late: Mapping[str, str], runtime: Runtime
+) -> list[str]:
     workdir = str(spec.workdir or Path.cwd())
     typed = spec.options("slurm", "mounts", values.names)
     pairs = [(workdir, workdir), *((mount.source, _in_container(mount.target, workdir)) for mount in spec.local_mounts)]
@@ -124,13 +135,19 @@ def _container(spec: JobFile, job: JobDirectory, layout: Layout, runtime: Runtim
         if set(path) & set(",:") or not path.startswith("/"):
             raise BadInput(f"{path!r} cannot be mounted in a container: use an absolute path with no comma or colon.")
     scratch = [spec.envs[name] for name in ("DASK_TEMPORARY_DIRECTORY", "TMPDIR") if name in spec.envs]
+    if (own := spec.cluster.get("scratch_dir", "")) != paths.fill_in(own, spec.envs):
+        scratch.append(paths.fill_in(own, spec.envs))
     commands = [
         ["add_mounts", ",".join([*map(":".join, pairs), *typed, f"{job.directory}:{job.directory}"])],
         *(["mount_writable", folder] for folder in outside),
-        ["mount_scratch", "/tmp", "/var/tmp", *scratch],
     ]
     return [
         *map(shlex.join, commands),
+        *(
+            f'mount_writable "${name}"' if name.endswith("_dir") else f'mount_writable "${{{name}%/*}}"'
+            for name in late
+        ),
+        shlex.join(["mount_scratch", "/tmp", "/var/tmp", *scratch]),
         'log_dir=$(on_host "$log_dir")',
         'prepare_step "$log_dir"',
         shlex.join([f"use_{runtime.container}", _image(runtime), workdir]),

@@ -16,7 +16,7 @@ exit_if_too_late() {
 
 # Slurm's commands read these variables as if they were flags.
 slurm() (
-  unset SLURM_CLUSTERS "${!SQUEUE_@}" "${!SCANCEL_@}" "${!SCONTROL_@}" "${!SBATCH_@}"
+  unset SLURM_CLUSTERS "${!SQUEUE_@}" "${!SCANCEL_@}" "${!SCONTROL_@}" "${!SBATCH_@}" "${!SINFO_@}"
   SLURM_TIME_FORMAT=%s exec "$@"
 )
 
@@ -89,16 +89,33 @@ end_joiners() {
   done
 }
 
+# The constraint [rack1|rack2] keeps all nodes in one rack. So a joiner needs the one that this node is in.
+with_our_choice() {
+  local features choice
+  if [[ $1 =~ \[([^]*\&]+)\] ]]; then
+    features=$(slurm sinfo --all --noheader --Node --nodes="$SLURMD_NODENAME" --format=%b | head -n 1)
+    for choice in ${BASH_REMATCH[1]//|/ }; do
+      if [[ ,$features, == *",$choice,"* ]]; then
+        printf '%s' "${1/"${BASH_REMATCH[0]}"/$choice}"
+        return
+      fi
+    done
+  fi
+  printf '%s' "$1"
+}
+
 # queue_joiner ATTEMPT: one node like this job's first, for the time that this job has left.
 queue_joiner() {
-  local job pair name flags=(--nodes=1 --ntasks=1 --no-requeue --export=ALL --job-name="$joiner_name")
+  local job pair name value flags=(--nodes=1 --ntasks=1 --no-requeue --export=ALL --job-name="$joiner_name")
   # The id of an array also lists its other parts.
   job=$(slurm scontrol --details show job "$SLURM_JOB_ID") || return
   job=$(awk -v own="JobId=$SLURM_JOB_ID" '/^JobId=/ { keep = $1 == own } keep' <<<"$job")
   for pair in Partition:partition Account:account QOS:qos Reservation:reservation Features:constraint \
     ExcNodeList:exclude WCKey:wckey Network:network MinMemoryNode:mem MinMemoryCPU:mem-per-cpu; do
     if [[ $job =~ [[:space:]]${pair%:*}=([^[:space:]]+) && ${BASH_REMATCH[1]} != @(\(null\)|\**) ]]; then
-      flags+=("--${pair#*:}=${BASH_REMATCH[1]}")
+      value=${BASH_REMATCH[1]}
+      if [[ $pair == Features:* ]]; then value=$(with_our_choice "$value"); fi
+      flags+=("--${pair#*:}=$value")
     fi
   done
   if [[ $job =~ \ Comment=([^$'\n']*[^[:space:]]) ]]; then flags+=(--comment="${BASH_REMATCH[1]}"); fi

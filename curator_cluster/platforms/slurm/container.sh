@@ -16,8 +16,6 @@ clean() {
   case $value in \"*\" | \'*\') clean "${value:1:${#value}-2}" ;; *) printf '%s' "$value" ;; esac
 }
 
-absolute() { realpath --no-symlinks --canonicalize-missing -- "${1/#\~/$HOME}"; }
-
 # add_mounts LIST: as users type it. pyxis takes only absolute paths.
 add_mounts() {
   local entry source target flags
@@ -65,7 +63,7 @@ mount_scratch() {
   local folder mounted=
   for folder in "$@" "${CURATOR_CLUSTER_SCRATCH_DIR:-}" "${DASK_TEMPORARY_DIRECTORY:-}" \
     "${SLURM_TMPDIR:-}" "${TMPDIR:-}"; do
-    folder=$(clean "$folder")
+    folder=$(expand "$(clean "$folder")" 2>/dev/null) || continue # only the nodes may have its variables
     if [[ $folder != /* || $folder == *[,:]* ]] || on_host "$folder" >/dev/null; then continue; fi
     folder=$(absolute "$folder")
     while [[ $folder == /*/* && (! -d $folder || -O $folder) ]]; do folder=${folder%/*}; done

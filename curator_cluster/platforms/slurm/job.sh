@@ -8,6 +8,7 @@ path_of() {
     value=$(clean "${!name:-}")
     if [[ -n $value ]]; then break; fi
   done
+  value=$(expand "$value") || return
   value=${value:-$3}
   if [[ -n $image && $value != [/~]* ]]; then value=$BASE_DIR/$value; fi # the container starts there
   absolute "$value"
@@ -21,11 +22,12 @@ start_job() {
     echo "curator-cluster: warning: sbatch was told to pass on none of your variables, such as CONTAINER_IMAGE" \
       "(--export=$SLURM_EXPORT_ENV, or SBATCH_EXPORT). To pass them, use sbatch --export=ALL." >&2
   fi
-  BASE_DIR=$(absolute "$(clean "$BASE_DIR")")
-  job_dir=$(path_of JOB_DIR JOB_DIR "$(path_of BASE_JOB_DIR BASE_JOB_DIR "$BASE_DIR/curator-jobs")/$SLURM_JOB_ID")
+  BASE_DIR=$(whole_path "$(clean "$BASE_DIR")")
+  job_dir=$(path_of BASE_JOB_DIR BASE_JOB_DIR "$BASE_DIR/curator-jobs")
+  job_dir=$(path_of JOB_DIR JOB_DIR "$job_dir/$SLURM_JOB_ID")
   log_dir=$(path_of LOG_DIR LOGDIR "$job_dir/logs")
   marker=$(path_of DONE_MARKER DONE_MARKER "$log_dir/done.txt")
-  export JOB_DIR=$job_dir
+  export JOB_DIR=${job_dir//\$/\$\$} # the nodes expand it again
 
   # Slurm runs a copy of this file, so its neighbour is looked for under the submit directory. Without
   # it, the entrypoint is the installed program.
@@ -49,6 +51,7 @@ start_job() {
   fi
   prepare_step "$log_dir"
   if [[ -n $image ]]; then use_pyxis "$image" "$BASE_DIR"; fi
+  BASE_DIR=${BASE_DIR//\$/\$\$}
 
   if [[ -n ${CURATOR_CLUSTER_JOIN:-} ]]; then exec "${srun[@]}" "${before[@]}" "${entrypoint[@]}"; fi
 

@@ -26,6 +26,29 @@ prepare_step() {
   if [[ -z ${CURATOR_CLUSTER_JOIN:-} ]]; then note_early_exits "$1"; fi
 }
 
+# expand PATH: replaces $NAME, ${NAME} and $$, as the nodes do. Fails if a variable has no value.
+expand() {
+  local rest=$1 name value result=
+  while [[ $rest =~ \$(\$|[A-Za-z_][A-Za-z0-9_]*|\{[^}]*\}?) ]]; do
+    result+=${rest%%"${BASH_REMATCH[0]}"*} rest=${rest#*"${BASH_REMATCH[0]}"} name=${BASH_REMATCH[1]}
+    if [[ $name == \{*\} ]]; then name=${name:1:-1}; fi
+    if [[ $name == '$' ]]; then value=$name; else value=$(printenv -- "$name") || true; fi
+    if [[ -z $value ]]; then
+      echo "curator-cluster: $1 is not valid in the batch script: \$$name is not set. Set it, or write \$\$ for a dollar sign." >&2
+      return 2
+    fi
+    result+=$value
+  done
+  printf '%s' "$result$rest"
+}
+
+absolute() { realpath --no-symlinks --canonicalize-missing -- "${1/#\~/$HOME}"; }
+
+whole_path() {
+  local path
+  path=$(expand "$1") && absolute "$path"
+}
+
 # For `logs`, once Slurm has forgotten the job. In a container, rank 0 could not ask for them.
 note_outputs() {
   CURATOR_CLUSTER_BATCH_OUTPUTS=$(readlink "/proc/$$/fd/1" "/proc/$$/fd/2" | grep ^/ | uniq) || true

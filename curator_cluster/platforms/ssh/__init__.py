@@ -15,7 +15,7 @@ from curator_cluster.platforms.base import Request, Sending, Traits
 from curator_cluster.platforms.ssh import connection, fleet, hosts, launch, links, options
 from curator_cluster.platforms.ssh.fleet import cancel, poll
 from curator_cluster.platforms.ssh.hosts import Host
-from curator_cluster.settings import values
+from curator_cluster.settings import paths, values
 
 __all__ = ["TRAITS", "cancel", "poll", "request"]
 
@@ -35,7 +35,6 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         base.needs_gpus(spec, "an SSH fleet")
     counts = [host.gpus if host.gpus is not None else spec.gpus or None for host in used]
     warnings = spec.unhonoured("an SSH fleet", ["file_mounts", "resources.accelerators"])
-    warnings += shipping.warnings(spec, job)
     warnings += [
         f"{m.item.where}an SSH fleet cannot provide {m.target}: only local files are copied."
         for m in spec.mounts
@@ -48,10 +47,11 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     ]
     if len(used) < len(listed):
         warnings.append(f"num_nodes is {len(used)}, so the other {len(listed) - len(used)} hosts are unused.")
+    parent = spec.option("ssh", "directory", values.clean) or DIRECTORY
     record: JobRecord = {
         "hosts": [{"name": host.host, "ssh": _ssh_command(spec, host)} for host in used],
         "python": spec.option("ssh", "python", values.clean) or "python3",
-        "directory": f"{spec.option('ssh', 'directory', values.clean) or DIRECTORY}/{job.directory.name}",
+        "directory": f"{parent}/{paths.literal(job.directory.name)}",
     }
     ports = settings.resolve(spec.cluster, {}).ports
     port = spec.option("ssh", "control_port", hosts.port) or random.choice(ports.all if ports else PORTS)
@@ -71,7 +71,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
             sending.record["id"] = None
             raise
 
-    shown = f"{_describe(spec, used, counts, shapes, record)}\n{shipping.as_comments(spec)}"
+    shown = f"{_describe(spec, used, counts, shapes, record)}\n{shipping.as_comments(spec, job)}"
     shown += "".join(f"{line}\n" for line in base.exports(variables))
     return Request(shown, send, warnings, detach=lambda: fleet.detach(job, record))
 

@@ -16,7 +16,7 @@ from typing import TypeVar
 from curator_cluster import files, text
 from curator_cluster.control.channel import Done
 from curator_cluster.errors import BadInput, Problem, cluster_failed
-from curator_cluster.jobdir import attempts
+from curator_cluster.jobdir import attempts, log_file
 from curator_cluster.jobdir.job import JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.platforms import shipping
@@ -118,15 +118,18 @@ def _fetch(job: JobDirectory, fleet: Fleet) -> PlatformStatus:
 
     paths = [job.output, *job.log_dir.rglob("*")]
     names = ["output_0.log", *(str(path.relative_to(job.log_dir)) for path in paths[1:])]
-    sizes = {}
+    known = messages.Sync({})
     for name in names:
         with contextlib.suppress(OSError):
-            sizes[name] = local(name).stat().st_size
+            known.sizes[name] = local(name).stat().st_size
+            if known.sizes[name] > log_file.START:
+                with local(name).open("rb") as file:
+                    known.shifts[name] = log_file.shift_of(file.fileno())
 
     stand_ins: dict[Path, bytes] = {}
 
     def sync(rank: int) -> None:
-        reply = fleet.ask(rank, messages.Sync(sizes), messages.Synced, 30)
+        reply = fleet.ask(rank, known, messages.Synced, 30)
         if reply.is_running:
             running.add(rank)
         for piece in reply.pieces:
@@ -136,6 +139,8 @@ def _fetch(job: JobDirectory, fleet: Fleet) -> PlatformStatus:
             path.parent.mkdir(parents=True, exist_ok=True)
             if piece.offset is not None:  # at its offset, so that two commands may fetch at once
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                    if piece.is_cut:
+                        file.truncate(piece.offset)
                     file.seek(piece.offset)
                     file.write(data)
             elif rank == 0:

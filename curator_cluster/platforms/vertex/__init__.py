@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import json
 import re
 import time
@@ -33,21 +34,19 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     name, native = job.directory.name, custom_job.is_native(spec)
     staging = None if native else spec.option("vertex", "staging", _bucket)
     archive = f"{staging}/{name}.tar.gz" if staging else None
-    job_spec, around = custom_job.build(spec, name, archive), custom_job.around_spec(spec)
+    secrets = {} if native else custom_job.secret_variables(spec)
+    secrets_file = f"{staging}/{name}.secrets.json" if staging and secrets else None
+    job_spec, around = custom_job.build(spec, name, archive, secrets_file), custom_job.around_spec(spec)
     regions = google.regions(spec)
     queue_timeout = spec.option("vertex", "queue_timeout", values.seconds(1))
     endpoint = spec.option("vertex", "endpoint", values.clean) or environ.get("CURATOR_CLUSTER_VERTEX_ENDPOINT")
 
     warnings = custom_job.warnings(spec)
-    if archive:
-        warnings += shipping.warnings(spec, job)
     if not regions:
         regions = [environ.get("CLOUDSDK_AI_REGION") or DEFAULT_REGION]
         warnings.append(f"no vertex.regions or --region is given, so the job goes to {regions[0]}.")
     if not native and not archive:
         warnings.append("with no vertex.staging, the image itself has to hold curator-cluster.")
-    if spec.secrets:
-        warnings.append("Vertex AI has no secret fields: whoever can view the project's jobs can read `secrets`.")
 
     def try_regions(api: Api, body: object, sending: Sending) -> None:
         for region in regions:
@@ -71,19 +70,25 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         api = _api(spec.option("vertex", "project", values.clean), endpoint)
         labels = {**around.get("labels", {}), start.LABEL: name[-63:].lower()}
         body = api.checked({**around, "jobSpec": job_spec, "labels": labels})
-        sending.note({"project": api.project, "endpoint": endpoint, "native": native, "upload": archive})
-        if archive:
-            with shipping.packed(spec, job, with_package=True) as path:
-                api.upload(path, archive)
+        sending.note({"project": api.project, "endpoint": endpoint, "native": native})
+        sending.note({"upload": archive, "secrets_upload": secrets_file})
+        try:
+            if archive:
+                with shipping.packed(spec, job, with_package=True) as path, path.open("rb") as file:
+                    api.upload(file, archive)
+            if secrets_file:
+                api.upload(io.BytesIO(json.dumps(secrets).encode()), secrets_file)
+        except BaseException:
+            _remove_uploads(api, sending.record)
+            raise
         try:
             try_regions(api, body, sending)
         except Problem as problem:
             if isinstance(problem, NoCapacity | BadInput) or problem.outcome == base.STOPPED_EARLY:  # it is nowhere
-                _remove_upload(api, sending.record)
+                _remove_uploads(api, sending.record)
             raise
 
-    shown = custom_job.build(spec.with_secrets_hidden(), name, archive) if spec.secrets else job_spec
-    return Request(_heading(around) + shipping.as_comments(spec) + base.as_yaml(shown), send, warnings)
+    return Request(_heading(around) + shipping.as_comments(spec, job) + base.as_yaml(job_spec), send, warnings)
 
 
 def _heading(around: Json) -> str:
@@ -138,12 +143,12 @@ def _outcome(state: str, error: str) -> Outcome:
 
 def collect(job: JobDirectory, record: JobRecord) -> None:
     api = _api(record["project"], record["endpoint"])
-    _remove_upload(api, record)
+    _remove_uploads(api, record)
     logs.fetch(api, job, record)
 
 
-def _remove_upload(api: Api, record: JobRecord) -> None:
-    if upload := record.get("upload"):
+def _remove_uploads(api: Api, record: JobRecord) -> None:
+    for upload in filter(None, [record.get("secrets_upload"), record.get("upload")]):
         try:
             api.remove(upload)
         except Problem as trouble:

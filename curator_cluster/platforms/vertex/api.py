@@ -8,8 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 from curator_cluster import text
@@ -93,9 +92,10 @@ class Api:
     def cancel(self, name: str) -> None:
         self._call(name.split("/")[3], "cancel_custom_job", name=name)
 
-    def upload(self, path: Path, address: str) -> None:
+    def upload(self, file: BinaryIO, address: str) -> None:
         try:
-            self._blob(address).upload_from_filename(str(path), timeout=10 * TIMEOUT)
+            size = file.seek(0, os.SEEK_END)
+            self._blob(address).upload_from_file(file, rewind=True, size=size, timeout=10 * TIMEOUT)
         except Exception as error:
             raise Problem(f"cannot upload to {address} ({error}): check vertex.staging.") from None
 

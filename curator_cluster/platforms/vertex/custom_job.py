@@ -14,7 +14,7 @@ from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile, resources, worker_pools
 from curator_cluster.platforms import accelerators, base, google, launcher, shipping
 from curator_cluster.remote.vertex_boot import BootSpec
-from curator_cluster.settings import UPLOAD, values
+from curator_cluster.settings import SECRETS_UPLOAD, UPLOAD, values
 
 HONOURED = (
     "file_mounts",
@@ -33,8 +33,14 @@ def is_native(spec: JobFile) -> bool:
     return bool(spec.vertex_spec) and spec.is_plain_task and not spec.activate
 
 
-def build(spec: JobFile, name: str, archive: str | None) -> Json:
-    """`archive` is the gs:// address that the package and the user's files will be uploaded to."""
+def secret_variables(spec: JobFile) -> dict[str, str]:
+    """What must stay out of the job's specification, which every viewer of the project can read."""
+    needs_key = (spec.num_nodes or 1) > 1 and "secret_file" not in spec.cluster
+    return spec.secret_variables() | ({credentials.SECRET_VARIABLE: credentials.new_secret()} if needs_key else {})
+
+
+def build(spec: JobFile, name: str, archive: str | None, secrets_file: str | None) -> Json:
+    """The last two are gs:// addresses: of the package with the user's files, and of the `secret_variables`."""
     result = copy.deepcopy(spec.vertex_spec or {})
     pools = result.get("workerPoolSpecs", [])
     if is_native(spec):
@@ -43,7 +49,7 @@ def build(spec: JobFile, name: str, archive: str | None) -> Json:
     else:
         base.needs_run(spec)
         base.needs_secrets(spec)
-        container, machine = _container(spec, name, archive), _machine(spec)
+        container, machine = _container(spec, name, archive, secrets_file), _machine(spec)
         pools = pools or [{"replicaCount": spec.num_nodes or 1, **_disk(spec, machine["machineType"])}]
         for pool in filter(None, pools):
             pool |= {"machineSpec": {**pool.get("machineSpec", {}), **machine}, "containerSpec": container}
@@ -157,13 +163,16 @@ def _scheduling(spec: JobFile) -> Json:
     return scheduling
 
 
-def _container(spec: JobFile, name: str, archive: str | None) -> Json:
+def _container(spec: JobFile, name: str, archive: str | None, secrets_file: str | None) -> Json:
     image = spec.option("vertex", "image", values.clean) or spec.image
     local = spec.local_mounts
     lacks = [] if image else ["an image (resources.image_id: docker:IMAGE, or vertex.image)"]
-    if (spec.workdir or local) and not archive:
-        what = "workdir" if spec.workdir else "file_mounts"
-        lacks.append(f"a bucket to carry its {what} (vertex.staging: gs://BUCKET/FOLDER)")
+    if not archive and (spec.workdir or local or secret_variables(spec)):
+        what = "its workdir" if spec.workdir else "its file_mounts"
+        if not (spec.workdir or local):
+            what = "its secrets" if spec.secrets else "the key that its nodes share"
+            what += " out of sight of the project's viewers"
+        lacks.append(f"a bucket to carry {what} (vertex.staging: gs://BUCKET/FOLDER)")
     if lacks:
         raise BadInput(f"to run on Vertex AI, {spec.path} needs {' and '.join(lacks)}.")
 
@@ -181,20 +190,21 @@ def _container(spec: JobFile, name: str, archive: str | None) -> Json:
             mounts.append((mount.target, source, mount.copy or mount.is_local))
 
     python = spec.option("vertex", "python", values.clean)
-    variables = {**spec.secrets, **spec.variables(without=["base_job_dir"]), **launcher.variables(spec, python)}
+    variables = {**spec.variables(without=["base_job_dir"]), **launcher.variables(spec, python)}
     for setting in ("JOB_DIR", "LOG_DIR", "DONE_MARKER", "SECRET_FILE"):
         if value := variables.get(f"CURATOR_CLUSTER_{setting}"):
             variables[f"CURATOR_CLUSTER_{setting}"] = in_container(values.clean(value))
     if archive:
         variables[UPLOAD] = in_container(archive)
-    if (spec.num_nodes or 1) > 1 and "secret_file" not in spec.cluster:
-        variables[credentials.SECRET_VARIABLE] = credentials.new_secret()
+    if secrets_file:
+        variables[SECRETS_UPLOAD] = in_container(secrets_file)
     # Vertex AI expands $(NAME), and has refused apostrophes and empty values. Those travel in base64.
     safe = [name for name, value in variables.items() if value and not set(value) & set("$'")][:MOST_VARIABLES]
     boot_spec: BootSpec = {
         "name": name,
         "variables": {name: value for name, value in variables.items() if name not in safe},
         "archive": in_container(archive) if archive else None,
+        "secrets_file": in_container(secrets_file) if secrets_file else None,
         "needs": {} if spec.activate else shipping.needs(spec),  # what `activate` brings is not there yet
         "activated": [*launcher.wrapper(spec), python or "python3"] if spec.activate else None,
         "mounts": mounts,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from curator_cluster.settings import SECRET_NAMES
+from curator_cluster.masking import SECRET_NAMES
 
 READERS = frozenset({"environ", "environb", "getenv"})  # code that has one of these names reads variables
 NAME = re.compile(r"[A-Za-z_]\w{0,99}")
@@ -48,7 +48,7 @@ def _credentials() -> dict[str, str]:
 
 
 def without_credentials(words: str) -> str:
-    """For a fingerprint, in which a new token is no change, and for an error that the state keeps."""
+    """For a fingerprint, in which a new token is no change."""
     for name, value in _credentials().items():
         if len(value) >= SHORTEST_SECRET:
             words = words.replace(value, f"<{name}>")

@@ -214,7 +214,8 @@ def _after_error(error: BaseException, source: str, stamp: Stamp | None) -> Rais
         cause = f"{cause}: {error}".removesuffix(": ")
     statuses = [status for number in STOP_SIGNALS for status in (-number, 128 + number)]
     was_stopped = vars(error).get("returncode") in statuses
-    return {"cause": cause[:1000], "traceback": _traceback(error)[-8000:], "was_stopped": was_stopped}
+    # The script keeps less. It masks secrets first, and would not know half of one.
+    return {"cause": cause[:8000], "traceback": _traceback(error)[-16000:], "was_stopped": was_stopped}
 
 
 def _traceback(error: BaseException) -> str:
