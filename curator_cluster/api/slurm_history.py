@@ -55,7 +55,7 @@ def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, t
 
 
 def of_older_job(answer: Answer, found: Sequence[AttemptFiles]) -> list[AttemptFiles]:
-    """Those whose id Slurm has since given to a job of the same user and folder, which is then the one that is meant."""
+    """Those whose id Slurm has since given to a job of the same user and folder. That job is the one meant."""
     listed = {job.id: job for job in answer.listed}
     return [
         one
