@@ -542,3 +542,30 @@ def test_skypilots_variables_are_set_in_setup_and_run_on_slurm(slurm):
     said = slurm.cli("submit", slurm.job_file(**content, num_nodes=2, slurm={"gpus": 2}), "--wait").exits(0).stdout
     expected = [f"{slurm.job.name} {middle}10.77.0.1 10.77.0.2" for middle in ("0 2 ", "1 2 ", "", "")]
     assert sorted(re.findall("seen (.*)", said)) == expected
+
+
+@pytest.mark.parametrize("platform", ["slurm", "ssh", "vertex", "local"])
+def test_a_workdir_from_git_is_refused_where_other_code_would_run_in_its_place(platform):
+    with pytest.raises(BadInput, match="only SkyPilot can take a workdir from git: clone it"):
+        made(platform, {**task(), "workdir": {"url": "https://example.com/code.git"}})
+
+
+@pytest.mark.parametrize(
+    ("target", "slurm", "is_refused"),
+    [
+        ("/results", {"image": "i"}, True),
+        ("/results", {"image": "i", "mounts": "/results:/elsewhere"}, True),
+        ("/results", {"image": "i", "mounts": "/lustre/me:/results"}, False),
+        ("/results/run", {"image": "i", "mounts": "/results"}, False),
+        ("~/results", {"image": "i"}, False),
+        ("results", {"image": "i"}, False),
+        ("/results", {}, False),
+    ],
+)
+def test_a_bucket_is_refused_where_what_is_written_to_it_would_vanish(target, slurm, is_refused):
+    tree = {"run": "x", "slurm": slurm, "file_mounts": {target: {"source": "gs://bucket", "mode": "MOUNT"}}}
+    if is_refused:
+        with pytest.raises(BadInput, match=r"would vanish with its container: add FOLDER:/results to slurm\.mounts"):
+            made("slurm", tree)
+    else:
+        assert any("cannot provide" in warning for warning in made("slurm", tree).warnings)

@@ -21,6 +21,7 @@ KEYS = (
     *("managed_secrets", "api_server_access", "job", "inputs", "outputs"),
 )
 MOUNT_KEYS = ("source", "mode", "name", "store", "persistent", "type", "config")
+GIT_WORKDIR = "a workdir from git"
 STORED_SECRET = re.compile(r"secrets:(?:(?:personal|workspace|global)\.)?(.*)")  # one that SkyPilot's server holds
 
 
@@ -48,7 +49,7 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
         given |= {f"file_mounts.{target}.{k}": v for k, v in _mount_keys(item).items() if k not in ("source", "mode")}
     workdir = keys.get("workdir")
     if workdir and isinstance(workdir.value, dict):
-        given["a workdir from git"], workdir = workdir, None
+        given[GIT_WORKDIR], workdir = workdir, None
     return JobFile(
         path,
         name=values.clean(keys.get("name", nothing).text()) or path.stem,

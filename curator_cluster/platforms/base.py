@@ -24,6 +24,7 @@ from curator_cluster.jobdir import summary
 from curator_cluster.jobdir.job import JobDirectory, outcome_of
 from curator_cluster.jobdir.state import JobRecord, Process
 from curator_cluster.jobfile import JobFile
+from curator_cluster.jobfile.task import GIT_WORKDIR
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import hostname
 from curator_cluster.records import StringEnum
@@ -193,11 +194,13 @@ def needs_run(spec: JobFile) -> None:
         raise item.error("this pool differs from the first, but here all nodes are alike: make them the same.")
 
 
-def needs_secrets(spec: JobFile) -> None:
-    """Only SkyPilot can look up one that has no value here."""
+def needs_no_skypilot(spec: JobFile) -> None:
+    """Only SkyPilot can look up a secret that has no value here, or clone a workdir."""
     for name, item in spec.stored_secrets.items():
         if name not in spec.secrets:
             raise item.lacks_value(name)
+    if repository := spec.given.get(GIT_WORKDIR):  # or the job would run whatever code lies here
+        raise repository.error("only SkyPilot can take a workdir from git: clone it, and give that folder as workdir.")
 
 
 def needs_gpus(spec: JobFile, platform: str) -> None:

@@ -20,7 +20,7 @@ TRAITS = Traits(slowest_poll=2)
 
 def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
-    base.needs_secrets(spec)
+    base.needs_no_skypilot(spec)
     if (spec.num_nodes or 1) > 1:
         raise BadInput(
             f"{spec.path} asks for {spec.num_nodes} nodes, and this machine is one: "

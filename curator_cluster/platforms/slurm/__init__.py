@@ -25,7 +25,7 @@ HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
 def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number: int = 0) -> Request:
     """`number` is that of the allocation, where a job's stages take several."""
     base.needs_run(spec)
-    base.needs_secrets(spec)
+    base.needs_no_skypilot(spec)
     runtime = batch_script.Runtime.of(spec)
     variables = {**spec.variables(), **runtime.variables(spec), **base.places(job, spec.workdir)}
     if spec.option("slurm", "warn_before", values.seconds(1)):

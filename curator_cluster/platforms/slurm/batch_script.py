@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -134,6 +134,7 @@ def _container(
     for path in (*(path for pair in pairs for path in pair), str(job.directory), *outside):
         if set(path) & set(",:") or not path.startswith("/"):
             raise BadInput(f"{path!r} cannot be mounted in a container: use an absolute path with no comma or colon.")
+    _refuse_missing_buckets(spec, workdir, typed)
     scratch = [spec.envs[name] for name in ("DASK_TEMPORARY_DIRECTORY", "TMPDIR") if name in spec.envs]
     if (own := spec.cluster.get("scratch_dir", "")) != paths.fill_in(own, spec.envs):
         scratch.append(paths.fill_in(own, spec.envs))
@@ -152,6 +153,18 @@ def _container(
         'prepare_step "$log_dir"',
         shlex.join([f"use_{runtime.container}", _image(runtime), workdir]),
     ]
+
+
+def _refuse_missing_buckets(spec: JobFile, workdir: str, mounts: Sequence[str]) -> None:
+    """What the job writes to a folder that only its container has is gone at the end."""
+    targets = [target or source for source, target, *_ in (f"{mount}:".split(":") for mount in mounts)]
+    lasting = [_in_container(folder, workdir) for folder in (".", "~", *targets)]
+    for mount in (mount for mount in spec.mounts if not (mount.is_local or mount.copy)):
+        if not any(map(Path(_in_container(mount.target, workdir)).is_relative_to, lasting)):
+            raise mount.item.error(
+                f"Slurm cannot mount a bucket, so what the job writes to {mount.target} would vanish with its "
+                f"container: add FOLDER:{mount.target} to slurm.mounts."
+            )
 
 
 def _in_container(target: str, workdir: str) -> str:

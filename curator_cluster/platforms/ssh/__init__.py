@@ -27,7 +27,7 @@ PORTS = range(20000, 32768)  # above SkyPilot's Ray and below the kernel's own p
 
 def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     base.needs_run(spec)
-    base.needs_secrets(spec)
+    base.needs_no_skypilot(spec)
     listed = hosts.of(spec)
     used = listed[: spec.num_nodes]
     shapes = links.between(spec.sections["ssh"].get("network"), used)

@@ -48,7 +48,7 @@ def build(spec: JobFile, name: str, archive: str | None, secrets_file: str | Non
             _apply_section(spec, pool)
     else:
         base.needs_run(spec)
-        base.needs_secrets(spec)
+        base.needs_no_skypilot(spec)
         container, machine = _container(spec, name, archive, secrets_file), _machine(spec)
         pools = pools or [{"replicaCount": spec.num_nodes or 1, **_disk(spec, machine["machineType"])}]
         for pool in filter(None, pools):

@@ -1,10 +1,11 @@
 """The fingerprint of a function: a digest of each function, class, value and variable that it reaches.
 
-walk.py       follows the function through the user's own code, as it is in memory
-bytecode.py   what one function does and names, with no line numbers
-values.py     any value as text that is the same in every process
-sources.py    the user's modules as files, for those that are imported only inside a function
-variables.py  which environment variables count, and which values are secret
+walk.py         follows the function through the user's own code, as it is in memory
+bytecode.py     what one function does and names, with no line numbers
+values.py       any value as text that is the same in every process
+sources.py      the user's modules as files, for those that are imported only inside a function
+named_files.py  which files the code reads by name; calls.py gives it the code's calls
+variables.py    which environment variables count, and which values are secret
 """
 
 from __future__ import annotations

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
 
+from curator_cluster.shards.fingerprint import calls
+
 # These depend on how the source is laid out, or on what else stands in its file.
 LAYOUT_ONLY = ("NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN")
 SAME_AS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_FAST_BORROW": "LOAD_FAST", "LOAD_FAST_CHECK": "LOAD_FAST"}
@@ -53,6 +55,7 @@ class Reading:
     imports: list[Import] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)
     names: set[str] = field(default_factory=set)  # of every global and attribute
+    scopes: list[calls.Scope] = field(default_factory=list)  # its own, then those inside it
 
 
 def read(code: CodeType) -> Reading:
@@ -77,6 +80,7 @@ def _describe(code: CodeType, reading: Reading, closure: set[str]) -> str:
     steps, handlers = _steps(code)
     reading.names.update(code.co_names)
     reading.uses += _uses(steps, closure)
+    reading.scopes.append(calls.of_bytecode(code, steps))
     for index, step in enumerate(steps):
         if step.name == "IMPORT_NAME":
             level, names = steps[index - 2].argument, steps[index - 1].argument

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from curator_cluster.shards.fingerprint import calls
 from curator_cluster.shards.fingerprint.bytecode import Import
 from curator_cluster.shards.worker.user_code import Source
 
@@ -109,6 +110,7 @@ class Statement:
     stores: set[str] = field(default_factory=set)  # the names that it assigns, also under an `if` or a `with`
     strings: set[str] = field(default_factory=set)
     modules: list[str] = field(default_factory=list)  # that it may import
+    scopes: list[calls.Scope] = field(default_factory=list)
 
 
 def statements(module: str, source: Source) -> Iterator[Statement]:
@@ -127,7 +129,7 @@ def statements(module: str, source: Source) -> Iterator[Statement]:
 
 
 def _statement(top: ast.stmt, package: str) -> Statement:
-    statement = Statement(ast.unparse(top))
+    statement = Statement(ast.unparse(top), scopes=list(calls.of_source(top)))
     if isinstance(top, DEFINITIONS):
         statement.assigns = top.name
         may_register = top.decorator_list or (isinstance(top, ast.ClassDef) and top.bases)

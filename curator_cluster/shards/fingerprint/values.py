@@ -31,6 +31,7 @@ class Speller:
         self.not_compared: list[str] = []  # in words, since the caller last emptied this list
         self.opaque = 0  # how many values have counted by their class
         self.written: set[Path] = set()  # files that the function writes, whose content so must not count
+        self.digested: set[str] = set()  # the absolute paths of the files that have counted by their content
         self.variable_names: set[str] = set()  # among the strings that were met
         self._open: list[int] = []  # the ids of the values that are being spelled
         self._spelled: dict[int, tuple[object, str]] = {}  # the value is kept, so that its id stays its own
@@ -109,6 +110,7 @@ class Speller:
     def _path(self, path: PurePath) -> str:
         if isinstance(path, Path) and path not in self.written and path.absolute() != self._script:
             if path.is_file():
+                self.digested.add(os.path.abspath(path))
                 return f"file({content.digest_of(str(path))})"
             if path.is_dir():
                 self.not_compared.append("a folder counts by its name")

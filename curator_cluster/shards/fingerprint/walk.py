@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 
 from curator_cluster.shards.fingerprint import bytecode, sources, variables
 from curator_cluster.shards.fingerprint.bytecode import Reading, Use
+from curator_cluster.shards.fingerprint.named_files import NamedFiles
 from curator_cluster.shards.fingerprint.values import Speller, without_cached
 from curator_cluster.shards.recipes import PYTHON
+from curator_cluster.shards.worker import content
 
 MOST_FIELDS = 50  # of an object or a dict whose fields are pieces of their own, so that a message can name them
 DEEPEST_FIELD = 3
@@ -60,12 +62,14 @@ class Walk:
         self._waiting: deque[Callable[[], None]] = deque()
         self._names: set[str] = set()  # of all globals and attributes in the code
         self._strings: set[str] = set()
+        self._files = NamedFiles()
 
         self._hold_callable(function)
         while self._waiting:
             self._waiting.popleft()()
         self._add_imported_inside()
         self._add_variables()
+        self._add_named_files()
 
     def _add(self, name: Name, text: str, shown: str | None = None) -> None:
         self.pieces[self._unused(name.key)] = Piece(name.label, text, shown)
@@ -100,6 +104,7 @@ class Walk:
             return
         self._held.add((name.key, id(value)))
         self._met.append(value)
+        self._files.add_value(name.label.rpartition(".")[2], value)
         if isinstance(value, str) and variables.is_held_credential(name.label.rpartition(".")[2]):
             self.not_compared.add(f"{name.label}: a credential does not count")
         elif depth < DEEPEST_FIELD and (fields := _fields_of(value)):
@@ -168,6 +173,8 @@ class Walk:
         self.pieces[name.key] = Piece(name.label, reading.text)
         self.pieces[PYTHON] = Piece(PYTHON, version := "{}.{}".format(*sys.version_info), version)
         self._note_names(reading, namespace.get("__package__"))
+        reading.scopes[0].name = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
+        self._files.add_code(reading.scopes, namespace.get("__file__"))
         if not reading.names.isdisjoint(("globals", "eval")) and namespace.get("__name__") != "__main__":
             self._hold_all_of(namespace)
         closure = _closure_of(function)
@@ -271,6 +278,8 @@ class Walk:
         self._names |= statement.names
         self._strings |= statement.strings
         self.imported_inside += statement.modules
+        source = self.read_source(module)
+        self._files.add_code(statement.scopes, source and source["file"])
 
     def _add_variables(self) -> None:
         """A helper may read the variable that its caller names, so every string in the code is a candidate."""
@@ -280,6 +289,11 @@ class Walk:
             value = self.variables[name] = os.environ.get(name)
             if value is not None:
                 self._add(Name(f"${name}", f"${name}"), repr(value), variables.shown(f"${name}", value))
+                self._files.add_value(name, value)
+
+    def _add_named_files(self) -> None:
+        for path in (path for path in self._files.read() if path not in self._speller.digested):
+            self._add(Name(f"file {os.path.basename(path)}", os.path.basename(path)), content.digest_of(path))
 
 
 def without_partials(function: object) -> object:
