@@ -278,7 +278,7 @@ queue_joiner() {
     flags+=(--cpus-per-task="${SLURM_JOB_CPUS_PER_NODE%%[!0-9]*}")
   fi
   if [[ $job != *' TimeLimit=UNLIMITED '* && $job =~ \ EndTime=([0-9]+)\  ]]; then
-    flags+=(--time=$(((BASH_REMATCH[1] - $(date +%s)) / 60 + 1)))
+    flags+=(--time=$(((BASH_REMATCH[1] - $(date +%s) + 59) / 60)))
   fi
 
   export CURATOR_CLUSTER_JOIN=$1 CURATOR_CLUSTER_ASKED_BY=$SLURM_JOB_ID

@@ -207,6 +207,6 @@ def test_logs_fetches_what_came_late_or_was_refused(cloud):
 @pytest.mark.parametrize("platform", ["vertex", "skypilot"])
 def test_a_plain_tasks_variables_are_its_own(cloud, platform):
     envs = {"DEVICE": "cuda", "JOB_DIR": "results", "RANK": "first"}
-    run = 'echo "[$DEVICE $JOB_DIR $PROTOCOL $RANK $WORLD_SIZE ${SKYPILOT_TASK_ID:+set}]"'
+    run = 'echo "[$DEVICE $JOB_DIR ${PROTOCOL^^} $RANK $WORLD_SIZE ${SKYPILOT_TASK_ID:+set}]"'
     file = job_file(cloud, run=run, envs=envs, secrets={"PROTOCOL": "https"})
-    cloud.cli("submit", file, "--on", platform, "--wait").exits(0).says("[cuda results https first 1 set]")
+    cloud.cli("submit", file, "--on", platform, "--wait").exits(0).says("[cuda results HTTPS first 1 set]")

@@ -185,7 +185,7 @@ def test_of_a_workers_threads_the_task_that_was_there_at_each_death_comes_first(
 def test_a_dump_of_python_3_14_is_read_too():
     dump = "Thread 0x00ff [Dask-Default] (most recent call first):\n"
     dump += '  File "/a.py", line 3 in f\n  File "/b.py", line ??? in g\n'
-    assert stacks.parse(dump) == {255: ["/b.py:??? in g", "/a.py:3 in f"]}
+    assert stacks.parse(dump) == {255: [("/b.py", "???", "g"), ("/a.py", "3", "f")]}
 
 
 def test_a_task_that_has_ended_since_its_nodes_last_reading_is_not_named_as_running():
@@ -194,7 +194,7 @@ def test_a_task_that_has_ended_since_its_nodes_last_reading_is_not_named_as_runn
         scheduler, tally = own.cluster.scheduler, Tally(lambda _: None)
         own.sync(tally.start, scheduler)
         scheduler.add_plugin(tally)
-        overseer = Overseer(scheduler, tally, lambda: None)
+        overseer = Overseer(scheduler, tally, None, lambda: None)
         scheduler.aliases["n1-0-0"] = next(iter(scheduler.workers))
         own.submit(time.sleep, 0.3, key="ended").result()
         own.submit(int, key="cancelled", resources={"absent": 1}).cancel()

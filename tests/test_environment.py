@@ -155,7 +155,7 @@ def test_the_dashboard_link_opens_or_says_how(slurm, testbed):
     link = re.search(r"link (http://localhost:(\d+)/status)", job.stdout)
     for output in (job.stderr, slurm.cli("status").exits(0).stdout):
         assert f"ssh -N -L {link[2]}:127.0.0.1:{link[2]} -J hpcuser@login hpcuser@n1" in output
-    assert "Dask" in testbed("on", "n1", "curl", "-fs", "--noproxy", "*", link[1])
+    assert "Dask" in testbed("on", "n1", "runuser", "-u", "hpcuser", "--", "curl", "-fs", "--noproxy", "*", link[1])
     slurm.release()
     job.exits(0)
     slurm.run(script).exits(0).says("start the job with --dashboard")

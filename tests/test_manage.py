@@ -68,7 +68,7 @@ def test_exec_reruns_an_edited_script_on_the_live_cluster(box):
     box.write("later/rule.py", "def code(): return 3")
     box.cli("exec", "--", "python", script).exits(3)
     box.write("later/rule.py", "def code(): return 40")
-    box.cli("exec", box.job, "--", "python", script).exits(3)
+    box.cli("exec", box.job, "--", "python", script).exits(1).says("the workers hold another rule.py")
     box.cli("exec", box.job, "--restart", "--", "python", script).exits(40)
     box.cli("exec", "--", "no-such-program").exits(127)
     box.cli("exec", "python", script).exits(2).says("put -- before the command")

@@ -271,7 +271,9 @@ def test_the_files_own_pools_are_the_base_of_a_cluster(replicas, expected):
     machine = {"machineType": "n1-standard-8", "reservationAffinity": {"key": "k"}}
     own = {"machineSpec": machine, "nfsMounts": [{"server": "s"}], "diskSpec": {"bootDiskType": "pd-standard"}}
     listed = [{**POOL, **own, "replicaCount": count} if count else {} for count in replicas]
-    pools = sent("vertex", {"workerPoolSpecs": listed, "cluster": {}})["workerPoolSpecs"]
+    pools = sent("vertex", {"workerPoolSpecs": listed, "cluster": {}, "vertex": {"staging": "gs://bucket"}})[
+        "workerPoolSpecs"
+    ]
     assert [pool.get("replicaCount", 0) for pool in pools] == expected
     for pool in filter(None, pools):
         assert own.items() <= pool.items()
@@ -492,11 +494,11 @@ OWN = {"DEVICE": "cuda", "JOB_DIR": "results", "LOGDIR": "l", "INTERFACE": "web"
 
 
 def seen_by_command(box, *words, gpus="", **content):
-    dump = "python -c 'import json, os; print(json.dumps(dict(os.environ)))'"
+    dump = 'python -c \'import json, os; json.dump(dict(os.environ), open("seen.json", "w"))\''
     content = {"stages": [{**content.pop("stage"), "name": "a", "run": dump}]} if "stage" in content else content
     file = box.job_file(**content, **({} if "stages" in content else {"run": dump}))
-    job = box.cli("submit", file, "--wait", *words, env={"CUDA_VISIBLE_DEVICES": gpus}).exits(0)
-    return json.loads(next(line for line in job.stdout.splitlines() if line.startswith("{")))
+    box.cli("submit", file, "--wait", *words, env={"CUDA_VISIBLE_DEVICES": gpus}).exits(0)
+    return json.loads((box.dir / "seen.json").read_text())
 
 
 @pytest.mark.parametrize(

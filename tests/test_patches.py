@@ -60,7 +60,7 @@ MOVES = [
     {
         "distributed.periodic_callbacks": patches.NANNY_TIMERS,
         "distributed.run_spec": patches.TASK_INPUTS,
-        "distributed.add_plugin": patches.VERSIONS,
+        "distributed.add_plugin": [patches.VERSIONS, patches.SCRIPT_FOLDERS],
         "tornado.read_from_fd": patches.QUICK_TLS,
     },
 ]
@@ -72,8 +72,9 @@ def test_an_optional_patch_that_does_not_fit_gives_one_warning_and_the_stock_pat
         rename(box, *part.split("."))
     job = box.run(WORKS, "--workers", 2).exits(0).says("answer 42")
     warnings = [line for line in job.stderr.splitlines() if "warning" in line]
-    assert len(warnings) == len(moves), warnings
-    for patch in moves.values():
+    broken = [patch for one in moves.values() for patch in (one if isinstance(one, list) else [one])]
+    assert len(warnings) == len(broken), warnings
+    for patch in broken:
         (warning,) = [line for line in warnings if f"the patch for {patch.name} does not fit" in line]
         assert warning.endswith(f"so {patch.without}.")
 
@@ -144,13 +145,16 @@ def test_a_job_goes_on_if_a_lost_nodes_workers_cannot_be_removed(slurm):
     job.exits(0)
 
 
-@pytest.mark.parametrize("flags", [[], ["--dashboard"]], ids=["the scheduler's", "a worker's"])
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [([], ["HTTP port cannot be closed", "still listens"]), (["--dashboard"], ["kept from the node's other users"])],
+)
 @pytest.mark.extras
-def test_an_http_port_that_cannot_be_closed_fails_the_job(box, flags):
+def test_an_http_port_that_cannot_be_closed_or_guarded_fails_the_job(box, flags, words):
     rename(box, "distributed", "http_server")
     box.run("open('ran', 'w')", "--workers", 1, *flags).exits(125)
     assert not (box.dir / "ran").exists()
-    box.ended("failed", 125, "HTTP port cannot be closed", "still listens")
+    box.ended("failed", 125, *words)
 
 
 @pytest.mark.parametrize(

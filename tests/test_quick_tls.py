@@ -59,8 +59,8 @@ def test_a_client_from_outside_has_it_however_it_joins(box):
     plain = box.script(HAS_IT + "    Client(); print(has_it(), len(Client.current().preloads))")
     connects = box.script(HAS_IT + "    import curator_cluster; curator_cluster.connect(); print(has_it())")
     twice = 'eval "$(curator-cluster env)" && eval "$(curator-cluster env)" && python "$0"'
-    for client in (box.start("bash", "-c", twice, plain), box.cli("exec", "--", "python", plain)):
-        assert (client.exits(0).stdout, "reload" in client.stderr) == ("True 1\n", False)
+    for client, preloads in ((box.start("bash", "-c", twice, plain), 1), (box.cli("exec", "--", "python", plain), 2)):
+        assert (client.exits(0).stdout, "reload" in client.stderr) == (f"True {preloads}\n", False)
     assert box.start("python", connects).exits(0).stdout == "True\n"
     box.release()
     job.exits(0)

@@ -176,12 +176,12 @@ def test_every_node_knows_the_time_limit(slurm, way):
     ],
 )
 def test_no_variable_that_sbatch_reads_loses_a_secret_or_changes_the_job(slurm, environ, options, kept):
-    content = {"secrets": {"TOKEN": "s3,c=ret"}, "run": 'echo "[$TOKEN] [$MINE] [$SLURM_ARRAY_JOB_ID]" >&2; exit 3'}
+    content = {"secrets": {"TOKEN": "s3,c=ret"}, "run": 'echo "[${TOKEN^^}] [$MINE] [$SLURM_ARRAY_JOB_ID]" >&2; exit 3'}
     file = slurm.job_file(**content, slurm={"gpus": 1, "cpus": 1, "memory": 1, "options": options})
     environ = {"MINE": "mine", "LOGDIR": "elsewhere", **environ}
     slurm.cli("submit", file, env=environ).exits(0)
     assert slurm.testbed.ended_job(json.loads((slurm.job / "job.json").read_text())["id"]) == ("FAILED", 3)
-    assert f"[s3,c=ret] [{kept}] []" in (slurm.job / "output.log").read_text()
+    assert f"[S3,C=RET] [{kept}] []" in (slurm.job / "output.log").read_text()
     assert [json.loads(path.read_text())["exit_code"] for path in slurm.dir.glob("elsewhere/done.txt")] == [3]
 
 

@@ -62,7 +62,7 @@ def _judge(target: Target, answer: Answer, found: list[AttemptFiles], thorough: 
         found = [one for one in found if job_id in (None, one.job_id)]
         if not (job_id and asking.traits_of(answer.record).is_remote):  # other machines have other clocks
             found = target.without([one for one in found if not one.is_of(submitted)], found)
-    elif target.scope is Scope.ALLOCATION:
+    elif target.scope is Scope.ALLOCATION and target.is_named_by_id:
         found = target.without(slurm_history.of_older_job(answer, found), found)
     listed = slurm_history.complete(target, answer, found, thorough=thorough) if answer.slurm_id else []
 

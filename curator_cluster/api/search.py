@@ -79,7 +79,7 @@ class Search:
         scope = Scope.CLUSTER if step or job_id in (self.inside, array) else Scope.ALLOCATION
         job = direct.job if direct else JobDirectory(self.bases[0] / name)
         bases = list(dict.fromkeys([job.directory.parent, *self.bases]))
-        target = Target(name, job, scope, job_id, is_on_slurm=True, step=step, bases=bases)
+        target = Target(name, job, scope, job_id, is_on_slurm=True, is_named_by_id=True, step=step, bases=bases)
         found = target.find_attempts([], Listings(), search=False)
         if not found and direct and direct.job_id != job_id:
             return direct  # a JOB_DIR that only looks like an id

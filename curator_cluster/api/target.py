@@ -46,6 +46,7 @@ class Target:
     job_id: str | None = None  # None for one that `submit` made, whose job.json has the id
     submitted: float | None = None  # tells that job from a later one in the same directory
     is_on_slurm: bool = False
+    is_named_by_id: bool = False  # then it is the job that has this id now, whatever older one had its directory
     step: str | None = None
     attempt: Attempt | None = None  # the only one that counts
     bases: Sequence[Path] = ()  # where its other steps and elements would have their directories
