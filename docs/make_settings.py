@@ -26,8 +26,9 @@ letter case. A value that is wrong or ambiguous exits 2, and says what is allowe
 | size | `72GiB`, `72 gb`, `0.9`, `90%`, `0`. `GB` and `G` are 10^9 bytes, as in Dask. A bare number below 2^20, \
 such as `72`, is refused | 1 MiB to {text.size(values.LARGEST_SIZE)} |
 | time | `90`, `90s`, `15m`, `2h`, `1:30:00` | {values.LONGEST_TIME // 86400} days |
-| path | `$LOCAL/$USER`, `${{SLURM_JOB_ID}}`, `~`. Each node expands it in the job's environment, and a variable that is not set \
-is an error. `$$` is a dollar sign. Under `submit`, the job's directory is expanded where you submit | |
+| path | `$LOCAL/$USER`, `${{SLURM_JOB_ID}}`, `~`. Each node expands it in the job's environment, \
+and a variable that is not set \
+is an error. `$$` is a dollar sign. `submit` expands the job's directory itself | |
 | switch | `true`, `on`, `yes`, `1`, and their opposites; the flag alone means on | |
 | list | separated by commas, or the flag given again | |
 | any | | {settings.LONGEST_VALUE:,} characters |
