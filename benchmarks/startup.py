@@ -63,10 +63,10 @@ def sizes(args):
 
 
 def release(args):
-    """Against the first release, each installed from a wheel with the same extras."""
+    """Against the last release, each installed from a wheel with the same extras."""
     import environments
 
-    bins = {"first release": environments.released(), "now": environments.build("site")}
+    bins = {"last release": environments.released(), "now": environments.build("site")}
 
     def measure(name, workers):
         with Cluster("ours", workers, bin_dir=bins[name]) as cluster:
@@ -75,7 +75,7 @@ def release(args):
     formats = {"ready": "{:.2f} s", "PSS": "{:.0f} MiB", "end": "{:.2f} s"}
     for workers in args.sizes[:2]:
         results = medians(3 * args.rounds, list(bins), lambda name, n=workers: measure(name, n))
-        show(f"{workers} workers", results, formats, "first release")
+        show(f"{workers} workers", results, formats, "last release")
 
 
 def plot(results, path):

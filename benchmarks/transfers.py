@@ -1,4 +1,4 @@
-"""Moving data while Python tasks run, against stock Dask over TCP and the first release in the same run. Linux only.
+"""Moving data while Python tasks run, against stock Dask over TCP in the same run. Linux only.
 
     python benchmarks/transfers.py [--rounds 9] [--only into_busy,shuffle_while_busy] [--launchers stock,ours]
 
@@ -33,8 +33,6 @@ def start(launcher):
     """All run on the same build of Python, as two builds differ by more than we do."""
     import environments
 
-    if launcher == "first release":
-        return Cluster("ours", 2, bin_dir=environments.released(), threads=2)
     return Cluster(launcher, 2, bin_dir=environments.build("site"), threads=2)
 
 
@@ -45,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", type=words, default=list(MEASURES), help=",".join(MEASURES))
-    parser.add_argument("--launchers", type=words, default=["stock", "first release", "ours"])
+    parser.add_argument("--launchers", type=words, default=["stock", "ours"])
     args = parser.parse_args()
     rows = [["", *args.launchers]]
     with contextlib.ExitStack() as stack:

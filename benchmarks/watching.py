@@ -1,4 +1,4 @@
-"""What many jobs and much output cost on the login node, against the first release. Needs root.
+"""What many jobs and much output cost on the login node, against the last release. Needs root.
 
 python benchmarks/watching.py
 """
@@ -25,14 +25,14 @@ print(usage.ru_maxrss / 1024)
 
 
 def many_jobs(box, bins):
-    """Copies of a job that the first release submitted. None left a marker, so each needs Slurm's word."""
+    """Copies of a job that the last release submitted. None left a marker, so each needs Slurm's word."""
     file = box.job_file(run="true", slurm={"options": ["--hold"]})
-    box.start(bins["first release"] / "curator-cluster", "submit", file).exits(0)
+    box.start(bins["last release"] / "curator-cluster", "submit", file).exits(0)
     record = json.loads((box.job / "job.json").read_text())
     for index in range(1, JOBS):
         old = {**record, "id": str(5000 + index), "submitted": record["submitted"] - JOBS + index}
         box.write(f"curator-jobs/old-{index}/job.json", json.dumps(old))
-    commands = {"first release": ["list"], "now": ["list"], "now, --all": ["list", "--all"]}
+    commands = {"last release": ["list"], "now": ["list"], "now, --all": ["list", "--all"]}
 
     def measure(name):
         began = time.monotonic()
@@ -40,7 +40,7 @@ def many_jobs(box, bins):
         return {"time": time.monotonic() - began, "jobs shown": len(listed.stdout.splitlines()) - 1}
 
     results = medians(ROUNDS, commands, measure)
-    show(f"list, with {JOBS} jobs", results, {"time": "{:.2f} s", "jobs shown": "{:.0f}"}, "first release")
+    show(f"list, with {JOBS} jobs", results, {"time": "{:.2f} s", "jobs shown": "{:.0f}"}, "last release")
 
 
 def much_output(box, bins):
@@ -58,11 +58,11 @@ def much_output(box, bins):
             return peaks
 
         formats = dict.fromkeys(("submit --wait", "logs -n 5"), "{:.0f} MiB")
-        show(f"peak memory with 400 MiB of {kind}", medians(ROUNDS, bins, measure), formats, "first release")
+        show(f"peak memory with 400 MiB of {kind}", medians(ROUNDS, bins, measure), formats, "last release")
 
 
 def main():
-    bins = {"first release": environments.released(), "now": environments.build("site")}
+    bins = {"last release": environments.released(), "now": environments.build("site")}
     bed = Testbed(f"watch{os.getpid()}")
     bed("up", 1)
     try:

@@ -17,9 +17,8 @@ from typing import Any, TypeVar
 from curator_cluster.files import Json
 
 T = TypeVar("T")
-# For `field(default=None, metadata=...)`: the key is not written until it has a value; or it holds `{}`.
+# For `field(default=None, metadata=...)`: the key is not written until it has a value.
 OMIT_NONE = {"none": "omit"}
-NONE_IS_EMPTY = {"none": "empty"}
 
 
 class StringEnum(str, enum.Enum):
@@ -36,7 +35,7 @@ def to_json(record: Any) -> Json:
         if value is not None:
             content[field.name] = _plain(value)
         elif field.metadata != OMIT_NONE:
-            content[field.name] = {} if field.metadata == NONE_IS_EMPTY else None
+            content[field.name] = None
     return content
 
 

@@ -20,7 +20,7 @@ from harness import ROOT, require
 CACHE = Path(os.environ.get("CURATOR_CLUSTER_TEST_CACHE", f"/var/tmp/curator-cluster-tests-{os.getuid()}"))
 SYSTEM_PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
 OWN_BIN = Path(sys.executable).parent
-RELEASE = "74bba8c"
+RELEASE = "607eb1c"  # 0.2.0
 OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 NEMO_NEEDS = (
     f"dask[complete]=={OLDEST_DASK} numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
@@ -165,7 +165,7 @@ def released_source():
 
 
 def released():
-    """The bin directory of an environment with the first release."""
+    """The bin directory of an environment with the last release."""
     source, home = released_source(), CACHE / "released"
     with locked(home.name), stale(CACHE / f"{home.name}.stamp", f"{RELEASE} with extras") as needed:
         if needed:

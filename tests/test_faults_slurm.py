@@ -214,3 +214,15 @@ def test_a_scratch_folder_that_cannot_be_made_on_one_node_names_that_node(slurm,
     testbed("on", "n2", "touch", folder)
     slurm.run("", "--scratch-dir", folder, launcher=[*TWO, "-w", "n1,n2"]).exits(2)
     slurm.ended("failed", 2, f"no scratch folder can be made in {folder} on n2 (rank 1)")
+
+
+def test_a_job_that_slurm_suspends_goes_on_when_it_is_resumed(slurm, testbed):
+    script = HOLDING + "    print('still', len(client.run(os.getpid)))"
+    job = slurm.run(script, "--silence-timeout", 8, "--stall-timeout", 1, launcher=["srun", "-N2"]).says("holding")
+    testbed("run", "scontrol", "suspend", slurm.job.name)
+    until(lambda: {process.status() for process in slurm.guard_and_node()} == {"stopped"}, "the suspension")
+    testbed("run", "sleep", 12)  # the fault itself: longer than every timeout of the job
+    testbed("run", "scontrol", "resume", slurm.job.name)
+    slurm.release()
+    job.exits(0).says("still 2")
+    slurm.ended("succeeded", 0)

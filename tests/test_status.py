@@ -81,7 +81,7 @@ def test_a_job_dir_leads_to_the_logs_of_its_newest_job(box):
     for code, flags in ((3, ["--log-dir", "far"]), (4, []), (5, ["--log-dir", "near"])):
         box.cli("run", "--job-dir", "job", *flags, "--mode", "per-node", "sh", "-c", f"exit {code}").exits(code)
         box.cli("wait", "job").exits(code)
-    assert json.loads((box.dir / "job/job.json").read_text()) == {"format": 1, "log_dir": "../near"}
+    assert json.loads((box.dir / "job/log_dir.json").read_text()) == {"log_dir": "../near"}
 
 
 @pytest.mark.parametrize("appears", ["job.json", "output.log", "logs/attempts"])

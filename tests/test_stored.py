@@ -1,14 +1,13 @@
 """Job directories that users keep open in every command.
 
 Those in tests/data were written by the release in their name, and are never regenerated: job-format-1 by 0.1.0 (commit
-74bba8c), and job-0.2.0 on Slurm. That one had two allocations, a requeue, two joiners and a shard that failed.
-It is kept without the copies of our own code that it had.
+74bba8c) on one machine, and the others on Slurm. job-0.2.0 had two allocations, a requeue, two joiners and a shard that
+failed. It is kept without the copies of our own code that it had.
 """
 
 import shutil
 from pathlib import Path
 
-import environments
 import pytest
 from harness import ROOT
 
@@ -79,14 +78,9 @@ def test_a_directory_of_release_0_2(box):
 
 
 @pytest.mark.parametrize("way", ["submit", "sbatch"])
-def test_a_directory_that_the_first_release_writes_on_slurm(slurm, way):
-    as_old = {"PATH": f"{environments.released()}:{slurm.environ['PATH']}"}
-    script = slurm.script("print('the task gave', Client().submit(abs, -3).result()); sys.exit(7)")
-    if way == "submit":
-        file = slurm.job_file(num_nodes=2, run=f"python {script}", cluster={"workers": 1}, slurm={})
-        slurm.cli("submit", file, "--wait", env=as_old).exits(7)
-    else:
-        slurm.cli("scripts", env=as_old).exits(0)
-        assert slurm.sbatch("scripts/start-slurm.sh", "python", script, env=as_old)[0] == 7
-    report = opens_in_every_command(slurm, slurm.job, 7, "the task gave 3")
+def test_a_directory_that_the_first_release_wrote_on_slurm(slurm, way):
+    job = stored(slurm, f"job-0.1.0-{way}")
+    for path in (job.parent, job, *job.rglob("*")):
+        path.chmod(0o777)  # for the testbed's user
+    report = opens_in_every_command(slurm, job, 7, "the task gave 3" if way == "submit" else "Start worker at")
     assert [node["name"] for node in report["nodes"]] == ["n1", "n2"]

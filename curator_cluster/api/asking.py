@@ -113,9 +113,9 @@ def _prepare_later(first: JobRecord, own: JobRecord, sending: PlatformStatus | N
 def _sending(job: JobDirectory, record: JobRecord) -> PlatformStatus | None:
     """The job's state, for as long as its submitter is at work."""
     submitter = record.get("submitter")
-    if not submitter and ("submitter" in record or record.get("id")):  # the first release noted none
+    if not submitter:
         return None
-    if submitter and submitter.get("host") == hostname():
+    if submitter.get("host") == hostname():
         is_at_work = bool(base.running(submitter))
     else:
         timeout = DEFERRED_TIMEOUT if record.get("is_deferred") else SENDING_TIMEOUT

@@ -156,8 +156,7 @@ def _look_for_life(
             return replace(attempt, account=live, seen=time.time()), True
         except ConnectionRefusedError:
             # A firewall refuses too, and another machine's loopback is not ours, so only our own host counts.
-            # The first release closes its port while it is stopping.
-            if is_here and account.phase in (Phase.STARTING, Phase.RUNNING):
+            if is_here:
                 return _reread(attempt), False
         except (OSError, ValueError):
             pass

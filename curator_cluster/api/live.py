@@ -48,8 +48,7 @@ def ask(live: AttemptFiles, request: Request, reply: type[T], timeout: float = t
     account, name = live.account, live.job.directory.name
     if live.marker:
         raise Problem(f"job {name} has ended: {live.marker.outcome.reason}")
-    if not account.sizing or not account.control:
-        raise BadInput(f"job {name} runs an older release of curator-cluster, whose nodes are fixed.")
+    assert account.control  # it is running
     if network.is_loopback(account.control[0]) and account.host != hostname():
         raise BadInput(f"job {name} can be reached only on {account.host}: start it with --interface to open it.")
     try:

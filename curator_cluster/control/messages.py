@@ -17,7 +17,7 @@ from typing import ClassVar
 from curator_cluster.control.reports import NodeInfo, NoteKind, Usage
 from curator_cluster.errors import Outcome
 
-VERSION = 4  # the first release sent none
+VERSION = 5
 
 # From a node.
 
@@ -30,7 +30,7 @@ class Hello:
     label: str = ""
     incarnation: str = ""  # tells a node that dials again from one that the platform started again
     spare: bool = False
-    version: int = 1
+    version: int = VERSION
 
 
 @dataclass
@@ -180,11 +180,13 @@ class Stop:
 
 Order = Ping | Begin | Start | Run | Prepare | Switch | Warn | Stop
 
-# From the job's owner, in place of `Hello`. Each gets one reply: the job's state, unless it says otherwise.
+# From the job's owner, in place of `Hello`. Each gets one reply: `Done`, unless it says otherwise.
 
 
 @dataclass
 class StatusRequest:
+    """Its reply is the attempt's state."""
+
     OP: ClassVar[str] = "status"
 
 

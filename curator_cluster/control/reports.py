@@ -74,7 +74,6 @@ class NodeSample:
 
 @dataclass
 class DaskSample:
-    op: str = "sample"  # format 1 has this key
     closed: bool = False
     workers: int = 0
     paused: int = 0

@@ -134,10 +134,11 @@ class CoordinatorService:
                 return await self._scale(request)
             case messages.RenewRequest():
                 self.handle(request)
-                return Done()
+            case messages.StatusRequest():
+                return self.snapshot()
             case messages.StopRequest():
                 self.handle(events.StopRequested("`curator-cluster stop`"))
-        return self.snapshot()
+        return Done()
 
     def _admit(self, request: messages.JoinRequest) -> Admission:
         self.handle(request)

@@ -173,7 +173,7 @@ class JobDirectory:
 
     @property
     def log_dir_note(self) -> Path:
-        """From rank 0, if LOGDIR is elsewhere and job.json is the submitter's."""
+        """From rank 0, if LOGDIR is elsewhere."""
         return self.directory / "log_dir.json"
 
     @property
@@ -200,21 +200,10 @@ class JobDirectory:
 
     def note_log_dir(self, log_dir: Path) -> None:
         """Leave the way to LOGDIR, or remove one that an earlier job left."""
-        way = self.way_to(log_dir)
-        try:
-            is_submitters = "submitted" in self.read_record()
-        except files.Damaged:
-            is_submitters = True
         files.remove(self.log_dir_note)
-        if not way:
-            if not is_submitters and files.is_listed(self.record):
-                files.remove(self.record)
-            return
-        self.directory.mkdir(parents=True, exist_ok=True)
-        if is_submitters:
-            files.publish_json(self.log_dir_note, dict(way))
-        else:
-            self.write_record(way)
+        if absolute(str(self.log_dir)) != log_dir:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            files.publish_json(self.log_dir_note, {"log_dir": os.path.relpath(log_dir, self.directory)})
 
     def attempts(self) -> list[Attempt]:
         folder = self.log_dir / "attempts"

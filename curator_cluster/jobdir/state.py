@@ -1,4 +1,4 @@
-"""What state.json, samples.jsonl and job.json hold. The order of the fields is that of format 1."""
+"""What state.json, samples.jsonl and job.json hold."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind, Usag
 from curator_cluster.control.work import Shards, Work
 from curator_cluster.files import Json
 from curator_cluster.jobdir.bill import Bill, BriefBill
-from curator_cluster.records import NONE_IS_EMPTY, OMIT_NONE, StringEnum
+from curator_cluster.records import OMIT_NONE, StringEnum
 
 
 class Phase(StringEnum):
@@ -23,7 +23,7 @@ class Phase(StringEnum):
 class Sample:
     time: float = 0
     usage: dict[str, Usage] = field(default_factory=dict)  # by rank
-    dask: DaskSample | None = field(default=None, metadata=NONE_IS_EMPTY)
+    dask: DaskSample | None = None
     dask_age: float = 0  # seconds that the scheduler had been silent by then
 
 
@@ -32,8 +32,6 @@ class NotebookInfo:
     host: str = ""
     port: int = 0
     node: str = ""
-    login: str | None = None
-    user: str = ""
     proxied: bool = False  # the dashboard is served through it
     base_url: str = "/"
     secure: bool = False
@@ -110,7 +108,7 @@ class JobState:
     shards: list[Shards] = field(default_factory=list)
     has_finished_stages: bool = False  # all those of its allocation
     left: list[NodeInfo] = field(default_factory=list)  # in good order. They are no longer among `nodes`.
-    sizing: SizeState | None = field(default=None, metadata=OMIT_NONE)  # none if its release could not be joined
+    sizing: SizeState | None = field(default=None, metadata=OMIT_NONE)
     submitted: float | None = field(default=None, metadata=OMIT_NONE)  # as in job.json, for a job from `submit`
     updated: float | None = field(default=None, metadata=OMIT_NONE)
 

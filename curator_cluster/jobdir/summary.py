@@ -69,8 +69,7 @@ def _row(node: NodeInfo) -> dict[str, str]:
 
 def _tunnel(state: JobState, host: str, port: int) -> list[str]:
     """The ssh line that brings a port of rank 0 to the user's own machine, if it is elsewhere."""
-    known = state.notebook or state  # the first release kept these with the notebook alone
-    login, user = known.login, f"{known.user}@" if known.user else ""
+    login, user = state.login, f"{state.user}@" if state.user else ""
     node = state.nodes[0].name if state.nodes else state.host
     start = f"on your laptop: ssh -N -L {port}:{host}:{port}"
     if login and host != "127.0.0.1":

@@ -154,8 +154,6 @@ async def _start(
         host=jupyter.host,
         port=jupyter.port,
         node=node.placement.name,
-        login=job.login,
-        user=job.user,
         proxied=proxied,
         base_url=jupyter.base_url,
         secure=jupyter.secure,

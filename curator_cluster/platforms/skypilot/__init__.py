@@ -78,8 +78,7 @@ def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
         if output.has_started(job, offset):
             return PlatformStatus(PlatformState.RUNNING)
         return PlatformStatus(PlatformState.QUEUED, "SkyPilot is provisioning")
-    # The first release's keeper leaves its result in job.json, perhaps since that was read.
-    result = _result(job, job.read_record())
+    result = _result(job, record)
     if not result and record.get("host") != hostname():
         return PlatformStatus(PlatformState.UNKNOWN, f"it was submitted from {record.get('host')}")
     if not result:
