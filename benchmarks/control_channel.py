@@ -14,16 +14,16 @@ from pathlib import Path
 
 import psutil
 
-from curator_cluster.control import credentials
-from curator_cluster.control.background import Console, Tasks
-from curator_cluster.control.messages import Ended, Joined, Ready, Run, Start, Stop
-from curator_cluster.control.reports import NodeInfo
+from curator_cluster.background import Console, Tasks
 from curator_cluster.coordinator.service import CoordinatorService
 from curator_cluster.errors import command_ended
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import network, resources
 from curator_cluster.machine.placement import Placement
 from curator_cluster.node.control_client import ControlClient
+from curator_cluster.protocol import credentials
+from curator_cluster.protocol.messages import Ended, Joined, Ready, Run, Start, Stop
+from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.settings import Settings
 
 INFO = NodeInfo(name="node", scratch="x" * 200, versions={})  # about the size of a real node's

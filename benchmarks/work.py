@@ -35,21 +35,23 @@ def switch_worker(is_on):
 
 
 def switch_pool(is_on):
-    from curator_cluster.workers import lookout
+    from curator_cluster.engines.dask.pool import worker_monitor
 
-    look = vars(lookout).setdefault("watched", lookout.Lookout.look)
-    lookout.Lookout.look = look if is_on else lambda self: self._sent or look(self)
+    look = vars(worker_monitor).setdefault("watched", worker_monitor.Lookout.look)
+    worker_monitor.Lookout.look = look if is_on else lambda self: self._sent or look(self)
 
 
 def switch_scheduler(is_on, dask_scheduler):
-    from curator_cluster.workers import overseer, tally
+    from curator_cluster.engines.dask.scheduler import task_monitor, task_stats
 
-    name = tally.Tally.name
-    plugin, work = vars(overseer).setdefault("watched", (dask_scheduler.plugins.get(name), overseer.Overseer.work))
+    name = task_stats.Tally.name
+    plugin, work = vars(task_monitor).setdefault(
+        "watched", (dask_scheduler.plugins.get(name), task_monitor.Overseer.work)
+    )
     dask_scheduler.plugins.pop(name, None)
     if is_on:
         dask_scheduler.plugins[name] = plugin
-    overseer.Overseer.work = work if is_on else lambda self: overseer.Work()
+    task_monitor.Overseer.work = work if is_on else lambda self: task_monitor.Work()
 
 
 async def until_empty(dask_scheduler):

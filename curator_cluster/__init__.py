@@ -61,6 +61,6 @@ def connect(job: str | os.PathLike[str] | None = None, *, timeout: float = 3600)
     runs in, else the newest one here. A job that is queued or starting is waited for, up to `timeout`
     seconds. One that has ended raises `curator_cluster.errors.Problem` with the reason.
     """
-    from curator_cluster.api import client  # late, so that importing the package costs nothing
+    from curator_cluster.api import connect  # late, so that importing the package costs nothing
 
-    return client.connect(None if job is None else os.fspath(job), timeout)
+    return connect.connect(None if job is None else os.fspath(job), timeout)

@@ -11,15 +11,15 @@ import signal
 from collections import deque
 from dataclasses import dataclass, field
 
-from curator_cluster.control import membership, messages, timeouts
-from curator_cluster.control.membership import Exit, Looked, Membership, Tick
-from curator_cluster.control.reports import NodeInfo
-from curator_cluster.coordinator import events
-from curator_cluster.coordinator.roster import NodeState
-from curator_cluster.coordinator.rules import Coordinator
+from curator_cluster.coordinator.rules import actions, events, membership
+from curator_cluster.coordinator.rules.job import Coordinator
+from curator_cluster.coordinator.rules.membership import Exit, Looked, Membership, Tick
+from curator_cluster.coordinator.rules.nodes.roster import NodeState
 from curator_cluster.errors import State, cluster_failed, command_ended, interrupted
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
+from curator_cluster.protocol import messages, timeouts
+from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.settings import Settings
 
 SECOND = Tick(1)
@@ -138,20 +138,20 @@ class RankZero(Process):
     def handle(self, event):
         for action in self.rules.handle(event):
             kind = type(action)
-            if kind is events.Send:
+            if kind is actions.Send:
                 if action.node == 0:
                     self.obey(action.order)
                 elif link := self.links.get(action.node):
                     link.down.append((self.world.now + link.node.delay, action.order))
-            elif kind is events.Accept:
+            elif kind is actions.Accept:
                 if earlier := self.links.get(action.node):
                     earlier.down.append((0, None))
                 self.links[action.node] = self.greeting
-            elif kind is events.Save:
+            elif kind is actions.Save:
                 self.save()
-            elif kind is events.MarkEarly:
+            elif kind is actions.MarkEarly:
                 self.mark(action.outcome)
-            elif kind is events.OthersGone:
+            elif kind is actions.OthersGone:
                 self.later(0, self.finish)
             else:
                 self.world.carry_out(action)

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import simulator
 from simulator import NEVER, SILENCE, START_TIMEOUT
 
-from curator_cluster.control import messages
-from curator_cluster.control.membership import Tick
-from curator_cluster.control.reports import DaskSample, NodeInfo, NodeSample
-from curator_cluster.control.service_messages import Forget, Retire, Retired, Sampled
-from curator_cluster.control.work import Kind, TaskInfo, Work
-from curator_cluster.coordinator import events
+from curator_cluster.coordinator.rules import actions, events
+from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.errors import State, command_ended
 from curator_cluster.machine.placement import Placement
+from curator_cluster.protocol import messages
+from curator_cluster.protocol.engine_messages import Forget, Retire, Retired, Sampled
+from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
+from curator_cluster.protocol.work import Kind, TaskInfo, Work
 from curator_cluster.settings import Settings
 
 THREADS = 2
@@ -96,29 +96,29 @@ class Slurm:
     def carry_out(self, action):
         world = self.world
         match action:
-            case events.CheckSite():
+            case actions.CheckSite():
                 self.answer(events.SiteChecked(self.can_shrink, "n0"))
-            case events.QueueNode() if world.now < self.refuses_until:
+            case actions.QueueNode() if world.now < self.refuses_until:
                 self.refused_at = world.now
                 world.failures += 1
                 self.answer(events.NodeQueued("", "a limit"))
-            case events.QueueNode():
+            case actions.QueueNode():
                 starts, slurm_id = world.now + 1 + self.wait, str(100 + len(self.requests))
                 joins, is_broken = starts + world.random.randrange(4), world.now < self.broken_until
                 self.requests[slurm_id] = Request(starts, joins, is_broken)
                 self.answer(events.NodeQueued(slurm_id))
-            case events.ListQueue():
+            case actions.ListQueue():
                 live = {name: one.starts <= world.now for name, one in self.requests.items() if not one.is_over}
                 self.answer(events.QueueListed({name: "RUNNING" if runs else "PENDING" for name, runs in live.items()}))
-            case events.CancelJoiner(slurm_id) if slurm_id in self.requests:
+            case actions.CancelJoiner(slurm_id) if slurm_id in self.requests:
                 request = self.requests[slurm_id]
                 request.is_over = True
                 if request.node:
                     assert not (request.node.is_sound() and world.dask.running[request.node]), "a task was cut"
                     world.inject("kill", request.node)
-            case events.CheckNodes():
+            case actions.CheckNodes():
                 self.answer(events.NodesChecked(list(self.held)))
-            case events.GiveBack(rank, name):
+            case actions.GiveBack(rank, name):
                 node = world.nodes[rank]
                 assert rank and self.can_shrink, "Slurm was asked for what it forbids"
                 assert node.has_stopped or not world.is_undisturbed(node), "a node was given back while it worked"
@@ -313,7 +313,7 @@ class World(simulator.World):
             self.counts["releases"] += not action.is_forced
         elif type(action) is Forget:
             self.dask.close(self.nodes[action.rank])
-        elif type(action) is events.QueueNode:
+        elif type(action) is actions.QueueNode:
             self.check_request()
             self.counts["requests"] += 1
         self.slurm.carry_out(action)

@@ -13,8 +13,8 @@ from harness import HOLDING, ROOT
 
 import curator_cluster as cc
 from curator_cluster import jobfile
-from curator_cluster.api import submit
 from curator_cluster.errors import BadInput
+from curator_cluster.jobs.submit import submitter
 
 
 def run(box, body):
@@ -133,8 +133,8 @@ def test_a_problem_crosses_a_process_pool():
 
 
 def script_of(spec):
-    job = submit.JobDirectory(Path("/jobs/j"))
-    return submit.plan(spec, ["slurm"], job=job).requests["slurm"].text
+    job = submitter.JobDirectory(Path("/jobs/j"))
+    return submitter.plan(spec, ["slurm"], job=job).requests["slurm"].text
 
 
 def test_a_mapping_means_what_the_same_file_means(tmp_path):
@@ -234,7 +234,7 @@ def test_set_gives_other_programs_the_types_that_a_file_would(tmp_path):
         "resources.labels.a.b/c=1",
         f"file_mounts./d/a.txt={tmp_path}",
     ]
-    task = yaml.safe_load(submit.plan(changed(tmp_path, *sets), ["skypilot"]).requests["skypilot"].text)
+    task = yaml.safe_load(submitter.plan(changed(tmp_path, *sets), ["skypilot"]).requests["skypilot"].text)
     assert task["resources"] == {"cpus": 4, "use_spot": True, "disk_size": 100, "labels": {"a.b/c": "1"}}
     assert task["file_mounts"]["/d/a.txt"] == str(tmp_path)
 

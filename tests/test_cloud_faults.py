@@ -12,7 +12,7 @@ from test_clouds import AS_LIST, job_file, no_cluster_is_billing
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.platforms import base
-from curator_cluster.platforms.skypilot import keeper, output, sky
+from curator_cluster.platforms.skypilot import output, sky, supervisor
 
 # Its lines are numbered, and it goes on when the test says so.
 COUNTS = "seq -f 'line %g' 1 1500; {wait}; seq -f 'line %g' 1501 3000; exit {code}"
@@ -104,12 +104,12 @@ def test_how_long_a_job_with_no_news_is_left_alone(monkeypatch, tmp_path, has_st
             raise Problem("no answer")
         return sky.Launch("id", "SUCCEEDED")
 
-    monkeypatch.setattr(keeper, "time", clock)
+    monkeypatch.setattr(supervisor, "time", clock)
     monkeypatch.setattr(base, "ticks", lambda _: itertools.repeat(None, 20_000))
     monkeypatch.setattr(sky, "launch_of", launch_of)
     monkeypatch.setattr(sky, "job_state", lambda _: sky.ERROR)
     monkeypatch.setattr(sky, "cluster_state", lambda _, refresh: listed_as)
-    assert (keeper.Keeper(job, "cluster", 0)._follow(sky.ERROR), len(looks)) == (sky.ERROR, minutes + 1)
+    assert (supervisor.Keeper(job, "cluster", 0)._follow(sky.ERROR), len(looks)) == (sky.ERROR, minutes + 1)
 
 
 @pytest.mark.parametrize("fault", ["stuck", "blind"])
@@ -124,8 +124,8 @@ def test_a_stop_before_there_is_a_cluster_cancels_the_launch(cloud, keeper_is_ki
     cloud.cli("submit", job_file(cloud, run="true"), "--on", "skypilot").exits(0)
     (request,) = until(lambda: [p for p in cloud.dir.glob("sky-server/cc-*.json") if "pid" in p.read_text()], "it")
     if keeper_is_killed:
-        (keeper,) = cloud.processes("skypilot.keeper")
-        keeper.kill()
+        (process,) = cloud.processes("skypilot.supervisor")
+        process.kill()
     cloud.cli("stop").exits(0)
     assert json.loads(request.read_text())["status"] == "CANCELLED"
     cloud.ended("interrupted", 143)  # and so the server has ended

@@ -10,9 +10,9 @@ import yaml
 from harness import until, until_exists
 from test_jobfile import request
 
-from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.platforms import accelerators, detect
+from curator_cluster.protocol import credentials
 
 ODD = 'it\'s $(HOME) $$ $$(HOME) `id` "q"\nnext'
 SKY_TASK = """\

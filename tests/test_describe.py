@@ -16,12 +16,13 @@ from distributed import Client, LocalCluster
 from harness import until
 
 from curator_cluster import text
-from curator_cluster.control.work import ErrorGroup, Failure, Fate, TaskInfo
-from curator_cluster.workers import describe, error_groups, stacks
-from curator_cluster.workers.error_groups import ErrorGroups
-from curator_cluster.workers.lookout import NodeLoad, Reading, Run
-from curator_cluster.workers.overseer import Overseer
-from curator_cluster.workers.tally import Tally
+from curator_cluster.engines.dask.pool import stacks
+from curator_cluster.engines.dask.pool.worker_monitor import NodeLoad, Reading, Run
+from curator_cluster.engines.dask.scheduler import describe, error_groups
+from curator_cluster.engines.dask.scheduler.error_groups import ErrorGroups
+from curator_cluster.engines.dask.scheduler.task_monitor import Overseer
+from curator_cluster.engines.dask.scheduler.task_stats import Tally
+from curator_cluster.protocol.work import ErrorGroup, Failure, Fate, TaskInfo
 
 
 @pytest.fixture(scope="module")

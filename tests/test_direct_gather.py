@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from curator_cluster.workers import direct_gather
+from curator_cluster.engines.dask.client import direct_gather
 
 COUNTED = """
     def count_gathers(dask_scheduler):

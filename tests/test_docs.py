@@ -13,13 +13,13 @@ from harness import ROOT
 
 import curator_cluster as cc
 from curator_cluster import cli, jobfile, settings
-from curator_cluster.api import submit
-from curator_cluster.api.facts import Condition
 from curator_cluster.cli import commands
 from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import marker_of
 from curator_cluster.jobfile import stages
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
+from curator_cluster.jobs.status.facts import Condition
+from curator_cluster.jobs.submit import submitter
 from curator_cluster.settings.stages import OF_A_STAGE
 
 PAGES = [
@@ -71,7 +71,7 @@ def test_python_snippets_run_in_a_job(box, block):
 
 def requests_of(path):
     spec = jobfile.read(path, {})
-    return [submit.plan(spec, [name]).requests[name] for name in spec.sections or ["local"]]
+    return [submitter.plan(spec, [name]).requests[name] for name in spec.sections or ["local"]]
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))

@@ -10,11 +10,12 @@ from harness import HOLDING, until
 from test_gpu import rig
 from test_security import listening_on
 
-from curator_cluster.control import credentials
+from curator_cluster.engines.dask import variables
 from curator_cluster.machine import network
 from curator_cluster.node.scratch import GIB, Disk
 from curator_cluster.plan import environment
 from curator_cluster.platforms import detect
+from curator_cluster.protocol import credentials
 from curator_cluster.settings import resolve
 
 PROJECT = """
@@ -137,7 +138,7 @@ def test_jupyters_own_base_url_and_certificate_are_followed(box, secure):
     box.start(*curl, dashboard).exits(0).says("Dask")
     box.start(*curl, "-X", "POST", f"{root}api/kernels").exits(0)
     (kernel,) = until(lambda: box.processes("ipykernel"), "the kernel")
-    assert kernel.environ()[environment.DASHBOARD_LINK] == "/user/me/proxy/{port}/status"
+    assert kernel.environ()[variables.DASHBOARD_LINK] == "/user/me/proxy/{port}/status"
     box.cli("stop").exits(0)
     job.exits(0)
 
@@ -162,8 +163,8 @@ def test_the_dashboard_link_opens_or_says_how(slurm, testbed):
 
 
 def test_the_users_own_dashboard_link_stays():
-    own = {environment.DASHBOARD_LINK: "/hub/proxy/{port}/status"}
-    assert environment.for_dashboard(8787, own) == own
+    own = {variables.DASHBOARD_LINK: "/hub/proxy/{port}/status"}
+    assert variables.for_dashboard(8787, own) == own
 
 
 def test_native_thread_pools_are_capped_unless_the_user_has_set_them(box):

@@ -4,15 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from curator_cluster.api.facts import Facts, Scope
-from curator_cluster.api.judgement import judge, judge_array
 from curator_cluster.errors import Outcome, State, cluster_failed, command_ended
 from curator_cluster.jobdir.attempts import AttemptFiles, Marker
 from curator_cluster.jobdir.job import Attempt, JobDirectory
 from curator_cluster.jobdir.state import JobState, Phase
+from curator_cluster.jobs.status.evaluate import judge, judge_array
+from curator_cluster.jobs.status.facts import Facts, Scope
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
-from curator_cluster.platforms.slurm import queue
-from curator_cluster.platforms.slurm.queue import SlurmJob
+from curator_cluster.platforms.slurm import job_state
+from curator_cluster.slurm import queue
+from curator_cluster.slurm.queue import SlurmJob
 
 NOW = 10_000
 SENT, OWN, ALONE = Scope.SUBMITTED, Scope.ALLOCATION, Scope.CLUSTER
@@ -24,7 +25,7 @@ PROCESS, NO_PROCESS = PlatformStatus(PlatformState.RUNNING), PlatformStatus(Plat
 
 
 def slurm(state, **fields):
-    return SlurmJob("7", state, **fields).as_platform_status()
+    return job_state.of(SlurmJob("7", state, **fields))
 
 
 def live(step=0, restart=0, phase=Phase.RUNNING, ago=1, lasted=10, marker=None, folder=None, **account):

@@ -8,8 +8,8 @@ import environments
 import pytest
 from harness import until
 
-from curator_cluster.api import logs
 from curator_cluster.jobdir.log_file import START, LogFile
+from curator_cluster.jobs import log_reader
 from curator_cluster.settings import resolve
 
 LIMIT = 2 * 2**20
@@ -32,19 +32,19 @@ FLOOD = """
 def test_a_log_and_its_follower_account_for_every_byte(tmp_path, seed):
     chance, path, numbers = random.Random(seed), tmp_path / "worker_0-0.log", itertools.count()
     log, written, followed = LogFile(path, LIMIT), bytearray(), bytearray()
-    reader = logs.Reader(followed.extend, headings=False)
+    reader = log_reader.Reader(followed.extend, headings=False)
     for _ in range(120):
         piece = b"".join(b"<%d>%s\n" % (next(numbers), b"x" * 500) for _ in range(chance.randint(1, 400)))
         log.append(piece)
         written += piece
         assert path.stat().st_size <= LIMIT
         if chance.random() < 0.3:
-            reader.catch_up([logs.Log(path, "worker", 0)])
+            reader.catch_up([log_reader.Log(path, "worker", 0)])
         if chance.random() < 0.05:  # a requeue
             log.close()
             log = LogFile(path, LIMIT)
     log.close()
-    reader.catch_up([logs.Log(path, "worker", 0)])
+    reader.catch_up([log_reader.Log(path, "worker", 0)])
 
     start, cut, end = CUT.split(path.read_bytes())
     assert (start, end) == (written[:START], written[START + int(cut.replace(b",", b"")) :])

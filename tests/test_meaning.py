@@ -14,10 +14,10 @@ from test_clouds import AS_LIST
 from test_jobfile import parse, request
 
 from curator_cluster import jobfile, platforms
-from curator_cluster.api import submit
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory
-from curator_cluster.platforms.slurm import queue
+from curator_cluster.jobs.submit import submitter
+from curator_cluster.slurm import queue
 
 JOB = JobDirectory(Path("/jobs/j"))
 SECTIONS = {"ssh": {"hosts": ["a", "b", "c"]}, "vertex": {"image": "i", "staging": "gs://bucket", "regions": "us-a1"}}
@@ -432,7 +432,7 @@ def test_a_rest_body_is_sent_whole(cloud):
 def test_a_name_may_hold_a_joined_emoji(platform):
     name = "\U0001f468\u200d\U0001f4bb"
     spec = parse(json.dumps({"name": name, "stages": [{"name": name, "run": "x"}], **SECTIONS}))
-    assert submit.plan(spec, [platform]).spec.stages[0].name == spec.name == name
+    assert submitter.plan(spec, [platform]).spec.stages[0].name == spec.name == name
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from test_gpu import SHOW, rig
 from test_stage import START
 
-from curator_cluster.workers import patches
+from curator_cluster.engines.dask import patches
 
 WORKS = """
     client = Client()

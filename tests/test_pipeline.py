@@ -13,7 +13,7 @@ from harness import LONG_PATIENCE, PATIENCE, kill_at_once, until, until_exists
 from test_stage import POOLS, on_fake_gpus
 
 import curator_cluster as cc
-from curator_cluster.node import warning
+from curator_cluster.node import time_warning
 
 
 def states(sandbox, job=None):
@@ -262,7 +262,7 @@ def test_whatever_is_around_the_script_the_running_shards_finish_and_no_further_
 def test_a_line_after_a_program_that_the_warning_has_ended_makes_no_success(box, program):
     job = box.cli("run", "--mode", "per-node", "--command", f"{program}\necho finished")
     (process,) = until(lambda: [one for one in box.processes() if one.words[0] == program.split()[0]])
-    until(lambda: program.startswith("sleep") or warning._listens(process, signal.SIGUSR1))
+    until(lambda: program.startswith("sleep") or time_warning._listens(process, signal.SIGUSR1))
     job.popen.send_signal(signal.SIGUSR1)
     assert "finished" not in job.exits(138 if program.startswith("sleep") else 3).stdout
 

@@ -16,8 +16,8 @@ from harness import HOLDING
 from test_gpu import rig
 from tornado.iostream import SSLIOStream, StreamClosedError
 
-from curator_cluster.workers import quick_tls
-from curator_cluster.workers.quick_tls import RECORD
+from curator_cluster.engines.dask.patches import quick_tls
+from curator_cluster.engines.dask.patches.quick_tls import RECORD
 
 HAS_IT = """
     def has_it():

@@ -9,13 +9,13 @@ import yaml
 from test_manage import Page
 
 from curator_cluster import records
-from curator_cluster.api import cost
-from curator_cluster.cli import next_time
-from curator_cluster.cli.advice import advise
-from curator_cluster.control.reports import DaskSample, NodeInfo, NodeSample, Usage
-from curator_cluster.control.work import ErrorGroup, Failure, Kind, TaskInfo, Work
 from curator_cluster.jobdir.bill import Bill, NodeBill
 from curator_cluster.jobdir.state import JobState, Phase, Sample
+from curator_cluster.jobs import cost
+from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample, Usage
+from curator_cluster.protocol.work import ErrorGroup, Failure, Kind, TaskInfo, Work
+from curator_cluster.render.report import recommendations
+from curator_cluster.render.report.advice import advise
 
 GIB = 2**30
 
@@ -43,7 +43,7 @@ def attempt(nodes=4, busy=0.85, peak=1.0, seconds=3600, device="cpu", **rest):
 
 
 def lines(account, has_succeeded=True):
-    return next_time.lines(
+    return recommendations.lines(
         cost.Cost({"a": account.bill}, [], [], [], False, [], []), account, has_succeeded=has_succeeded
     )
 
@@ -69,11 +69,11 @@ def test_next_time_fits_what_the_job_used(account, has_succeeded, expected):
 
 
 def test_the_lines_are_a_job_file_that_asks_slurm_for_just_that(box):
-    pasted = next_time.as_yaml(lines(attempt()), "slurm")
+    pasted = recommendations.as_yaml(lines(attempt()), "slurm")
     assert pasted.count("# ") == 4
     shown = box.cli("submit", box.write("job.yaml", f"run: python x.py\n{pasted}\n"), "--dry-run").exits(0).stdout
     assert {"--nodes=4", "--mem=14336M", "--time=75"} <= set(shown.split())
-    elsewhere = yaml.safe_load(next_time.as_yaml(lines(attempt(platform="local")), "local"))
+    elsewhere = yaml.safe_load(recommendations.as_yaml(lines(attempt(platform="local")), "local"))
     assert elsewhere == {"num_nodes": 4, "cluster": {"workers": 8}, "resources": {"memory": "14GB+"}}
 
 

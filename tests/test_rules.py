@@ -5,16 +5,16 @@ import signal
 import pytest
 
 from curator_cluster import files, records
-from curator_cluster.control import channel, membership, messages, timeouts
-from curator_cluster.control.membership import Exit, Looked, Membership, Tick
-from curator_cluster.control.messages import Ended, Hello, Joined, Note, Ping, Ready, Running, Stop, Warn
-from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind
-from curator_cluster.control.service_messages import Forget, Sampled
-from curator_cluster.coordinator import events
-from curator_cluster.coordinator.rules import Coordinator
+from curator_cluster.coordinator.rules import actions, events, membership
+from curator_cluster.coordinator.rules.job import Coordinator
+from curator_cluster.coordinator.rules.membership import Exit, Looked, Membership, Tick
 from curator_cluster.errors import BadInput, Cause, cluster_failed, command_ended, interrupted
 from curator_cluster.jobdir.state import JobState
 from curator_cluster.machine.placement import Placement
+from curator_cluster.protocol import channel, messages, timeouts
+from curator_cluster.protocol.engine_messages import Forget, Sampled
+from curator_cluster.protocol.messages import Ended, Hello, Joined, Note, Ping, Ready, Running, Stop, Warn
+from curator_cluster.protocol.reports import DaskSample, NodeInfo, NoteKind
 from curator_cluster.settings import Settings
 
 NAMES = ("n1", "n2", "n3")
@@ -63,14 +63,14 @@ class Job:
 
     @property
     def said(self):
-        return "\n".join(action.text for action in self.actions if isinstance(action, events.Say))
+        return "\n".join(action.text for action in self.actions if isinstance(action, actions.Say))
 
 
 def test_a_node_that_dials_again_in_time_is_told_what_it_missed():
     job = Job()
     job.silent = {1}
     job.wait(24)
-    assert events.Send(1, messages.Start()) in job.hello(1)
+    assert actions.Send(1, messages.Start()) in job.hello(1)
     job.silent = set()
     job.wait(100)
     assert job.verdict is None
@@ -124,7 +124,7 @@ def test_min_nodes_survives_any_failure_of_another_node(failure, by_note):
     assert Forget(1) in made
     job.start()
     assert (job.verdict, job.rules.phase, len(job.rules.node_infos)) == (None, "running", 2)
-    assert job.hello(1)[-1] == events.Send(1, Stop(failure))
+    assert job.hello(1)[-1] == actions.Send(1, Stop(failure))
     job.tell(2, Ended(failure))
     assert job.verdict == ("failed", 2 if failure.cause is Cause.SETTINGS else 125)
 
@@ -178,7 +178,7 @@ def test_a_failure_is_out_of_time_only_after_a_warning_that_the_command_got(warn
     job.wait(70)
     job.tell(0, Ended(command_ended("the command", code)))
     assert (job.verdict, job.rules.verdict.out_of_time) == (verdict, out_of_time)
-    assert (events.Send(0, Warn()) in job.actions) == (warn_before == 60)
+    assert (actions.Send(0, Warn()) in job.actions) == (warn_before == 60)
 
 
 @pytest.mark.parametrize(
@@ -191,11 +191,11 @@ def test_slurm_is_asked_for_the_time_limit_again_before_the_warning(limit_now, w
     for _ in range(150):
         job.actions.clear()
         job.wait(1)
-        while events.CheckDeadline() in job.actions:
-            assert events.Send(0, Warn()) not in job.actions
+        while actions.CheckDeadline() in job.actions:
+            assert actions.Send(0, Warn()) not in job.actions
             job.actions.clear()
             job(events.DeadlineChecked(limit_now))
-        warnings += [job.now] * job.actions.count(events.Send(0, Warn()))
+        warnings += [job.now] * job.actions.count(actions.Send(0, Warn()))
     assert warnings == ([warned_at] if warned_at else [])
     assert job.verdict == (("interrupted", 143) if limit_now in (100, 120) else None)
 
@@ -295,7 +295,7 @@ def test_rank_0_tells_each_node_how_long_it_has_not_heard_it():
     job = Job()
     job.silent = {1}
     job.wait(10)
-    sent = [action for action in job.actions if isinstance(action, events.Send)]
+    sent = [action for action in job.actions if isinstance(action, actions.Send)]
     unheard = {send.node: send.order.unheard for send in sent if isinstance(send.order, Ping)}
     assert unheard[2] < timeouts.REDIAL_AFTER < unheard[1]
 

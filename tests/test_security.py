@@ -15,12 +15,12 @@ import pytest
 from harness import HOLDING, PATIENCE, kill_at_once, require, until
 
 from curator_cluster import plan
-from curator_cluster.control import channel, credentials
-from curator_cluster.control.messages import StatusRequest
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.state import JobState
 from curator_cluster.machine import peers
 from curator_cluster.machine.placement import Placement
+from curator_cluster.protocol import channel, credentials
+from curator_cluster.protocol.messages import StatusRequest
 from curator_cluster.settings import resolve
 
 STILL_WORKS = HOLDING + "    print('still', client.submit(abs, -5).result())"

@@ -10,11 +10,12 @@ from properties import mistyped, share
 
 from curator_cluster import plan
 from curator_cluster.errors import BadInput
-from curator_cluster.machine import hostlist, resources
+from curator_cluster.machine import resources
 from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import detect
 from curator_cluster.settings import SETTINGS, resolve, values
 from curator_cluster.settings.values import Size
+from curator_cluster.slurm import hostlist
 
 GIB = 2**30
 HERE = Placement("local", "j", "a", name="n1")

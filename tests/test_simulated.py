@@ -6,8 +6,10 @@ import pytest
 import simulator
 import simulator_sizing
 
-from curator_cluster.control import timeouts
-from curator_cluster.coordinator import connections, demand, departures, node_requests, roster, rules, sizing, start
+from curator_cluster.coordinator.rules import job
+from curator_cluster.coordinator.rules.nodes import barriers, connections, drain, roster
+from curator_cluster.coordinator.rules.scaling import autoscaler, demand, node_requests
+from curator_cluster.protocol import timeouts
 
 SCHEDULES, OF_SIZING, PARTS = 10_000, 1000, 4
 
@@ -25,7 +27,7 @@ def test_the_schedules_reach_from_one_node_to_hundreds():
     assert 250 < max(sizes) <= 500
 
 
-def last_cause_wins(coordinator, node, outcome, first=rules.Coordinator._node_ended):
+def last_cause_wins(coordinator, node, outcome, first=job.Coordinator._node_ended):
     first(coordinator, node, outcome)
     if coordinator.ending:
         coordinator.ending.verdict = outcome
@@ -34,11 +36,11 @@ def last_cause_wins(coordinator, node, outcome, first=rules.Coordinator._node_en
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "found"),
     [
-        (start.Barriers, "tick", lambda *_: [], "never ended"),
+        (barriers.Barriers, "tick", lambda *_: [], "never ended"),
         (connections.Connections, "hung_up", lambda _: set(), "not the first cause"),
-        (rules.Coordinator, "_node_ended", last_cause_wins, "not the first cause|did not reach|did not survive"),
-        (rules.Coordinator, "_verdict_found", lambda *_: None, "the marker another"),
-        (rules.Coordinator, "has_nodes_left_behind", False, "keeps the allocation"),
+        (job.Coordinator, "_node_ended", last_cause_wins, "not the first cause|did not reach|did not survive"),
+        (job.Coordinator, "_verdict_found", lambda *_: None, "the marker another"),
+        (job.Coordinator, "has_nodes_left_behind", False, "keeps the allocation"),
         (roster.Roster, "are_all_done", lambda self: self.nodes[0].is_done, "a success that the command did not reach"),
         (timeouts, "REDIAL_AFTER", 999, "blames what never happened|nobody wrote"),
         (timeouts, "STILLNESS", 0, "could go on without wrote"),
@@ -65,16 +67,16 @@ def release_at_once(self, node, why, **_):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "found"),
     [
-        (sizing, "MOST_QUEUED", 99, "too many requests"),
-        (sizing.Sizing, "_grow", lambda _: [], "does not grow|not replaced|fewer than"),
-        (sizing.Sizing, "_shrink", lambda *_: [], "not scaled"),
+        (autoscaler, "MOST_QUEUED", 99, "too many requests"),
+        (autoscaler.Sizing, "_grow", lambda _: [], "does not grow|not replaced|fewer than"),
+        (autoscaler.Sizing, "_shrink", lambda *_: [], "not scaled"),
         (demand.Demand, "nodes", lambda self, *_: self.tasks, "for which there is no task"),
         (node_requests, "BACK_OFF", (0,), "no pause"),
         (node_requests.NodeRequests, "cancel_newest", lambda self: self.queued.popitem()[:0], "in vain|no task"),
         (node_requests.NodeRequests, "doom", lambda *_: None, "still billed"),
-        (departures.Departures, "release", release_at_once, "a task was cut"),
-        (departures.Departures, "may_try", lambda *_: False, "idle node is kept|not scaled"),
-        (departures.Departures, "could_go", lambda _, node: node.id, "what it forbids"),
+        (drain.Departures, "release", release_at_once, "a task was cut"),
+        (drain.Departures, "may_try", lambda *_: False, "idle node is kept|not scaled"),
+        (drain.Departures, "could_go", lambda _, node: node.id, "what it forbids"),
         (roster.RosterEntry, "is_dispensable", False, "did not survive"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",

@@ -12,8 +12,8 @@ from test_gpu import SHOW, rig
 from test_jobfile import request
 
 from curator_cluster.machine.placement import Holding, Placement
-from curator_cluster.platforms import allocation
 from curator_cluster.platforms.slurm.batch_script import shell_functions
+from curator_cluster.slurm import allocation
 
 CPUS = len(os.sched_getaffinity(0))  # each node has them all
 WHOLE = [(CPUS, ["0", "1"])] * 2

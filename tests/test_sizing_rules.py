@@ -6,18 +6,19 @@ import signal
 
 import pytest
 
-from curator_cluster.control import messages
-from curator_cluster.control.membership import Tick
-from curator_cluster.control.messages import Ended, Hello, Joined, JoinRequest, Prepared, Ready, Running, ScaleRequest
-from curator_cluster.control.reports import DaskSample, NodeInfo, NodeSample
-from curator_cluster.control.service_messages import Drain, Retire, Retired, Sampled, StageAnswer, StageRequested
-from curator_cluster.control.work import Kind, Shards, TaskInfo, Work
-from curator_cluster.coordinator import demand, events
-from curator_cluster.coordinator.events import CancelJoiner, GiveBack, QueueNode
-from curator_cluster.coordinator.rules import Coordinator
+from curator_cluster.coordinator.rules import actions, events
+from curator_cluster.coordinator.rules.actions import CancelJoiner, GiveBack, QueueNode
+from curator_cluster.coordinator.rules.job import Coordinator
+from curator_cluster.coordinator.rules.membership import Tick
+from curator_cluster.coordinator.rules.scaling import demand
 from curator_cluster.errors import BadInput, cluster_failed, interrupted
 from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import scaling
+from curator_cluster.protocol import messages
+from curator_cluster.protocol.engine_messages import Drain, Retire, Retired, Sampled, StageAnswer, StageRequested
+from curator_cluster.protocol.messages import Ended, Hello, Joined, JoinRequest, Prepared, Ready, Running, ScaleRequest
+from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
+from curator_cluster.protocol.work import Kind, Shards, TaskInfo, Work
 from curator_cluster.settings import Settings
 
 
@@ -48,9 +49,9 @@ class Job:
                 self(events.NodeQueued(slurm_id, self.refusal))
             elif isinstance(action, CancelJoiner):
                 self.queue.pop(action.slurm_id, None)
-            elif isinstance(action, events.CheckSite):
+            elif isinstance(action, actions.CheckSite):
                 self(events.SiteChecked(can_shrink=True, batch_host="n0"))
-            elif isinstance(action, events.ListQueue):
+            elif isinstance(action, actions.ListQueue):
                 self(events.QueueListed(dict(self.queue)))
         return made
 
@@ -102,7 +103,7 @@ class Job:
 
     @property
     def said(self):
-        return "\n".join(action.text for action in self.made(events.Say))
+        return "\n".join(action.text for action in self.made(actions.Say))
 
 
 # Growing

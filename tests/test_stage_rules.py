@@ -9,12 +9,17 @@ import yaml
 from test_rules import SIGTERM
 
 from curator_cluster import jobfile, settings
-from curator_cluster.api import submit
-from curator_cluster.api.facts import Condition, Facts, JobStatus, StageStatus
-from curator_cluster.api.stage_status import with_stages
 from curator_cluster.cli.status import time_of_stage
-from curator_cluster.control import messages
-from curator_cluster.control.messages import (
+from curator_cluster.coordinator.rules import actions, events
+from curator_cluster.errors import BadInput, Outcome, State, cluster_failed, command_ended
+from curator_cluster.jobdir.bill import BriefBill
+from curator_cluster.jobfile import stages
+from curator_cluster.jobs.status.facts import Condition, Facts, JobStatus, StageStatus
+from curator_cluster.jobs.status.stage_status import with_stages
+from curator_cluster.jobs.submit import submitter
+from curator_cluster.protocol import messages
+from curator_cluster.protocol.engine_messages import Drain, Drained, StageAnswer, StageRequested
+from curator_cluster.protocol.messages import (
     Begin,
     Done,
     Ended,
@@ -26,12 +31,7 @@ from curator_cluster.control.messages import (
     Switch,
     Switched,
 )
-from curator_cluster.control.reports import DaskSample, NodeInfo
-from curator_cluster.control.service_messages import Drain, Drained, StageAnswer, StageRequested
-from curator_cluster.coordinator import events
-from curator_cluster.errors import BadInput, Outcome, State, cluster_failed, command_ended
-from curator_cluster.jobdir.bill import BriefBill
-from curator_cluster.jobfile import stages
+from curator_cluster.protocol.reports import DaskSample, NodeInfo
 from curator_cluster.settings.stages import Stage, Stages
 
 # The job file
@@ -84,7 +84,7 @@ slurm: {partition: cpu, account: me, options: {mail-type: END, nice: 1}}
     assert (first.workers, first.threads, first.rmm_pool_size.share, first.command) == (3, 2, 0.9, "echo a")
     assert (second.threads, second.resources, second.rmm_pool_size, second.protocol) == (4, {"CPU": 1}, None, "tcp")
     assert second.env == {"A": "file", "b": "file", "B": "own"}
-    script = submit.plan(spec, ["slurm"]).requests["slurm"].text.partition("# Allocation 2 of 2")[2]
+    script = submitter.plan(spec, ["slurm"]).requests["slurm"].text.partition("# Allocation 2 of 2")[2]
     assert all(f"#SBATCH --{flag}\n" in script for flag in ("partition=gpu", "account=me", "mail-type=END", "nice=2"))
 
 
@@ -112,7 +112,7 @@ slurm: {partition: cpu, account: me, options: {mail-type: END, nice: 1}}
 )
 def test_a_bad_stage_is_refused_before_anything_is_sent(content, words):
     with pytest.raises(BadInput, match=words):
-        submit.plan(parse(content), ["slurm"])
+        submitter.plan(parse(content), ["slurm"])
 
 
 SECTIONS = "ssh: {hosts: [a, b]}\nvertex: {project: p, image: i, staging: 'gs://b/x', regions: [us-central1]}"
@@ -123,12 +123,12 @@ SECTIONS = "ssh: {hosts: [a, b]}\nvertex: {project: p, image: i, staging: 'gs://
 def test_only_slurm_gives_a_stage_other_machines(platform, own):
     spec = parse(with_keys("", own, file=SECTIONS))
     with pytest.raises(BadInput, match=f"stage b differs from stage a in {own.partition(':')[0]}.* not {platform}"):
-        submit.plan(spec, [platform])
+        submitter.plan(spec, [platform])
 
 
 def test_from_names_a_stage_and_a_stage_may_choose_the_platform():
     spec = parse(with_keys("", "slurm: {gpus: 1}", "slurm: {gpus: 1}"))
-    assert submit.choose(spec, None) == ["slurm"]
+    assert submitter.choose(spec, None) == ["slurm"]
     (part,) = stages.allocations(stages.starting_from(spec, " B "))
     assert (part.for_nodes.before, part.for_nodes.total) == (1, 3)
     for bad, name, words in ((spec, "bb", "did you mean b"), (parse("run: x"), "b", "has no `stages`")):
@@ -138,7 +138,7 @@ def test_from_names_a_stage_and_a_stage_may_choose_the_platform():
 
 def test_a_gpu_stage_that_asks_slurm_for_no_gpu_gets_a_warning():
     spec = parse(with_keys("cluster: {device: gpu}, slurm: {gpus: 1}", "cluster: {device: gpu}"))
-    (warning,) = submit.plan(spec, ["slurm"]).warnings
+    (warning,) = submitter.plan(spec, ["slurm"]).warnings
     assert "stage b has GPU workers" in warning
 
 
@@ -166,7 +166,7 @@ class Job(test_rules.Job):
         return [
             one.order
             for one in self.actions
-            if isinstance(one, events.Send) and one.node == 0 and type(one.order) is kind
+            if isinstance(one, actions.Send) and one.node == 0 and type(one.order) is kind
         ]
 
     @property

@@ -11,9 +11,9 @@ from harness import ROOT, until, until_exists
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curator_cluster.api import logs
-from curator_cluster.api.search import Search
 from curator_cluster.jobdir.job import JobDirectory
+from curator_cluster.jobs import log_reader
+from curator_cluster.jobs.lookup.search import Search
 
 HOLD = f"echo holding; {until_exists('release')}"
 DAMAGE = {
@@ -174,12 +174,12 @@ def test_output_that_is_larger_than_the_memory_allowed_passes_through(box, end):
 def test_the_last_lines_are_those_that_python_would_split_off(pieces, lines):
     content = b"".join(pieces)
     expected = b"".join(content.splitlines(keepends=True)[-lines:]) if lines else b""
-    assert content[logs.start_of_last(io.BytesIO(content), len(content), lines) :] == expected
+    assert content[log_reader.start_of_last(io.BytesIO(content), len(content), lines) :] == expected
 
 
 def test_a_log_that_is_written_anew_is_followed_from_its_start(tmp_path):
-    log, seen = logs.Log(tmp_path / "out", "output", 0), []
-    reader = logs.Reader(seen.append, headings=False)
+    log, seen = log_reader.Log(tmp_path / "out", "output", 0), []
+    reader = log_reader.Reader(seen.append, headings=False)
     for content in (b"first attempt\n", b"first attempt\nmore\n", b"second\n"):
         log.path.write_bytes(content)
         assert reader.catch_up([log])

@@ -15,7 +15,7 @@ import distributed.nanny
 import pytest
 from harness import HOLDING, until
 
-from curator_cluster.workers import logs
+from curator_cluster.engines.dask import log_setup
 
 # `load` treats the shard whose name has the word in it as that word says.
 SHARDS = """
@@ -235,7 +235,7 @@ def test_a_tasks_own_logging_setup_still_works(box):
 def test_a_worker_that_has_closed_is_not_said_to_have_died(monkeypatch, message, has_closed, is_shown):
     assert message in inspect.getsource(distributed.nanny)
     monkeypatch.setattr(distributed.nanny.logger, "filters", [])
-    logs.drop_false_alarm(lambda: has_closed)
+    log_setup.drop_false_alarm(lambda: has_closed)
     assert bool(distributed.nanny.logger.filter(logging.makeLogRecord({"msg": message}))) == is_shown
 
 

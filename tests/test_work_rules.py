@@ -7,11 +7,14 @@ import signal
 import pytest
 from test_rules import Job
 
-from curator_cluster.control.membership import Tick
-from curator_cluster.control.messages import Alive, Ended
-from curator_cluster.control.reports import DaskSample, Usage
-from curator_cluster.control.service_messages import RestartWorker, Sampled
-from curator_cluster.control.work import (
+from curator_cluster.coordinator.rules import events
+from curator_cluster.coordinator.rules.health.progress import ShardProgress, rate_in_words
+from curator_cluster.coordinator.rules.membership import Tick
+from curator_cluster.errors import cluster_failed, command_ended, interrupted
+from curator_cluster.protocol.engine_messages import RestartWorker, Sampled
+from curator_cluster.protocol.messages import Alive, Ended
+from curator_cluster.protocol.reports import DaskSample, Usage
+from curator_cluster.protocol.work import (
     ErrorGroup,
     Failure,
     Fate,
@@ -25,11 +28,9 @@ from curator_cluster.control.work import (
     Unrunnable,
     Work,
 )
-from curator_cluster.coordinator import events
-from curator_cluster.coordinator.progress import ShardProgress, rate_in_words
-from curator_cluster.errors import cluster_failed, command_ended, interrupted
-from curator_cluster.jobdir.bill import hours
-from curator_cluster.jobdir.work_summary import still_running
+from curator_cluster.render import bill_text
+from curator_cluster.render.bill_text import hours
+from curator_cluster.render.task_text import still_running
 
 TASK = TaskInfo("load-1", "load", "load", ["/d/7.jsonl"], node="n2", worker="n2-1-0")
 BUSY = DaskSample(workers=6, clients=1, seen=9, running=1, busy=True)
@@ -321,7 +322,7 @@ def test_six_idle_hours_and_eighteen_at_85_percent_are_64_percent_busy():
     job(Sampled(IDLE, loads={str(rank): NodeLoad(8.5 * 18 * 3600) for rank in range(3)}))
     bill = job.rules.ledger.bill()
     assert (bill.busy_share, bill.cpu_share, bill.gpu_share) == pytest.approx([0.6375] * 3)
-    assert bill.of_one_attempt() == (
+    assert bill_text.of_one_attempt(bill) == (
         "Bill: 3 nodes for 24 h 0 min, 72.0 node-hours, 576 GPU-hours, workers 64% busy, GPUs 64% busy."
     )
 

@@ -18,16 +18,18 @@ from distributed import Status, rpc
 from distributed.utils import format_dashboard_link
 
 from curator_cluster import jobfile, platforms, settings, text
-from curator_cluster.api import client, live, tunnel
 from curator_cluster.api import job as jobs
-from curator_cluster.api import submit as submitting
-from curator_cluster.control import timeouts
-from curator_cluster.control.messages import ScaleRequest
+from curator_cluster.api import tunnel
+from curator_cluster.engines.dask.client import connection
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobfile import JobFile
+from curator_cluster.jobs import live
+from curator_cluster.jobs.submit import submitter as submitting
 from curator_cluster.plan import scaling
 from curator_cluster.platforms import base
+from curator_cluster.protocol import timeouts
+from curator_cluster.protocol.messages import ScaleRequest
 from curator_cluster.settings import values
 
 # dask-jobqueue's jobs come and go, so here too the loss of a node does not end the cluster.
@@ -113,17 +115,17 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         argv = [
             sys.executable,
             "-m",
-            "curator_cluster.api.keeper",
+            "curator_cluster.jobs.lease_holder",
             str(self.job.directory),
             str(os.getpid()),
             str(lease),
         ]
         self._keeper = base.detach(argv, self._submission.job, os.environ)
-        self._live: AttemptFiles = client.ready(self.job._target, self._timeout, text.say)
+        self._live: AttemptFiles = live.ready(self.job._target, self._timeout, text.say)
 
     async def _connect(self) -> None:
         account = self._live.account
-        self.security = client.security_for(self._live)
+        self.security = connection.security_for(self._live)
         self.scheduler_comm = rpc(account.scheduler, connection_args=self.security.get_connection_args("client"))
         await asyncio.wait_for(self._start(), timeouts.HANDSHAKE)
         if account.dashboard and account.control:

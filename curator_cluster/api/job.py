@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from curator_cluster import jobfile, text
-from curator_cluster.api import client, gather, live, logs, stop, watch
-from curator_cluster.api import submit as submitting
-from curator_cluster.api.facts import JobStatus, Scope
-from curator_cluster.api.search import Search
-from curator_cluster.api.target import Target
-from curator_cluster.control.messages import ScaleRequest
+from curator_cluster.api import connect
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobfile import stages
+from curator_cluster.jobs import live, log_reader, stop
+from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.search import Search
+from curator_cluster.jobs.status import collect, watch
+from curator_cluster.jobs.status.facts import JobStatus, Scope
+from curator_cluster.jobs.submit import submitter as submitting
+from curator_cluster.protocol.messages import ScaleRequest
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -57,7 +59,7 @@ class Job:
 
         Each call asks the platform, so use `wait` rather than a loop over this.
         """
-        return gather.read_status(self._target)
+        return collect.read_status(self._target)
 
     def wait(self, timeout: float | None = None, *, follow: bool = False) -> JobStatus:
         """Wait until it has ended for good, through any requeue, and return its status.
@@ -69,10 +71,10 @@ class Job:
         if not follow:
             return watch.wait([self._target], timeout)[0]
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        reader = logs.Reader(
+        reader = log_reader.Reader(
             lambda data: print(decoder.decode(data), end="", file=sys.stdout, flush=True), headings=False
         )
-        return logs.follow(self._target, reader, lambda log: log.role == "output", timeout)
+        return log_reader.follow(self._target, reader, lambda log: log.role == "output", timeout)
 
     def logs(self, *, role: str | None = None, node: str | int | None = None, lines: int | None = None) -> str:
         """Its logs so far, as `curator-cluster logs` prints them. A single log comes with no heading.
@@ -82,14 +84,14 @@ class Job:
         """
         if lines is not None and lines < 0:
             raise BadInput(f"lines={lines} is not valid: use 0 or more.")
-        status, content = logs.fetch(self._target), io.BytesIO()
-        chosen = list(filter(logs.choice(status, role, node), logs.of(self._target, status)))
-        logs.Reader(content.write, headings=len(chosen) > 1, lines=lines).catch_up(chosen)
+        status, content = log_reader.fetch(self._target), io.BytesIO()
+        chosen = list(filter(log_reader.choice(status, role, node), log_reader.of(self._target, status)))
+        log_reader.Reader(content.write, headings=len(chosen) > 1, lines=lines).catch_up(chosen)
         return content.getvalue().decode(errors="replace")
 
-    def connect(self, timeout: float = client.WAIT_TIMEOUT) -> Client:
+    def connect(self, timeout: float = live.WAIT_TIMEOUT) -> Client:
         """A `distributed.Client` for its cluster. A job that is queued or starting is waited for."""
-        return client.connect_to(self._target, timeout)
+        return connect.connect_to(self._target, timeout)
 
     def scale(self, nodes: int) -> None:
         """Queue or release nodes until it has this many. It then no longer sizes itself.

@@ -12,9 +12,9 @@ import distributed
 from distributed import Client
 
 from curator_cluster import records, settings
-from curator_cluster.control.service_messages import StageAnswer
 from curator_cluster.errors import BadInput, Problem, suggestion
 from curator_cluster.jobdir.job import INSIDE, absolute
+from curator_cluster.protocol.engine_messages import StageAnswer
 from curator_cluster.settings import stages
 
 NEEDS_A_JOB = (

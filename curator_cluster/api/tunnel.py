@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from curator_cluster.control import channel, credentials, timeouts
-from curator_cluster.control.channel import Link
-from curator_cluster.control.messages import DashboardRequest
 from curator_cluster.machine import peers
 from curator_cluster.machine.network import LOOPBACK
+from curator_cluster.protocol import channel, credentials, timeouts
+from curator_cluster.protocol.channel import Link
+from curator_cluster.protocol.messages import DashboardRequest
 
 
 async def to_dashboard(control: tuple[str, int], key_file: Path) -> asyncio.Server:

@@ -19,11 +19,11 @@ from curator_cluster.cli import completion
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import resources
-from curator_cluster.plan import environment
+from curator_cluster.plan import environment, settings_table
 from curator_cluster.platforms import detect
 
 if TYPE_CHECKING:
-    from curator_cluster.api.target import Target
+    from curator_cluster.jobs.lookup.job_ref import Target
 
 LISTED = 50  # the jobs that `list` shows by default
 
@@ -108,7 +108,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
             raise BadInput(f"--join runs only workers, at once: leave out {'--dry-run' if dry_run else 'the command'}.")
         if placement.spare:
             return 0
-        from curator_cluster.api.join import enter
+        from curator_cluster.jobs.join import enter
 
         resolved, placement, environ = enter(join, read_flags(flags), environ, placement)
     else:
@@ -128,7 +128,10 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
     made = plan.make(resolved, placement, plan.survey(resolved, placement, {**environ, **(resolved.env or {})}))
     click.echo(
         text.table(
-            [("setting", "value", "from"), *plan.rows(resolved, placement, Layout.of(resolved, placement), made)]
+            [
+                ("setting", "value", "from"),
+                *settings_table.rows(resolved, placement, Layout.of(resolved, placement), made),
+            ]
         )
     )
     for warning in (*placement.warnings, *resolved.warnings, *made.warnings.values()):
@@ -137,7 +140,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
 
 
 def found(job: str | None) -> Target:
-    from curator_cluster.api.search import Search
+    from curator_cluster.jobs.lookup.search import Search
 
     return Search(os.environ).find(job)
 
@@ -298,8 +301,8 @@ def scale(job: str | None, nodes: str) -> None:
     Example:
       curator-cluster scale 4711 --nodes 8
     """
-    from curator_cluster.api import live
-    from curator_cluster.control.messages import ScaleRequest
+    from curator_cluster.jobs import live
+    from curator_cluster.protocol.messages import ScaleRequest
 
     request = ScaleRequest(live.node_count("--nodes", nodes))
     click.echo(live.scale(found(job), request))
@@ -352,9 +355,9 @@ def env(job: str | None) -> None:
     Example:
       eval "$(curator-cluster env 4711)"
     """
-    from curator_cluster.api import client
+    from curator_cluster.api import connect
 
-    click.echo(client.exports(job))
+    click.echo(connect.exports(job))
 
 
 class SplitAtDashes(click.Command):
@@ -379,11 +382,11 @@ def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
     Example:
       curator-cluster exec 4711 --restart -- python pipeline.py
     """
-    from curator_cluster.api import client
+    from curator_cluster.api import connect
 
     if ctx.args or not ctx.meta["argv"]:
         raise click.UsageError("put -- before the command: curator-cluster exec [JOB] -- COMMAND...")
-    return client.execute(job, ctx.meta["argv"], restart=restart)
+    return connect.execute(job, ctx.meta["argv"], restart=restart)
 
 
 @main.command()

@@ -19,7 +19,7 @@ def jobs(ctx: click.Context, param: click.Parameter, typed: str) -> list[Complet
     """The jobs here. No platform is asked, so Tab never waits for one."""
     if "/" in typed or typed.startswith((".", "~")):
         return [CompletionItem(typed, type="file")]
-    from curator_cluster.api.search import Search
+    from curator_cluster.jobs.lookup.search import Search
 
     fitting = [path for path in Search(os.environ).directories() if path.name.startswith(typed)]
     names = {path.name for path in fitting if PLAIN_NAME.fullmatch(path.name) and JobDirectory(path).exists()}
@@ -33,6 +33,6 @@ def platform_list(ctx: click.Context, param: click.Parameter, typed: str) -> lis
 
 
 def roles(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    from curator_cluster.api.logs import ROLES
+    from curator_cluster.jobs.log_reader import ROLES
 
     return [role for role in ROLES if role.startswith(typed)]

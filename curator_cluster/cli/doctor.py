@@ -15,10 +15,10 @@ from pathlib import Path
 import click
 
 from curator_cluster import __version__, jobfile, plan, settings, text
-from curator_cluster.api import submit
 from curator_cluster.errors import BAD_INPUT, BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.jobfile import JobFile, stages
+from curator_cluster.jobs.submit import submitter
 from curator_cluster.machine import network, resources
 from curator_cluster.node.scratch import Disk, Scratch
 from curator_cluster.platforms import detect
@@ -64,7 +64,7 @@ def examine(file: Path | None, on: str | None) -> int:
     else:
         doctor.check("job file", job_file)
     for spec in specs:
-        platforms = submit.choose(spec, on) if on or not spec.sections else spec.sections
+        platforms = submitter.choose(spec, on) if on or not spec.sections else spec.sections
         for name in platforms:
             doctor.check(name, functools.partial(_platform, spec, name))
             if name == "local":
@@ -89,7 +89,7 @@ def _versions() -> Iterator[str]:
 
 
 def _platform(spec: JobFile, name: str) -> Iterator[str]:
-    submission = submit.plan(spec, [name])
+    submission = submitter.plan(spec, [name])
     request = submission.requests[name]
     _writable(submission.job.directory, "BASE_JOB_DIR")
     if name in PROGRAMS and not shutil.which(PROGRAMS[name]):

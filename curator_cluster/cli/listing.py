@@ -10,17 +10,18 @@ import time
 import click
 
 from curator_cluster import text
-from curator_cluster.api import cost, gather
-from curator_cluster.api.facts import JobStatus
-from curator_cluster.api.search import Search
 from curator_cluster.cli.status import as_dict, platform_of, time_run
-from curator_cluster.jobdir import work_summary
+from curator_cluster.jobs import cost
+from curator_cluster.jobs.lookup.search import Search
+from curator_cluster.jobs.status import collect
+from curator_cluster.jobs.status.facts import JobStatus
+from curator_cluster.render import task_text
 
 
 def show(limit: int | None, *, as_json: bool) -> None:
     newest = Search(os.environ).newest_first()
     targets = list(itertools.islice(newest, limit))
-    jobs = list(zip(targets, gather.read_all(targets, thorough=False), strict=True))
+    jobs = list(zip(targets, collect.read_all(targets, thorough=False), strict=True))
     if as_json:
         click.echo(json.dumps([as_dict(*job) for job in jobs], indent=2))
         return
@@ -37,6 +38,6 @@ def show(limit: int | None, *, as_json: bool) -> None:
 
 def _reason(status: JobStatus) -> str:
     """Shards that were set aside matter more than how a success came about."""
-    set_aside = work_summary.set_aside(cost.shards_of(status.all_attempts))
+    set_aside = task_text.set_aside(cost.shards_of(status.all_attempts))
     reason = " ".join(status.reason.split())[:80] if status.exit_code != 0 or not set_aside else ""
     return "; ".join(filter(None, [reason.removesuffix(".") if set_aside else reason, set_aside]))

@@ -6,25 +6,25 @@ import sys
 from typing import BinaryIO
 
 from curator_cluster import text
-from curator_cluster.api import logs
-from curator_cluster.api.target import Target
+from curator_cluster.jobs import log_reader
+from curator_cluster.jobs.lookup.job_ref import Target
 
 
-def printer(stream: BinaryIO, *, headings: bool, lines: int | None = None) -> logs.Reader:
+def printer(stream: BinaryIO, *, headings: bool, lines: int | None = None) -> log_reader.Reader:
     def write(data: bytes) -> None:
         stream.write(data)
         stream.flush()
 
-    return logs.Reader(write, headings=headings, lines=lines)
+    return log_reader.Reader(write, headings=headings, lines=lines)
 
 
 def show(target: Target, *, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
-    status = logs.fetch(target)
-    wanted = logs.choice(status, role, node)
+    status = log_reader.fetch(target)
+    wanted = log_reader.choice(status, role, node)
     reader = printer(sys.stdout.buffer, headings=True, lines=lines)
     if follow and not status.has_ended:
-        logs.follow(target, reader, wanted)
-    elif chosen := list(filter(wanted, logs.of(target, status))):
+        log_reader.follow(target, reader, wanted)
+    elif chosen := list(filter(wanted, log_reader.of(target, status))):
         reader.catch_up(chosen)
     else:
         text.say(f"there are no such logs in {target.job.log_dir}")

@@ -10,16 +10,19 @@ from importlib import resources
 from pathlib import Path
 
 from curator_cluster import files, records, text
-from curator_cluster.api import cost, gather
-from curator_cluster.api.cost import Cost
-from curator_cluster.api.facts import JobStatus
-from curator_cluster.api.target import Target
-from curator_cluster.cli import advice, charts, next_time, report_tables, status
+from curator_cluster.cli import status
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.files import Json
 from curator_cluster.jobdir.bill import Bill, BriefBill
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobdir.state import Sample
+from curator_cluster.jobs import cost
+from curator_cluster.jobs.cost import Cost
+from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.status import collect
+from curator_cluster.jobs.status.facts import JobStatus
+from curator_cluster.render import bill_text
+from curator_cluster.render.report import advice, charts, recommendations, tables
 
 ESTIMATE = "Some attempts kept no counters, as under the first release, so their shares are estimated from samples."
 NO_FILES = "The job ran where we see only its output, whose last line has its bill."
@@ -32,7 +35,7 @@ class Report:
     cost: Cost
     samples: Sequence[Sample]  # of the attempt that `status` shows
     advice: list[str]
-    next_time: list[next_time.Line]
+    next_time: list[recommendations.Line]
 
     @property
     def caveat(self) -> str:
@@ -42,7 +45,7 @@ class Report:
 
 
 def read(target: Target) -> Report:
-    job_status = gather.read_status(target)
+    job_status = collect.read_status(target)
     shown, account, whole = job_status.files, job_status.account, cost.of(job_status)
     if not shown and not target.job.exists():
         raise BadInput(f"job {target.name} has no directory to report from: it is {job_status.state}.")
@@ -50,7 +53,7 @@ def read(target: Target) -> Report:
     bill = whole.bills.get(shown.name, Bill()) if shown else Bill()
     # All elements of an array have one job file, which must suit the longest.
     sized = max(job_status.elements.values(), key=lambda element: element.duration or 0, default=job_status)
-    lines = next_time.lines(
+    lines = recommendations.lines(
         whole if sized is job_status else cost.of(sized), sized.account, has_succeeded=sized.exit_code == 0
     )
     return Report(target, job_status, whole, samples, advice.advise(account, samples, bill), lines)
@@ -112,11 +115,11 @@ def as_text(report: Report) -> str:
     if took := status.time_run(report.status):
         overview.append(("time", took))
     if report.cost.bills:
-        overview.append(("bill", report.cost.total.in_words()))
+        overview.append(("bill", bill_text.in_words(report.cost.total)))
     parts = [text.table(overview), report.caveat, report.status.detail, "\n".join(report.advice)]
     if report.next_time:
-        parts.append(f"Next time\n{next_time.as_yaml(report.next_time, report.status.account.platform)}")
-    for table in report_tables.of_work(report.cost, report.status.stages):
+        parts.append(f"Next time\n{recommendations.as_yaml(report.next_time, report.status.account.platform)}")
+    for table in tables.of_work(report.cost, report.status.stages):
         rest = f"\nand {len(table.folded)} more: --json has all" if table.folded else ""
         parts.append(f"{table.title}\n{text.table([table.header, *table.shown], widest=60)}{rest}")
     return "\n\n".join(filter(None, parts))
@@ -138,16 +141,16 @@ def page(report: Report) -> str:
         text.count(len(info["nodes"]), "node") if info["nodes"] else "",
         f"{text.count(done, 'task')} done, {failed:,} erred" if info["tasks"] else "",
     ]
-    source = (resources.files("curator_cluster.cli") / "report.html").read_text(encoding="utf-8")
+    source = (resources.files("curator_cluster.render.report") / "report.html").read_text(encoding="utf-8")
     engine = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     return engine.from_string(source).render(
         report=report,
         exit_code=info["exit_code"],
         meta=list(filter(None, meta)),
-        figures=report_tables.figures(report.cost.total),
-        job_file=next_time.as_yaml(report.next_time, account.platform),
-        work=report_tables.of_work(report.cost, job_status.stages),
+        figures=tables.figures(report.cost.total),
+        job_file=recommendations.as_yaml(report.next_time, account.platform),
+        work=tables.of_work(report.cost, job_status.stages),
         charts=charts.of_nodes(account, report.samples, began),
         frame=charts,
-        background=report_tables.of_attempt(account, began),
+        background=tables.of_attempt(account, began),
     )

@@ -13,8 +13,8 @@ import click
 from curator_cluster import text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
-from curator_cluster.jobdir import work_summary
 from curator_cluster.jobdir.job import absolute
+from curator_cluster.render import task_text
 from curator_cluster.shards.folder import OutputFolder, OutputFolders, Summary
 from curator_cluster.shards.record import Record
 
@@ -82,7 +82,7 @@ def as_text(described: Json) -> str:
         ("output", described["output"]),
         ("side", pairs("side", " in ")),
         ("shards", ", ".join(f"{described[key]:,} {words.get(key, key)}" for key in states)),
-        ("counters", work_summary.counters(described["counters"])),
+        ("counters", task_text.counters(described["counters"])),
         ("function", described["function"] or "not recorded by release 0.2.0"),
         ("version", described["version"]),
         ("values", pairs("values", "=")),

@@ -11,15 +11,16 @@ from collections.abc import Mapping, Sequence
 import click
 
 from curator_cluster import files, records, text
-from curator_cluster.api import cost, gather
-from curator_cluster.api.facts import Condition, JobStatus, StageStatus
-from curator_cluster.api.target import Target
-from curator_cluster.api.watch import Watcher
-from curator_cluster.control.reports import NodeInfo, NodeSample, NoteKind, Usage
-from curator_cluster.control.work import Kind, Shards, Work
 from curator_cluster.files import Json
-from curator_cluster.jobdir import summary, work_summary
 from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobs import cost
+from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.status import collect
+from curator_cluster.jobs.status.facts import Condition, JobStatus, StageStatus
+from curator_cluster.jobs.status.watch import Watcher
+from curator_cluster.protocol.reports import NodeInfo, NodeSample, NoteKind, Usage
+from curator_cluster.protocol.work import Kind, Shards, Work
+from curator_cluster.render import cluster_text, task_text
 
 LAST_EVENTS = 5
 MOST_PARTS = 30  # rows of attempts or elements
@@ -60,7 +61,7 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "tasks": tasks,
         "sampled": account.sample.time - account.sample.dask_age if dask else None,
         "kinds": list(map(records.to_json, account.work.kinds if account.work else [])),
-        "errors": list(map(records.to_json, work_summary.by_blame(account.work.errors) if account.work else [])),
+        "errors": list(map(records.to_json, task_text.by_blame(account.work.errors) if account.work else [])),
         "last_progress": account.last_progress,
         "scheduler": account.scheduler if is_live else None,
         "notebook": notebook if is_live else None,
@@ -152,7 +153,7 @@ def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> st
     shards = cost.shards_of(status.all_attempts)
     parts.append(_shards(shards, with_bars, with_failures=not status.detail))
     if status.outcome:
-        parts += [status.outcome.detail, summary.nodes(account.nodes) if account.nodes else ""]
+        parts += [status.outcome.detail, cluster_text.nodes(account.nodes) if account.nodes else ""]
     elif account.nodes and is_up(status):
         parts.append(_usage_table(account))
         if account.work:
@@ -160,8 +161,8 @@ def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> st
     parts.append(_last_events(account))
     if status.files and status.state is Condition.RUNNING and is_up(status):
         directory = str(status.files.job.directory)
-        connecting = summary.how_to_connect(account, directory, _token(status))
-        parts.append(connecting if account.serves else "\n".join(summary.how_to_open_dashboard(account)))
+        connecting = cluster_text.how_to_connect(account, directory, _token(status))
+        parts.append(connecting if account.serves else "\n".join(cluster_text.how_to_open_dashboard(account)))
     return "\n\n".join(filter(None, parts))
 
 
@@ -230,10 +231,10 @@ def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) ->
     rows, failures = [("function", "" if with_bars else None, "shards", "output")], []
     for call in calls:
         bar = _bar(call.total - call.left, call.total) if with_bars else None
-        rows.append((call.function, bar, work_summary.shards_done(call), call.output))
+        rows.append((call.function, bar, task_text.shards_done(call), call.output))
         if with_failures:
-            failures += work_summary.failed_shards(call, work_summary.TASKS_IN_A_VERDICT)
-    counters = [f"{call.function} counted: {work_summary.counters(call.counters)}" for call in calls if call.counters]
+            failures += task_text.failed_shards(call, task_text.TASKS_IN_A_VERDICT)
+    counters = [f"{call.function} counted: {task_text.counters(call.counters)}" for call in calls if call.counters]
     return "\n".join([text.table(rows), *failures, *counters]) if calls else ""
 
 
@@ -243,9 +244,9 @@ def _work(work: Work, shards: Sequence[Shards], with_bars: bool) -> list[str]:
 
     own = [kind for kind in work.kinds if kind.name not in {call.function.strip("_") for call in shards}]
     kinds = sorted(own, key=lambda kind: bool(kind.pending))[-MOST_KINDS:]  # then the latest that are done
-    rows = [(kind.name, bar(kind), work_summary.done_of_total(kind)) for kind in own if kind in kinds]
-    oldest = [f"oldest task: {work_summary.on_node(one)}, for {text.duration(one.seconds)}" for one in work.oldest[:1]]
-    failures = work_summary.failures(work.errors, work_summary.GROUPS_IN_A_VERDICT, 1)
+    rows = [(kind.name, bar(kind), task_text.done_of_total(kind)) for kind in own if kind in kinds]
+    oldest = [f"oldest task: {task_text.on_node(one)}, for {text.duration(one.seconds)}" for one in work.oldest[:1]]
+    failures = task_text.failures(work.errors, task_text.GROUPS_IN_A_VERDICT, 1)
     return [text.table(rows), "\n".join([*oldest, *failures])]
 
 
@@ -300,7 +301,7 @@ def _usage_table(account: JobState) -> str:
 def show(target: Target, *, as_json: bool, watch: bool) -> None:
     watcher = Watcher([target])
     while True:
-        (status,) = watcher.look(with_rank_0=True) if watch else gather.read_all([target])
+        (status,) = watcher.look(with_rank_0=True) if watch else collect.read_all([target])
         if as_json:
             click.echo(json.dumps(as_dict(target, status), indent=None if watch else 2))
         elif watch:

@@ -13,15 +13,17 @@ from pathlib import Path
 import click
 
 from curator_cluster import jobfile, text
-from curator_cluster.api import gather, logs, submit
-from curator_cluster.api.facts import JobStatus
-from curator_cluster.api.submit import Submission
-from curator_cluster.api.target import Target
 from curator_cluster.cli.logs import printer
 from curator_cluster.cli.status import as_dict
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.state import slurm_ids
 from curator_cluster.jobfile import JobFile, changes, stages
+from curator_cluster.jobs import log_reader
+from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.status import collect
+from curator_cluster.jobs.status.facts import JobStatus
+from curator_cluster.jobs.submit import submitter
+from curator_cluster.jobs.submit.submitter import Submission
 from curator_cluster.platforms import base
 from curator_cluster.settings import values
 
@@ -46,7 +48,7 @@ def read(file: Path, envs: Sequence[str], vertex: Mapping[str, str | None], sets
 
 def plan(spec: JobFile, on: str | None, after: Sequence[str], from_stage: str | None) -> Submission:
     spec = spec if from_stage is None else stages.starting_from(spec, from_stage)
-    submission = submit.plan(spec, submit.choose(spec, on), list(map(submit.predecessor, after)))
+    submission = submitter.plan(spec, submitter.choose(spec, on), list(map(submitter.predecessor, after)))
     text.say(f"{' or '.join(submission.requests)}, {spec.mode_in_words}")
     for warning in submission.warnings:
         text.say(f"warning: {warning}")
@@ -69,17 +71,17 @@ def show(submission: Submission, *, as_json: bool) -> None:
 
 
 def send(submission: Submission, *, wait: bool, as_json: bool) -> int:
-    sending = submit.begin(submission, wait=wait)
-    target, quoted, status = submit.target_of(sending), shlex.quote(str(submission.job.directory)), None
+    sending = submitter.begin(submission, wait=wait)
+    target, quoted, status = submitter.target_of(sending), shlex.quote(str(submission.job.directory)), None
     try:
-        submit.send(submission, sending)
+        submitter.send(submission, sending)
         if not submission.unmet:
             ids = [job_id for job_id in slurm_ids(sending.record) if job_id not in (None, target.name)]
             known_as = f" as {sending.record['platform']} job {', then '.join(map(str, ids))}" if ids else ""
             text.say(f"submitted job {target.name}{known_as}; see: curator-cluster status {quoted}")
         if wait:
             reader = printer(sys.stderr.buffer if as_json else sys.stdout.buffer, headings=False)
-            status = logs.follow(target, reader, lambda log: log.role == "output")
+            status = log_reader.follow(target, reader, lambda log: log.role == "output")
     except KeyboardInterrupt:
         if (
             sending.record.get("id") or submission.is_deferred or "sent" in sending.record
@@ -89,7 +91,7 @@ def send(submission: Submission, *, wait: bool, as_json: bool) -> int:
             text.say(f"detached; the job goes on. To end it: curator-cluster stop {quoted}")
         raise
     if as_json:
-        click.echo(json.dumps(as_dict(target, status or gather.read_status(target)), indent=2))
+        click.echo(json.dumps(as_dict(target, status or collect.read_status(target)), indent=2))
     elif not wait:
         click.echo(submission.job.directory)
     if wait and sending.refusals:

@@ -8,12 +8,13 @@ import json
 import click
 
 from curator_cluster import records, text
-from curator_cluster.api import cost, gather, tasks
-from curator_cluster.api.facts import JobStatus
-from curator_cluster.api.target import Target
-from curator_cluster.control.work import ErrorGroup, Fate, TaskList
 from curator_cluster.errors import BadInput
-from curator_cluster.jobdir import work_summary
+from curator_cluster.jobs import cost, tasks
+from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.status import collect
+from curator_cluster.jobs.status.facts import JobStatus
+from curator_cluster.protocol.work import ErrorGroup, Fate, TaskList
+from curator_cluster.render import task_text
 
 MOST_EXAMPLES = 10  # of each group, in text
 
@@ -21,12 +22,12 @@ MOST_EXAMPLES = 10  # of each group, in text
 def show(target: Target, *, errors: bool, stacks: bool, as_json: bool) -> None:
     if errors and stacks:
         raise BadInput("--stacks is for running tasks: the worker logs have the tracebacks of those that failed.")
-    status = gather.read_status(target)
+    status = collect.read_status(target)
     if unknown := _why_unknown(status):
         text.say(f"job {target.name} {unknown}")
     if errors:
         attempts = status.all_attempts
-        groups = work_summary.by_blame([*tasks.errors(attempts), *tasks.failed_shards(cost.shards_of(attempts))])
+        groups = task_text.by_blame([*tasks.errors(attempts), *tasks.failed_shards(cost.shards_of(attempts))])
         listed, words = list(map(records.to_json, groups)), _errors(groups)
     else:
         found = tasks.running(status, with_stacks=stacks)
@@ -54,7 +55,7 @@ def _running(found: TaskList, status: JobStatus, stacks: bool) -> str:
     if not found.tasks:
         return f"no task is running: the job has ended ({status.state})" if status.outcome else "no task is running"
     rows = [
-        (text.duration(task.seconds), task.node, task.worker, task.function, work_summary.subject(task))
+        (text.duration(task.seconds), task.node, task.worker, task.function, task_text.subject(task))
         for task in found.tasks
     ]
     header, *table = text.table([("age", "node", "worker", "function", "input"), *rows]).split("\n")
@@ -73,13 +74,11 @@ def _running(found: TaskList, status: JobStatus, stacks: bool) -> str:
 def _errors(groups: list[ErrorGroup]) -> str:
     paragraphs = []
     for group in groups:
-        lines = [work_summary.heading(group)]
+        lines = [task_text.heading(group)]
         for failure in group.examples[:MOST_EXAMPLES]:
             task, times = failure.task, f" ({failure.times} times)" if failure.times > 1 else ""
             message = f": {failure.message}" if failure.message and group.fate is Fate.RAISED else ""
-            lines.append(
-                f"  {work_summary.subject(task)}" + (f" on {task.node}" if task.node else "") + times + message
-            )
+            lines.append(f"  {task_text.subject(task)}" + (f" on {task.node}" if task.node else "") + times + message)
         if (rest := group.count - len(group.examples[:MOST_EXAMPLES])) > 0 and group.examples:
             hint = f" (--json has {len(group.examples)})" if len(group.examples) > MOST_EXAMPLES else ""
             lines.append(f"  and {rest} more{hint}")

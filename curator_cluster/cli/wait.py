@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from curator_cluster import text
-from curator_cluster.api import stop as stopping
-from curator_cluster.api import watch
-from curator_cluster.api.facts import JobStatus
-from curator_cluster.api.target import Target
 from curator_cluster.cli.status import in_words
+from curator_cluster.jobs import stop as stopping
+from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.status import watch
+from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.platforms.base import PlatformState
 from curator_cluster.settings import values
 

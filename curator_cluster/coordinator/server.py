@@ -6,10 +6,11 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
 
-from curator_cluster.control import channel, timeouts
-from curator_cluster.control.channel import LONGEST_LINE, Link
-from curator_cluster.control.messages import DashboardRequest, Hello, Opening, Order, Report, Request, Stop
-from curator_cluster.coordinator.events import SPARES, Accept, Action, Disconnected, Event, Received, Refuse
+from curator_cluster.coordinator.rules.actions import SPARES, Accept, Action, Refuse
+from curator_cluster.coordinator.rules.events import Disconnected, Event, Received
+from curator_cluster.protocol import channel, timeouts
+from curator_cluster.protocol.channel import LONGEST_LINE, Link
+from curator_cluster.protocol.messages import DashboardRequest, Hello, Opening, Order, Report, Request, Stop
 
 
 class ControlServer:

@@ -14,28 +14,30 @@ from collections.abc import Callable
 from pathlib import Path
 
 from curator_cluster import __version__, text
-from curator_cluster.control import credentials, messages, timeouts
-from curator_cluster.control.background import Inbox, Tasks, off_loop
-from curator_cluster.control.channel import Done
-from curator_cluster.control.membership import Exit, Tick
-from curator_cluster.control.messages import Admission, Report, Scaled
-from curator_cluster.control.service_messages import ListTasks, SchedulerUp, TasksListed
-from curator_cluster.control.work import TaskList
-from curator_cluster.coordinator import events
-from curator_cluster.coordinator.events import Action, Event
-from curator_cluster.coordinator.roster import NodeState
-from curator_cluster.coordinator.rules import Coordinator
+from curator_cluster.background import Inbox, Tasks, off_loop
+from curator_cluster.coordinator.rules import actions, events
+from curator_cluster.coordinator.rules.actions import Action
+from curator_cluster.coordinator.rules.events import Event
+from curator_cluster.coordinator.rules.job import Coordinator
+from curator_cluster.coordinator.rules.membership import Exit, Tick
+from curator_cluster.coordinator.rules.nodes.roster import NodeState
 from curator_cluster.coordinator.server import ControlServer
-from curator_cluster.coordinator.slurm_calls import SlurmCalls
 from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
-from curator_cluster.jobdir import keys, summary
+from curator_cluster.jobdir import job_output, keys
 from curator_cluster.jobdir.job import Layout, marker_of
 from curator_cluster.jobdir.state import JobState, Phase, Sample
 from curator_cluster.jobdir.writer import REPLACED, AttemptWriter
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import Placement, hostname, user
 from curator_cluster.masking import SECRET_ENV
+from curator_cluster.protocol import credentials, messages, timeouts
+from curator_cluster.protocol.channel import Done
+from curator_cluster.protocol.engine_messages import ListTasks, SchedulerUp, TasksListed
+from curator_cluster.protocol.messages import Admission, Report, Scaled
+from curator_cluster.protocol.work import TaskList
+from curator_cluster.render import bill_text, cluster_text
 from curator_cluster.settings import STAGES, Settings
+from curator_cluster.slurm.broker import SlurmCalls
 
 MOST_NOTES = 200  # the last ones are kept, and all are counted
 
@@ -89,34 +91,34 @@ class CoordinatorService:
 
     def _carry_out(self, action: Action) -> None:
         match action:
-            case events.Send(0, order):
+            case actions.Send(0, order):
                 self.inbox.put(order)
-            case events.Send(node, order):
+            case actions.Send(node, order):
                 self.server.send(node, order)
-            case events.Accept() | events.Refuse():
+            case actions.Accept() | actions.Refuse():
                 self.server.answer_hello(action)
-            case events.Say(message):
+            case actions.Say(message):
                 self.console.say(message)
-            case events.Record(message, is_milestone):
+            case actions.Record(message, is_milestone):
                 (self.description.timeline if is_milestone else self._notes).append((time.time(), message))
-            case events.Save():
+            case actions.Save():
                 self.tasks.start(self.save())
-            case events.MarkEarly(outcome):
+            case actions.MarkEarly(outcome):
                 self.tasks.start(self._mark_early(outcome))
-            case events.OthersGone():
+            case actions.OthersGone():
                 self.inbox.put(action)
-            case events.CheckDeadline():
+            case actions.CheckDeadline():
                 self.tasks.start(self._check_deadline())
             case Admission() | Scaled():
                 self._reply = action
-            case _ if isinstance(action, events.ForSlurm):
+            case _ if isinstance(action, actions.ForSlurm):
                 call = self.tasks.start(self._call_slurm(action))
                 self._slurm_calls.add(call)
                 call.add_done_callback(self._slurm_calls.discard)
             case _:
                 self.tell_scheduler(action)
 
-    async def _call_slurm(self, action: events.ForSlurm) -> None:
+    async def _call_slurm(self, action: actions.ForSlurm) -> None:
         if answer := await off_loop(self.slurm.carry_out, action):
             self.handle(answer)
 
@@ -200,7 +202,7 @@ class CoordinatorService:
 
     async def wait_for_others(self) -> None:
         self.handle(events.CommandStopped())
-        await self.inbox.get(events.OthersGone)
+        await self.inbox.get(actions.OthersGone)
 
     async def close(self) -> Exit:
         self.rules.ledger.tick(0, time.time())
@@ -213,8 +215,8 @@ class CoordinatorService:
         assert verdict
         if placement.prints_marker or (self._is_writable and not is_marked):
             marker = marker_of(verdict, placement.job_id, placement.attempt, placement.name)
-            self.console.say(summary.MARKER_LINE + json.dumps(marker))
-        bill = "" if verdict.cause is Cause.SETTINGS else self.rules.ledger.bill().of_one_attempt()
+            self.console.say(job_output.MARKER_LINE + json.dumps(marker))
+        bill = "" if verdict.cause is Cause.SETTINGS else bill_text.of_one_attempt(self.rules.ledger.bill())
         return Exit(verdict.exit_code, verdict, nodes_left_behind=self.rules.has_nodes_left_behind, bill=bill)
 
     # For rank 0 alone
@@ -235,9 +237,9 @@ class CoordinatorService:
 
     async def announce_running(self) -> None:
         took = text.duration(time.time() - (self.description.started or 0))
-        self.console.say(summary.nodes(self.rules.node_infos or []))
+        self.console.say(cluster_text.nodes(self.rules.node_infos or []))
         if not self.rules.stages.has_finished_any:
-            self.console.say(summary.ready(self.placement.job_id, took, self.layout.log_dir))
+            self.console.say(job_output.ready(self.placement.job_id, took, self.layout.log_dir))
         self.report(messages.Running(self.rules.stages.first_generation))
         await self.tasks.within(timeouts.FILE, self.save())
 

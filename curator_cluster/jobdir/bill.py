@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field, replace
 
-from curator_cluster import text
-from curator_cluster.control.reports import Usage
+from curator_cluster.protocol.reports import Usage
 from curator_cluster.records import OMIT_NONE
 
 
@@ -114,28 +113,6 @@ class Bill:
             thread_seconds=sum(node.capacity for node in self.nodes),
             worker_peak=max((peak for node in self.nodes for peak in node.worker_peaks), default=0),
         )
-
-    def in_words(self) -> str:
-        parts = [f"{hours(self.node_seconds)} node-hours"]
-        if self.gpu_seconds:
-            parts.append(f"{hours(self.gpu_seconds)} GPU-hours")
-        if self.busy_share is not None:
-            parts.append(f"workers {self.busy_share:.0%} busy")
-        if self.gpu_share is not None:
-            parts.append(f"GPUs {self.gpu_share:.0%} busy")
-        return ", ".join(parts)
-
-    def of_one_attempt(self) -> str:
-        longest = self.in_brief().seconds
-        span = "for up to" if any(node.seconds < 0.9 * longest for node in self.nodes) else "for"
-        return f"Bill: {text.count(len(self.nodes), 'node')} {span} {text.duration(longest)}, {self.in_words()}."
-
-
-def hours(seconds: float) -> str:
-    """With three digits that mean something, and never an exponent."""
-    value = seconds / 3600
-    decimals = next((count for count, least in enumerate((100, 10, 1, 0.1, 0.01)) if value >= least), 5)
-    return f"{value:,.{decimals}f}" if value else "0"
 
 
 def _share(used: float, held: float) -> float | None:

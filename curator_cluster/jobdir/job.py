@@ -63,11 +63,11 @@ class Attempt:
 
     @property
     def client_preloads(self) -> dict[str, Path]:
-        """By the file in `curator_cluster.workers` that each is a copy of."""
+        """By the file in engines/dask that each is a copy of."""
         return {
-            "client_preload.py": self.directory / "curator_cluster_preload.py",
-            "direct_gather.py": self.directory / "curator_cluster_gather.py",
-            "quick_tls.py": self.tls_preload,
+            "client/script_preload.py": self.directory / "curator_cluster_preload.py",
+            "client/direct_gather.py": self.directory / "curator_cluster_gather.py",
+            "patches/quick_tls.py": self.tls_preload,
         }
 
     @property

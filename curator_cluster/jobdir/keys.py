@@ -10,10 +10,10 @@ import ssl
 from pathlib import Path
 
 from curator_cluster import files
-from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.machine.placement import Placement
+from curator_cluster.protocol import credentials
 from curator_cluster.settings import Settings, values
 
 

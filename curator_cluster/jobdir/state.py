@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from curator_cluster.control.reports import DaskSample, NodeInfo, NoteKind, Usage
-from curator_cluster.control.work import Shards, Work
 from curator_cluster.files import Json
 from curator_cluster.jobdir.bill import Bill, BriefBill
+from curator_cluster.protocol.reports import DaskSample, NodeInfo, NoteKind, Usage
+from curator_cluster.protocol.work import Shards, Work
 from curator_cluster.records import OMIT_NONE, StringEnum
 
 

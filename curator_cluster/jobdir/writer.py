@@ -14,15 +14,15 @@ from importlib import resources
 from pathlib import Path
 
 from curator_cluster import files, records
-from curator_cluster.control import channel, credentials
-from curator_cluster.control.messages import StatusRequest
-from curator_cluster.control.service_messages import SchedulerUp
 from curator_cluster.errors import BadInput, Outcome, Problem, State
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import FORMAT, Attempt, JobDirectory, Layout, marker_of, outcome_of
 from curator_cluster.jobdir.same_id import AttemptsWithOurId
 from curator_cluster.jobdir.state import JobState
 from curator_cluster.machine.placement import Placement
+from curator_cluster.protocol import channel, credentials
+from curator_cluster.protocol.engine_messages import SchedulerUp
+from curator_cluster.protocol.messages import StatusRequest
 
 MARKER_ROOM = 16384
 PROBE_TIMEOUT = 2  # seconds for the owner of a scheduler file to show that it lives
@@ -130,7 +130,7 @@ class AttemptWriter:
         """They stay, because what the command has queued may inherit the variable that names them."""
         with contextlib.suppress(OSError):
             for source, copy in self.layout.attempt.client_preloads.items():
-                files.publish(copy, (resources.files("curator_cluster") / "workers" / source).read_bytes())
+                files.publish(copy, (resources.files("curator_cluster") / "engines" / "dask" / source).read_bytes())
             return True
         return False
 

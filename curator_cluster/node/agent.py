@@ -10,9 +10,9 @@ import signal
 
 from curator_cluster import plan as planning
 from curator_cluster import text
-from curator_cluster.control import credentials, timeouts
-from curator_cluster.control.background import off_loop
-from curator_cluster.control.messages import Alive, Begin, Leaving, Start, Stop, Warn, warning
+from curator_cluster.background import off_loop
+from curator_cluster.engines.dask.launch import launcher, replace_workers
+from curator_cluster.engines.dask.launch.processes import DaskProcesses
 from curator_cluster.errors import (
     BadInput,
     Cause,
@@ -26,12 +26,13 @@ from curator_cluster.errors import (
 from curator_cluster.jobdir import keys
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.masking import Mask
-from curator_cluster.node import changeover, guard, modes, processes, slurm_step
+from curator_cluster.node import guard, processes, run_ranks
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
-from curator_cluster.node.dask_processes import DaskProcesses
 from curator_cluster.node.usage import Meter
-from curator_cluster.plan import environment
+from curator_cluster.plan import environment, settings_table
+from curator_cluster.protocol import credentials, timeouts
+from curator_cluster.protocol.messages import Alive, Begin, Leaving, Start, Stop, Warn, warning
 from curator_cluster.settings import (
     ACTIVATED,
     BATCH_STARTED,
@@ -45,6 +46,7 @@ from curator_cluster.settings import (
     values,
 )
 from curator_cluster.settings.stages import Stage
+from curator_cluster.slurm import step
 
 
 class NodeAgent:
@@ -75,7 +77,7 @@ class NodeAgent:
                 await node.tasks.within(timeouts.LEFT, off_loop(node.scratch.remove))
             ending = await node.control.close()
             if ending.nodes_left_behind:
-                await node.tasks.within(timeouts.SCONTROL, off_loop(slurm_step.cut_short, node.control.writer))
+                await node.tasks.within(timeouts.SCONTROL, off_loop(step.cut_short, node.control.writer))
             if ending.outcome:
                 node.console.say(f"{ending.outcome} {ending.bill}".rstrip())
             await node.console.flush()
@@ -131,7 +133,7 @@ class NodeAgent:
             finally:
                 running.cancel()
             self.dask.expect_end()
-            await changeover.end_workers(node, self.dask)
+            await replace_workers.end_workers(node, self.dask)
             await self.dask.end_scheduler()
             await processes.end_all(lambda: processes.all_but(from_setup))
             self.commands.running.clear()
@@ -142,12 +144,12 @@ class NodeAgent:
         node.plan, node.stage_environ = plan, node.environ
         node.environ = environment.with_device(node.environ, settings, plan)
         if node.coordinator:
-            mask, rows = Mask(node.environ), await off_loop(planning.rows, settings, placement, node.layout, plan)
+            mask, rows = Mask(node.environ), await off_loop(settings_table.rows, settings, placement, node.layout, plan)
             node.coordinator.description.settings = [(name, mask.apply(value), why) for name, value, why in rows]
         if settings.mode == "dask":
-            await modes.with_dask(node, self.dask, self.commands, plan)
+            await launcher.with_dask(node, self.dask, self.commands, plan)
         else:
-            await modes.with_ranks(node, self.commands, plan)
+            await run_ranks.with_ranks(node, self.commands, plan)
 
     async def _stop_in_order(self, outcome: Outcome) -> None:
         """With Dask: the command first, while it still has its cluster; then the workers, then the scheduler."""

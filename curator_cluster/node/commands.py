@@ -13,15 +13,16 @@ import time
 from collections.abc import Mapping, Sequence
 
 from curator_cluster import text
-from curator_cluster.control import timeouts
-from curator_cluster.control.background import off_loop
+from curator_cluster.background import off_loop
 from curator_cluster.errors import KILLED_BY_WARNING, Cause, Outcome, Problem, State, command_ended
 from curator_cluster.masking import Mask
-from curator_cluster.node import warning
+from curator_cluster.node import time_warning
 from curator_cluster.node.context import Node
-from curator_cluster.node.logs import Log
+from curator_cluster.node.log_writer import Log
 from curator_cluster.node.processes import POLL, Child, find_program
-from curator_cluster.plan import environment, shell, variables_for_setup
+from curator_cluster.plan import environment, variables_for_setup
+from curator_cluster.plan.command import shell
+from curator_cluster.protocol import timeouts
 
 LISTENER_POLL = 0.5  # seconds
 LONGEST_LINE = 65536  # bytes that wait for their line's end
@@ -69,7 +70,7 @@ class Commands:
         status = await child.wait()
         deadline = time.monotonic() + (self.node.settings.warn_before or timeouts.SAVE_AFTER_WARNING)
         while status in (-signal.SIGUSR1, KILLED_BY_WARNING) and time.monotonic() < deadline:
-            if not await off_loop(warning.has_listening_program, child, signal.SIGUSR1):
+            if not await off_loop(time_warning.has_listening_program, child, signal.SIGUSR1):
                 break
             await asyncio.sleep(LISTENER_POLL)
         return status
@@ -110,7 +111,7 @@ class Commands:
 
     async def warn(self, number: int) -> None:
         for child in self.running:
-            await off_loop(warning.send, child, number)
+            await off_loop(time_warning.send, child, number)
 
     async def stop(self, outcome: Outcome) -> None:
         """Ask the command to end, and give it the grace period. The sweep takes what is left."""

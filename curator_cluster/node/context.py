@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from curator_cluster.control.background import Console, Inbox, Tasks
-from curator_cluster.control.membership import Exit
-from curator_cluster.control.messages import Ended, Report, Stop
+from curator_cluster.background import Console, Inbox, Tasks
+from curator_cluster.coordinator.rules.membership import Exit
 from curator_cluster.coordinator.service import CoordinatorService
 from curator_cluster.errors import Outcome
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine.placement import Placement
 from curator_cluster.node.control_client import ControlClient
-from curator_cluster.node.logs import Logs
+from curator_cluster.node.log_writer import Logs
 from curator_cluster.node.processes import Processes
 from curator_cluster.node.scratch import Scratch
 from curator_cluster.plan import Plan
+from curator_cluster.protocol.messages import Ended, Report, Stop
 from curator_cluster.settings import Settings
 
 

@@ -12,17 +12,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from curator_cluster import files, text
-from curator_cluster.control import credentials, membership, timeouts
-from curator_cluster.control.background import Inbox, Tasks, off_loop
-from curator_cluster.control.channel import LONGEST_LINE, Link
-from curator_cluster.control.membership import Contact, DialFailed, Exit, LeaveNote, Looked, Membership
-from curator_cluster.control.messages import Order, Report
+from curator_cluster.background import Inbox, Tasks, off_loop
+from curator_cluster.coordinator.rules import membership
+from curator_cluster.coordinator.rules.membership import Contact, DialFailed, Exit, LeaveNote, Looked, Membership
 from curator_cluster.errors import CLUSTER_FAILED, Problem
 from curator_cluster.jobdir import keys
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.jobdir.state import JobState
 from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine.placement import Placement
+from curator_cluster.protocol import credentials, timeouts
+from curator_cluster.protocol.channel import LONGEST_LINE, Link
+from curator_cluster.protocol.messages import Order, Report
 from curator_cluster.settings import Settings
 
 LONGEST_PAUSE = 2  # seconds

@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from curator_cluster import files, text
-from curator_cluster.control import timeouts
 from curator_cluster.errors import CLUSTER_FAILED, Outcome, Problem, cluster_failed, how_ended
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.jobdir.state import Phase
@@ -25,6 +24,7 @@ from curator_cluster.node.agent import NodeAgent
 from curator_cluster.node.context import Node
 from curator_cluster.node.scratch import Scratch
 from curator_cluster.plan import environment
+from curator_cluster.protocol import timeouts
 from curator_cluster.settings import Settings
 
 

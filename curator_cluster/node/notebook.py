@@ -19,17 +19,17 @@ from pathlib import Path
 from typing import Any
 
 from curator_cluster import files, text
-from curator_cluster.control import timeouts
-from curator_cluster.control.background import off_loop
-from curator_cluster.coordinator.events import StopRequested
+from curator_cluster.background import off_loop
+from curator_cluster.coordinator.rules.events import StopRequested
 from curator_cluster.coordinator.service import CoordinatorService
 from curator_cluster.errors import Cause, Outcome, Problem, State, how_ended
-from curator_cluster.jobdir import summary
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobdir.state import JobState, NotebookInfo
 from curator_cluster.machine import network
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
+from curator_cluster.protocol import timeouts
+from curator_cluster.render import cluster_text
 
 # An image's own Jupyter configuration may turn the token off. This is read in its place, so no argument
 # list shows the token. Nor may the log: jupyter-server-proxy writes whole addresses to it.
@@ -113,7 +113,7 @@ async def serve(
     await node.tasks.within(timeouts.FILE, coordinator.save())
     node.console.say(f"SCHEDULER_ADDRESS={added['SCHEDULER_ADDRESS']}")
     token = jupyter.token if jupyter and os.isatty(2) else None  # a terminal is not a log
-    node.console.say(summary.how_to_connect(coordinator.snapshot(), str(node.layout.job_dir), token))
+    node.console.say(cluster_text.how_to_connect(coordinator.snapshot(), str(node.layout.job_dir), token))
 
     health, limit = coordinator.rules.health, settings.idle_timeout
     while True:

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from curator_cluster.control import timeouts
-from curator_cluster.control.background import off_loop
+from curator_cluster.background import off_loop
+from curator_cluster.protocol import timeouts
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 WARNING = (signal.SIGUSR1, signal.SIGUSR2)

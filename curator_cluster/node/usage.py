@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import psutil
 
-from curator_cluster.control.reports import Usage
 from curator_cluster.errors import Problem
 from curator_cluster.machine import gpus
 from curator_cluster.node.processes import descendants
+from curator_cluster.protocol.reports import Usage
 
 
 class Meter:

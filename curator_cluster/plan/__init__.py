@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import os
 import resource
-import shlex
-import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from curator_cluster import text
-from curator_cluster.errors import KILLED_BY_WARNING, BadInput, Problem
-from curator_cluster.jobdir.job import Layout
+from curator_cluster.errors import BadInput, Problem
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import crowd, rmm_pools, scaling, shortfall
-from curator_cluster.settings import SETTINGS, Settings
+from curator_cluster.plan import rmm_pools, scaling, scheduler_limits, unused_resources
+from curator_cluster.settings import Settings
 
 MOST_LOOKED_UP = 64  # nodes. Each asks for the address of every other, so in a larger job they stay names.
 LEAST_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
@@ -134,7 +129,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
     grant, ids = machine.grant, machine.gpu_ids
     if settings.gpus and len(ids) < settings.gpus and (settings.device != "cpu" or settings.mode != "dask"):
         raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {placement.name} was granted {len(ids)}.")
-    warnings = shortfall.warnings(placement, grant)
+    warnings = unused_resources.warnings(placement, grant)
     if ids and machine.not_granted:
         warnings["not granted"] = (
             f"using {text.count(len(ids), 'GPU')} that Slurm did not grant on {placement.name}, and may give to "
@@ -182,7 +177,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {placement.name}: "
             f"unset {settings.named('workers')} for one per CPU."
         )
-    warnings |= crowd.warnings(settings, placement, workers, machine.open_files, on_gpu)
+    warnings |= scheduler_limits.warnings(settings, placement, workers, machine.open_files, on_gpu)
     if limit * workers > grant.memory:
         warnings["memory limit"] = (
             f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "
@@ -244,77 +239,3 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
             return "cpu", f"auto: {what}"
     granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} granted and dask-cuda is installed"
     return "gpu", settings.origins.get("device", granted) if settings.device == "gpu" else granted
-
-
-def shell(script: str) -> list[str]:
-    """The shell outlives a warning signal. But if its program has stopped for the warning, no further line may run."""
-    bash = shutil.which("bash")  # under ssh, it would read ~/.bashrc again and undo the job's PATH
-    program = [bash, "--norc"] if bash else ["sh"]
-    traps = "trap 'case $? in 0) ;; *) exit $? ;; esac' USR1; trap : USR2; "
-    if bash:  # Slurm signals one process after another, so the program may die before this shell hears the warning
-        traps += f"trap 'case $? in {KILLED_BY_WARNING}) exit $? ;; esac' ERR; "
-    return [*program, "-c", traps + script]
-
-
-def command_line(settings: Settings, scheduler_file: Path, device: str) -> list[str]:
-    if settings.argv:
-        return list(settings.argv)
-    if settings.command:
-        return shell(settings.command)
-    script = settings.script_path or ""
-    return [sys.executable, script, "--scheduler-file", str(scheduler_file), "--device", device]
-
-
-def import_paths(argv: list[str]) -> list[str]:
-    """Where the command finds its own modules: beside each script that it names, then where it runs."""
-    try:
-        argv = argv + [part for word in argv for part in shlex.split(word, comments=True)]
-    except ValueError:  # not shell text, or more of it than shlex knows
-        argv = argv + [part for word in argv for part in word.split()]
-    paths = [os.path.expandvars(word.rstrip(";")) for word in argv]
-    scripts = [p for p in paths if os.path.isfile(p) and (p.endswith(".py") or p == paths[0])]
-    folders = [os.path.dirname(os.path.realpath(p)) for p in scripts if _is_python(p)]
-    return list(dict.fromkeys([*folders, os.getcwd()]))
-
-
-def _is_python(path: str) -> bool:
-    if path.endswith(".py") or not os.access(path, os.R_OK):
-        return path.endswith(".py")
-    with open(path, "rb") as file:
-        first = file.readline(200)
-    return first.startswith(b"#!") and b"python" in first
-
-
-def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -> list[tuple[str, str, str]]:
-    """Each setting's name, its value on this node, and where that came from."""
-    grant = plan.grant
-    decided: dict[str, tuple[object, str]] = {
-        **{name: (path, "default") for name, path in layout.paths().items()},
-        "device": (plan.device, plan.device_why),
-        "interface": (f"{network.interface_of(plan.address)} ({plan.address})", "default"),
-    }
-    if settings.argv:
-        decided["command"] = (shlex.join(settings.argv), "the command line")
-    if settings.env:
-        decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
-    if settings.resources:
-        decided["resources"] = (text.resources(settings.resources), "")
-    if settings.mode == "dask":
-        each = "GPU" if plan.pools else f"CPU; {grant.cpus} by {grant.cpus_from}"
-        memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
-        decided["workers"] = (plan.workers, f"default: one per {each}")
-        decided["memory_limit"] = (text.size(plan.memory_limit) if plan.memory_limit else "none", memory)
-        decided["fork"] = (plan.fork, "default")
-    if plan.pools:
-        sizes = ", ".join(f"GPU {pool.gpu.id}: {text.size(pool.size)}" for pool in plan.pools)
-        decided["rmm_pool_size"] = (sizes, f"default: {SETTINGS['rmm_pool_size'].shown_default}")
-        decided["rmm_async"] = (plan.rmm_async, f"default: {SETTINGS['rmm_async'].shown_default}")
-    listed = [("node", f"{placement.name}, rank {placement.rank} of {placement.size}", placement.platform)]
-    for name, declared in SETTINGS.items():
-        given = getattr(settings, name) if name in settings.origins else declared.shown_default
-        value, why = decided.get(name, (given, "default"))
-        if name != "device" and not (name == "command" and settings.argv):
-            why = settings.origins.get(name, why)
-        shown = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        listed.append((declared.flag[2:], shown.lower() if isinstance(value, bool) else shown, why))
-    return listed

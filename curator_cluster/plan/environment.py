@@ -33,15 +33,11 @@ from curator_cluster.settings import (
 
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
 STEP = "CURATOR_CLUSTER_STEP"
-DASHBOARD_LINK = "DASK_DISTRIBUTED__DASHBOARD__LINK"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
     *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES, SECRET_NAMES),
 )
-# Slurm's commands read these as if they were flags: filters, another cluster, another format.
-SLURM_FLAG_PREFIXES = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SINFO_")
-SLURM_FLAG_NAMES = ("SLURM_CLUSTERS", "SLURM_BITSTR_LEN", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML")
 
 # Each of these libraries would otherwise start a thread for every CPU of the machine, in every process.
 THREAD_POOLS = (
@@ -55,13 +51,6 @@ CACHES = (
     *("CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "LIBCUDF_KERNEL_CACHE_PATH", "NUMBA_CACHE_DIR"),
     *("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR"),
 )
-# Read while a process starts, so Dask's own pre-spawn-environ comes too late for forked workers.
-WORKER_DEFAULTS = {
-    **dict.fromkeys(THREAD_POOLS, "1"),
-    "MALLOC_TRIM_THRESHOLD_": "65536",
-    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # a thread would not survive the fork
-}
-HASH_SEED = "6640"  # Dask's own: hash() must agree between workers for a shuffle to be right
 
 # cuDF 25.04 left GPUDirect Storage to KvikIO, whose setting has the opposite sense.
 KVIKIO_MODES = {"OFF": "ON", "GDS": "AUTO", "KVIKIO": "AUTO", "ALWAYS": "OFF"}
@@ -102,12 +91,6 @@ def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
     return _without(kept, (of_platform | _variables_of(SETTINGS)) - {"SLURM_CONF", "BASE_JOB_DIR"})
 
 
-def for_slurm_commands(environ: Mapping[str, str]) -> dict[str, str]:
-    """For whatever asks Slurm about a job or ends one: `environ` less all that would change the question."""
-    flags = {name for name in environ if name.startswith(SLURM_FLAG_PREFIXES)} | set(SLURM_FLAG_NAMES)
-    return {**_without(environ, flags), "SLURM_TIME_FORMAT": "%s"}
-
-
 def for_nested_run(environ: Mapping[str, str]) -> dict[str, str]:
     """The outer job's command must not be ours too, or it would start itself for ever."""
     what_runs = _variables_of(["command", "script_path", "setup", "mode"])
@@ -141,30 +124,6 @@ def for_job(settings: Settings, placement: Placement, layout: Layout, environ: M
 
 def for_stage(name: str) -> dict[str, str]:
     return {STAGE: name} if name else {}
-
-
-def for_security(protocol: str, key_file: Path) -> dict[str, str]:
-    if protocol != "tls":
-        return {}
-    # Every key is set: a key, cipher or version from the user's own configuration would not fit our certificate.
-    files = [
-        "CA_FILE",
-        "SCHEDULER__CERT",
-        "SCHEDULER__KEY",
-        "WORKER__CERT",
-        "WORKER__KEY",
-        "CLIENT__CERT",
-        "CLIENT__KEY",
-    ]
-    keys = {**dict.fromkeys(files, str(key_file)), "CIPHERS": "None", "MAX_VERSION": "None"}
-    return {f"DASK_DISTRIBUTED__COMM__TLS__{key}": value for key, value in keys.items()}
-
-
-def for_dashboard(port: int | None, environ: Mapping[str, str]) -> dict[str, str]:
-    """What `client.dashboard_link` gives. Dask's own link names an address where nothing listens."""
-    if not port:
-        return {DASHBOARD_LINK: "none; to have a dashboard, start the job with --dashboard"}
-    return {DASHBOARD_LINK: environ.get(DASHBOARD_LINK, "http://localhost:{port}/status")}
 
 
 def for_caches(environ: Mapping[str, str], folder: Path) -> dict[str, str]:
@@ -207,16 +166,6 @@ def nested_run_warnings(environ: Mapping[str, str]) -> list[str]:
     return [shell_text.OWN_CLUSTER_BESIDE_OURS] if "DASK_SCHEDULER_ADDRESS" in environ else []
 
 
-def for_client(address: str, scheduler_file: Path, key_file: Path) -> dict[str, str]:
-    """With these, Client(), Client(scheduler_file=...) and Client(address) all join."""
-    return {
-        "SCHEDULER_FILE": str(scheduler_file),
-        "SCHEDULER_ADDRESS": address,
-        "DASK_SCHEDULER_ADDRESS": address,
-        **for_security(address.partition(":")[0], key_file),
-    }
-
-
 def with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> dict[str, str]:
     """What the command, the scheduler and the workers must agree on."""
     tasks_own = {name: value for name, value in environ.items() if name in settings.untouchable}
@@ -237,25 +186,4 @@ def _with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> 
         result["LIBCUDF_CUFILE_POLICY"] = policy
         if policy in KVIKIO_MODES:
             result.setdefault("KVIKIO_COMPAT_MODE", KVIKIO_MODES[policy])
-    return result
-
-
-def for_servers(environ: Mapping[str, str], temporary: Path) -> dict[str, str]:
-    """The scheduler's and the workers' variables. The user's own values stay."""
-    result = {**environ, "TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1"}
-    for name, default in WORKER_DEFAULTS.items():
-        result[name] = values.clean(result.get(name, "")) or default
-    if result.get("PYTHONHASHSEED", "") in ("", "0", "random"):
-        result["PYTHONHASHSEED"] = HASH_SEED
-    return result
-
-
-def for_scheduler(settings: Settings, plan: Plan) -> dict[str, str]:
-    if not plan.pools:
-        return {}
-    result = {}
-    if settings.rmm_scheduler_pool_size:  # distributed-ucxx reads the old names too
-        result["DASK_DISTRIBUTED__RMM__POOL_SIZE"] = str(settings.rmm_scheduler_pool_size.of(plan.pools[0].gpu.total))
-    if settings.protocol == "ucx":
-        result["DASK_DISTRIBUTED__COMM__UCX__CREATE_CUDA_CONTEXT"] = "True"
     return result

@@ -12,15 +12,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import psutil
 import yaml
 
-from curator_cluster import text
 from curator_cluster.errors import BadInput, Outcome, Problem, State
 from curator_cluster.files import Json
-from curator_cluster.jobdir import summary
+from curator_cluster.jobdir import job_output
 from curator_cluster.jobdir.job import JobDirectory, outcome_of
 from curator_cluster.jobdir.state import JobRecord, Process
 from curator_cluster.jobfile import JobFile
@@ -125,18 +124,6 @@ class Platform(Protocol):
         """Once the job has ended: fetch the logs that came late, and remove what we uploaded."""
 
 
-def call(argv: Sequence[str], timeout: float, **options: Any) -> subprocess.CompletedProcess[str]:
-    options.setdefault("stdin", subprocess.DEVNULL)
-    try:
-        return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=timeout, **options)
-    except FileNotFoundError:
-        raise BadInput(
-            f"there is no `{argv[0]}` on PATH here: install it, or submit from a machine that has it."
-        ) from None
-    except subprocess.TimeoutExpired:
-        raise Problem(f"`{argv[0]}` gave no answer in {text.duration(timeout)}.") from None
-
-
 def detach(
     argv: Sequence[str], job: JobDirectory, environ: Mapping[str, str], stdin: int = subprocess.DEVNULL
 ) -> subprocess.Popen[bytes]:
@@ -171,7 +158,7 @@ def terminate(noted: Process) -> bool:
 
 def printed_verdict(job: JobDirectory, start: int = 0) -> Outcome | None:
     """The one in the job's output, where rank 0's files are out of reach."""
-    return next(filter(None, map(outcome_of, summary.markers_in(job.output, start))), None)
+    return next(filter(None, map(outcome_of, job_output.markers_in(job.output, start))), None)
 
 
 def as_yaml(content: Json) -> str:

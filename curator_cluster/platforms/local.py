@@ -12,7 +12,7 @@ from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement, hostname
-from curator_cluster.platforms import base, detect, launcher, shipping
+from curator_cluster.platforms import activation, base, detect, shipping
 from curator_cluster.platforms.base import PlatformState, PlatformStatus, Request, Sending, Traits
 
 TRAITS = Traits(slowest_poll=2)
@@ -30,7 +30,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     placement = Placement("local", name, attempt=name)
     variables = {
         **spec.variables(),
-        **launcher.variables(spec, sees_our_python=True),
+        **activation.variables(spec, sees_our_python=True),
         **base.places(job, spec.workdir),
         detect.PLACEMENT: detect.as_text(placement),
     }
@@ -41,10 +41,10 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     argv = [sys.executable, "-m", "curator_cluster", "run"]
     package = job.directory / shipping.PACKAGE
     if spec.activate:  # its Python may lack this package
-        argv = [*launcher.wrapper(spec), "python3", str(package), "run"]
+        argv = [*activation.wrapper(spec), "python3", str(package), "run"]
 
     def trial() -> str:
-        return launcher.try_python(spec, "python3" if spec.activate else sys.executable, {**environ, **variables})
+        return activation.try_python(spec, "python3" if spec.activate else sys.executable, {**environ, **variables})
 
     def send(sending: Sending) -> None:
         layout = Layout.of(settings.resolve({}, {**environ, **variables}).expanded(environ), placement, spec.workdir)

@@ -26,11 +26,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from curator_cluster import files, text
-from curator_cluster.control import channel
-from curator_cluster.control.messages import StopRequest
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir import log_file
 from curator_cluster.machine import gpus
+from curator_cluster.protocol import channel
+from curator_cluster.protocol.messages import StopRequest
 from curator_cluster.remote import reaching, shaping
 from curator_cluster.remote import ssh_messages as messages
 from curator_cluster.settings import paths

@@ -13,15 +13,16 @@ from pathlib import Path
 from distributed import Client
 
 from curator_cluster import text
-from curator_cluster.control.work import Shards, ShardsState
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.jobdir import work_summary
 from curator_cluster.jobdir.job import INSIDE, Attempt
+from curator_cluster.protocol.work import Shards, ShardsState
+from curator_cluster.render import task_text
 from curator_cluster.shards import arguments, fingerprint, migration, storage, survey, upstream
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.arguments import Time
 from curator_cluster.shards.claims import Claim, Owner
 from curator_cluster.shards.collisions import Names
+from curator_cluster.shards.counts import Tally
 from curator_cluster.shards.dispatch import digests, sending
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.in_flight import Job
@@ -36,7 +37,6 @@ from curator_cluster.shards.record import Recipe, Run
 from curator_cluster.shards.result import ShardResult, ShardsFailed
 from curator_cluster.shards.run import Execution
 from curator_cluster.shards.state import State
-from curator_cluster.shards.tally import Tally
 from curator_cluster.shards.time_limit import TimeLimit
 
 
@@ -192,7 +192,7 @@ class Call:
         finally:
             if tally and ending is not ShardsState.OUT_OF_TIME:
                 tally.end(ShardsState.INTERRUPTED if self.limit.terminated else ending)
-        done = work_summary.shards_done(tally.progress)
+        done = task_text.shards_done(tally.progress)
         if ending is ShardsState.OUT_OF_TIME:
             self.display.say(f"stopping for the time limit at {done}")
             raise self.limit.stop_script(lambda: tally.end(ending), is_heard=self.display.is_heard_by_job)

@@ -14,9 +14,9 @@ import click
 from distributed import Client
 
 from curator_cluster import records, text
-from curator_cluster.control.work import SHARDS_TOPIC, Shards
-from curator_cluster.jobdir import work_summary
 from curator_cluster.jobdir.job import INSIDE
+from curator_cluster.protocol.work import SHARDS_TOPIC, Shards
+from curator_cluster.render import task_text
 
 SHOW_EVERY = 0.2  # seconds
 LINE_EVERY = 30  # where there is neither a bar nor a job's progress line
@@ -48,7 +48,7 @@ class Display:
         now = time.monotonic()
         if not self._client or (not at_once and now - self._shown < SHOW_EVERY):
             return
-        self._shown, words = now, work_summary.shards_done(self.shards)
+        self._shown, words = now, task_text.shards_done(self.shards)
         if (content := json.dumps(records.to_json(self.shards))) != self._told:
             with contextlib.suppress(OSError, AttributeError):  # the cluster is gone, which is for the run to find
                 self._client.log_event(SHARDS_TOPIC, content)
@@ -71,7 +71,7 @@ class Display:
         self._bar = self._bar or click.progressbar(
             length=shards.total,
             label=shards.function,
-            item_show_func=lambda _: work_summary.shards_done(shards),
+            item_show_func=lambda _: task_text.shards_done(shards),
             show_eta=False,
             file=sys.stderr,
         )

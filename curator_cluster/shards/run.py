@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from curator_cluster.masking import Mask
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.claims import Claim
+from curator_cluster.shards.counts import Tally
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.dispatcher import Dispatcher
 from curator_cluster.shards.dispatch.in_flight import InFlight, Job, News
@@ -18,7 +19,6 @@ from curator_cluster.shards.plan import Plan, Shard, Task
 from curator_cluster.shards.publishing import Publisher
 from curator_cluster.shards.recipes import Reason
 from curator_cluster.shards.record import Record, Status
-from curator_cluster.shards.tally import Tally
 from curator_cluster.shards.time_limit import TimeLimit
 
 

@@ -20,8 +20,8 @@ from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import base, shipping
 from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending, Traits
-from curator_cluster.platforms.skypilot import keeper, output, sky, task
-from curator_cluster.platforms.skypilot.keeper import RESULT
+from curator_cluster.platforms.skypilot import output, sky, supervisor, task
+from curator_cluster.platforms.skypilot.supervisor import RESULT
 
 __all__ = ["RESULT", "TRAITS", "cancel", "poll", "request"]
 
@@ -38,9 +38,9 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         if not shutil.which("sky", path=environ.get("PATH")):
             raise BadInput("there is no `sky` on PATH here: pip install 'skypilot[gcp]', then run `sky check`.")
         files.publish(job.directory / shipping.PACKAGE, shipping.package())
-        files.publish(job.directory / keeper.TASK, base.as_yaml(content).encode(), mode=0o600)
+        files.publish(job.directory / supervisor.TASK, base.as_yaml(content).encode(), mode=0o600)
         offset = job.output.stat().st_size if job.output.exists() else 0
-        pid = keeper.start(job, cluster, offset, {**environ, **spec.secret_variables()})
+        pid = supervisor.start(job, cluster, offset, {**environ, **spec.secret_variables()})
         sending.note({"id": cluster, "offset": offset, **base.identify(pid)})
         if not (sending.wait or sending.has_fallback):
             return
@@ -111,4 +111,4 @@ def _outcome(job: JobDirectory, offset: int, result: SkyResult) -> Outcome:
 
 def cancel(job: JobDirectory, record: JobRecord) -> None:
     if not base.terminate(record) and not _result(job, record):
-        keeper.finish(job, str(record["id"]), sky.CANCELLED, stopped=True)
+        supervisor.finish(job, str(record["id"]), sky.CANCELLED, stopped=True)

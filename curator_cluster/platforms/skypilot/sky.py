@@ -6,10 +6,9 @@ import json
 import re
 from dataclasses import dataclass
 
-from curator_cluster import text
+from curator_cluster import programs, text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
-from curator_cluster.platforms import base
 
 # Its exit codes. ERROR is anything that went wrong on the way, and says nothing of the job.
 SUCCEEDED, ERROR, BAD_USAGE, FAILED, NOT_FINISHED, NOT_FOUND, CANCELLED = 0, 1, 2, 100, 101, 102, 103
@@ -51,19 +50,19 @@ def cluster_state(cluster: str, *, refresh: bool = False) -> str | None:
 
 def job_state(cluster: str) -> int:
     """As one of the exit codes."""
-    return base.call(["sky", "logs", "--status", cluster], ANSWER_TIMEOUT).returncode
+    return programs.call(["sky", "logs", "--status", cluster], ANSWER_TIMEOUT).returncode
 
 
 def cancel_job(cluster: str) -> None:
-    base.call(["sky", "cancel", "--yes", "--all", cluster], ANSWER_TIMEOUT)
+    programs.call(["sky", "cancel", "--yes", "--all", cluster], ANSWER_TIMEOUT)
 
 
 def take_down(cluster: str) -> None:
     """`sky down` exits 0 when it fails, and when the launch has yet to make the cluster. So listings are the proof."""
     if (launch := launch_of(cluster)) and launch.is_active:
-        base.call(["sky", "api", "cancel", launch.id], ANSWER_TIMEOUT)
+        programs.call(["sky", "api", "cancel", launch.id], ANSWER_TIMEOUT)
         launch = launch_of(cluster)
-    done = base.call(["sky", "down", "--yes", cluster], DOWN_TIMEOUT)
+    done = programs.call(["sky", "down", "--yes", cluster], DOWN_TIMEOUT)
     if launch and launch.is_active:
         raise Problem(f"SkyPilot's server goes on with the launch: run `sky api cancel {launch.id}`")
     if cluster_state(cluster):
@@ -71,7 +70,7 @@ def take_down(cluster: str) -> None:
 
 
 def _listing(*argv: str, is_optional: bool = False) -> list[Json]:
-    done = base.call(["sky", *argv, "--output", "json"], ANSWER_TIMEOUT)
+    done = programs.call(["sky", *argv, "--output", "json"], ANSWER_TIMEOUT)
     if done.returncode == BAD_USAGE and is_optional:
         return []
     if not done.returncode and (start := re.search(r"^\[(\]|\{|$)", done.stdout, re.MULTILINE)):  # after its log lines

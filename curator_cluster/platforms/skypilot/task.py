@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import shlex
 
-from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobfile import JobFile, resources
 from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import Section
-from curator_cluster.platforms import accelerators, base, google, launcher, shipping
+from curator_cluster.platforms import accelerators, activation, base, google, shipping
 from curator_cluster.platforms.skypilot.output import SETUP_FAILED, STARTED
+from curator_cluster.protocol import credentials
 from curator_cluster.settings import ACTIVATE, values
 
 REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
@@ -63,19 +63,19 @@ def build(spec: JobFile, job: JobDirectory) -> tuple[Json, list[str]]:
 def _scripts(spec: JobFile) -> Json:
     """SkyPilot runs the setup itself: it may be what installs Python."""
     named_python = spec.option("skypilot", "python", values.clean)
-    python = " ".join([*map(shlex.quote, launcher.wrapper(spec)), shipping.quoted(named_python or "python3")])
-    activation = launcher.variables(dataclasses.replace(spec, envs={}), named_python)  # SkyPilot sets the envs
+    python = " ".join([*map(shlex.quote, activation.wrapper(spec)), shipping.quoted(named_python or "python3")])
+    variables = activation.variables(dataclasses.replace(spec, envs={}), named_python)  # SkyPilot sets the envs
     needs = shipping.DASK_NEEDS if spec.mode == "dask" else shipping.NODE_NEEDS  # looked for after `setup`
     setup = SETUP.format(
         started=shlex.join([STARTED[:8], STARTED[8:]]),
-        exports="".join(f"{line}\n" for line in base.exports(activation)),
+        exports="".join(f"{line}\n" for line in base.exports(variables)),
         activate=TRY_ACTIVATE if spec.activate else "",
         setup=f"eval {shlex.quote(spec.setup)}",
         failed=shlex.quote(SETUP_FAILED),
     ) + INSTALL.format(
         python=python, imports=shlex.quote(f"import {', '.join(needs)}"), packages=shlex.join(needs.values())
     )
-    variables = {**spec.variables(without=["setup", "env", "base_job_dir"]), **activation}
+    variables = {**spec.variables(without=["setup", "env", "base_job_dir"]), **variables}
     run = "\n".join(base.exports(variables)) + "\n" + RUN.format(python=python, package=REMOTE_PACKAGE)
     return {"setup": setup, "run": run}
 

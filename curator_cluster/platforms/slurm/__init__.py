@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Mapping
 
-from curator_cluster import files, settings
+from curator_cluster import files, programs, settings
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir import same_id
 from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
-from curator_cluster.platforms import base, launcher, shipping
+from curator_cluster.platforms import activation, base, shipping
 from curator_cluster.platforms.base import Request, Sending, Traits
 from curator_cluster.platforms.slurm import batch_script, options, sbatch, size
 from curator_cluster.settings import paths, values
@@ -45,14 +45,14 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
     for_sbatch = options.environment(spec, asked, environ)
 
     def trial() -> str:
-        done = base.call(["sbatch", "--test-only", *flags, "--wrap=true"], 60, env=for_sbatch)
+        done = programs.call(["sbatch", "--test-only", *flags, "--wrap=true"], 60, env=for_sbatch)
         if done.returncode:
             raise BadInput("Slurm would refuse the job:", done.stderr)
         opinion = done.stderr.strip().removeprefix("sbatch: ") or "Slurm would accept the job"
         if runtime.container != "none":
             return opinion
         python = os.path.expanduser(runtime.interpreter)
-        return f"{opinion}; {launcher.try_python(spec, python, {**environ, **variables})}"
+        return f"{opinion}; {activation.try_python(spec, python, {**environ, **variables})}"
 
     def send(sending: Sending) -> None:
         path = job.directory / (f"job-{number + 1}.sbatch" if number else "job.sbatch")

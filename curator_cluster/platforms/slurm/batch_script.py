@@ -14,7 +14,7 @@ from pathlib import Path
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory, Layout, absolute
 from curator_cluster.jobfile import JobFile
-from curator_cluster.platforms import base, launcher, shipping
+from curator_cluster.platforms import activation, base, shipping
 from curator_cluster.platforms.slurm.options import Options, flag
 from curator_cluster.settings import JOIN, paths, values
 
@@ -68,7 +68,7 @@ class Runtime:
         return self.python or ("python3" if self.brings_package else sys.executable)
 
     def variables(self, spec: JobFile) -> dict[str, str]:
-        return launcher.variables(spec, self.python, sees_our_python=self.container == "none")
+        return activation.variables(spec, self.python, sees_our_python=self.container == "none")
 
 
 def shell_functions(*names: str) -> str:
@@ -87,7 +87,7 @@ def render(
 ) -> str:
     """`late` has those of the layout's paths that hold variables, by their setting."""
     program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
-    entrypoint = [*map(shlex.quote, launcher.wrapper(spec)), shipping.quoted(runtime.interpreter)]
+    entrypoint = [*map(shlex.quote, activation.wrapper(spec)), shipping.quoted(runtime.interpreter)]
     entrypoint += map(shlex.quote, [*program, "run"])
     no_kill = " --no-kill" if "no-kill" in options else ""
     requeue = spec.option("slurm", "requeue", values.whole(0, 1000))

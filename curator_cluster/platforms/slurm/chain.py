@@ -12,7 +12,8 @@ from curator_cluster.jobdir.state import JobRecord, slurm_ids
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import slurm
 from curator_cluster.platforms.base import Request, Sending
-from curator_cluster.platforms.slurm import options, queue
+from curator_cluster.platforms.slurm import options
+from curator_cluster.slurm import queue
 
 
 @dataclass(kw_only=True)

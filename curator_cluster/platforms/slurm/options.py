@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from curator_cluster import settings
-from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobfile import JobFile
 from curator_cluster.jobfile.sections import SBATCH_KEYS
 from curator_cluster.platforms import base
 from curator_cluster.platforms.slurm import size
+from curator_cluster.protocol import credentials
 from curator_cluster.settings import values
 
 Options = dict[str, str | None]  # None is a flag with no value

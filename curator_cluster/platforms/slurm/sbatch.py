@@ -9,13 +9,13 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from curator_cluster import text
+from curator_cluster import programs, text
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.platforms import base
 from curator_cluster.platforms.base import Sending
-from curator_cluster.platforms.slurm import queue
-from curator_cluster.platforms.slurm.queue import SlurmJob
+from curator_cluster.slurm import queue
+from curator_cluster.slurm.queue import SlurmJob
 
 SBATCH_TIMEOUT = 120
 SEARCH_TIMEOUT = 60
@@ -29,7 +29,7 @@ IN_DOUBT = re.compile(
 def send(script: Path, flags: Sequence[str], environ: Mapping[str, str], sending: Sending) -> None:
     sending.note({"script": str(script), "sent": time.time()})
     try:
-        done = base.call(["sbatch", "--parsable", *flags, str(script)], SBATCH_TIMEOUT, env=environ)
+        done = programs.call(["sbatch", "--parsable", *flags, str(script)], SBATCH_TIMEOUT, env=environ)
     except BadInput:
         raise
     except Problem as silence:

@@ -9,7 +9,7 @@ from curator_cluster import text
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobfile import JobFile, resources
 from curator_cluster.jobfile.model import Amount
-from curator_cluster.platforms.slurm import queue
+from curator_cluster.slurm import queue
 
 
 def options(spec: JobFile, given: Collection[str], cluster: str | None) -> tuple[dict[str, str | None], list[str]]:

@@ -10,7 +10,7 @@ from curator_cluster import settings, text
 from curator_cluster.jobdir.job import JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
-from curator_cluster.platforms import base, launcher, shipping
+from curator_cluster.platforms import activation, base, shipping
 from curator_cluster.platforms.base import Request, Sending, Traits
 from curator_cluster.platforms.ssh import connection, fleet, hosts, launch, links, options
 from curator_cluster.platforms.ssh.fleet import cancel, poll
@@ -56,7 +56,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     ports = settings.resolve(spec.cluster, {}).ports
     port = spec.option("ssh", "control_port", hosts.port) or random.choice(ports.all if ports else PORTS)
     python = spec.option("ssh", "python", values.clean)
-    variables = {**spec.variables(without=FIXED_PATHS), **launcher.variables(spec, python)}
+    variables = {**spec.variables(without=FIXED_PATHS), **activation.variables(spec, python)}
 
     def send(sending: Sending) -> None:
         sending.note(record)

@@ -15,9 +15,9 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from curator_cluster.control import channel
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.platforms import shipping
+from curator_cluster.protocol import channel
 from curator_cluster.remote.ssh_messages import Refusal, Request
 
 T = TypeVar("T")

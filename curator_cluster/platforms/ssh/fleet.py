@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from curator_cluster import files, text
-from curator_cluster.control.channel import Done
 from curator_cluster.errors import BadInput, Problem, cluster_failed
 from curator_cluster.jobdir import attempts, log_file
 from curator_cluster.jobdir.job import JobDirectory, absolute
@@ -22,6 +21,7 @@ from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.platforms import shipping
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
 from curator_cluster.platforms.ssh import connection
+from curator_cluster.protocol.channel import Done
 from curator_cluster.remote import ssh_messages as messages
 
 T = TypeVar("T")

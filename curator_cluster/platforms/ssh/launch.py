@@ -7,15 +7,15 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from curator_cluster import files, settings, text
-from curator_cluster.control import credentials
 from curator_cluster.errors import Problem
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import ranks
-from curator_cluster.platforms import detect, launcher, shipping
+from curator_cluster.platforms import activation, detect, shipping
 from curator_cluster.platforms.ssh import addresses, links
 from curator_cluster.platforms.ssh.fleet import Fleet
 from curator_cluster.platforms.ssh.hosts import Host
+from curator_cluster.protocol import credentials
 from curator_cluster.remote import ssh_messages as messages
 
 
@@ -90,7 +90,7 @@ def launch(
         own = {detect.PLACEMENT: detect.as_text(placement), credentials.SECRET_VARIABLE: secret}
         if counts[rank] is not None:
             own["CURATOR_CLUSTER_GPUS"] = str(counts[rank])
-        fleet.tell(rank, messages.Start(launcher.wrapper(spec), {**spec.secret_variables(), **own, **variables}))
+        fleet.tell(rank, messages.Start(activation.wrapper(spec), {**spec.secret_variables(), **own, **variables}))
 
     fleet.each(start)
     fleet.demand()

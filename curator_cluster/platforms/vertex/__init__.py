@@ -18,12 +18,12 @@ from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, google, shipping
 from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending, Traits
-from curator_cluster.platforms.vertex import custom_job, logs, start
+from curator_cluster.platforms.vertex import cloud_logging, custom_job, start
 from curator_cluster.platforms.vertex.api import Api, Job
 from curator_cluster.settings import values
 
 TRAITS = Traits(slowest_poll=10, is_remote=True, is_cloud=True, keeps_files=True)
-LOG_CURSOR = logs.CURSOR
+LOG_CURSOR = cloud_logging.CURSOR
 DEFAULT_REGION = "us-central1"
 QUEUE_TIMEOUT = 900  # seconds, where there is another place to try
 
@@ -110,14 +110,14 @@ def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
         return PlatformStatus(PlatformState.UNKNOWN, str(trouble))
     if found.is_waiting:
         return PlatformStatus(PlatformState.QUEUED, found.state)
-    is_readable = logs.fetch(api, job, record)
+    is_readable = cloud_logging.fetch(api, job, record)
     if not found.has_ended:
         return PlatformStatus(PlatformState.RUNNING, found.state)
 
     if is_readable or job.output.stat().st_size:  # else this account may never be allowed to read it
         deadline = time.monotonic() + _log_delay(job, record, found)
         for _ in base.ticks(lambda: not base.printed_verdict(job) and time.monotonic() < deadline, first=1):
-            logs.fetch(api, job, record)
+            cloud_logging.fetch(api, job, record)
     outcome = base.printed_verdict(job)
     if not outcome or (outcome.exit_code == 0) != (found.state == "SUCCEEDED"):
         outcome = _outcome(found.state, found.error)
@@ -127,8 +127,12 @@ def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
 def _log_delay(job: JobDirectory, record: JobRecord, found: Job) -> float:
     """How long the end of the log is worth waiting for: it holds our verdict, or else the cause of a failure."""
     if not record["native"]:
-        return logs.DELAY if job.output.stat().st_size and found.state != "CANCELLED" else 0
-    return min(logs.DELAY, (found.ended or 0) + logs.DELAY - time.time()) if found.state == "FAILED" else 0
+        return cloud_logging.DELAY if job.output.stat().st_size and found.state != "CANCELLED" else 0
+    return (
+        min(cloud_logging.DELAY, (found.ended or 0) + cloud_logging.DELAY - time.time())
+        if found.state == "FAILED"
+        else 0
+    )
 
 
 def _outcome(state: str, error: str) -> Outcome:
@@ -144,7 +148,7 @@ def _outcome(state: str, error: str) -> Outcome:
 def collect(job: JobDirectory, record: JobRecord) -> None:
     api = _api(record["project"], record["endpoint"])
     _remove_uploads(api, record)
-    logs.fetch(api, job, record)
+    cloud_logging.fetch(api, job, record)
 
 
 def _remove_uploads(api: Api, record: JobRecord) -> None:

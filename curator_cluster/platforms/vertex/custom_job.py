@@ -8,11 +8,11 @@ import importlib.resources
 import json
 import math
 
-from curator_cluster.control import credentials
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile import JobFile, resources, worker_pools
-from curator_cluster.platforms import accelerators, base, google, launcher, shipping
+from curator_cluster.platforms import accelerators, activation, base, google, shipping
+from curator_cluster.protocol import credentials
 from curator_cluster.remote.vertex_boot import BootSpec
 from curator_cluster.settings import SECRETS_UPLOAD, UPLOAD, values
 
@@ -190,7 +190,7 @@ def _container(spec: JobFile, name: str, archive: str | None, secrets_file: str 
             mounts.append((mount.target, source, mount.copy or mount.is_local))
 
     python = spec.option("vertex", "python", values.clean)
-    variables = {**spec.variables(without=["base_job_dir"]), **launcher.variables(spec, python)}
+    variables = {**spec.variables(without=["base_job_dir"]), **activation.variables(spec, python)}
     for setting in ("JOB_DIR", "LOG_DIR", "DONE_MARKER", "SECRET_FILE"):
         if value := variables.get(f"CURATOR_CLUSTER_{setting}"):
             variables[f"CURATOR_CLUSTER_{setting}"] = in_container(values.clean(value))
@@ -206,7 +206,7 @@ def _container(spec: JobFile, name: str, archive: str | None, secrets_file: str 
         "archive": in_container(archive) if archive else None,
         "secrets_file": in_container(secrets_file) if secrets_file else None,
         "needs": {} if spec.activate else shipping.needs(spec),  # what `activate` brings is not there yet
-        "activated": [*launcher.wrapper(spec), python or "python3"] if spec.activate else None,
+        "activated": [*activation.wrapper(spec), python or "python3"] if spec.activate else None,
         "mounts": mounts,
     }
     packed = base64.b64encode(json.dumps(boot_spec).encode()).decode()

@@ -1,0 +1,133 @@
+"""What the coordinator's rules ask for. The service carries each out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from curator_cluster.errors import Outcome
+from curator_cluster.protocol.engine_messages import (
+    Drain,
+    Forget,
+    Pack,
+    RestartWorker,
+    Retire,
+    StageAnswer,
+)
+from curator_cluster.protocol.messages import (
+    Admission,
+    Order,
+    Scaled,
+)
+
+SPARES = -1  # in place of a node: all further tasks on the nodes, which only wait for the end
+
+
+@dataclass
+class Accept:
+    """The connection that said hello is this node's from now on."""
+
+    node: int
+
+
+@dataclass
+class Refuse:
+    outcome: Outcome
+
+
+@dataclass
+class Send:
+    node: int
+    order: Order
+
+
+@dataclass
+class Say:
+    text: str
+
+
+@dataclass
+class Record:
+    """Keep an event for `status` and the report."""
+
+    text: str
+    is_milestone: bool = False
+
+
+@dataclass
+class Save:
+    """Write state.json now."""
+
+
+@dataclass
+class MarkEarly:
+    outcome: Outcome
+
+
+@dataclass
+class OthersGone:
+    """The other nodes have left, or have had their time."""
+
+
+@dataclass
+class CheckDeadline:
+    """Ask the platform for the time limit again. `DeadlineChecked` must follow."""
+
+
+@dataclass
+class CheckSite:
+    """`SiteChecked` must follow."""
+
+
+@dataclass
+class QueueNode:
+    """Ask Slurm for one more node like rank 0's. `NodeQueued` must follow."""
+
+
+@dataclass
+class ListQueue:
+    """`QueueListed` must follow."""
+
+
+@dataclass
+class CancelJoiner:
+    slurm_id: str
+
+
+@dataclass
+class CheckNodes:
+    """`NodesChecked` must follow."""
+
+
+@dataclass
+class GiveBack:
+    """Take a node out of the first allocation. `GivenBack` must follow."""
+
+    node: int
+    name: str
+
+
+@dataclass
+class Loss:
+    """From the other rules to `rules.py`, which decides whether the job goes on without these nodes."""
+
+    nodes: list[int]
+    outcome: Outcome
+
+
+ForSlurm = CheckSite | QueueNode | ListQueue | CancelJoiner | CheckNodes | GiveBack
+ForScheduler = Forget | Retire | Pack | RestartWorker | Drain | StageAnswer
+Reply = Admission | Scaled  # to the request that is being handled
+Action = (
+    Accept
+    | Refuse
+    | Reply
+    | Send
+    | Say
+    | Record
+    | Save
+    | MarkEarly
+    | OthersGone
+    | CheckDeadline
+    | ForScheduler
+    | ForSlurm
+)

@@ -1,0 +1,131 @@
+"""What the coordinator's rules are told, and what they ask for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from curator_cluster.coordinator.rules.membership import Tick
+from curator_cluster.errors import Outcome
+from curator_cluster.protocol.engine_messages import (
+    ForCoordinator,
+)
+from curator_cluster.protocol.messages import (
+    Hello,
+    JoinRequest,
+    RenewRequest,
+    Report,
+    ScaleRequest,
+)
+
+# Events. So are a `Hello` or a request on a new connection, a `Tick`, and what the scheduler has `ForCoordinator`.
+
+
+@dataclass
+class Received:
+    node: int
+    report: Report
+
+
+@dataclass
+class Disconnected:
+    node: int
+
+
+@dataclass
+class NoteFound:
+    """A node ended before it could join, and says so in the attempt's directory."""
+
+    node: int
+    outcome: Outcome | None  # None if only Slurm's epilog could say so
+
+
+@dataclass
+class StagesRead:
+    """The first stage of a job file may begin."""
+
+    finished: set[str]  # by earlier attempts
+
+
+@dataclass
+class StopRequested:
+    by: str
+
+
+@dataclass
+class VerdictFound:
+    """Another node lost us and wrote the marker, as when rank 0 was frozen. The first verdict stays."""
+
+    outcome: Outcome
+
+
+@dataclass
+class CommandStopped:
+    """Rank 0's command no longer needs its cluster."""
+
+
+@dataclass
+class Finished:
+    """All on rank 0 has stopped."""
+
+
+@dataclass
+class MarkerFailed:
+    trouble: str
+
+
+@dataclass
+class DeadlineChecked:
+    deadline: int | None  # None if the job has no limit any more
+
+
+@dataclass
+class SiteChecked:
+    can_shrink: bool
+    batch_host: str = ""  # which Slurm never takes back
+
+
+@dataclass
+class NodeQueued:
+    slurm_id: str  # empty if Slurm has refused
+    refusal: str = ""
+
+
+@dataclass
+class QueueListed:
+    states: dict[str, str] | None  # of the joiners' jobs, by id. None if Slurm did not answer.
+
+
+@dataclass
+class NodesChecked:
+    names: list[str] | None  # of the first allocation as it is now. None if Slurm did not answer.
+
+
+@dataclass
+class GivenBack:
+    node: int
+    refusal: str = ""
+
+
+FromSlurm = SiteChecked | NodeQueued | QueueListed | NodesChecked | GivenBack
+
+Event = (
+    Tick
+    | FromSlurm
+    | JoinRequest
+    | ScaleRequest
+    | RenewRequest
+    | DeadlineChecked
+    | Hello
+    | ForCoordinator
+    | StagesRead
+    | Received
+    | Disconnected
+    | NoteFound
+    | StopRequested
+    | VerdictFound
+    | CommandStopped
+    | Finished
+    | MarkerFailed
+)
+
+# Actions.

@@ -1,0 +1,1 @@
+"""The rules that watch the work: progress, failed tasks, stalls and idleness."""

@@ -1,0 +1,1 @@
+"""The rules for the job's size: when to ask Slurm for a node, and when to give one back."""

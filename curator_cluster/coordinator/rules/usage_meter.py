@@ -1,0 +1,84 @@
+"""Keeps the bill: how long each node has been in the job, and what it has used."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from curator_cluster.coordinator.rules.nodes.roster import Roster
+from curator_cluster.jobdir.bill import Bill, NodeBill
+from curator_cluster.protocol import timeouts
+from curator_cluster.protocol.reports import Usage
+from curator_cluster.protocol.work import NodeLoad
+
+LONGEST_GAP = 5  # seconds between two ticks. For a longer one the job was suspended, which Slurm does not bill.
+
+
+class Ledger:
+    def __init__(self, roster: Roster, billed_before: float) -> None:
+        self.roster, self.seconds = roster, billed_before
+        self._now: float | None = None
+        self._generation, self._began = 0, 0.0
+        self._used = {node: NodeBill(node) for node in roster.nodes}  # in this generation
+        self._earlier: dict[int, dict[int, NodeBill]] = {}  # by generation and node
+        self._measured: dict[int, float] = {}
+        self._came: dict[int, float] = {}  # of joiners
+        self._lost: dict[int, float] = {}
+
+    def begin(self, generation: int) -> None:
+        """Call it while the roster still describes the workers of the generation before."""
+        if generation != self._generation:
+            self._earlier[self._generation] = self._current()
+            self._generation, self._began = generation, self.seconds
+            self._used = {node: NodeBill(node) for node in self._used}
+
+    def tick(self, seconds: float, now: float) -> None:
+        """Ticks come late on a busy node, so the clock has the say wherever it can be believed."""
+        if self._now is not None and 0 <= now - self._now <= LONGEST_GAP:
+            seconds = now - self._now
+        self.seconds += seconds
+        self._now = now
+
+    def measured(self, node: int, usage: Usage) -> None:
+        span = min(self.seconds - self._measured.get(node, self.seconds - timeouts.MEASURE), 2 * LONGEST_GAP)
+        self._measured[node] = self.seconds
+        self._used[node].add(usage, span)
+
+    def loaded(self, loads: dict[str, NodeLoad]) -> None:
+        for rank, load in loads.items():
+            nodes = self._used if load.generation == self._generation else self._earlier.get(load.generation, {})
+            if used := nodes.get(int(rank)):
+                used.task_seconds, used.worker_peaks = load.task_seconds, load.worker_peaks
+
+    def add(self, node: int, billed_before: float) -> None:
+        self._used[node], self._came[node] = NodeBill(node), self.seconds - billed_before
+
+    def lost(self, node: int) -> None:
+        """The job goes on without it."""
+        self._lost.setdefault(node, self.seconds)
+
+    def bill(self) -> Bill:
+        generations = [*self._earlier.values(), self._current()]
+        parts = ([nodes[node] for nodes in generations if node in nodes] for node in self._used)
+        return Bill([functools.reduce(NodeBill.plus, own) for own in parts])
+
+    def of_generation(self, generation: int) -> Bill:
+        return Bill(list((self._earlier.get(generation) or self._current()).values()))
+
+    def _current(self) -> dict[int, NodeBill]:
+        return {node: self._of(node) for node in self._used}
+
+    def _of(self, node: int) -> NodeBill:
+        entry, used = self.roster.nodes[node], self._used[node]
+        like = entry.info or self.roster.nodes[0].info  # one that never joined was held all the same
+        was_there = any(node in nodes for nodes in self._earlier.values())
+        began = self._began if was_there else self._came.get(node, self._began)
+        if like:
+            used = dataclasses.replace(used, cpus=like.cpus, gpus=like.gpus_held or 0, threads=like.threads or 0)
+        return dataclasses.replace(
+            used,
+            name=entry.info.name if entry.info else entry.label,
+            seconds=round(max(0, self._lost.get(node, self.seconds) - began), 2),
+            cpu_seconds=round(used.cpu_seconds, 2),
+            peak_memory=max([used.peak_memory, *used.worker_peaks]),
+        )

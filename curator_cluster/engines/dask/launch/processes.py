@@ -1,0 +1,284 @@
+"""A node's Dask processes, seen from outside: the scheduler on rank 0, and the pool of workers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import curator_cluster
+from curator_cluster.background import Inbox, off_loop
+from curator_cluster.engines.dask import variables
+from curator_cluster.errors import Problem, how_ended
+from curator_cluster.node import processes
+from curator_cluster.node.context import Node
+from curator_cluster.node.log_writer import Log
+from curator_cluster.node.processes import Child
+from curator_cluster.plan import Plan, environment, scheduler_limits
+from curator_cluster.plan.command import command_line, import_paths
+from curator_cluster.protocol import engine_messages as messages
+from curator_cluster.protocol import timeouts
+from curator_cluster.protocol.channel import Link
+from curator_cluster.protocol.engine_messages import GpuSpec, Loaded, SchedulerUp, ServerSpec, WorkerSpec, WorkersUp
+from curator_cluster.protocol.messages import Note
+from curator_cluster.settings import STAGE, Settings
+
+# The working directory leaves the path, so that a user's own queue.py cannot shadow Python's.
+BOOT = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[2]]; "
+    "from curator_cluster.engines.dask.program import main; main(sys.argv[1])"
+)
+TITLES = {"pool": "worker pool", "scheduler": "scheduler"}
+
+
+class ServiceProcess:
+    """A process from `curator_cluster.workers`. It never exits before it is told to.
+
+    Its failure ends the node, unless it is dispensable: a pool that is being tried, or one that has been replaced.
+    """
+
+    def __init__(self, node: Node, role: str, log: Log, link: Link, far_end: socket.socket) -> None:
+        self.node, self.role, self.log, self.link, self.far_end = node, role, log, link, far_end
+        self.inbox = Inbox()
+        self.is_dispensable = False
+        self._child: Child | None = None
+        self._listening = node.tasks.start(self._listen())
+
+    @classmethod
+    async def prepare(
+        cls, node: Node, role: str, log_path: Path, spec: ServerSpec | WorkerSpec, stage: str
+    ) -> ServiceProcess:
+        log = await node.logs.open(log_path, stage)
+        ours, theirs = socket.socketpair()
+        service = cls(node, role, log, await Link.over(ours), theirs)
+        service.link.send(spec)
+        return service
+
+    def spawn(self, environ: Mapping[str, str], forks: ServiceProcess | None = None) -> None:
+        """`forks` is a second service, which this one starts as a fork of itself."""
+        argv = [sys.executable, "-c", BOOT, self.role, str(Path(curator_cluster.__file__).parents[1])]
+        with open(os.devnull) as nothing, contextlib.ExitStack() as pipes:
+            output = pipes.enter_context(self.node.logs.pipe(environ, self.log.write))
+            files = {0: nothing.fileno(), 1: output, 2: output, 3: self.far_end.fileno()}
+            if forks:
+                forks_output = pipes.enter_context(self.node.logs.pipe(environ, forks.log.write))
+                files |= {4: forks.far_end.fileno(), 5: forks_output}
+            self._watch(self.node.processes.spawn(sys.executable, argv, environ, files, shielded=True))
+        self.far_end.close()
+        if forks:
+            forks.far_end.close()
+
+    async def expect(self, kind: type, generation: int = 0) -> None:
+        """Raises `Problem` if it fails first. For one that is dispensable."""
+        await self.inbox.until(lambda: self.inbox.has(kind, generation) or self.inbox.has(Problem))
+        if self.inbox.has(Problem):
+            raise await self.inbox.get(Problem)
+
+    async def stop(self, up: type, seconds: float, workers_timeout: float = 0) -> None:
+        """One that never reported `up` has nothing to close, and is left to the sweep."""
+        if self._child and self.inbox.has(up):
+            self.link.send(messages.Close(workers_timeout))
+            await self.node.tasks.within(seconds, asyncio.gather(self._child.wait(), asyncio.shield(self._listening)))
+
+    async def discard(self, up: type = WorkersUp, seconds: float = 0, workers_timeout: float = 0) -> None:
+        """End it while the job goes on, with all that it has started."""
+        assert self._child
+        self.is_dispensable, group = True, self._child.pid
+        family = await off_loop(processes.in_group, group)  # now, before a task's helper has lost its parent
+        await self.stop(up, seconds, workers_timeout)
+        await processes.end_all(lambda: processes.in_group(group, family))
+        self.link.abort()
+
+    async def close_workers(self, generation: int) -> None:
+        """End a pool's workers, with all that they have started. It stays, and so do its own children."""
+        assert self._child
+        self.is_dispensable, group = True, self._child.pid
+        family = await off_loop(processes.in_group, group)
+        own = await off_loop(processes.with_children, group)
+        self.link.send(messages.Close(keeps_pool=True))
+        try:
+            await asyncio.wait_for(self.expect(messages.WorkersDown, generation), timeouts.WORKERS_CLOSE)
+        except asyncio.TimeoutError:
+            raise Problem(f"the workers on {self.node.label} did not close in time.") from None
+        await processes.end_all(lambda: [one for one in processes.in_group(group, family) if one not in own])
+
+    async def _fail(self, reason: str, *, quote_log: bool = True) -> None:
+        problem = Problem(reason, await self.node.logs.quote(self.log) if quote_log else "")
+        if not self.is_dispensable:
+            raise problem
+        self.inbox.put(problem)
+
+    async def _listen(self) -> None:
+        while message := await self.link.receive(messages.ServiceReport):
+            if isinstance(message, messages.Failed):
+                await self._fail(message.reason, quote_log=message.quote_log)
+            elif isinstance(message, messages.Forked):
+                self._watch(self.node.processes.adopt(message.pid))
+            elif isinstance(message, Note):
+                self.node.control.report(message)
+            elif isinstance(message, messages.ForCoordinator) and self.node.coordinator:
+                self.node.coordinator.handle(message)
+            elif isinstance(message, messages.TasksListed) and self.node.coordinator:
+                self.node.coordinator.tasks_listed(message)
+            else:
+                self.inbox.put(message)
+
+    def _watch(self, child: Child) -> None:
+        async def watch() -> None:
+            status = await child.wait()
+            if not self.node.is_stopping:
+                hint = ": if memory ran out, ask for more or lower --memory-limit" if status == -signal.SIGKILL else ""
+                await self._fail(f"the {TITLES[self.role]} on {self.node.label} {how_ended(status)}{hint}.")
+
+        self._child = child
+        self.node.tasks.start(watch())
+
+
+class DaskProcesses:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.scheduler: ServiceProcess | None = None
+        self.pool: ServiceProcess | None = None
+
+    async def launch(self, plan: Plan) -> None:
+        """Start the imports now. They run while the nodes find each other."""
+        node, settings = self.node, self.node.settings
+        environ, spec = self._environ(node.environ), await off_loop(self._worker_spec, settings, plan, node.generation)
+        self.pool = await self._prepare_pool(spec, node.stage)
+        if node.coordinator:
+            log = node.layout.scheduler_log
+            self.scheduler = await ServiceProcess.prepare(node, "scheduler", log, spec.server, node.stage)
+        self.pool.spawn(environ, forks=self.scheduler if spec.forks_scheduler else None)
+        if self.scheduler and not spec.forks_scheduler:
+            self.scheduler.spawn({**environ, **variables.for_scheduler(settings, plan)})
+
+    async def launch_candidate(
+        self, settings: Settings, plan: Plan, environ: Mapping[str, str], generation: int
+    ) -> ServiceProcess:
+        """A pool that may replace the present one."""
+        spec = await off_loop(self._worker_spec, settings, plan, generation)
+        spec.forks_scheduler, spec.is_candidate = False, True
+        pool = await self._prepare_pool(spec, environ.get(STAGE, ""))
+        pool.is_dispensable = True
+        pool.spawn(self._environ(environ))
+        return pool
+
+    async def reuse_pool(self, settings: Settings, plan: Plan, stage: str, generation: int) -> None:
+        """Make the present pool a candidate: its fork server has done the imports that the new workers need."""
+        pool, self.pool = self.pool, None
+        assert pool
+        spec = await off_loop(self._worker_spec, settings, plan, generation)
+        spec.is_candidate, spec.variables = True, environment.for_stage(stage)
+        await pool.close_workers((await pool.inbox.get(WorkersUp)).generation)
+        pool.log = await self.node.logs.open(self.node.layout.worker_log(self.node.placement.rank), stage)
+        pool.link.send(spec)
+
+    async def replace_pool(
+        self, candidate: ServiceProcess, start: messages.StartWorkers, plan: Plan, generation: int
+    ) -> None:
+        candidate.link.send(dataclasses.replace(start, gpus=_gpu_specs(plan)))
+        await candidate.expect(WorkersUp, generation)
+        self.pool, candidate.is_dispensable = candidate, False
+
+    def _environ(self, environ: Mapping[str, str]) -> dict[str, str]:
+        node = self.node
+        security = variables.for_security(node.settings.protocol, node.scratch.key)
+        return variables.for_servers(environ, node.scratch.short) | security
+
+    async def _prepare_pool(self, spec: WorkerSpec, stage: str) -> ServiceProcess:
+        node = self.node
+        return await ServiceProcess.prepare(node, "pool", node.layout.worker_log(node.placement.rank), spec, stage)
+
+    def _worker_spec(self, settings: Settings, plan: Plan, generation: int) -> WorkerSpec:
+        node = self.node
+        server = ServerSpec(
+            node=node.label,
+            protocol=settings.protocol,
+            import_paths=import_paths(command_line(settings, node.layout.scheduler_file, plan.device)),
+            scratch=str(node.scratch.spill),
+            ports=(settings.ports.low, settings.ports.high) if settings.ports else None,
+            workers_per_cpu=1 if plan.pools else plan.workers / plan.grant.cpus,
+            workers_in_all=plan.workers * scheduler_limits.most_nodes(settings, node.placement),
+            dashboard=settings.serves_notebook if settings.dashboard is None else settings.dashboard,
+            serves_notebook=settings.serves_notebook,
+            generation=generation,
+        )
+        return WorkerSpec(
+            server=server,
+            name=f"{node.placement.name}-{node.placement.rank}",
+            semaphore_tag=node.scratch.tag,
+            client_preloads=list(map(str, node.layout.attempt.client_preloads.values())),
+            workers=plan.workers,
+            threads=settings.threads,
+            memory_limit=plan.memory_limit,
+            fork=plan.fork,
+            forks_scheduler=node.placement.leads and plan.fork,
+            preload=list(settings.preload),
+            warm_imports=list(settings.warm_imports),
+            gpus=_gpu_specs(plan),
+            rmm_async=plan.rmm_async,
+            rmm_managed_memory=settings.rmm_managed_memory,
+            cudf_spill=settings.cudf_spill,
+            resources=settings.resources or {},
+            log_level=settings.log_level,
+        )
+
+    async def start_scheduler(self, address: str) -> SchedulerUp:
+        """It takes no order before this one. Until then it has no workers, so the coordinator's would do nothing."""
+        assert self.scheduler and self.node.coordinator
+        self.scheduler.link.send(messages.StartScheduler(address))
+        self.node.coordinator.tell_scheduler = self.scheduler.link.send
+        return await self.scheduler.inbox.get(SchedulerUp)
+
+    async def loaded(self) -> Loaded:
+        assert self.pool
+        return await self.pool.inbox.get(Loaded)
+
+    async def start_workers(self, start: messages.StartWorkers) -> None:
+        """Returns once the scheduler has accepted every one of them."""
+        assert self.pool
+        self.pool.link.send(start)
+        await self.pool.inbox.get(WorkersUp)
+
+    def greet_workers(self) -> None:
+        assert self.scheduler
+        self.scheduler.link.send(messages.Greet())
+
+    def expect_end(self) -> None:
+        if self.scheduler and self.scheduler.inbox.has(SchedulerUp):
+            self.scheduler.link.send(messages.Ending())
+
+    async def end_pool(self) -> None:
+        """This and `end_scheduler` are for a job that goes on."""
+        pool, self.pool = self.pool, None
+        if pool:
+            await pool.discard(WorkersUp, timeouts.WORKERS_CLOSE)
+
+    async def end_scheduler(self) -> None:
+        scheduler, self.scheduler = self.scheduler, None
+        if scheduler and self.node.coordinator:
+            self.node.coordinator.forget_scheduler()
+            seconds = timeouts.WORKERS_CLOSE
+            await scheduler.discard(SchedulerUp, seconds + timeouts.SCHEDULER_CLOSE, workers_timeout=seconds)
+
+    async def stop_workers(self, seconds: float) -> None:
+        self.expect_end()
+        if self.pool:
+            await self.pool.stop(WorkersUp, seconds)
+
+    async def stop_scheduler(self, seconds: float) -> None:
+        if self.scheduler:
+            await self.scheduler.stop(SchedulerUp, seconds)
+
+
+def _gpu_specs(plan: Plan) -> list[GpuSpec]:
+    return [
+        GpuSpec(one.gpu.id, one.gpu.uuid, one.gpu.total, list(one.gpu.cpus), one.size, one.maximum, one.spill_at)
+        for one in plan.pools
+    ]

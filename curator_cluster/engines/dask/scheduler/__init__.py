@@ -1,0 +1,1 @@
+"""Runs in the scheduler's process, on rank 0."""

@@ -1,0 +1,158 @@
+"""The scheduler's part when a node leaves: its tasks finish, its results move, and its workers close.
+
+Dask's `retire_workers` alone would cut the running tasks, restart a shuffle, and fill the other workers' disks.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Collection
+from typing import Any
+
+from distributed import Scheduler
+
+from curator_cluster import text
+from curator_cluster.engines.dask import patches
+from curator_cluster.engines.dask.scheduler import describe
+from curator_cluster.engines.dask.scheduler.pause_workers import ASK_TIMEOUT, FIRST_PAUSE, LONGEST_PAUSE
+from curator_cluster.engines.dask.scheduler.task_monitor import Overseer
+from curator_cluster.engines.dask.scheduler.task_states import excuse, is_tied, set_taking
+from curator_cluster.engines.dask.scheduler.task_stats import PENDING, rank_of
+from curator_cluster.protocol.channel import Link
+from curator_cluster.protocol.engine_messages import Retire, Retired
+
+FULL = 0.7  # of a worker's memory limit. From there on, Dask spills.
+TIED_TIMEOUT = 3  # seconds for `map_shards` to take back a shard that it has just given to the node
+HAND_OVER_STEP = 30
+STIMULUS = "curator-cluster-release"
+
+
+class Stays(Exception):
+    """With the reason, unless the node has only been given a task."""
+
+
+def in_shuffles(scheduler: Scheduler) -> set[str]:
+    """The workers whose end would restart a shuffle."""
+    shuffles = getattr(scheduler.plugins.get("shuffle"), "active_shuffles", {}).values()
+    return {address for shuffle in shuffles for address in shuffle.participating_workers}
+
+
+class Departures:
+    def __init__(self, scheduler: Scheduler, overseer: Overseer, link: Link) -> None:
+        self.scheduler, self.overseer, self.link = scheduler, overseer, link
+        self._leaving: dict[int, asyncio.Future[None]] = {}
+        self._handing_over = asyncio.Lock()  # or two nodes would count on the same room
+
+    def begin(self, order: Retire) -> None:
+        self.call_off(order.rank)
+        self._leaving[order.rank] = asyncio.ensure_future(self._retire(order))
+
+    def call_off(self, rank: int) -> None:
+        if leaving := self._leaving.pop(rank, None):
+            leaving.cancel()
+
+    def _of(self, rank: int) -> list[Any]:
+        return [worker for worker in self.scheduler.workers.values() if rank_of(worker.name) == str(rank)]
+
+    async def _retire(self, order: Retire) -> None:
+        answer = Retired(order.rank, stays=True, why="its workers cannot be retired")
+        with patches.LEAVING.tried(self.link.send):
+            try:
+                await asyncio.wait_for(self._leave(order), max(0, order.seconds))
+                answer = Retired(order.rank)
+            except Stays as reason:
+                answer.why = str(reason)
+            except asyncio.TimeoutError:
+                answer.why = f"its tasks or shuffles have not ended within {text.duration(order.seconds)}"
+        if answer.stays and not order.is_forced:
+            set_taking(self.scheduler, self._of(order.rank), is_taking=True)
+        self.link.send(answer)
+
+    async def _leave(self, order: Retire) -> None:
+        pause, tied_since = FIRST_PAUSE, None
+        excused: set[Any] = set()
+        while workers := self._of(order.rank):
+            is_shuffling = not order.is_forced and self._is_shuffling(workers)
+            if order.only_if_idle and (is_shuffling or any(worker.processing for worker in workers)):
+                raise Stays
+            if not order.is_forced and (obstacle := self._obstacle(workers)):
+                raise Stays(obstacle)
+            set_taking(self.scheduler, workers, is_taking=is_shuffling)
+            if order.is_forced:  # Slurm may kill it at any moment
+                running = {ts for worker in workers for ts in worker.processing}
+                excuse(running - excused)
+                excused |= running
+            is_drained = not is_shuffling and await self._are_drained(workers)
+            if is_drained and not order.is_forced and (tied := self._tied_task()):
+                tied_since = tied_since or time.monotonic()
+                if time.monotonic() - tied_since > TIED_TIMEOUT:
+                    raise Stays(f"task {describe.key_in_short(tied.key)} can run nowhere else")
+            elif is_drained or order.is_forced:
+                await self.overseer.refresh(workers if is_drained else [])  # their last account, for the bill
+                await self._hand_over(workers, order)
+                is_clear = order.is_forced or not (self._is_shuffling(workers) or self._only_on(workers))
+                if is_drained and is_clear:
+                    await asyncio.shield(asyncio.gather(*map(self._remove, workers)))
+                    continue
+            pause = min(LONGEST_PAUSE, 1.5 * pause)
+            await asyncio.sleep(pause)
+
+    async def _remove(self, worker: Any) -> None:
+        await self.scheduler.remove_worker(worker.address, stimulus_id=STIMULUS, expected=True)
+
+    def _is_shuffling(self, workers: Collection[Any]) -> bool:
+        return not in_shuffles(self.scheduler).isdisjoint(worker.address for worker in workers)
+
+    async def _are_drained(self, workers: Collection[Any]) -> bool:
+        """The tasks that they were given, and have not started, go to other workers."""
+        addresses = [worker.address for worker in workers if worker.processing]
+        with contextlib.suppress(asyncio.TimeoutError):  # a task may hold the GIL
+            asking = self.scheduler.broadcast(
+                msg={"op": "curator_cluster_unstarted"}, workers=addresses, on_error="ignore"
+            )
+            answers = await asyncio.wait_for(asking, ASK_TIMEOUT)
+            for worker in workers:
+                unstarted = set(answers.get(worker.address, ()))
+                for key in [ts.key for ts in worker.processing if ascii(ts.key) in unstarted]:
+                    self.scheduler.stream_handlers["reschedule"](key=key, worker=worker.address, stimulus_id=STIMULUS)
+        return not any(worker.processing for worker in workers)
+
+    def _tied_task(self) -> Any:
+        """One that no worker which stays may run."""
+        for ts in self.scheduler.tasks.values():
+            is_due = ts.state in PENDING and not ts.processing_on
+            if is_tied(ts) and is_due and not ts.loose_restrictions and self.scheduler.valid_workers(ts) == set():
+                return ts
+        return None
+
+    def _only_on(self, workers: Collection[Any]) -> list[Any]:
+        staying = self.scheduler.running.difference(workers)
+        return [ts for ts in {ts for worker in workers for ts in worker.has_what} if ts.who_has.isdisjoint(staying)]
+
+    def _obstacle(self, workers: Collection[Any]) -> str:
+        if any(worker.actors for worker in workers):
+            return "it holds an actor, which cannot be moved"
+        results, others = self._only_on(workers), self.scheduler.running.difference(workers)
+        size = sum(ts.get_nbytes() for ts in results)
+        if not results or any(not other.memory_limit for other in others):
+            return ""
+        rooms = [max(0, FULL * other.memory_limit - max(other.memory.process, other.nbytes)) for other in others]
+        if size > sum(rooms) or max(ts.get_nbytes() for ts in results) > max(rooms):
+            return f"its results ({text.size(size)}) do not fit into the other nodes' free memory"
+        return ""
+
+    async def _hand_over(self, workers: Collection[Any], order: Retire) -> None:
+        async with self._handing_over:
+            if not order.is_forced and (obstacle := self._obstacle(workers)):
+                raise Stays(obstacle)
+            # Dask refuses a worker that holds an actor, and takes two copies on workers that both leave for safe.
+            deadline = time.monotonic() + HAND_OVER_STEP
+            while self._only_on(workers) and time.monotonic() < deadline:
+                addresses = [worker.address for worker in workers if not worker.actors]
+                with contextlib.suppress(asyncio.TimeoutError):
+                    retiring = self.scheduler.retire_workers(addresses, remove=False, stimulus_id=STIMULUS)
+                    if len(await asyncio.wait_for(retiring, HAND_OVER_STEP)) < len(workers):
+                        return
+                await asyncio.sleep(FIRST_PAUSE)

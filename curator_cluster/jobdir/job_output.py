@@ -1,0 +1,35 @@
+"""The two lines of a job's output that programs read: where its logs are, and a copy of its marker."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from pathlib import Path
+
+from curator_cluster import files, text
+from curator_cluster.files import Json
+
+MARKER_LINE = "marker: "
+SEARCHED = 2**22  # bytes at each end of a job's output, which may be of any size
+
+
+def ready(job_id: str, took: str, log_dir: Path) -> str:
+    return f"job {job_id} is ready after {took}; logs in {log_dir}"
+
+
+def log_dirs_in(output: Path) -> set[Path]:
+    """What `ready` has named there. It is the only way from a Slurm job to a JOB_DIR of the user's choice."""
+    content = files.read_start(output, SEARCHED) + "\n" + files.read_end(output, SEARCHED, SEARCHED)
+    return set(
+        map(Path, re.findall(re.escape(text.PREFIX) + r"job \S+ is ready after [^;\n]*; logs in (/.*)", content))
+    )
+
+
+def markers_in(output: Path, start: int = 0) -> list[Json]:
+    """Those that rank 0 printed, because its files are out of reach or could not be written. The last comes first."""
+    markers = []
+    for line in re.findall(re.escape(text.PREFIX + MARKER_LINE) + r"(\{.*\})", files.read_end(output, SEARCHED, start)):
+        with contextlib.suppress(ValueError):
+            markers.append(json.loads(line))
+    return markers[::-1]

@@ -1,0 +1,229 @@
+"""Between a node's agent and its Dask processes, over a socket pair. The first message is a spec."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from curator_cluster.errors import Outcome
+from curator_cluster.protocol.messages import Note
+from curator_cluster.protocol.reports import DaskSample
+from curator_cluster.protocol.work import NodeLoad, Shards, TaskList, Work
+
+# From the agent.
+
+
+@dataclass
+class ServerSpec:
+    """What the scheduler and the workers share. It is the scheduler's whole spec."""
+
+    node: str
+    protocol: str
+    import_paths: list[str]
+    scratch: str
+    ports: tuple[int, int] | None
+    workers_per_cpu: float
+    workers_in_all: int  # if the job had all the nodes that it may have, and each were like this one
+    dashboard: bool
+    serves_notebook: bool
+    generation: int = 0
+
+
+@dataclass
+class GpuSpec:
+    id: str
+    uuid: str
+    memory: int
+    cpus: list[int]  # those nearest to it
+    pool: int  # 0: none
+    maximum_pool: int | None
+    spill_at: int
+
+
+@dataclass
+class WorkerSpec:
+    server: ServerSpec
+    name: str  # of the workers, less their index
+    semaphore_tag: str
+    client_preloads: list[str]
+    workers: int
+    threads: int
+    memory_limit: int
+    fork: bool
+    forks_scheduler: bool
+    preload: list[str]
+    warm_imports: list[str]
+    gpus: list[GpuSpec]
+    rmm_async: bool
+    rmm_managed_memory: bool
+    cudf_spill: bool
+    resources: dict[str, float]
+    log_level: str
+    is_candidate: bool = False  # it is to replace other workers, so it checks all that it can before it is `Loaded`
+    variables: dict[str, str] = field(default_factory=dict)  # for CPU workers, beyond those of the pool
+
+
+@dataclass
+class StartScheduler:
+    host: str
+
+
+@dataclass
+class StartWorkers:
+    scheduler: str
+    host: str
+    spill: str
+    gpus: list[GpuSpec] | None = None  # in place of the spec's, as they are now that the old workers are gone
+
+
+@dataclass
+class Greet:
+    """Open the connections for client.run() while the script is still importing."""
+
+
+@dataclass
+class Forget:
+    """Dask would wait minutes for a lost node's workers before it gave their tasks to others."""
+
+    rank: int
+
+
+@dataclass
+class Retire:
+    """Let a node's tasks finish, move its results to the others, and close its workers. `Retired` follows."""
+
+    rank: int
+    seconds: float  # after which it stays
+    is_forced: bool = False  # it cannot stay, so what can be saved is saved first
+    only_if_idle: bool = False
+
+
+@dataclass
+class Pack:
+    """Fill the first nodes before the last, so that those can be given back."""
+
+    is_on: bool
+
+
+@dataclass
+class RestartWorker:
+    """Its tasks run again elsewhere, and lose none of their lives."""
+
+    worker: str
+    can_hand_over: bool = False  # it answers, so its results can move to other workers first
+    overdue: str = ""  # the key of a task that fails instead
+    why: str = ""  # the message of that task's TimeoutError
+
+
+@dataclass
+class ListTasks:
+    number: int
+    with_stacks: bool = False
+
+
+@dataclass
+class Drain:
+    """Give the workers no more tasks, and wait for those that run."""
+
+    generation: int
+
+
+@dataclass
+class StageAnswer:
+    """The end of a call of `cc.stage`."""
+
+    problem: Outcome | None = None
+    is_bad_input: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Ending:
+    """The workers are about to close, which is no news for the log, and undoes none of their work."""
+
+
+@dataclass
+class Close:
+    workers_timeout: float = 0  # for the scheduler: seconds in which the other nodes' workers may leave first
+    keeps_pool: bool = False  # for the pool: only its workers close, and another spec follows
+
+
+SchedulerOrder = Greet | Forget | Retire | Pack | RestartWorker | ListTasks | Drain | StageAnswer | Ending | Close
+
+# From the processes.
+
+
+@dataclass
+class Forked:
+    pid: int
+
+
+@dataclass
+class Loaded:
+    """What only a process that has imported Dask knows: versions, and the user's configuration."""
+
+    versions: dict[str, str]
+    temporary_directory: str | None = None
+    client_variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class SchedulerUp:
+    id: str
+    address: str
+    dashboard: int | None = None  # its port
+
+
+@dataclass
+class WorkersUp:
+    generation: int = 0
+
+
+@dataclass
+class WorkersDown:
+    generation: int = 0
+
+
+@dataclass
+class Sampled:
+    sample: DaskSample | None  # None: it answers, but cannot be read
+    work: Work | None = None
+    loads: dict[str, NodeLoad] = field(default_factory=dict)  # by rank
+    generation: int = 0  # in which the scheduler started
+    is_last: bool = False
+
+
+@dataclass
+class StageRequested:
+    name: str
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Drained:
+    generation: int
+    results: int = 0  # that only these workers have
+    size: int = 0
+    problem: str = ""
+
+
+@dataclass
+class Retired:
+    rank: int
+    stays: bool = False
+    why: str = ""  # it stays; empty if it has only been given a task meanwhile
+
+
+@dataclass
+class TasksListed:
+    number: int  # that of the request
+    found: TaskList
+
+
+@dataclass
+class Failed:
+    reason: str
+    quote_log: bool = False
+
+
+ForCoordinator = Sampled | Shards | StageRequested | Drained | Retired
+ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | Failed | Note

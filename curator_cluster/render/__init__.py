@@ -1,0 +1,1 @@
+"""Sentences and tables for people, made from a job's data."""

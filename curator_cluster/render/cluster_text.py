@@ -1,0 +1,77 @@
+"""A job's state in words, for the job's own output and for `status`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from curator_cluster import text
+from curator_cluster.jobdir.state import JobState
+from curator_cluster.protocol.reports import NodeInfo
+
+MOST_ROWS = 16
+
+
+def nodes(described: Sequence[NodeInfo]) -> str:
+    rest = described[MOST_ROWS:]
+    return text.table(rows(described[:MOST_ROWS])) + (f"\nand {text.count(len(rest), 'more node')}" if rest else "")
+
+
+def rows(described: Sequence[NodeInfo]) -> list[list[str]]:
+    """A header, and a row for each node."""
+    cells = list(map(_row, described))
+    columns = list(dict.fromkeys(name for row in cells for name in row))
+    return [columns, *([row.get(name, "") for name in columns] for row in cells)]
+
+
+def _row(node: NodeInfo) -> dict[str, str]:
+    row = {"node": node.name, "address": node.address}
+    if node.ranks is not None:
+        return {**row, "ranks": text.some(node.ranks), "GPUs": ",".join(node.gpu_ids) or "none"}
+    limit = f"{text.size(node.memory_limit)} each" if node.memory_limit else "no limit"
+    free = "" if node.scratch_free is None else f" ({text.size(node.scratch_free)} free)"
+    row.update(workers=str(node.workers), memory=limit, scratch=node.scratch + free)
+    if node.gpus:
+        kinds = dict.fromkeys(gpu.name for gpu in node.gpus)
+        pools = [text.size(gpu.pool) if gpu.pool else "none" for gpu in node.gpus]
+        row["GPUs"] = f"{','.join(gpu.id[:12] for gpu in node.gpus)} ({', '.join(kinds)})"
+        row["RMM pools"] = f"{len(pools)} x {pools[0]}" if len(set(pools)) == 1 else ", ".join(pools)
+    return row
+
+
+def _tunnel(state: JobState, host: str, port: int) -> list[str]:
+    """The ssh line that brings a port of rank 0 to the user's own machine, if it is elsewhere."""
+    login, user = state.login, f"{state.user}@" if state.user else ""
+    node = state.nodes[0].name if state.nodes else state.host
+    start = f"on your laptop: ssh -N -L {port}:{host}:{port}"
+    if login and host != "127.0.0.1":
+        return [f"{start} {user}{login}"]
+    if state.platform == "local":
+        return []
+    jump = f"-J {user}{login} " if login not in (None, node) else ""
+    return [f"{start} {jump}{user}{node}"]
+
+
+def how_to_open_dashboard(state: JobState) -> list[str]:
+    if not state.dashboard:
+        return []
+    return [*_tunnel(state, "127.0.0.1", state.dashboard), f"dashboard: http://localhost:{state.dashboard}/status"]
+
+
+def how_to_connect(state: JobState, job: str, token: str | None) -> str:
+    quoted = shlex.quote(job)
+    lines = []
+    book = state.notebook
+    if book:
+        root = f"{'https' if book.secure else 'http'}://localhost:{book.port}{book.base_url}"
+        lines += _tunnel(state, book.host, book.port)
+        lines.append(f"JupyterLab: {root}lab" + (f"?token={token}" if token else ""))
+        if book.proxied and state.dashboard:
+            lines.append(f"dashboard: {root}proxy/{state.dashboard}/status")
+        if not token:
+            lines.append(f"the job's owner gets the token from: curator-cluster status {quoted}")
+    if not (book and book.proxied):
+        lines += how_to_open_dashboard(state)
+    lines.append(f"from Python: client = curator_cluster.connect({job!r})")
+    lines.append(f"to end the job: curator-cluster stop {quoted}")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The parts of `curator-cluster report`: its tables, charts, advice and page."""

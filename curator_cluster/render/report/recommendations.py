@@ -1,0 +1,118 @@
+"""What to ask for next time: lines for the job file, each with its reason."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from curator_cluster import plan, text
+from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobs.cost import Cost
+from curator_cluster.protocol.reports import NodeInfo, NoteKind
+
+GIB = 2**30
+BUSY_ENOUGH, BUSY_AIM = 0.5, 0.8
+FILL_AIM = 0.7  # of a worker's limit. Dask pauses a worker at 0.8.
+TIME_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Line:
+    key: str  # as `submit --set` takes it
+    value: int | str
+    reason: str
+
+
+def lines(cost: Cost, account: JobState, *, has_succeeded: bool) -> list[Line]:
+    """`cost` covers the attempts that together did the work once, and `account` is the last of them."""
+    if not account.nodes or not cost.total.node_seconds or len(cost.stages) > 1:  # no one size fits several stages
+        return []
+    node = min(account.nodes, key=lambda node: node.memory)
+    nodes = _nodes(cost, len(account.nodes))
+    sizes = _workers_and_memory(cost, account, node) if node.workers else _memory_of_ranks(cost, node)
+    workers = next((int(line.value) for line in sizes if line.key == "cluster.workers"), node.workers)
+    shrinks_to = int(nodes.value) / len(account.nodes) * (workers / node.workers if node.workers else 1)
+    if account.platform != "slurm":  # a `slurm` section would send the job there
+        sizes = [_as_resources(line) if line.key == "slurm.memory" else line for line in sizes]
+    if account.serves:
+        return [nodes, *sizes]
+    return [nodes, *sizes, _time(cost, account, shrinks_to, has_succeeded)]
+
+
+def as_yaml(found: Sequence[Line], platform: str) -> str:
+    shown = []
+    for section, of_section in itertools.groupby(found, key=lambda line: line.key.rpartition(".")[0]):
+        rows = [f"{section}:"] if section else []
+        for line in of_section:
+            indent = "  " if section else ""
+            rows += [f"{indent}# {line.reason}", f"{indent}{line.key.rpartition('.')[2]}: {line.value}"]
+        if section == "slurm" and platform != "slurm":
+            rows = [f"# {row}" for row in rows]
+        shown += rows
+    return "\n".join(shown)
+
+
+def _nodes(cost: Cost, now: int) -> Line:
+    share = cost.total.busy_share
+    if share is None:
+        return Line("num_nodes", now, "as now: with no Dask cluster, the command decides how it uses them")
+    busy = f"workers were {share:.0%} busy"
+    if share >= BUSY_ENOUGH:
+        more = ", so more nodes would probably finish sooner" if share >= BUSY_AIM else ""
+        return Line("num_nodes", now, f"as now: {busy}{more}")
+    fewer = max(1, math.ceil(now * share / BUSY_AIM))
+    if fewer == now:
+        return Line("num_nodes", now, f"as now: {busy}, but the work would not fit on fewer")
+    return Line("num_nodes", fewer, f"{busy} on {now}, so {fewer} would do the work for less")
+
+
+def _workers_and_memory(cost: Cost, account: JobState, node: NodeInfo) -> list[Line]:
+    peak = max((peak for one in cost.total.nodes for peak in one.worker_peaks), default=0)
+    if not peak:
+        return []
+    if account.count(NoteKind.MEMORY_KILL):  # it wanted more than its peak shows
+        need = 2 * max(peak, node.memory_limit)
+        why = f"a worker was killed at its limit of {text.size(node.memory_limit)}, so each gets {text.size(need)}"
+    else:
+        need = max(int(peak / FILL_AIM), plan.LEAST_WORKER_MEMORY)
+        why = f"the fullest worker reached {text.size(peak)}, so each gets {text.size(need)}"
+
+    found, workers = [], node.workers
+    if node.device == "cpu":  # GPU workers are one for each GPU
+        workers = max(1, min(workers, plan.left_on_rank_0(node.memory) // need))
+        fit = f"{'as now: they' if workers == node.workers else 'only so many'} fit into the {text.size(node.memory)}"
+        found.append(Line("cluster.workers", workers, f"{fit} that a node had"))
+    if any(name == "memory-limit" and not origin.startswith("default") for name, _, origin in account.settings or []):
+        found.append(Line("cluster.memory_limit", f"{math.ceil(need / 2**20)}MiB", why))
+    rest = max(one.peak_memory - sum(one.worker_peaks) for one in cost.total.nodes)
+    least = math.ceil((workers * need + max(0, rest)) / GIB)
+    enough = next(size for size in itertools.count(least) if plan.left_on_rank_0(size * GIB) >= workers * need)
+    return [*found, Line("slurm.memory", f"{enough}GB", f"{why}; the rest is for the scheduler and the script")]
+
+
+def _memory_of_ranks(cost: Cost, node: NodeInfo) -> list[Line]:
+    peak = max(one.peak_memory for one in cost.total.nodes)
+    why = f"the fullest node was seen at {text.size(peak)} of its {text.size(node.memory)}"
+    return [Line("slurm.memory", f"{math.ceil(peak / FILL_AIM / GIB)}GB", why)] if peak else []
+
+
+def _as_resources(memory: Line) -> Line:
+    return Line("resources.memory", f"{memory.value}+", memory.reason)
+
+
+def _time(cost: Cost, account: JobState, shrinks_to: float, has_succeeded: bool) -> Line:
+    took = sum(max((node.seconds for node in bill.nodes), default=0) for bill in cost.bills.values())
+    share = cost.total.busy_share or 0
+    expected = took * (1 - share + share / shrinks_to)  # only the time in tasks grows
+    why = f"it took {text.duration(took)}" + (f" in {len(cost.bills)} attempts" if len(cost.bills) > 1 else "")
+    if not has_succeeded:
+        work = account.work
+        part = work.done / (work.done + work.failed + account.unfinished) if work and work.done else 0
+        expected /= part or 0.5
+        why += f" for {part:.0%} of its tasks" if part else " and did not finish, so this is a guess"
+    if shrinks_to < 1:
+        why += f", and would take about {text.duration(expected)} on fewer workers"
+    minutes = 5 * math.ceil(expected * TIME_MARGIN / 300)
+    return Line("slurm.time", f"{minutes}m", f"{why}; a quarter is added, and it is rounded up")
