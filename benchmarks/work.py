@@ -37,21 +37,21 @@ def switch_worker(is_on):
 def switch_pool(is_on):
     from curator_cluster.engines.dask.pool import worker_monitor
 
-    look = vars(worker_monitor).setdefault("watched", worker_monitor.Lookout.look)
-    worker_monitor.Lookout.look = look if is_on else lambda self: self._sent or look(self)
+    look = vars(worker_monitor).setdefault("watched", worker_monitor.WorkerMonitor.look)
+    worker_monitor.WorkerMonitor.look = look if is_on else lambda self: self._sent or look(self)
 
 
 def switch_scheduler(is_on, dask_scheduler):
     from curator_cluster.engines.dask.scheduler import task_monitor, task_stats
 
-    name = task_stats.Tally.name
+    name = task_stats.TaskStats.name
     plugin, work = vars(task_monitor).setdefault(
-        "watched", (dask_scheduler.plugins.get(name), task_monitor.Overseer.work)
+        "watched", (dask_scheduler.plugins.get(name), task_monitor.TaskMonitor.work)
     )
     dask_scheduler.plugins.pop(name, None)
     if is_on:
         dask_scheduler.plugins[name] = plugin
-    task_monitor.Overseer.work = work if is_on else lambda self: task_monitor.Work()
+    task_monitor.TaskMonitor.work = work if is_on else lambda self: task_monitor.Work()
 
 
 async def until_empty(dask_scheduler):
@@ -96,9 +96,9 @@ def scheduler_memory(dask_scheduler):
     """The bytes of all that our objects hold, and the process's resident memory."""
     import psutil
 
-    overseer = dask_scheduler.handlers["curator_cluster_reading"].__self__
+    monitor = dask_scheduler.handlers["curator_cluster_node_report"].__self__
     events = dask_scheduler.get_events("curator-cluster")
-    seen, waiting, total = {id(dask_scheduler)}, [overseer, events], 0
+    seen, waiting, total = {id(dask_scheduler)}, [monitor, events], 0
     while waiting:
         one = waiting.pop()
         if id(one) not in seen and not isinstance(one, type | types.FunctionType | types.MethodType | types.ModuleType):

@@ -345,7 +345,12 @@ class World:
         if node.rank in self.dropped and (self.shares_files or self.nodes[0].is_alive):
             self.wrong_writers.append(node.rank)
         is_live_job = self.settings.min_nodes and self.nodes[0].is_running() and not self.nodes[0].frozen_until
-        if is_live_job and self.shares_files and self.nodes[0].age > timeouts.STILLNESS and self.files.writer is None:
+        if (
+            is_live_job
+            and self.shares_files
+            and self.nodes[0].age > timeouts.HEARTBEAT_STALE_AFTER
+            and self.files.writer is None
+        ):
             self.wrong_writers.append(node.rank)
         if node.files.writer is None:
             node.files.marker, node.files.writer = outcome, node.rank

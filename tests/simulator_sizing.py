@@ -16,7 +16,7 @@ from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.errors import State, command_ended
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import messages
-from curator_cluster.protocol.engine_messages import Forget, Retire, Retired, Sampled
+from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired, Sampled
 from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, TaskInfo, Work
 from curator_cluster.settings import Settings
@@ -305,13 +305,13 @@ class World(simulator.World):
         return [node for node in self.nodes if node.is_sound() and node not in self.dask.closed]
 
     def carry_out(self, action):
-        if type(action) is messages.Admission:
+        if type(action) is messages.JoinReply:
             self.admission = action
         elif type(action) is Retire:
             self.dask.retiring[self.nodes[action.rank]] = action
             self.released.add(self.nodes[action.rank])
             self.counts["releases"] += not action.is_forced
-        elif type(action) is Forget:
+        elif type(action) is RemoveWorkers:
             self.dask.close(self.nodes[action.rank])
         elif type(action) is actions.QueueNode:
             self.check_request()
@@ -380,7 +380,7 @@ def judge(world):
         assert not (dask.steps or dask.pending), "a success that the command did not reach"
     if world.most and not world.story:
         assert world.counts["requests"] <= len(dask.story) * (world.most - 1), "the size flaps"
-        billed = sum(node.seconds for node in first.rules.ledger.bill().nodes)
+        billed = sum(node.seconds for node in first.rules.usage.bill().nodes)
         unseen = 8 * (world.size + len(world.slurm.requests))  # the steps in which each starts and stops
         assert abs(billed - world.slurm.billed) <= unseen, "the bill is not Slurm's"
     return str(verdict.state) if verdict else "no node left to write it"

@@ -109,7 +109,7 @@ def test_how_long_a_job_with_no_news_is_left_alone(monkeypatch, tmp_path, has_st
     monkeypatch.setattr(sky, "launch_of", launch_of)
     monkeypatch.setattr(sky, "job_state", lambda _: sky.ERROR)
     monkeypatch.setattr(sky, "cluster_state", lambda _, refresh: listed_as)
-    assert (supervisor.Keeper(job, "cluster", 0)._follow(sky.ERROR), len(looks)) == (sky.ERROR, minutes + 1)
+    assert (supervisor.Supervisor(job, "cluster", 0)._follow(sky.ERROR), len(looks)) == (sky.ERROR, minutes + 1)
 
 
 @pytest.mark.parametrize("fault", ["stuck", "blind"])
@@ -119,11 +119,11 @@ def test_a_cluster_is_down_only_if_a_good_listing_lacks_it(cloud, fault):
 
 
 @pytest.mark.parametrize("keeper_is_killed", [False, True])
-def test_a_stop_before_there_is_a_cluster_cancels_the_launch(cloud, keeper_is_killed):
+def test_a_stop_before_there_is_a_cluster_cancels_the_launch(cloud, supervisor_is_killed):
     cloud.write("sky-server/hold", "")
     cloud.cli("submit", job_file(cloud, run="true"), "--on", "skypilot").exits(0)
     (request,) = until(lambda: [p for p in cloud.dir.glob("sky-server/cc-*.json") if "pid" in p.read_text()], "it")
-    if keeper_is_killed:
+    if supervisor_is_killed:
         (process,) = cloud.processes("skypilot.supervisor")
         process.kill()
     cloud.cli("stop").exits(0)

@@ -17,11 +17,11 @@ from harness import until
 
 from curator_cluster import text
 from curator_cluster.engines.dask.pool import stacks
-from curator_cluster.engines.dask.pool.worker_monitor import NodeLoad, Reading, Run
+from curator_cluster.engines.dask.pool.worker_monitor import NodeLoad, NodeReport, Run
 from curator_cluster.engines.dask.scheduler import describe, error_groups
 from curator_cluster.engines.dask.scheduler.error_groups import ErrorGroups
-from curator_cluster.engines.dask.scheduler.task_monitor import Overseer
-from curator_cluster.engines.dask.scheduler.task_stats import Tally
+from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
+from curator_cluster.engines.dask.scheduler.task_stats import TaskStats
 from curator_cluster.protocol.work import ErrorGroup, Failure, Fate, TaskInfo
 
 
@@ -169,7 +169,7 @@ def test_error_groups_stay_bounded_keep_the_newest_and_lose_no_count():
         groups.add(ErrorGroup(f"f{number // 100}", "E"), Failure(TaskInfo(key=str(number))))
     kept = groups.all()
     assert sum(group.count for group in kept) == 5000
-    assert len(kept) <= error_groups.MOST_GROUPS + 1
+    assert len(kept) <= error_groups.MAX_GROUPS + 1
     assert sum(len(group.examples) for group in kept) < 200
     assert (kept[-1].function, kept[-1].examples[0].task.key) == ("f49", "4900")
 
@@ -192,14 +192,14 @@ def test_a_dump_of_python_3_14_is_read_too():
 def test_a_task_that_has_ended_since_its_nodes_last_reading_is_not_named_as_running():
     """Dask has forgotten both. But the cancelled one still holds its thread."""
     with Client(processes=False, n_workers=1, dashboard_address=None, set_as_default=False) as own:
-        scheduler, tally = own.cluster.scheduler, Tally(lambda _: None)
-        own.sync(tally.start, scheduler)
-        scheduler.add_plugin(tally)
-        overseer = Overseer(scheduler, tally, None, lambda: None)
+        scheduler, stats = own.cluster.scheduler, TaskStats(lambda _: None)
+        own.sync(stats.start, scheduler)
+        scheduler.add_plugin(stats)
+        monitor = TaskMonitor(scheduler, stats, None, lambda: None)
         scheduler.aliases["n1-0-0"] = next(iter(scheduler.workers))
         own.submit(time.sleep, 0.3, key="ended").result()
         own.submit(int, key="cancelled", resources={"absent": 1}).cancel()
         until(lambda: not scheduler.tasks, "Dask to forget them")
-        reading = Reading("n1-0", NodeLoad(), [Run(key, "n1-0-0", 5, 0) for key in ("ended", "cancelled")])
-        scheduler.handlers["curator_cluster_reading"](pickle.dumps(reading))
-        assert [task.key for task in overseer.work().oldest] == ["cancelled"]
+        node_report = NodeReport("n1-0", NodeLoad(), [Run(key, "n1-0-0", 5, 0) for key in ("ended", "cancelled")])
+        scheduler.handlers["curator_cluster_node_report"](pickle.dumps(node_report))
+        assert [task.key for task in monitor.work().oldest] == ["cancelled"]

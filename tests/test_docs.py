@@ -18,7 +18,7 @@ from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.job import marker_of
 from curator_cluster.jobfile import stages
 from curator_cluster.jobfile.sections import PLATFORM_KEYS
-from curator_cluster.jobs.status.facts import Condition
+from curator_cluster.jobs.status.facts import JobState
 from curator_cluster.jobs.submit import submitter
 from curator_cluster.settings.stages import OF_A_STAGE
 
@@ -132,7 +132,7 @@ def test_every_key_and_setting_that_a_stage_may_have_is_described():
 def test_every_state_and_every_key_of_status_is_described(box):
     page, seen = manual("jobs.md"), box.status(ROOT / "tests/data/job-0.2.0")
     keys = [*seen, *seen["tasks"], *seen["event_counts"], *seen["attempts"][0], *seen["stages"][0], *seen["shards"][0]]
-    assert [word for word in (*Condition, *keys, *seen["nodes"][0]) if f"`{word}`" not in page] == []
+    assert [word for word in (*JobState, *keys, *seen["nodes"][0]) if f"`{word}`" not in page] == []
 
 
 def test_every_argument_of_map_shards_and_every_key_of_shards_is_described(box):

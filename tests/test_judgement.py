@@ -7,7 +7,7 @@ import pytest
 from curator_cluster.errors import Outcome, State, cluster_failed, command_ended
 from curator_cluster.jobdir.attempts import AttemptFiles, Marker
 from curator_cluster.jobdir.job import Attempt, JobDirectory
-from curator_cluster.jobdir.state import JobState, Phase
+from curator_cluster.jobdir.state import AttemptSnapshot, Phase
 from curator_cluster.jobs.status.evaluate import judge, judge_array
 from curator_cluster.jobs.status.facts import Facts, Scope
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
@@ -28,10 +28,10 @@ def slurm(state, **fields):
     return job_state.of(SlurmJob("7", state, **fields))
 
 
-def live(step=0, restart=0, phase=Phase.RUNNING, ago=1, lasted=10, marker=None, folder=None, **account):
+def live(step=0, restart=0, phase=Phase.RUNNING, ago=1, lasted=10, marker=None, folder=None, **snapshot):
     """An attempt that was last seen `ago` seconds back."""
     folder = Path(folder or f"/jobs/7.{step}")
-    state = JobState(phase=phase, started=NOW - ago - lasted if phase else None, **account)
+    state = AttemptSnapshot(phase=phase, started=NOW - ago - lasted if phase else None, **snapshot)
     attempt = Attempt(folder / f"logs/attempts/7.{restart}.{step}")
     return AttemptFiles(JobDirectory(folder), attempt, state, marker, NOW - ago, (), "7", restart, str(step))
 

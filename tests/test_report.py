@@ -10,7 +10,7 @@ from test_manage import Page
 
 from curator_cluster import records
 from curator_cluster.jobdir.bill import Bill, NodeBill
-from curator_cluster.jobdir.state import JobState, Phase, Sample
+from curator_cluster.jobdir.state import AttemptSnapshot, Phase, Sample
 from curator_cluster.jobs import cost
 from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample, Usage
 from curator_cluster.protocol.work import ErrorGroup, Failure, Kind, TaskInfo, Work
@@ -39,17 +39,17 @@ def attempt(nodes=4, busy=0.85, peak=1.0, seconds=3600, device="cpu", **rest):
         for rank in range(nodes)
     ]
     given = {"platform": "slurm", "size": nodes, "phase": Phase.ENDED, "started": 1000, "updated": 1000 + seconds}
-    return JobState(**{**given, "nodes": infos, "bill": Bill(bills), **rest})
+    return AttemptSnapshot(**{**given, "nodes": infos, "bill": Bill(bills), **rest})
 
 
-def lines(account, has_succeeded=True):
+def lines(snapshot, has_succeeded=True):
     return recommendations.lines(
-        cost.Cost({"a": account.bill}, [], [], [], False, [], []), account, has_succeeded=has_succeeded
+        cost.Cost({"a": snapshot.bill}, [], [], [], False, [], []), snapshot, has_succeeded=has_succeeded
     )
 
 
 @pytest.mark.parametrize(
-    ("account", "has_succeeded", "expected"),
+    ("snapshot", "has_succeeded", "expected"),
     [
         (attempt(), True, {"num_nodes": 4, "cluster.workers": 8, "slurm.memory": "14GB", "slurm.time": "75m"}),
         (attempt(busy=0.2), True, {"num_nodes": 1, "slurm.time": "120m"}),
@@ -63,8 +63,8 @@ def lines(account, has_succeeded=True):
         (attempt(serves=True), True, {"slurm.time": None}),
     ],
 )
-def test_next_time_fits_what_the_job_used(account, has_succeeded, expected):
-    found = {line.key: line.value for line in lines(account, has_succeeded)}
+def test_next_time_fits_what_the_job_used(snapshot, has_succeeded, expected):
+    found = {line.key: line.value for line in lines(snapshot, has_succeeded)}
     assert {key: found.get(key) for key in expected} == expected
 
 
@@ -78,9 +78,9 @@ def test_the_lines_are_a_job_file_that_asks_slurm_for_just_that(box):
 
 
 def first_release(usage, seconds=60, **dask):
-    account = JobState(started=1, nodes=[NodeInfo("n1", cpus=4, workers=4, memory_limit=GIB)])
+    snapshot = AttemptSnapshot(started=1, nodes=[NodeInfo("n1", cpus=4, workers=4, memory_limit=GIB)])
     sample = Sample(1 + seconds, {"0": Usage(memory=1, **usage)}, DaskSample(seen=1, nodes={"0": NodeSample(**dask)}))
-    return account, [sample], cost.estimate(account, [sample], 1 + seconds)
+    return snapshot, [sample], cost.estimate(snapshot, [sample], 1 + seconds)
 
 
 @pytest.mark.parametrize(
@@ -108,20 +108,20 @@ def test_advice_comes_only_where_the_figures_call_for_it(job, words):
 
 
 def test_thinned_samples_of_the_first_release_count_for_the_time_that_each_covers():
-    account, samples, age = JobState(started=1, nodes=[NodeInfo("n1", cpus=20, workers=20)]), [], 2
+    snapshot, samples, age = AttemptSnapshot(started=1, nodes=[NodeInfo("n1", cpus=20, workers=20)]), [], 2
     while age < 24 * 3600:
         busy = 17 * (age > 6 * 3600)
         samples.append(Sample(1 + age, {"0": Usage(busy)}, DaskSample(running=busy)))
         age += max(2, age / 200)
-    bill = cost.estimate(account, samples, 1 + 24 * 3600)
+    bill = cost.estimate(snapshot, samples, 1 + 24 * 3600)
     assert (bill.node_seconds, bill.busy_share, bill.cpu_share) == pytest.approx([24 * 3600, 0.6375, 0.6375], rel=0.01)
 
 
-def store(box, name, account, samples=(), state="succeeded"):
-    account = dataclasses.replace(account, job_id="j", attempt=name, platform="local")
+def store(box, name, snapshot, samples=(), state="succeeded"):
+    snapshot = dataclasses.replace(snapshot, job_id="j", attempt=name, platform="local")
     marker = {"format": 1, "state": state, "exit_code": 0, "reason": "it ended.", "attempt": name}
-    box.write(f"job/logs/attempts/{name}/state.json", json.dumps(records.to_json(account)))
-    box.write(f"job/logs/attempts/{name}/done.json", json.dumps({**marker, "finished": account.updated}))
+    box.write(f"job/logs/attempts/{name}/state.json", json.dumps(records.to_json(snapshot)))
+    box.write(f"job/logs/attempts/{name}/done.json", json.dumps({**marker, "finished": snapshot.updated}))
     box.write(f"job/logs/attempts/{name}/samples.jsonl", "\n".join(json.dumps(records.to_json(one)) for one in samples))
 
 

@@ -9,10 +9,10 @@ from curator_cluster.coordinator.rules import actions, events, membership
 from curator_cluster.coordinator.rules.job import Coordinator
 from curator_cluster.coordinator.rules.membership import Exit, Looked, Membership, Tick
 from curator_cluster.errors import BadInput, Cause, cluster_failed, command_ended, interrupted
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import channel, messages, timeouts
-from curator_cluster.protocol.engine_messages import Forget, Sampled
+from curator_cluster.protocol.engine_messages import RemoveWorkers, Sampled
 from curator_cluster.protocol.messages import Ended, Hello, Joined, Note, Ping, Ready, Running, Stop, Warn
 from curator_cluster.protocol.reports import DaskSample, NodeInfo, NoteKind
 from curator_cluster.settings import Settings
@@ -121,7 +121,7 @@ def test_min_nodes_survives_any_failure_of_another_node(failure, by_note):
     else:
         job.hello(1)
         made = job.tell(1, Ended(failure))
-    assert Forget(1) in made
+    assert RemoveWorkers(1) in made
     job.start()
     assert (job.verdict, job.rules.phase, len(job.rules.node_infos)) == (None, "running", 2)
     assert job.hello(1)[-1] == actions.Send(1, Stop(failure))
@@ -346,7 +346,9 @@ def test_a_message_round_trips(message):
 
 
 def test_memory_kills_of_the_first_release_are_still_counted():
-    state = records.from_json(JobState, {"notes": [[1, "worker w passed its memory limit of 1 GiB"], [2, "other"]]})
+    state = records.from_json(
+        AttemptSnapshot, {"notes": [[1, "worker w passed its memory limit of 1 GiB"], [2, "other"]]}
+    )
     assert state.count(NoteKind.MEMORY_KILL) == 1
 
 

@@ -16,7 +16,7 @@ from harness import HOLDING, PATIENCE, kill_at_once, require, until
 
 from curator_cluster import plan
 from curator_cluster.errors import BadInput
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.machine import peers
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import channel, credentials
@@ -184,7 +184,8 @@ def test_noise_on_the_control_port_does_not_disturb_the_job(box):
                 with contextlib.suppress(OSError), wrap(socket.create_connection(tuple(state["control"]))) as stream:
                     stream.sendall(noise)
         assert (
-            channel.ask(tuple(state["control"]), attempt / "key.pem", StatusRequest(), JobState, 60).phase == "running"
+            channel.ask(tuple(state["control"]), attempt / "key.pem", StatusRequest(), AttemptSnapshot, 60).phase
+            == "running"
         )
         box.release()
         job.exits(0).says("still 5")

@@ -472,7 +472,7 @@ def test_workers_get_the_variables_that_were_fingerprinted(client, monkeypatch, 
 
 
 def test_the_state_stays_small_over_many_runs_and_a_damaged_line_costs_no_other_shard(client, monkeypatch):
-    monkeypatch.setattr(state, "MOST_FILES", 3)
+    monkeypatch.setattr(state, "MAX_FILES", 3)
     make()
     for version in range(6):
         cc.map_shards(upper(on_03="time.sleep(0.3)"), "in", "out", version)

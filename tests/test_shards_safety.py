@@ -302,7 +302,7 @@ def test_of_runs_that_begin_together_exactly_one_gets_a_shard():
 )
 def test_the_claim_of_a_run_elsewhere_holds_while_it_beats(monkeypatch, owner, beats, is_refused):
     monkeypatch.setattr(
-        claims, "STILLNESS", 1 if beats in ("no", "during a read that outlasts the watch") else PATIENCE
+        claims, "HEARTBEAT_STALE_AFTER", 1 if beats in ("no", "during a read that outlasts the watch") else PATIENCE
     )
     monkeypatch.setenv("SLURM_JOB_ID", "7"), monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     (layout := arguments.layout_of("out", None, None)).make()

@@ -130,9 +130,9 @@ def test_the_job_script_with_no_flags_starts_a_worker_on_each_gpu(slurm):
     ],
     ids=["no GPU", "one GPU", "CPUs", "binding", "nodes", "components", "memory"],
 )
-def test_a_step_that_holds_less_than_its_job_names_the_flag(slurm, allocated, step, cure):
+def test_a_step_that_holds_less_than_its_job_names_the_flag(slurm, allocated, step, hint):
     salloc = ["salloc", *allocated.split()] if allocated else []
-    slurm.start(*salloc, "srun", *step.split(), "curator-cluster", "run", "true", env=NO_DASK).exits(0).says(cure)
+    slurm.start(*salloc, "srun", *step.split(), "curator-cluster", "run", "true", env=NO_DASK).exits(0).says(hint)
 
 
 @pytest.mark.parametrize(("device", "used"), [(None, "cpu"), ("gpu", "gpu")])

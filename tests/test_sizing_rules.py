@@ -15,7 +15,7 @@ from curator_cluster.errors import BadInput, cluster_failed, interrupted
 from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import scaling
 from curator_cluster.protocol import messages
-from curator_cluster.protocol.engine_messages import Drain, Retire, Retired, Sampled, StageAnswer, StageRequested
+from curator_cluster.protocol.engine_messages import PauseWorkers, Retire, Retired, Sampled, StageAnswer, StageRequested
 from curator_cluster.protocol.messages import Ended, Hello, Joined, JoinRequest, Prepared, Ready, Running, ScaleRequest
 from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, Shards, TaskInfo, Work
@@ -340,7 +340,7 @@ def test_a_joiner_that_cannot_have_the_workers_of_a_stage_goes_and_the_stage_beg
     job.tell(rank, Prepared(1, cluster_failed("it has no GPU.")))
     assert len(job.rules.roster.active()) == 2  # the settings themselves may be at fault
     job.tell(0, Prepared(1))
-    assert (len(job.rules.roster.active()), job.made(Drain), job.made(StageAnswer)) == (1, [Drain(1)], [])
+    assert (len(job.rules.roster.active()), job.made(PauseWorkers), job.made(StageAnswer)) == (1, [PauseWorkers(1)], [])
 
 
 def test_the_bill_has_each_node_for_as_long_as_it_was_held():
@@ -353,7 +353,7 @@ def test_the_bill_has_each_node_for_as_long_as_it_was_held():
     job.wait(10)
     job.leave(1), job(events.GivenBack(1))
     job.wait(10)
-    assert [node.seconds for node in job.rules.ledger.bill().nodes] == [40, 30, 13]
+    assert [node.seconds for node in job.rules.usage.bill().nodes] == [40, 30, 13]
 
 
 # What is refused

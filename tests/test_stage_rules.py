@@ -14,11 +14,11 @@ from curator_cluster.coordinator.rules import actions, events
 from curator_cluster.errors import BadInput, Outcome, State, cluster_failed, command_ended
 from curator_cluster.jobdir.bill import BriefBill
 from curator_cluster.jobfile import stages
-from curator_cluster.jobs.status.facts import Condition, Facts, JobStatus, StageStatus
+from curator_cluster.jobs.status.facts import Facts, JobState, JobStatus, StageStatus
 from curator_cluster.jobs.status.stage_status import with_stages
 from curator_cluster.jobs.submit import submitter
 from curator_cluster.protocol import messages
-from curator_cluster.protocol.engine_messages import Drain, Drained, StageAnswer, StageRequested
+from curator_cluster.protocol.engine_messages import PauseWorkers, StageAnswer, StageRequested, WorkersPaused
 from curator_cluster.protocol.messages import (
     Begin,
     Done,
@@ -229,9 +229,9 @@ def changing(step, **settings):
     job = Job(**settings)
     job(StageRequested("next", {"workers": "4"}))
     if step != "preparing":
-        assert Drain(1) in job.all_tell(Prepared(1))
+        assert PauseWorkers(1) in job.all_tell(Prepared(1))
     if step == "switching":
-        job(Drained(1, 2, 2048))
+        job(WorkersPaused(1, 2, 2048))
     return job
 
 
@@ -253,14 +253,14 @@ def test_a_change_is_complete_once_every_node_has_switched_and_no_stall_is_seen_
     [
         ("preparing", events.Received(2, Prepared(1, NO_ROOM)), "no room"),
         ("preparing", None, "did not get the workers of stage next ready within 10 s"),
-        ("draining", Drained(1, problem="it is scattered."), "it is scattered"),
+        ("draining", WorkersPaused(1, problem="it is scattered."), "it is scattered"),
         ("draining", None, "did not finish within 10 s"),
     ],
 )
 def test_before_the_switch_any_trouble_calls_the_change_off(step, event, words):
     job = changing(step, start_timeout=10)
     job(event) if event else job.wait(11)
-    job.all_tell(Prepared(1)), job(Drained(1))
+    job.all_tell(Prepared(1)), job(WorkersPaused(1))
     (answer,) = job.answers
     assert (words in answer.problem.reason, job.sent(Switch), job.verdict) == (True, [Switch(1, True)], None)
 
@@ -270,7 +270,7 @@ def test_a_switch_that_fails_is_undone_and_if_that_fails_too_the_job_ends(again)
     job = changing("switching")
     job.tell(1, Switched(1, NO_ROOM)), job.tell(0, Switched(1, info=INFO)), job.tell(2, Switched(1, info=INFO))
     assert job.sent(Prepare)[-1] == Prepare(2, "", {})
-    job.all_tell(Prepared(2)), job(Drained(2)), job.all_tell(Switched(2, again, INFO))
+    job.all_tell(Prepared(2)), job(WorkersPaused(2)), job.all_tell(Switched(2, again, INFO))
     assert (job.verdict, len(job.answers)) == ((("failed", 125), 0) if again else (None, 1))
 
 
@@ -281,7 +281,7 @@ def test_a_change_goes_on_without_a_node_that_the_job_can_spare(step):
     for rank in (0, 1):
         job.tell(rank, Prepared(1) if step == "preparing" else Switched(1, info=INFO))
     job.wait(26)
-    assert (Drain(1) in job.actions, len(job.answers), job.verdict) == (True, int(step == "switching"), None)
+    assert (PauseWorkers(1) in job.actions, len(job.answers), job.verdict) == (True, int(step == "switching"), None)
 
 
 # The status, where only a marker is seen
@@ -305,7 +305,7 @@ def ending(code, **keys):
 )
 def test_the_stages_of_a_cloud_job(state, outcome, shown):
     record = {"id": "7", "stages": [{"name": name, "allocation": None if name == "a" else 0} for name in "abc"]}
-    status = with_stages(JobStatus(Condition(state), outcome=outcome, facts=Facts(0, has_files=False, record=record)))
+    status = with_stages(JobStatus(JobState(state), outcome=outcome, facts=Facts(0, has_files=False, record=record)))
     assert ", ".join(stage.state for stage in status.stages) == shown
 
 

@@ -9,7 +9,7 @@ from harness import until, until_exists
 
 from curator_cluster.errors import Outcome, Problem, State, cluster_failed
 from curator_cluster.jobdir.job import Layout
-from curator_cluster.jobdir.state import JobState, StageState
+from curator_cluster.jobdir.state import AttemptSnapshot, StageState
 from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import resolve
@@ -69,7 +69,7 @@ def attempt(folder, name, submitted=None, finished=None):
     found = writer.attempts.finished_stages()
     stages = [StageState(finished, has_succeeded=True)] if finished else []
     writer.make_directories()
-    writer.begin(JobState(placement.job_id, name, started=time.time(), stages=stages, submitted=submitted))
+    writer.begin(AttemptSnapshot(placement.job_id, name, started=time.time(), stages=stages, submitted=submitted))
     return writer, found
 
 
@@ -118,7 +118,7 @@ def test_an_attempt_whose_container_starts_after_its_successor_touches_nothing(t
     late = AttemptWriter(Layout.of(resolve({"job_dir": str(tmp_path)}, {}), placement), placement)
     late.attempts.set_older_job_aside()
     with pytest.raises(Problem, match="its next attempt has taken over"):
-        late.begin(JobState())
+        late.begin(AttemptSnapshot())
     late.finish(cluster_failed("late."))
     assert new.verdict().reason == json.loads(new.layout.done_marker.read_text())["reason"] == SUCCESS.reason
 

@@ -320,7 +320,7 @@ def test_six_idle_hours_and_eighteen_at_85_percent_are_64_percent_busy():
         for rank in range(3):
             job.tell(rank, Alive(Usage(cpus=8.5 * (now > 6 * 3600), gpu_busy=85 * (now > 6 * 3600))))
     job(Sampled(IDLE, loads={str(rank): NodeLoad(8.5 * 18 * 3600) for rank in range(3)}))
-    bill = job.rules.ledger.bill()
+    bill = job.rules.usage.bill()
     assert (bill.busy_share, bill.cpu_share, bill.gpu_share) == pytest.approx([0.6375] * 3)
     assert bill_text.of_one_attempt(bill) == (
         "Bill: 3 nodes for 24 h 0 min, 72.0 node-hours, 576 GPU-hours, workers 64% busy, GPUs 64% busy."
@@ -333,7 +333,7 @@ def test_the_bill_follows_the_clock_but_not_through_a_suspension_and_stops_for_a
         job(Tick(1, now))
     job.tell(2, Ended(cluster_failed("broken.")))
     job(Tick(1, 12))
-    assert [node.seconds for node in job.rules.ledger.bill().nodes] == [10, 10, 9]
+    assert [node.seconds for node in job.rules.usage.bill().nodes] == [10, 10, 9]
 
 
 @pytest.mark.parametrize(

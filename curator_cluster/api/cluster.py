@@ -80,7 +80,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         super().__init__(asynchronous=asynchronous, loop=loop, name=self._submission.job.directory.name)
         self._timeout = timeout
         self._adaptive: Adapting | None = None
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._lease_holder: subprocess.Popen[bytes] | None = None
         self._tunnel: asyncio.Server | None = None
         self._starting: asyncio.Future[None] | None = None
         if not self.called_from_running_loop:
@@ -120,16 +120,16 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             str(os.getpid()),
             str(lease),
         ]
-        self._keeper = base.detach(argv, self._submission.job, os.environ)
-        self._live: AttemptFiles = live.ready(self.job._target, self._timeout, text.say)
+        self._lease_holder = base.detach(argv, self._submission.job, os.environ)
+        self._live: AttemptFiles = live.ready(self.job._ref, self._timeout, text.say)
 
     async def _connect(self) -> None:
-        account = self._live.account
+        snapshot = self._live.snapshot
         self.security = connection.security_for(self._live)
-        self.scheduler_comm = rpc(account.scheduler, connection_args=self.security.get_connection_args("client"))
+        self.scheduler_comm = rpc(snapshot.scheduler, connection_args=self.security.get_connection_args("client"))
         await asyncio.wait_for(self._start(), timeouts.HANDSHAKE)
-        if account.dashboard and account.control:
-            self._tunnel = await tunnel.to_dashboard(account.control, self._live.attempt.key)
+        if snapshot.dashboard and snapshot.control:
+            self._tunnel = await tunnel.to_dashboard(snapshot.control, self._live.attempt.key)
 
     @property
     def dashboard_link(self) -> str:
@@ -185,7 +185,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             )
             return self._nodes(workers, nodes if jobs is None else jobs, cores, memory)
 
-        least, most = bound("minimum", minimum) or 1, bound("maximum", maximum) or values.MOST_RANKS
+        least, most = bound("minimum", minimum) or 1, bound("maximum", maximum) or values.MAX_RANKS
         if bounds:
             raise BadInput(f"adapt() has no argument {text.some(bounds)}: see help(curator_cluster.Cluster.adapt).")
         if least > most:
@@ -194,20 +194,20 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             release_idle = parse_timedelta(interval or 1) * (3 if wait_count is None else wait_count)
         idle = None if release_idle is None else values.argument("release_idle", release_idle, values.seconds(0))
         # Dask's callers do not await this, so it blocks for its one question even on an event loop.
-        live.scale(self.job._target, ScaleRequest(least=least, most=most, release_idle=idle))
+        live.scale(self.job._ref, ScaleRequest(least=least, most=most, release_idle=idle))
         self._adaptive = Adapting(self._stop_adapting)
         return self._adaptive
 
     def _stop_adapting(self) -> None:
         if self._adaptive:
             self._adaptive = None
-            live.scale(self.job._target, ScaleRequest())
+            live.scale(self.job._ref, ScaleRequest())
 
     def _request(self, request: ScaleRequest) -> asyncio.Future[None]:
         """A task, because dask-labextension does not await `scale`."""
 
         async def ask() -> None:
-            await asyncio.to_thread(live.scale, self.job._target, request)
+            await asyncio.to_thread(live.scale, self.job._ref, request)
             self._adaptive = None
 
         return asyncio.ensure_future(ask())
@@ -218,12 +218,12 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         """The fewest that have all of this, if each is like the first."""
         if self.status != Status.running:
             raise BadInput(f"the cluster is {self.status.name}, so it cannot be scaled.")
-        first = (self._live.attempt.read_state().nodes or self._live.account.nodes or [])[0]
+        first = (self._live.attempt.read_state().nodes or self._live.snapshot.nodes or [])[0]
         size = parse_bytes(memory) if isinstance(memory, str) else memory
         amounts = [(workers, first.workers), (nodes, 1), (cores, first.threads or first.cpus), (size, first.memory)]
         if bad := [one for one, _ in amounts if one is not None and not (isinstance(one, int | float) and one >= 0)]:
             raise BadInput(f"{bad[0]!r:.80} is not a size: use a number, 0 or more.")
-        needed = [min(amount / each, values.MOST_RANKS) for amount, each in amounts if amount is not None]
+        needed = [min(amount / each, values.MAX_RANKS) for amount, each in amounts if amount is not None]
         return max(1, math.ceil(max(needed))) if needed else None
 
     async def _close(self) -> None:
@@ -233,9 +233,9 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         if self._tunnel:
             self._tunnel.close()
         await super()._close()
-        if self._keeper:
+        if self._lease_holder:
             await asyncio.to_thread(self.job.stop)  # if this raises, the keeper tries again at our end
-            self._keeper.terminate()
+            self._lease_holder.terminate()
 
     def close(self, timeout: float | None = None) -> Any:
         """End the job, and wait until it has ended."""

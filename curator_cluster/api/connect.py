@@ -16,7 +16,7 @@ from curator_cluster.engines.dask.patches import quick_tls
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.job import INSIDE
 from curator_cluster.jobs.live import find, ready
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.plan import environment
 
 if TYPE_CHECKING:
@@ -31,14 +31,14 @@ def connect(name: str | None, timeout: float) -> Client:
     return client_for(ready(find(name, timeout), timeout, text.say))
 
 
-def connect_to(target: Target, timeout: float) -> Client:
-    return client_for(ready(target, timeout))
+def connect_to(ref: JobRef, timeout: float) -> Client:
+    return client_for(ready(ref, timeout))
 
 
 def _variables(live: AttemptFiles, preloads: Sequence[Path] = ()) -> dict[str, str]:
     own = live.attempt.scheduler_file
-    added = variables.for_client(str(live.account.scheduler), own, live.attempt.key)
-    added |= variables.for_dashboard(live.account.dashboard, environment.without_inherited(os.environ))
+    added = variables.for_client(str(live.snapshot.scheduler), own, live.attempt.key)
+    added |= variables.for_dashboard(live.snapshot.dashboard, environment.without_inherited(os.environ))
     if not own.exists():  # the job runs on other machines, and only its logs are here
         del added["SCHEDULER_FILE"]
     if present := [str(path) for path in (live.attempt.tls_preload, *preloads) if path.exists()]:

@@ -15,7 +15,7 @@ from curator_cluster.api import connect
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobfile import stages
 from curator_cluster.jobs import live, log_reader, stop
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import collect, watch
 from curator_cluster.jobs.status.facts import JobStatus, Scope
@@ -36,30 +36,30 @@ class Job:
     It holds no connection, and the job goes on without it. Any thread may use it.
     """
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, ref: JobRef) -> None:
+        self._ref = ref
 
     @property
     def name(self) -> str:
         """What `curator-cluster list` calls it. `open_job` and every command take it."""
-        return self._target.name
+        return self._ref.name
 
     @property
     def id(self) -> str:
         """Its platform's id, such as Slurm's job id. Until it has one, its name."""
-        return self._target.find_id()
+        return self._ref.find_id()
 
     @property
     def directory(self) -> Path:
         """Its job directory."""
-        return self._target.job.directory
+        return self._ref.job.directory
 
     def status(self) -> JobStatus:
         """How it stands now: an object with `state`, `exit_code` and `reason`.
 
         Each call asks the platform, so use `wait` rather than a loop over this.
         """
-        return collect.read_status(self._target)
+        return collect.read_status(self._ref)
 
     def wait(self, timeout: float | None = None, *, follow: bool = False) -> JobStatus:
         """Wait until it has ended for good, through any requeue, and return its status.
@@ -69,12 +69,12 @@ class Job:
         With `follow`, the job's output is printed meanwhile.
         """
         if not follow:
-            return watch.wait([self._target], timeout)[0]
+            return watch.wait([self._ref], timeout)[0]
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         reader = log_reader.Reader(
             lambda data: print(decoder.decode(data), end="", file=sys.stdout, flush=True), headings=False
         )
-        return log_reader.follow(self._target, reader, lambda log: log.role == "output", timeout)
+        return log_reader.follow(self._ref, reader, lambda log: log.role == "output", timeout)
 
     def logs(self, *, role: str | None = None, node: str | int | None = None, lines: int | None = None) -> str:
         """Its logs so far, as `curator-cluster logs` prints them. A single log comes with no heading.
@@ -84,25 +84,25 @@ class Job:
         """
         if lines is not None and lines < 0:
             raise BadInput(f"lines={lines} is not valid: use 0 or more.")
-        status, content = log_reader.fetch(self._target), io.BytesIO()
-        chosen = list(filter(log_reader.choice(status, role, node), log_reader.of(self._target, status)))
+        status, content = log_reader.fetch(self._ref), io.BytesIO()
+        chosen = list(filter(log_reader.choice(status, role, node), log_reader.of(self._ref, status)))
         log_reader.Reader(content.write, headings=len(chosen) > 1, lines=lines).catch_up(chosen)
         return content.getvalue().decode(errors="replace")
 
     def connect(self, timeout: float = live.WAIT_TIMEOUT) -> Client:
         """A `distributed.Client` for its cluster. A job that is queued or starting is waited for."""
-        return connect.connect_to(self._target, timeout)
+        return connect.connect_to(self._ref, timeout)
 
     def scale(self, nodes: int) -> None:
         """Queue or release nodes until it has this many. It then no longer sizes itself.
 
         It returns once Slurm has taken the requests, and does not wait for the nodes to come or go.
         """
-        text.log.info(live.scale(self._target, ScaleRequest(live.node_count("nodes", nodes))))
+        text.log.info(live.scale(self._ref, ScaleRequest(live.node_count("nodes", nodes))))
 
     def stop(self) -> JobStatus:
         """End it, wait until it has ended, and return its status. One that has ended is left as it is."""
-        return stop.stop(self._target)[0]
+        return stop.stop(self._ref)[0]
 
     def __fspath__(self) -> str:
         return str(self.directory)
@@ -153,13 +153,13 @@ def send(submission: submitting.Submission) -> Job:
         text.log.warning(warning)
     sending = submitting.begin(submission)
     submitting.send(submission, sending)
-    return Job(submitting.target_of(sending))
+    return Job(submitting.ref_of(sending))
 
 
-def _predecessor(name: Job | Name) -> Target:
+def _predecessor(name: Job | Name) -> JobRef:
     if isinstance(name, Job):
-        is_whole = name._target.scope is not Scope.CLUSTER or not name._target.is_on_slurm or name._target.step
-        return name._target if is_whole else submitting.predecessor(name.id)
+        is_whole = name._ref.scope is not Scope.CLUSTER or not name._ref.is_on_slurm or name._ref.step
+        return name._ref if is_whole else submitting.predecessor(name.id)
     return submitting.predecessor(_as_text(name))
 
 

@@ -23,7 +23,7 @@ from curator_cluster.plan import environment, settings_table
 from curator_cluster.platforms import detect
 
 if TYPE_CHECKING:
-    from curator_cluster.jobs.lookup.job_ref import Target
+    from curator_cluster.jobs.lookup.job_ref import JobRef
 
 LISTED = 50  # the jobs that `list` shows by default
 
@@ -106,7 +106,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
     if (join := named if join is None else join) is not None:
         if dry_run or argv:
             raise BadInput(f"--join runs only workers, at once: leave out {'--dry-run' if dry_run else 'the command'}.")
-        if placement.spare:
+        if placement.is_extra_task:
             return 0
         from curator_cluster.jobs.join import enter
 
@@ -139,7 +139,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
     return 0
 
 
-def found(job: str | None) -> Target:
+def found(job: str | None) -> JobRef:
     from curator_cluster.jobs.lookup.search import Search
 
     return Search(os.environ).find(job)

@@ -20,17 +20,17 @@ from curator_cluster.render import task_text
 
 def show(limit: int | None, *, as_json: bool) -> None:
     newest = Search(os.environ).newest_first()
-    targets = list(itertools.islice(newest, limit))
-    jobs = list(zip(targets, collect.read_all(targets, thorough=False), strict=True))
+    refs = list(itertools.islice(newest, limit))
+    jobs = list(zip(refs, collect.read_all(refs, thorough=False), strict=True))
     if as_json:
         click.echo(json.dumps([as_dict(*job) for job in jobs], indent=2))
         return
     rows = [("job", "platform", "id", "started", "time", "state", "reason")]
-    for target, status in jobs:
-        job_id = "" if status.facts.job_id == target.name and not target.is_on_slurm else status.facts.job_id
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(target.created))
-        platform, reason = platform_of(target, status), _reason(status)
-        rows.append((target.name, platform, job_id, started, time_run(status), status.state, reason))
+    for ref, status in jobs:
+        job_id = "" if status.facts.job_id == ref.name and not ref.is_on_slurm else status.facts.job_id
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(ref.created))
+        platform, reason = platform_of(ref, status), _reason(status)
+        rows.append((ref.name, platform, job_id, started, time_run(status), status.state, reason))
     click.echo(text.table(rows, widest=60) if jobs else "no jobs here")
     if next(newest, None):
         text.say(f"these are the newest {len(jobs)}; --all lists the older ones too")

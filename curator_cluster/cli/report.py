@@ -18,7 +18,7 @@ from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobdir.state import Sample
 from curator_cluster.jobs import cost
 from curator_cluster.jobs.cost import Cost
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.render import bill_text
@@ -30,7 +30,7 @@ NO_FILES = "The job ran where we see only its output, whose last line has its bi
 
 @dataclass(frozen=True)
 class Report:
-    target: Target
+    ref: JobRef
     status: JobStatus
     cost: Cost
     samples: Sequence[Sample]  # of the attempt that `status` shows
@@ -44,26 +44,26 @@ class Report:
         return ESTIMATE if self.cost.is_estimate else ""
 
 
-def read(target: Target) -> Report:
-    job_status = collect.read_status(target)
-    shown, account, whole = job_status.files, job_status.account, cost.of(job_status)
-    if not shown and not target.job.exists():
-        raise BadInput(f"job {target.name} has no directory to report from: it is {job_status.state}.")
+def read(ref: JobRef) -> Report:
+    job_status = collect.read_status(ref)
+    shown, snapshot, whole = job_status.files, job_status.snapshot, cost.of(job_status)
+    if not shown and not ref.job.exists():
+        raise BadInput(f"job {ref.name} has no directory to report from: it is {job_status.state}.")
     samples = cost.samples(shown) if shown else []
     bill = whole.bills.get(shown.name, Bill()) if shown else Bill()
     # All elements of an array have one job file, which must suit the longest.
     sized = max(job_status.elements.values(), key=lambda element: element.duration or 0, default=job_status)
     lines = recommendations.lines(
-        whole if sized is job_status else cost.of(sized), sized.account, has_succeeded=sized.exit_code == 0
+        whole if sized is job_status else cost.of(sized), sized.snapshot, has_succeeded=sized.exit_code == 0
     )
-    return Report(target, job_status, whole, samples, advice.advise(account, samples, bill), lines)
+    return Report(ref, job_status, whole, samples, advice.advise(snapshot, samples, bill), lines)
 
 
-def write(target: Target) -> Path:
-    report = read(target)
-    shown, folder = report.status.files, target.job.directory / "profiles"
-    if shown and shown.account.profiles_dir and not report.status.facts.is_remote:
-        folder = absolute(str(shown.log_dir / shown.account.profiles_dir))
+def write(ref: JobRef) -> Path:
+    report = read(ref)
+    shown, folder = report.status.files, ref.job.directory / "profiles"
+    if shown and shown.snapshot.profiles_dir and not report.status.facts.is_remote:
+        folder = absolute(str(shown.log_dir / shown.snapshot.profiles_dir))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         files.publish(folder / "report.html", page(report).encode(errors="replace"))
@@ -73,7 +73,7 @@ def write(target: Target) -> Path:
 
 
 def as_dict(report: Report) -> Json:
-    total, info = report.cost.total, status.as_dict(report.target, report.status)
+    total, info = report.cost.total, status.as_dict(report.ref, report.status)
     is_known = report.status.facts.has_files
     return {
         **{key: info[key] for key in ("name", "job_id", "platform", "state", "reason", "exit_code", "duration")},
@@ -111,14 +111,14 @@ def _cost_as_dict(bill: BriefBill) -> Json:
 
 
 def as_text(report: Report) -> str:
-    overview = [("job", report.target.name), ("state", status.in_words(report.status))]
+    overview = [("job", report.ref.name), ("state", status.in_words(report.status))]
     if took := status.time_run(report.status):
         overview.append(("time", took))
     if report.cost.bills:
         overview.append(("bill", bill_text.in_words(report.cost.total)))
     parts = [text.table(overview), report.caveat, report.status.detail, "\n".join(report.advice)]
     if report.next_time:
-        parts.append(f"Next time\n{recommendations.as_yaml(report.next_time, report.status.account.platform)}")
+        parts.append(f"Next time\n{recommendations.as_yaml(report.next_time, report.status.snapshot.platform)}")
     for table in tables.of_work(report.cost, report.status.stages):
         rest = f"\nand {len(table.folded)} more: --json has all" if table.folded else ""
         parts.append(f"{table.title}\n{text.table([table.header, *table.shown], widest=60)}{rest}")
@@ -128,8 +128,8 @@ def as_text(report: Report) -> str:
 def page(report: Report) -> str:
     import jinja2  # late: `report --json` needs none
 
-    job_status, account = report.status, report.status.account
-    info, began = status.as_dict(report.target, job_status), account.started or report.target.created
+    job_status, snapshot = report.status, report.status.snapshot
+    info, began = status.as_dict(report.ref, job_status), snapshot.started or report.ref.created
     done, failed = sum(kind.done for kind in report.cost.kinds), sum(kind.failed for kind in report.cost.kinds)
     if info["tasks"] and not report.cost.kinds:  # these count a task again each time that it is computed
         done, failed = info["tasks"]["done"], info["tasks"]["erred"]
@@ -148,9 +148,9 @@ def page(report: Report) -> str:
         exit_code=info["exit_code"],
         meta=list(filter(None, meta)),
         figures=tables.figures(report.cost.total),
-        job_file=recommendations.as_yaml(report.next_time, account.platform),
+        job_file=recommendations.as_yaml(report.next_time, snapshot.platform),
         work=tables.of_work(report.cost, job_status.stages),
-        charts=charts.of_nodes(account, report.samples, began),
+        charts=charts.of_nodes(snapshot, report.samples, began),
         frame=charts,
-        background=tables.of_attempt(account, began),
+        background=tables.of_attempt(snapshot, began),
     )

@@ -18,7 +18,7 @@ from curator_cluster.render import task_text
 from curator_cluster.shards.folder import OutputFolder, OutputFolders, Summary
 from curator_cluster.shards.record import Record
 
-MOST_NAMED = 10  # lines of each kind, in text
+MAX_NAMED = 10  # lines of each kind, in text
 
 
 def show(output: str, *, as_json: bool) -> None:
@@ -96,8 +96,8 @@ def as_text(described: Json) -> str:
 
 
 def _first(lines: Sequence[str]) -> str:
-    rest = [f"and {len(lines) - MOST_NAMED:,} more: --json has all"] if len(lines) > MOST_NAMED else []
-    return "\n".join([*(text.short(line, 600) for line in lines[:MOST_NAMED]), *rest])
+    rest = [f"and {len(lines) - MAX_NAMED:,} more: --json has all"] if len(lines) > MAX_NAMED else []
+    return "\n".join([*(text.short(line, 600) for line in lines[:MAX_NAMED]), *rest])
 
 
 def _jobs_table(jobs: Sequence[Json]) -> str:

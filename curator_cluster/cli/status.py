@@ -12,36 +12,36 @@ import click
 
 from curator_cluster import files, records, text
 from curator_cluster.files import Json
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobs import cost
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect
-from curator_cluster.jobs.status.facts import Condition, JobStatus, StageStatus
+from curator_cluster.jobs.status.facts import JobState, JobStatus, StageStatus
 from curator_cluster.jobs.status.watch import Watcher
 from curator_cluster.protocol.reports import NodeInfo, NodeSample, NoteKind, Usage
 from curator_cluster.protocol.work import Kind, Shards, Work
 from curator_cluster.render import cluster_text, task_text
 
 LAST_EVENTS = 5
-MOST_PARTS = 30  # rows of attempts or elements
+MAX_PARTS = 30  # rows of attempts or elements
 WATCH_EVERY = 2  # seconds
 STALE = 5  # seconds
-MOST_KINDS = 10
+MAX_KINDS = 10
 BAR_WIDTH = 30
 
 
-def as_dict(target: Target, status: JobStatus) -> Json:
-    account, facts = status.account, status.facts
-    dask, is_live = account.sample.dask, is_up(status)
+def as_dict(ref: JobRef, status: JobStatus) -> Json:
+    snapshot, facts = status.snapshot, status.facts
+    dask, is_live = snapshot.sample.dask, is_up(status)
     tasks = dask and {"done": dask.done, "running": dask.running, "waiting": dask.waiting, "erred": dask.erred}
-    notebook = account.notebook and {**records.to_json(account.notebook), "token": _token(status)}
-    starts = [attempt.account.started for attempt in status.all_attempts]
+    notebook = snapshot.notebook and {**records.to_json(snapshot.notebook), "token": _token(status)}
+    starts = [attempt.snapshot.started for attempt in status.all_attempts]
     return {
-        "name": target.name,
+        "name": ref.name,
         "title": facts.title or None,
-        "job_id": facts.job_id if status.elements or status.allocations else account.job_id or facts.job_id,
-        "job_dir": str(target.job.directory),
-        "platform": platform_of(target, status) or None,
+        "job_id": facts.job_id if status.elements or status.allocations else snapshot.job_id or facts.job_id,
+        "job_dir": str(ref.job.directory),
+        "platform": platform_of(ref, status) or None,
         "attempt": status.files.name if status.files else None,
         **_verdict(status),
         "detail": status.detail,
@@ -54,25 +54,25 @@ def as_dict(target: Target, status: JobStatus) -> Json:
         "stage": stage_now(status) or None,
         "stages": list(map(stage_as_dict, status.stages)),
         "shards": list(map(records.to_json, cost.shards_of(status.all_attempts))),
-        "nodes": [_node_as_dict(node, account, is_live) for node in account.nodes or []],
-        "left": [{"name": node.name, "rank": node.rank} for node in account.left],
-        "sizing": records.to_json(account.sizing) if account.sizing and is_live else None,
+        "nodes": [_node_as_dict(node, snapshot, is_live) for node in snapshot.nodes or []],
+        "left": [{"name": node.name, "rank": node.rank} for node in snapshot.left],
+        "sizing": records.to_json(snapshot.sizing) if snapshot.sizing and is_live else None,
         "workers": dask.workers if dask and is_live else 0,
         "tasks": tasks,
-        "sampled": account.sample.time - account.sample.dask_age if dask else None,
-        "kinds": list(map(records.to_json, account.work.kinds if account.work else [])),
-        "errors": list(map(records.to_json, task_text.by_blame(account.work.errors) if account.work else [])),
-        "last_progress": account.last_progress,
-        "scheduler": account.scheduler if is_live else None,
+        "sampled": snapshot.sample.time - snapshot.sample.dask_age if dask else None,
+        "kinds": list(map(records.to_json, snapshot.work.kinds if snapshot.work else [])),
+        "errors": list(map(records.to_json, task_text.by_blame(snapshot.work.errors) if snapshot.work else [])),
+        "last_progress": snapshot.last_progress,
+        "scheduler": snapshot.scheduler if is_live else None,
         "notebook": notebook if is_live else None,
-        "events": [note for _, note in account.notes],
-        "event_counts": {str(kind): account.count(kind) for kind in NoteKind},
+        "events": [note for _, note in snapshot.notes],
+        "event_counts": {str(kind): snapshot.count(kind) for kind in NoteKind},
         "warnings": list(facts.damage),
     }
 
 
 def _verdict(status: JobStatus) -> Json:
-    code = None if status.state is Condition.KILLED else status.exit_code
+    code = None if status.state is JobState.KILLED else status.exit_code
     return {"state": str(status.state), "reason": status.reason, "exit_code": code, "duration": status.duration}
 
 
@@ -83,14 +83,14 @@ def stage_as_dict(stage: StageStatus) -> Json:
 
 def stage_now(status: JobStatus) -> str:
     """The name that the live workers have from `cc.stage`, else from the job file."""
-    if not status.account.stages or not is_up(status):
+    if not status.snapshot.stages or not is_up(status):
         return ""
-    last = status.account.stages[-1]
+    last = status.snapshot.stages[-1]
     return last.call or last.name
 
 
-def platform_of(target: Target, status: JobStatus) -> str:
-    return status.facts.record.get("platform") or ("slurm" if target.is_on_slurm else status.account.platform)
+def platform_of(ref: JobRef, status: JobStatus) -> str:
+    return status.facts.record.get("platform") or ("slurm" if ref.is_on_slurm else status.snapshot.platform)
 
 
 def is_up(status: JobStatus) -> bool:
@@ -117,18 +117,18 @@ def time_of_stage(stage: StageStatus) -> str:
     return text.duration(stage.cost.seconds) if stage.workers or stage.cost.seconds else ""
 
 
-def _readings(node: NodeInfo, account: JobState) -> tuple[Usage | None, NodeSample | None]:
-    sample, rank = account.sample, str(node.rank)
+def _readings(node: NodeInfo, snapshot: AttemptSnapshot) -> tuple[Usage | None, NodeSample | None]:
+    sample, rank = snapshot.sample, str(node.rank)
     return sample.usage.get(rank), sample.dask.nodes.get(rank) if sample.dask else None
 
 
-def _node_as_dict(node: NodeInfo, account: JobState, is_live: bool) -> Json:
-    usage, dask = _readings(node, account) if is_live else (None, None)
+def _node_as_dict(node: NodeInfo, snapshot: AttemptSnapshot, is_live: bool) -> Json:
+    usage, dask = _readings(node, snapshot) if is_live else (None, None)
     described = records.to_json(node)
     del described["warnings"]
     return {
         **described,
-        "lost": node.rank in account.lost,
+        "lost": node.rank in snapshot.lost,
         "usage": records.to_json(usage) if usage else {},
         "dask": records.to_json(dask) if dask else {},
     }
@@ -141,9 +141,9 @@ def _token(status: JobStatus) -> str | None:
     return files.read_start(path, 4096) or None
 
 
-def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> str:
-    account = status.account
-    parts = [_overview(target, status)]
+def as_text(ref: JobRef, status: JobStatus, *, with_bars: bool = False) -> str:
+    snapshot = status.snapshot
+    parts = [_overview(ref, status)]
     if status.elements:
         return "\n\n".join([*parts, _parts_table("element", status.elements)])
     parts.append(_stages_table(status) if status.stages else "")
@@ -153,25 +153,25 @@ def as_text(target: Target, status: JobStatus, *, with_bars: bool = False) -> st
     shards = cost.shards_of(status.all_attempts)
     parts.append(_shards(shards, with_bars, with_failures=not status.detail))
     if status.outcome:
-        parts += [status.outcome.detail, cluster_text.nodes(account.nodes) if account.nodes else ""]
-    elif account.nodes and is_up(status):
-        parts.append(_usage_table(account))
-        if account.work:
-            parts += _work(account.work, shards, with_bars)
-    parts.append(_last_events(account))
-    if status.files and status.state is Condition.RUNNING and is_up(status):
+        parts += [status.outcome.detail, cluster_text.nodes(snapshot.nodes) if snapshot.nodes else ""]
+    elif snapshot.nodes and is_up(status):
+        parts.append(_usage_table(snapshot))
+        if snapshot.work:
+            parts += _work(snapshot.work, shards, with_bars)
+    parts.append(_last_events(snapshot))
+    if status.files and status.state is JobState.RUNNING and is_up(status):
         directory = str(status.files.job.directory)
-        connecting = cluster_text.how_to_connect(account, directory, _token(status))
-        parts.append(connecting if account.serves else "\n".join(cluster_text.how_to_open_dashboard(account)))
+        connecting = cluster_text.how_to_connect(snapshot, directory, _token(status))
+        parts.append(connecting if snapshot.serves else "\n".join(cluster_text.how_to_open_dashboard(snapshot)))
     return "\n\n".join(filter(None, parts))
 
 
-def _overview(target: Target, status: JobStatus) -> str:
-    info, facts = as_dict(target, status), status.facts
-    is_named_by_id = target.name.startswith(facts.job_id)
-    title = target.name if is_named_by_id else f"{target.name} ({info['platform']} job {facts.job_id})"
+def _overview(ref: JobRef, status: JobStatus) -> str:
+    info, facts = as_dict(ref, status), status.facts
+    is_named_by_id = ref.name.startswith(facts.job_id)
+    title = ref.name if is_named_by_id else f"{ref.name} ({info['platform']} job {facts.job_id})"
     rows = [
-        ("job", f"{title} in {target.job.directory}" if target.job.exists() else title),
+        ("job", f"{title} in {ref.job.directory}" if ref.job.exists() else title),
         ("state", in_words(status)),
     ]
     tries = len({attempt.restart for attempt in facts.attempts}) if not status.elements else 0
@@ -183,23 +183,23 @@ def _overview(target: Target, status: JobStatus) -> str:
     if times := "; ".join(filter(None, [ran, "" if status.elements else requeued, left])):
         rows.append(("time", times))
     if info["stage"]:
-        rows.append(("stage", f"{info['stage']}, with {status.account.stages[-1].workers or 'no workers yet'}"))
-    if info["sizing"] and (size := _size(status.account)):
+        rows.append(("stage", f"{info['stage']}, with {status.snapshot.stages[-1].workers or 'no workers yet'}"))
+    if info["sizing"] and (size := _size(status.snapshot)):
         rows.append(("size", size))
     if info["tasks"] and not status.elements:
         last = info["last_progress"]
         progress = f"{text.duration(max(0, facts.now - last))} ago" if last else "none yet"
         tasks = ", ".join(f"{count} {key}" for key, count in info["tasks"].items())
         rows.append(("tasks", f"{tasks}; last progress {progress}" if is_up(status) else tasks))
-        if is_up(status) and (silent := status.account.sample.dask_age) > STALE:
+        if is_up(status) and (silent := status.snapshot.sample.dask_age) > STALE:
             rows.append(("scheduler", f"busy or stuck for {text.duration(silent)}, so its figures here are that old"))
     rows += [("warning", problem) for problem in facts.damage[:LAST_EVENTS]]
     return text.table(rows)
 
 
-def _size(account: JobState) -> str:
+def _size(snapshot: AttemptSnapshot) -> str:
     """Empty for a job that has the nodes that it started with, and wants no others."""
-    sizing, nodes = account.sizing, [node for node in account.nodes or [] if node.rank not in account.lost]
+    sizing, nodes = snapshot.sizing, [node for node in snapshot.nodes or [] if node.rank not in snapshot.lost]
     assert sizing
     parts = [
         (sizing.target, f"going to {sizing.target}"),
@@ -207,7 +207,7 @@ def _size(account: JobState) -> str:
         (sizing.queued, f"queued: Slurm job {text.some(sizing.queued)}"),
         (sizing.arriving, f"arriving: {text.some(sizing.arriving)}"),
         (sizing.leaving, f"leaving: {text.some(sizing.leaving)}"),
-        (account.left, f"left: {text.some(node.name for node in account.left)}"),
+        (snapshot.left, f"left: {text.some(node.name for node in snapshot.left)}"),
         (sizing.refusal, f"Slurm refuses more: {sizing.refusal}"),
     ]
     told = [words for is_so, words in parts if is_so]
@@ -243,7 +243,7 @@ def _work(work: Work, shards: Sequence[Shards], with_bars: bool) -> list[str]:
         return _bar(kind.done + kind.failed, kind.total) if with_bars else None
 
     own = [kind for kind in work.kinds if kind.name not in {call.function.strip("_") for call in shards}]
-    kinds = sorted(own, key=lambda kind: bool(kind.pending))[-MOST_KINDS:]  # then the latest that are done
+    kinds = sorted(own, key=lambda kind: bool(kind.pending))[-MAX_KINDS:]  # then the latest that are done
     rows = [(kind.name, bar(kind), task_text.done_of_total(kind)) for kind in own if kind in kinds]
     oldest = [f"oldest task: {task_text.on_node(one)}, for {text.duration(one.seconds)}" for one in work.oldest[:1]]
     failures = task_text.failures(work.errors, task_text.GROUPS_IN_A_VERDICT, 1)
@@ -262,30 +262,30 @@ def _attempts_table(status: JobStatus) -> str:
 def _parts_table(kind: str, parts: Mapping[str, JobStatus]) -> str:
     """Of many, those that have not succeeded come first."""
     kept = set(
-        sorted(parts, key=lambda name: (parts[name].exit_code == 0, parts[name].state is Condition.QUEUED))[:MOST_PARTS]
+        sorted(parts, key=lambda name: (parts[name].exit_code == 0, parts[name].state is JobState.QUEUED))[:MAX_PARTS]
     )
     rows = [(name, time_run(part), in_words(part)) for name, part in parts.items() if name in kept]
     rest = f"\nand {len(parts) - len(kept)} more: --json has all" if len(parts) > len(kept) else ""
     return text.table([(kind, "time", "state"), *rows]) + rest
 
 
-def _last_events(account: JobState) -> str:
-    lines = [note for _, note in account.notes[-LAST_EVENTS:]]
-    if len(account.notes) > LAST_EVENTS:
+def _last_events(snapshot: AttemptSnapshot) -> str:
+    lines = [note for _, note in snapshot.notes[-LAST_EVENTS:]]
+    if len(snapshot.notes) > LAST_EVENTS:
         nouns = {
             NoteKind.NODE_LOST: "lost node",
             NoteKind.MEMORY_KILL: "memory kill",
             NoteKind.WORKER_CRASH: "worker restart",
         }
-        if counted := [text.count(account.count(kind), noun) for kind, noun in nouns.items() if account.count(kind)]:
+        if counted := [text.count(snapshot.count(kind), noun) for kind, noun in nouns.items() if snapshot.count(kind)]:
             lines.insert(0, f"in all: {', '.join(counted)}. The last events:")
     return "\n".join(lines)
 
 
-def _usage_table(account: JobState) -> str:
+def _usage_table(snapshot: AttemptSnapshot) -> str:
     rows = [("node", "address", "workers", "CPUs busy", "memory", "spilled", "GPUs")]
-    for node in account.nodes or []:
-        usage, dask = _readings(node, account)
+    for node in snapshot.nodes or []:
+        usage, dask = _readings(node, snapshot)
         dask = dask or NodeSample()
         workers = f"{dask.workers} of {node.workers}" if node.workers else "none"
         cpus = f"{usage.cpus if usage else '?'} of {node.cpus}"
@@ -293,23 +293,23 @@ def _usage_table(account: JobState) -> str:
         gpus = str(len(node.gpu_ids))
         if usage and usage.gpu_busy is not None:
             gpus += f", {usage.gpu_busy}% busy, {text.size(usage.gpu_memory or 0)} used"
-        workers = "lost" if node.rank in account.lost else workers
+        workers = "lost" if node.rank in snapshot.lost else workers
         rows.append((node.name, node.address, workers, cpus, memory, text.size(dask.spilled), gpus))
     return text.table(rows)
 
 
-def show(target: Target, *, as_json: bool, watch: bool) -> None:
-    watcher = Watcher([target])
+def show(ref: JobRef, *, as_json: bool, watch: bool) -> None:
+    watcher = Watcher([ref])
     while True:
-        (status,) = watcher.look(with_rank_0=True) if watch else collect.read_all([target])
+        (status,) = watcher.look(with_rank_0=True) if watch else collect.read_all([ref])
         if as_json:
-            click.echo(json.dumps(as_dict(target, status), indent=None if watch else 2))
+            click.echo(json.dumps(as_dict(ref, status), indent=None if watch else 2))
         elif watch:
             if sys.stdout.isatty():
                 click.clear()
-            click.echo(as_text(target, status, with_bars=sys.stdout.isatty()) + "\n")
+            click.echo(as_text(ref, status, with_bars=sys.stdout.isatty()) + "\n")
         else:
-            click.echo(as_text(target, status))
+            click.echo(as_text(ref, status))
         if status.has_ended or not watch:
             return
         time.sleep(WATCH_EVERY)

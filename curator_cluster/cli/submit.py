@@ -19,7 +19,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.state import slurm_ids
 from curator_cluster.jobfile import JobFile, changes, stages
 from curator_cluster.jobs import log_reader
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.jobs.submit import submitter
@@ -62,7 +62,7 @@ def show(submission: Submission, *, as_json: bool) -> None:
     if submission.unmet:
         text.say(f"warning: the job would fail at once: {submission.unmet.reason}")
     elif submission.is_deferred:
-        text.say(f"this would be sent after {text.some(target.name for target in submission.after)}")
+        text.say(f"this would be sent after {text.some(ref.name for ref in submission.after)}")
     texts = {name: request.text for name, request in submission.requests.items()}
     if as_json:
         click.echo(json.dumps({"requests": texts, "warnings": submission.warnings}, indent=2))
@@ -72,16 +72,16 @@ def show(submission: Submission, *, as_json: bool) -> None:
 
 def send(submission: Submission, *, wait: bool, as_json: bool) -> int:
     sending = submitter.begin(submission, wait=wait)
-    target, quoted, status = submitter.target_of(sending), shlex.quote(str(submission.job.directory)), None
+    ref, quoted, status = submitter.ref_of(sending), shlex.quote(str(submission.job.directory)), None
     try:
         submitter.send(submission, sending)
         if not submission.unmet:
-            ids = [job_id for job_id in slurm_ids(sending.record) if job_id not in (None, target.name)]
+            ids = [job_id for job_id in slurm_ids(sending.record) if job_id not in (None, ref.name)]
             known_as = f" as {sending.record['platform']} job {', then '.join(map(str, ids))}" if ids else ""
-            text.say(f"submitted job {target.name}{known_as}; see: curator-cluster status {quoted}")
+            text.say(f"submitted job {ref.name}{known_as}; see: curator-cluster status {quoted}")
         if wait:
             reader = printer(sys.stderr.buffer if as_json else sys.stdout.buffer, headings=False)
-            status = log_reader.follow(target, reader, lambda log: log.role == "output")
+            status = log_reader.follow(ref, reader, lambda log: log.role == "output")
     except KeyboardInterrupt:
         if (
             sending.record.get("id") or submission.is_deferred or "sent" in sending.record
@@ -91,19 +91,19 @@ def send(submission: Submission, *, wait: bool, as_json: bool) -> int:
             text.say(f"detached; the job goes on. To end it: curator-cluster stop {quoted}")
         raise
     if as_json:
-        click.echo(json.dumps(as_dict(target, status or collect.read_status(target)), indent=2))
+        click.echo(json.dumps(as_dict(ref, status or collect.read_status(ref)), indent=2))
     elif not wait:
         click.echo(submission.job.directory)
     if wait and sending.refusals:
         text.say("\n".join(["places that refused the job:", *(f"  {refusal}" for refusal in sending.refusals)]))
     outcome = status.outcome if status else submission.unmet
-    if outcome and not (status and _has_printed_verdict(target, status)):
+    if outcome and not (status and _has_printed_verdict(ref, status)):
         text.say(str(outcome))
     return outcome.exit_code if outcome else 0
 
 
-def _has_printed_verdict(target: Target, status: JobStatus) -> bool:
+def _has_printed_verdict(ref: JobRef, status: JobStatus) -> bool:
     """A node prints the verdict that it writes. One that the platform or we have reached, nobody has shown yet."""
     if status.files and status.files.marker:
         return status.files.marker.outcome == status.outcome
-    return status.outcome is not None and base.printed_verdict(target.job) == status.outcome
+    return status.outcome is not None and base.printed_verdict(ref.job) == status.outcome

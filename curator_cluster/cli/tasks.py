@@ -10,21 +10,21 @@ import click
 from curator_cluster import records, text
 from curator_cluster.errors import BadInput
 from curator_cluster.jobs import cost, tasks
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.protocol.work import ErrorGroup, Fate, TaskList
 from curator_cluster.render import task_text
 
-MOST_EXAMPLES = 10  # of each group, in text
+MAX_EXAMPLES = 10  # of each group, in text
 
 
-def show(target: Target, *, errors: bool, stacks: bool, as_json: bool) -> None:
+def show(ref: JobRef, *, errors: bool, stacks: bool, as_json: bool) -> None:
     if errors and stacks:
         raise BadInput("--stacks is for running tasks: the worker logs have the tracebacks of those that failed.")
-    status = collect.read_status(target)
+    status = collect.read_status(ref)
     if unknown := _why_unknown(status):
-        text.say(f"job {target.name} {unknown}")
+        text.say(f"job {ref.name} {unknown}")
     if errors:
         attempts = status.all_attempts
         groups = task_text.by_blame([*tasks.errors(attempts), *tasks.failed_shards(cost.shards_of(attempts))])
@@ -39,14 +39,14 @@ def show(target: Target, *, errors: bool, stacks: bool, as_json: bool) -> None:
 
 
 def _why_unknown(status: JobStatus) -> str:
-    accounts = [attempt.account for attempt in status.all_attempts]
-    if any(account.works for account in accounts):
+    snapshots = [attempt.snapshot for attempt in status.all_attempts]
+    if any(snapshot.works for snapshot in snapshots):
         return ""
     if not status.facts.has_files:
         return "runs where we see only its output: `curator-cluster logs` has its progress and its errors."
-    if accounts and all(account.mode != "dask" for account in accounts):
+    if snapshots and all(snapshot.mode != "dask" for snapshot in snapshots):
         return "has no Dask cluster, and so no tasks."
-    if any(account.sample.dask for account in accounts):
+    if any(snapshot.sample.dask for snapshot in snapshots):
         return "keeps no account of its tasks, as under the first release: see its worker logs."
     return f"has had no cluster so far: it is {status.state}."
 
@@ -75,12 +75,12 @@ def _errors(groups: list[ErrorGroup]) -> str:
     paragraphs = []
     for group in groups:
         lines = [task_text.heading(group)]
-        for failure in group.examples[:MOST_EXAMPLES]:
+        for failure in group.examples[:MAX_EXAMPLES]:
             task, times = failure.task, f" ({failure.times} times)" if failure.times > 1 else ""
             message = f": {failure.message}" if failure.message and group.fate is Fate.RAISED else ""
             lines.append(f"  {task_text.subject(task)}" + (f" on {task.node}" if task.node else "") + times + message)
-        if (rest := group.count - len(group.examples[:MOST_EXAMPLES])) > 0 and group.examples:
-            hint = f" (--json has {len(group.examples)})" if len(group.examples) > MOST_EXAMPLES else ""
+        if (rest := group.count - len(group.examples[:MAX_EXAMPLES])) > 0 and group.examples:
+            hint = f" (--json has {len(group.examples)})" if len(group.examples) > MAX_EXAMPLES else ""
             lines.append(f"  and {rest} more{hint}")
         paragraphs.append("\n".join(lines))
     return "\n\n".join(paragraphs) or "no task has failed"

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from curator_cluster import text
 from curator_cluster.cli.status import in_words
 from curator_cluster.jobs import stop as stopping
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import watch
 from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.platforms.base import PlatformState
 from curator_cluster.settings import values
 
 
-def wait(targets: Sequence[Target], timeout: str | None) -> int:
+def wait(refs: Sequence[JobRef], timeout: str | None) -> int:
     seconds = None if timeout is None else values.argument("--timeout", timeout, values.seconds(0))
     told: set[int] = set()
 
@@ -22,15 +22,15 @@ def wait(targets: Sequence[Target], timeout: str | None) -> int:
         for index, status in enumerate(statuses):
             if status.has_ended and index not in told:
                 told.add(index)
-                text.say(f"job {targets[index].name} {in_words(status)}")
+                text.say(f"job {refs[index].name} {in_words(status)}")
         return False
 
-    return next((status.exit_code for status in watch.wait(targets, seconds, tell) if status.exit_code), 0)
+    return next((status.exit_code for status in watch.wait(refs, seconds, tell) if status.exit_code), 0)
 
 
-def stop(target: Target) -> None:
-    status, had_ended = stopping.stop(target)
-    text.say(f"job {target.name} has {'already ended' if had_ended else 'ended'}: {status}")
+def stop(ref: JobRef) -> None:
+    status, had_ended = stopping.stop(ref)
+    text.say(f"job {ref.name} has {'already ended' if had_ended else 'ended'}: {status}")
     if status.facts.platform.state is PlatformState.RUNNING:
         job_id = status.facts.job_id
         text.say(f"Slurm job {job_id} still holds its nodes. To end it too: scancel {job_id}")

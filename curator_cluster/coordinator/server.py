@@ -6,7 +6,7 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
 
-from curator_cluster.coordinator.rules.actions import SPARES, Accept, Action, Refuse
+from curator_cluster.coordinator.rules.actions import EXTRA_TASKS, Accept, Action, Refuse
 from curator_cluster.coordinator.rules.events import Disconnected, Event, Received
 from curator_cluster.protocol import channel, timeouts
 from curator_cluster.protocol.channel import LONGEST_LINE, Link
@@ -22,7 +22,7 @@ class ControlServer:
     ) -> None:
         self.handle, self.answer, self.dashboard = handle, answer, dashboard
         self._links: dict[int, Link] = {}
-        self._spares: set[Link] = set()
+        self._extra_tasks: set[Link] = set()
         self._greeting: Link | None = None  # the connection whose hello is being handled
         self._server: asyncio.Server | None = None
 
@@ -37,17 +37,17 @@ class ControlServer:
         assert self._greeting
         if isinstance(answer, Refuse):
             self._greeting.send(Stop(answer.outcome))
-        elif isinstance(answer, Accept) and answer.node == SPARES:
-            self._spares.add(self._greeting)
+        elif isinstance(answer, Accept) and answer.node == EXTRA_TASKS:
+            self._extra_tasks.add(self._greeting)
         elif isinstance(answer, Accept):
             if earlier := self._links.get(answer.node):
                 earlier.abort()
             self._links[answer.node] = self._greeting
 
     def send(self, node: int, order: Order) -> None:
-        if node == SPARES:
-            for spare in self._spares:
-                spare.send(order)
+        if node == EXTRA_TASKS:
+            for is_extra_task in self._extra_tasks:
+                is_extra_task.send(order)
         elif link := self._links.get(node):
             link.send(order)
 
@@ -70,11 +70,11 @@ class ControlServer:
     async def _follow(self, hello: Hello, link: Link) -> None:
         self._greeting = link
         self.handle(hello)
-        while link in self._spares or self._links.get(hello.rank) is link:
+        while link in self._extra_tasks or self._links.get(hello.rank) is link:
             report = await link.receive(Report)
             if self._links.get(hello.rank) is not link:  # a spare, or a connection that a newer one has replaced
                 if not report:
-                    self._spares.discard(link)
+                    self._extra_tasks.discard(link)
             elif report:
                 self.handle(Received(hello.rank, report))
             else:

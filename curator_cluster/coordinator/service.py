@@ -25,7 +25,7 @@ from curator_cluster.coordinator.server import ControlServer
 from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
 from curator_cluster.jobdir import job_output, keys
 from curator_cluster.jobdir.job import Layout, marker_of
-from curator_cluster.jobdir.state import JobState, Phase, Sample
+from curator_cluster.jobdir.state import AttemptSnapshot, Phase, Sample
 from curator_cluster.jobdir.writer import REPLACED, AttemptWriter
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import Placement, hostname, user
@@ -33,13 +33,13 @@ from curator_cluster.masking import SECRET_ENV
 from curator_cluster.protocol import credentials, messages, timeouts
 from curator_cluster.protocol.channel import Done
 from curator_cluster.protocol.engine_messages import ListTasks, SchedulerUp, TasksListed
-from curator_cluster.protocol.messages import Admission, Report, Scaled
+from curator_cluster.protocol.messages import JoinReply, Report, Scaled
 from curator_cluster.protocol.work import TaskList
 from curator_cluster.render import bill_text, cluster_text
 from curator_cluster.settings import STAGES, Settings
 from curator_cluster.slurm.broker import SlurmCalls
 
-MOST_NOTES = 200  # the last ones are kept, and all are counted
+MAX_NOTES = 200  # the last ones are kept, and all are counted
 
 
 class CoordinatorService:
@@ -52,18 +52,18 @@ class CoordinatorService:
         self.writer = AttemptWriter(layout, placement)
         self.server = ControlServer(self.handle, self._answer, lambda: self.description.dashboard)
         self.slurm = SlurmCalls(placement, layout)
-        self._reply: Admission | Scaled = Scaled()
+        self._reply: JoinReply | Scaled = Scaled()
         self._slurm_calls: set[asyncio.Task[None]] = set()
         self.tell_scheduler: Callable[[object], None] = lambda _: None
         self._listings: dict[int, asyncio.Future[TaskList]] = {}
         self._listing_numbers = itertools.count()
-        self._notes: deque[tuple[float, str]] = deque(maxlen=MOST_NOTES)
+        self._notes: deque[tuple[float, str]] = deque(maxlen=MAX_NOTES)
         self._saving = asyncio.Lock()
         self._is_writable = False
         self.directory = ""  # in which the workers run
         self._listening: asyncio.Task[None] | None = None
         # What describes the job. The rules hold what decides it, and `snapshot` joins the two.
-        self.description = JobState(
+        self.description = AttemptSnapshot(
             job_id=placement.job_id,
             attempt=placement.attempt,
             aliases=list(placement.aliases),
@@ -109,7 +109,7 @@ class CoordinatorService:
                 self.inbox.put(action)
             case actions.CheckDeadline():
                 self.tasks.start(self._check_deadline())
-            case Admission() | Scaled():
+            case JoinReply() | Scaled():
                 self._reply = action
             case _ if isinstance(action, actions.ForSlurm):
                 call = self.tasks.start(self._call_slurm(action))
@@ -126,7 +126,7 @@ class CoordinatorService:
         while calls := [call for call in self._slurm_calls if not call.done()]:
             await asyncio.wait(calls)
 
-    async def _answer(self, request: messages.Request) -> TaskList | Admission | Scaled | Done | JobState:
+    async def _answer(self, request: messages.Request) -> TaskList | JoinReply | Scaled | Done | AttemptSnapshot:
         match request:
             case messages.TasksRequest(with_stacks):
                 return await self._list_tasks(with_stacks)
@@ -142,10 +142,10 @@ class CoordinatorService:
                 self.handle(events.StopRequested("`curator-cluster stop`"))
         return Done()
 
-    def _admit(self, request: messages.JoinRequest) -> Admission:
+    def _admit(self, request: messages.JoinRequest) -> JoinReply:
         self.handle(request)
         admission, settings = self._reply, self.settings
-        assert isinstance(admission, Admission)
+        assert isinstance(admission, JoinReply)
         if not admission.problem:
             admission.variables = {**settings.variables, SECRET_ENV: os.environ.get(SECRET_ENV, "{}")}
             admission.variables[STAGES] = settings.stages.as_text() if settings.stages else ""
@@ -205,7 +205,7 @@ class CoordinatorService:
         await self.inbox.get(actions.OthersGone)
 
     async def close(self) -> Exit:
-        self.rules.ledger.tick(0, time.time())
+        self.rules.usage.tick(0, time.time())
         self.handle(events.Finished())
         is_marked = await self._write_verdict()
         if self.rules.sizing.requests.count or any(node.slurm_id for node in self.rules.roster.nodes.values()):
@@ -216,7 +216,7 @@ class CoordinatorService:
         if placement.prints_marker or (self._is_writable and not is_marked):
             marker = marker_of(verdict, placement.job_id, placement.attempt, placement.name)
             self.console.say(job_output.MARKER_LINE + json.dumps(marker))
-        bill = "" if verdict.cause is Cause.SETTINGS else bill_text.of_one_attempt(self.rules.ledger.bill())
+        bill = "" if verdict.cause is Cause.SETTINGS else bill_text.of_one_attempt(self.rules.usage.bill())
         return Exit(verdict.exit_code, verdict, nodes_left_behind=self.rules.has_nodes_left_behind, bill=bill)
 
     # For rank 0 alone
@@ -243,7 +243,7 @@ class CoordinatorService:
         self.report(messages.Running(self.rules.stages.first_generation))
         await self.tasks.within(timeouts.FILE, self.save())
 
-    def snapshot(self) -> JobState:
+    def snapshot(self) -> AttemptSnapshot:
         rules, nodes = self.rules, self.rules.roster.nodes.values()
         usage = {str(node.id): node.usage for node in nodes if node.usage}
         return dataclasses.replace(
@@ -258,13 +258,13 @@ class CoordinatorService:
             lost=[node.id for node in nodes if node.state is NodeState.LOST],
             last_progress=rules.health.last_progress,
             sample=Sample(time.time(), usage, rules.health.sample, round(rules.health.unheard, 2)),
-            work=rules.oversight.work,
-            unfinished=rules.oversight.unfinished,
-            bill=rules.ledger.bill(),
+            work=rules.diagnostics.work,
+            unfinished=rules.diagnostics.unfinished,
+            bill=rules.usage.bill(),
             stages=rules.stages.states(),
             has_finished_stages=bool(self.settings.stages and rules.verdict and not rules.verdict.exit_code),
             shards=list(rules.shards.calls.values()),
-            left=list(rules.departures.left),
+            left=list(rules.drain.left),
             sizing=rules.sizing.state(),
         )
 
@@ -276,7 +276,7 @@ class CoordinatorService:
         if trouble:
             self.report(messages.warning("disk", f"{trouble}: logs may be cut short. Free some space there."))
 
-    def _claim_directory(self, first_state: JobState) -> None:
+    def _claim_directory(self, first_state: AttemptSnapshot) -> None:
         self.description.user = user()  # a directory service may be slow
         self.writer.make_directories()
         earlier = self.writer.verdict() if self.placement.restarts_failures else None
@@ -304,10 +304,10 @@ class CoordinatorService:
                 port = await self.server.listen(host, candidate, tls)
                 break
             except OSError as error:
-                obstacle = error.strerror
+                refusal = error.strerror
         else:
             where = f"{host}:{ports[0]}" if len(ports) == 1 else f"{host}, on any of --ports {self.settings.ports}"
-            raise Problem(f"{placement.label} cannot listen on {where} ({obstacle}).")
+            raise Problem(f"{placement.label} cannot listen on {where} ({refusal}).")
         if self._is_writable:
             await off_loop(self.writer.share_key, key, placement.size > 1 and not secret)
             self.description.control = (address if host == "0.0.0.0" else host, port)
@@ -358,7 +358,7 @@ class CoordinatorService:
         verdict = self.rules.verdict
         assert verdict
 
-        def write(state: JobState) -> tuple[Outcome, str]:
+        def write(state: AttemptSnapshot) -> tuple[Outcome, str]:
             if self._is_writable:
                 self.writer.update(state, True)
             return self.writer.finish(verdict)

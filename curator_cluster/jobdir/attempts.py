@@ -13,7 +13,7 @@ from curator_cluster import files, records
 from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import Attempt, JobDirectory, outcome_of
-from curator_cluster.jobdir.state import JobState, Phase
+from curator_cluster.jobdir.state import AttemptSnapshot, Phase
 
 CLOCK_SKEW = 60  # seconds by which the times that a node writes may be behind another machine's
 SLURM_ATTEMPT = re.compile(r"(?P<job>\d+)\.(?P<restart>\d+)\.(?P<step>\d+|shell\d+)", re.ASCII)
@@ -35,7 +35,7 @@ class Marker:
 class AttemptFiles:
     job: JobDirectory
     attempt: Attempt
-    account: JobState  # empty if rank 0 wrote none
+    snapshot: AttemptSnapshot  # empty if rank 0 wrote none
     marker: Marker | None = None
     seen: float = 0  # its last sign of life
     damage: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class AttemptFiles:
     @property
     def element(self) -> str | None:
         """Its name in a Slurm array, as in 4711_3."""
-        return self.account.aliases[0] if self.step and self.account.aliases else None
+        return self.snapshot.aliases[0] if self.step and self.snapshot.aliases else None
 
     @property
     def label(self) -> str:
@@ -63,18 +63,18 @@ class AttemptFiles:
 
     @property
     def started(self) -> float:
-        return self.account.started or self.seen
+        return self.snapshot.started or self.seen
 
     def is_of(self, submitted: float | None) -> bool:
         """Whether it belongs to the job that `submit` made at that time. None stands for any job."""
-        if submitted and self.account.submitted:
-            return self.account.submitted == submitted
+        if submitted and self.snapshot.submitted:
+            return self.snapshot.submitted == submitted
         return not submitted or self.started > submitted - CLOCK_SKEW  # not every attempt has noted its job
 
     @property
     def is_over(self) -> bool:
         """Whether its files will never change again."""
-        return bool(self.marker) and self.account.phase is Phase.ENDED
+        return bool(self.marker) and self.snapshot.phase is Phase.ENDED
 
 
 def read(job: JobDirectory, attempt: Attempt) -> AttemptFiles | None:
@@ -91,19 +91,19 @@ def read(job: JobDirectory, attempt: Attempt) -> AttemptFiles | None:
             return {}
 
     content = load(attempt.marker)  # first, so that the state is no older than the marker
-    account = records.from_json(JobState, load(attempt.state))
+    snapshot = records.from_json(AttemptSnapshot, load(attempt.state))
     marker = Marker.of(content)
-    shown = attempt.log_dir / account.done_marker
+    shown = attempt.log_dir / snapshot.done_marker
     if not marker and files.is_listed(shown):
         content = files.read_json(shown)
         marker = Marker.of(content) if content.get("attempt") == attempt.directory.name else None
-    seen = account.updated or (marker and marker.finished) or _changed(attempt)
+    seen = snapshot.updated or (marker and marker.finished) or _changed(attempt)
     on_slurm = SLURM_ATTEMPT.fullmatch(attempt.directory.name)
-    if on_slurm and account.platform in ("slurm", ""):
+    if on_slurm and snapshot.platform in ("slurm", ""):
         job_id, restart, step = on_slurm["job"], int(on_slurm["restart"]), on_slurm["step"]
     else:
-        job_id, restart, step = account.job_id or attempt.directory.name, 0, ""
-    return AttemptFiles(job, attempt, account, marker, seen, tuple(damage), job_id, restart, step)
+        job_id, restart, step = snapshot.job_id or attempt.directory.name, 0, ""
+    return AttemptFiles(job, attempt, snapshot, marker, seen, tuple(damage), job_id, restart, step)
 
 
 def _changed(attempt: Attempt) -> float:

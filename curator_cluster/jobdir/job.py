@@ -12,7 +12,7 @@ from typing import cast
 from curator_cluster import files, records
 from curator_cluster.errors import Outcome
 from curator_cluster.files import Json
-from curator_cluster.jobdir.state import JobRecord, JobState
+from curator_cluster.jobdir.state import AttemptSnapshot, JobRecord
 from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings
 
@@ -87,8 +87,8 @@ class Attempt:
         ranks = [int(found[1]) for name in names if (found := re.fullmatch(r"exited_(\d+)", name))]
         return {rank: outcome_of(files.read_json(self.exit_note(rank))) for rank in ranks}
 
-    def read_state(self) -> JobState:
-        return records.from_json(JobState, files.read_json(self.state))
+    def read_state(self) -> AttemptSnapshot:
+        return records.from_json(AttemptSnapshot, files.read_json(self.state))
 
 
 @dataclass(frozen=True)

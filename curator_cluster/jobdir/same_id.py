@@ -44,7 +44,7 @@ class AttemptsWithOurId:
     def finished_stages(self) -> set[str]:
         """Call `set_older_job_aside` first."""
         submitted = self.submitted()
-        ours = [one.account for one in _with_id(self.layout.log_dir, self.placement.job_id) if one.is_of(submitted)]
+        ours = [one.snapshot for one in _with_id(self.layout.log_dir, self.placement.job_id) if one.is_of(submitted)]
         return {stage.name for state in ours for stage in state.stages if stage.has_succeeded}
 
     def set_older_job_aside(self) -> None:

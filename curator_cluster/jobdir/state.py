@@ -65,7 +65,7 @@ class SizeState:
 
 
 @dataclass
-class JobState:
+class AttemptSnapshot:
     """Rank 0's account of the job. With no `phase`, there is none yet."""
 
     job_id: str = ""

@@ -18,7 +18,7 @@ from curator_cluster.errors import BadInput, Outcome, Problem, State
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import FORMAT, Attempt, JobDirectory, Layout, marker_of, outcome_of
 from curator_cluster.jobdir.same_id import AttemptsWithOurId
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import channel, credentials
 from curator_cluster.protocol.engine_messages import SchedulerUp
@@ -54,14 +54,14 @@ class AttemptWriter:
                     "that you can write, and mount it if this is a container."
                 ) from None
 
-    def begin(self, state: JobState) -> None:
+    def begin(self, state: AttemptSnapshot) -> None:
         """Rank 0 clears what earlier attempts left, and claims disk space for the marker."""
         with self._lock:
             if not self._is_finished:  # a signal may end the job while the file system is slow
                 self._begin(state)
                 self._has_begun = True
 
-    def _begin(self, state: JobState) -> None:
+    def _begin(self, state: AttemptSnapshot) -> None:
         layout = self.layout
         if self.attempts.is_replaced():
             raise Problem.of(REPLACED)
@@ -134,7 +134,7 @@ class AttemptWriter:
             return True
         return False
 
-    def update(self, state: JobState, with_sample: bool) -> str:
+    def update(self, state: AttemptSnapshot, with_sample: bool) -> str:
         """Returns what went wrong, if anything did: the job can go on without these files."""
         content = _content(state)
         with self._lock:
@@ -252,5 +252,5 @@ class AttemptWriter:
         return False
 
 
-def _content(state: JobState) -> Json:
+def _content(state: AttemptSnapshot) -> Json:
     return {"format": FORMAT, **records.to_json(dataclasses.replace(state, updated=time.time()))}

@@ -22,8 +22,8 @@ from curator_cluster.errors import BadInput, suggestion
 T = TypeVar("T")
 LARGEST_FILE = 2**18
 DEEPEST = 20
-MOST_VALUES = 50_000  # with aliases expanded
-MOST_PATH_CHARACTERS = 2**24  # each value keeps the keys that lead to it
+MAX_VALUES = 50_000  # with aliases expanded
+MAX_PATH_CHARACTERS = 2**24  # each value keeps the keys that lead to it
 PASTED_SPACE = re.compile(r"^ *[\w-]+:\u00a0.*(\s+[\w-]+:?)?\s*\Z", re.MULTILINE)  # YAML fails at the next key
 YAML_TAG = "tag:yaml.org,2002:"
 FEATURE_KEYS = ("constraint", "prefer")  # in their values, Slurm gives brackets a meaning
@@ -186,13 +186,13 @@ class _Walk:
         if isinstance(node, yaml.ScalarNode):
             self.characters += len(node.value)
         self.path_characters += len(path)
-        if self.path_characters > MOST_PATH_CHARACTERS:
+        if self.path_characters > MAX_PATH_CHARACTERS:
             short = replace(here, path=text.short(path, 60))
             raise short.error(f"{short.path} is too long a key to hold so many values: shorten it.")
         if depth > DEEPEST:
             raise here.error(f"this is nested deeper than the limit of {DEEPEST} levels.")
-        if self.values > MOST_VALUES or self.characters > 4 * LARGEST_FILE:
-            limit = f"{MOST_VALUES} values or {text.size(4 * LARGEST_FILE)}"
+        if self.values > MAX_VALUES or self.characters > 4 * LARGEST_FILE:
+            limit = f"{MAX_VALUES} values or {text.size(4 * LARGEST_FILE)}"
             raise here.error(f"with its aliases expanded, the file is over the limit of {limit}.")
         if not node.tag.startswith(YAML_TAG) or "python/" in node.tag:
             raise here.error(f"{path} starts with `!`, which YAML takes for a tag: put the text in quotes.")

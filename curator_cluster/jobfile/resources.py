@@ -15,7 +15,7 @@ KEYS = (
     *("disk_tier", "network_tier", "local_disk", "ephemeral_storage", "accelerator_args", "max_hourly_cost"),
     *("priority", "priority_class", "hooks"),
 )
-MOST_GPUS = 1024
+MAX_GPUS = 1024
 
 
 def section(item: Item) -> Section:
@@ -72,11 +72,8 @@ def accelerators(item: Item | None) -> list[tuple[str, float]]:
 
 
 def _count(typed: str) -> float:
-    if (
-        not re.fullmatch(rf"\+?{values.NUMBER}", values.clean(typed), re.ASCII)
-        or float(values.clean(typed)) > MOST_GPUS
-    ):
-        raise ValueError(f"use a number from 0 to {MOST_GPUS}")
+    if not re.fullmatch(rf"\+?{values.NUMBER}", values.clean(typed), re.ASCII) or float(values.clean(typed)) > MAX_GPUS:
+        raise ValueError(f"use a number from 0 to {MAX_GPUS}")
     return float(values.clean(typed))
 
 

@@ -20,15 +20,15 @@ KEYS = (
 MERGED = ("cluster", "resources", "slurm", "options")  # key by key. Any other value is replaced whole.
 MERGED_BY_OWN_NAMES = ("envs", "filemounts")
 PLACES = ("job_dir", "base_job_dir", *JOB_FILES)
-MOST_STAGES = 100
+MAX_STAGES = 100
 
 
 def add(job: JobFile, root: Item, listed: Item, read: Callable[[Item], JobFile]) -> JobFile:
     """`job` is what `root`, the file less its stages, says by itself."""
     if job.run or "script_path" in job.cluster:
         raise listed.error("`stages` stands in place of `run`: make that command a stage, or remove the stages.")
-    if not isinstance(listed.value, list) or not 0 < len(listed.value) <= MOST_STAGES:
-        raise listed.error(f"stages must be a list of 1 to {MOST_STAGES}, each like `- {{name: NAME, run: COMMAND}}`.")
+    if not isinstance(listed.value, list) or not 0 < len(listed.value) <= MAX_STAGES:
+        raise listed.error(f"stages must be a list of 1 to {MAX_STAGES}, each like `- {{name: NAME, run: COMMAND}}`.")
     found: dict[str, FileStage] = {}
     for item in listed.value:
         keys = item.section(KEYS)

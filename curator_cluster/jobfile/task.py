@@ -53,7 +53,7 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
     return JobFile(
         path,
         name=values.clean(keys.get("name", nothing).text()) or path.stem,
-        num_nodes=keys["num_nodes"].parse(values.whole(1, values.MOST_RANKS)) if "num_nodes" in keys else None,
+        num_nodes=keys["num_nodes"].parse(values.whole(1, values.MAX_RANKS)) if "num_nodes" in keys else None,
         accelerator=accelerator,
         gpus=math.ceil(count),
         cpus=chosen["cpus"].parse(resources.cpus) if "cpus" in chosen else None,

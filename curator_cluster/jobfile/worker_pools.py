@@ -135,7 +135,7 @@ def _pool_spec(pool: Section, overrides: Mapping[str, str]) -> dict[str, Any]:
         return {}
     spec = {key: item.plain() for key, item in pool.items()}
     spec["replicaCount"] = (
-        pool["replicaCount"].parse(values.whole(0, values.MOST_RANKS)) if "replicaCount" in pool else 1
+        pool["replicaCount"].parse(values.whole(0, values.MAX_RANKS)) if "replicaCount" in pool else 1
     )
     if "machineSpec" in pool:
         machine = pool["machineSpec"].section(MACHINE_KEYS)

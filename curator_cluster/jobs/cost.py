@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from curator_cluster import records
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.bill import Bill, NodeBill
-from curator_cluster.jobdir.state import JobState, Sample, StageState
+from curator_cluster.jobdir.state import AttemptSnapshot, Sample, StageState
 from curator_cluster.jobs import tasks
 from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.jobs.status.stage_status import cost_of
-from curator_cluster.protocol.work import MOST_SLOWEST, ErrorGroup, Kind, Shards, TaskInfo
+from curator_cluster.protocol.work import MAX_SLOWEST, ErrorGroup, Kind, Shards, TaskInfo
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Cost:
 
 def of(status: JobStatus) -> Cost:
     attempts = status.all_attempts
-    works = [work for attempt in attempts for work in attempt.account.works]
+    works = [work for attempt in attempts for work in attempt.snapshot.works]
     kinds: dict[str, Kind] = {}
     for kind in (kind for work in works for kind in work.kinds):
         before = kinds.get(kind.name, Kind())
@@ -59,13 +59,11 @@ def of(status: JobStatus) -> Cost:
             longest=max(before.longest, kind.longest),
         )
     return Cost(
-        bills={one.name: one.account.bill or estimate(one.account, samples(one), one.seen) for one in attempts},
+        bills={one.name: one.snapshot.bill or estimate(one.snapshot, samples(one), one.seen) for one in attempts},
         kinds=sorted(kinds.values(), key=lambda kind: -kind.seconds),
-        slowest=sorted((task for work in works for task in work.slowest), key=lambda task: -task.seconds)[
-            :MOST_SLOWEST
-        ],
+        slowest=sorted((task for work in works for task in work.slowest), key=lambda task: -task.seconds)[:MAX_SLOWEST],
         errors=tasks.errors(attempts),
-        is_estimate=any(not attempt.account.bill for attempt in attempts),
+        is_estimate=any(not attempt.snapshot.bill for attempt in attempts),
         stages=_stages(attempts),
         shards=shards_of(attempts),
     )
@@ -73,7 +71,7 @@ def of(status: JobStatus) -> Cost:
 
 def _stages(attempts: Sequence[AttemptFiles]) -> list[StageState]:
     alike = defaultdict(list)
-    for state in (state for attempt in attempts for state in attempt.account.stages):
+    for state in (state for attempt in attempts for state in attempt.snapshot.stages):
         alike[state.name, state.call].append(state)
     return [dataclasses.replace(states[-1], cost=cost_of(states)) for states in alike.values()]
 
@@ -81,7 +79,7 @@ def _stages(attempts: Sequence[AttemptFiles]) -> list[StageState]:
 def shards_of(attempts: Sequence[AttemptFiles]) -> list[Shards]:
     """What an earlier attempt did, a later one has skipped."""
     merged: dict[str, Shards] = {}
-    for call in (call for attempt in attempts for call in attempt.account.shards):
+    for call in (call for attempt in attempts for call in attempt.snapshot.shards):
         before = min(call.skipped, merged.get(call.output, call).skipped)
         merged[call.output] = dataclasses.replace(call, done=call.done + call.skipped - before, skipped=before)
     return list(merged.values())
@@ -96,16 +94,16 @@ def samples(attempt: AttemptFiles) -> list[Sample]:
     return found
 
 
-def estimate(account: JobState, samples: Sequence[Sample], ended: float) -> Bill:
+def estimate(snapshot: AttemptSnapshot, samples: Sequence[Sample], ended: float) -> Bill:
     """For the first release. Its samples thin out as a job ages, so each counts for the time since the one before."""
-    started = account.started or ended
-    given = next((value for name, value, _ in account.settings or [] if name == "threads"), "1")
+    started = snapshot.started or ended
+    given = next((value for name, value, _ in snapshot.settings or [] if name == "threads"), "1")
     threads, seconds = int(given) if given.isdecimal() else 1, max(0, ended - started)
     nodes = {
         str(node.rank): NodeBill(node.rank, node.name, seconds, node.cpus, len(node.gpu_ids), node.workers * threads)
-        for node in account.nodes or []
+        for node in snapshot.nodes or []
     }
-    limits = {str(node.rank): node.memory_limit for node in account.nodes or []}
+    limits = {str(node.rank): node.memory_limit for node in snapshot.nodes or []}
     all_threads = sum(node.threads for node in nodes.values())
     for before, sample in itertools.pairwise([Sample(started), *samples]):
         span, dask = max(0, sample.time - before.time), sample.dask
@@ -116,5 +114,5 @@ def estimate(account: JobState, samples: Sequence[Sample], ended: float) -> Bill
                 node.task_seconds += min(1, dask.running / all_threads) * node.threads * span
             if dask and (seen := dask.nodes.get(rank)) and seen.fullest:  # it does not say which worker that was
                 node.worker_peaks = [max([*node.worker_peaks, seen.fullest * limits[rank] // 100])]
-    never_joined = [NodeBill(rank, f"rank {rank}", seconds) for rank in range(account.size)]
+    never_joined = [NodeBill(rank, f"rank {rank}", seconds) for rank in range(snapshot.size)]
     return Bill(list(nodes.values()) or never_joined)

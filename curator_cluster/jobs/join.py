@@ -11,7 +11,7 @@ from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobs import live
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import credentials, messages
-from curator_cluster.protocol.messages import Admission, JoinRequest
+from curator_cluster.protocol.messages import JoinReply, JoinRequest
 from curator_cluster.settings import SETTINGS, Settings, paths, values
 from curator_cluster.settings.stages import OF_WORKERS
 from curator_cluster.slurm import allocation
@@ -49,7 +49,7 @@ def enter(
         request = JoinRequest(placement.name, messages.VERSION, billed=max(0, time.time() - began))
         request.slurm_id = placement.job_id if placement.platform == "slurm" else ""
         request.time_left, request.warn_before = deadline and deadline - time.time(), own.warn_before
-        admission = live.ask(job, request, Admission)
+        admission = live.ask(job, request, JoinReply)
         if admission.problem:
             raise Problem.of(admission.problem)
     except Problem as problem:
@@ -65,7 +65,7 @@ def enter(
     joined = dataclasses.replace(
         placement, attempt=job.name, rank=admission.node, is_joiner=True, names=(), leader=None
     )
-    if placement.platform == "local" and job.account.platform != "local":
+    if placement.platform == "local" and job.snapshot.platform != "local":
         joined = dataclasses.replace(joined, platform="ssh")  # any machine, which the others must be able to reach
     resolved = settings.resolve({**places, **flags}, environ, tuple(admission.argv)).expanded(environ)
     return dataclasses.replace(resolved, secret_file=None), joined, environ

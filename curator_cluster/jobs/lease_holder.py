@@ -15,7 +15,7 @@ from pathlib import Path
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobs import stop
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect
 from curator_cluster.protocol import channel
 from curator_cluster.protocol.messages import RenewRequest
@@ -24,26 +24,26 @@ LOOK_EVERY = 0.5  # seconds
 RENEWALS = 5  # in the time of one lease
 
 
-def _renew(target: Target) -> bool:
-    for attempt in target.read(target.job)[-1:]:
+def _renew(ref: JobRef) -> bool:
+    for attempt in ref.read(ref.job)[-1:]:
         with contextlib.suppress(OSError, ValueError):
-            if attempt.account.control and not attempt.marker:
-                channel.ask(attempt.account.control, attempt.attempt.key, RenewRequest(), channel.Done)
+            if attempt.snapshot.control and not attempt.marker:
+                channel.ask(attempt.snapshot.control, attempt.attempt.key, RenewRequest(), channel.Done)
                 return True
     return False
 
 
 def main(directory: Path, owner: int, lease: float) -> None:
-    target, due = Target.of_directory(JobDirectory(directory)), time.monotonic() + lease / RENEWALS
+    ref, due = JobRef.of_directory(JobDirectory(directory)), time.monotonic() + lease / RENEWALS
     while os.getppid() == owner:
         if time.monotonic() >= due:
             due = time.monotonic() + lease / RENEWALS
             with contextlib.suppress(Problem):
-                if not _renew(target) and collect.read_status(target).has_ended:
+                if not _renew(ref) and collect.read_status(ref).has_ended:
                     return
         time.sleep(LOOK_EVERY)
     with contextlib.suppress(Problem):
-        stop.stop(target)
+        stop.stop(ref)
 
 
 if __name__ == "__main__":

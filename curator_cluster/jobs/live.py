@@ -15,10 +15,10 @@ from curator_cluster.jobdir import attempts
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.job import STALE_AFTER, Attempt, JobDirectory
 from curator_cluster.jobdir.state import Phase
-from curator_cluster.jobs.lookup.job_ref import Target, job_dir_of
+from curator_cluster.jobs.lookup.job_ref import JobRef, job_dir_of
 from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import poll
-from curator_cluster.jobs.status.facts import Condition, JobStatus, Scope
+from curator_cluster.jobs.status.facts import JobState, JobStatus, Scope
 from curator_cluster.jobs.status.watch import Watcher
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import hostname
@@ -40,28 +40,28 @@ def named_by_path(name: str) -> AttemptFiles | None:
     return attempts.read(JobDirectory(job_dir_of(attempt.log_dir)), attempt) if is_attempt else None
 
 
-def of(target: Target, timeout: float) -> AttemptFiles:
+def of(ref: JobRef, timeout: float) -> AttemptFiles:
     """Its cluster, once that is up. Many nodes may join at once, so the files come before the platform."""
-    platform = target.read_record().get("platform") or "slurm"
-    if why_not := scaling.platform_obstacle(platform, needs_slurm=False):
+    platform = ref.read_record().get("platform") or "slurm"
+    if why_not := scaling.platform_refusal(platform, needs_slurm=False):
         raise BadInput(why_not)
-    up = [one for one in target.read(target.job) if target.owns(one) and one.account.phase is Phase.RUNNING]
+    up = [one for one in ref.read(ref.job) if ref.owns(one) and one.snapshot.phase is Phase.RUNNING]
     up = [one for one in up if not one.marker and os.access(one.attempt.key, os.R_OK)]
     # Elsewhere we have only a copy of the files, which may be of any age.
-    if len(up) == 1 and (up[0].account.platform == "ssh" or time.time() - up[0].seen < STALE_AFTER):
+    if len(up) == 1 and (up[0].snapshot.platform == "ssh" or time.time() - up[0].seen < STALE_AFTER):
         return up[0]
-    return ready(target, timeout)
+    return ready(ref, timeout)
 
 
 def ask(live: AttemptFiles, request: Request, reply: type[T], timeout: float = timeouts.HANDSHAKE) -> T:
-    account, name = live.account, live.job.directory.name
+    snapshot, name = live.snapshot, live.job.directory.name
     if live.marker:
         raise Problem(f"job {name} has ended: {live.marker.outcome.reason}")
-    assert account.control  # it is running
-    if network.is_loopback(account.control[0]) and account.host != hostname():
-        raise BadInput(f"job {name} can be reached only on {account.host}: start it with --interface to open it.")
+    assert snapshot.control  # it is running
+    if network.is_loopback(snapshot.control[0]) and snapshot.host != hostname():
+        raise BadInput(f"job {name} can be reached only on {snapshot.host}: start it with --interface to open it.")
     try:
-        return channel.ask(account.control, live.attempt.key, request, reply, timeout)
+        return channel.ask(snapshot.control, live.attempt.key, request, reply, timeout)
     except (OSError, ValueError) as error:
         ended = (attempts.read(live.job, live.attempt) or live).marker
         silent = f"rank 0 of job {name} does not answer ({in_brief(error)}): it has ended, or is out of reach."
@@ -69,18 +69,18 @@ def ask(live: AttemptFiles, request: Request, reply: type[T], timeout: float = t
 
 
 def node_count(name: str, value: object) -> int:
-    return values.argument(name, value, values.whole(1, values.MOST_RANKS), " A job always keeps its first node.")
+    return values.argument(name, value, values.whole(1, values.MAX_RANKS), " A job always keeps its first node.")
 
 
-def scale(target: Target, request: ScaleRequest, timeout: float = WAIT_TIMEOUT) -> str:
+def scale(ref: JobRef, request: ScaleRequest, timeout: float = WAIT_TIMEOUT) -> str:
     """Returns what the job will do, once Slurm has taken its requests."""
-    answer = ask(of(target, timeout), request, Scaled, timeouts.SCALE_ANSWER + timeouts.HANDSHAKE)
+    answer = ask(of(ref, timeout), request, Scaled, timeouts.SCALE_ANSWER + timeouts.HANDSHAKE)
     if answer.problem:
         raise Problem.of(answer.problem)
     return answer.told
 
 
-def find(name: str | None, timeout: float = WAIT_TIMEOUT) -> Target:
+def find(name: str | None, timeout: float = WAIT_TIMEOUT) -> JobRef:
     deadline = time.monotonic() + min(timeout, APPEARS_WITHIN)
     for _ in base.ticks(lambda: os.sep in (name or "") and time.monotonic() < deadline):
         with contextlib.suppress(BadInput):
@@ -88,14 +88,14 @@ def find(name: str | None, timeout: float = WAIT_TIMEOUT) -> Target:
     return Search(os.environ).find(name)
 
 
-def ready(target: Target, timeout: float = WAIT_TIMEOUT, say: Callable[[str], None] = text.log.info) -> AttemptFiles:
+def ready(ref: JobRef, timeout: float = WAIT_TIMEOUT, say: Callable[[str], None] = text.log.info) -> AttemptFiles:
     """Wait until the job's cluster is up."""
-    watcher, began, shown = Watcher([target], slowest_look=2), time.monotonic(), ""
+    watcher, began, shown = Watcher([ref], slowest_look=2), time.monotonic(), ""
     while True:
         status = watcher.look(with_rank_0=True)[0]
-        if live := _cluster_of(target, status):
+        if live := _cluster_of(ref, status):
             break
-        now, left = f"job {target.name} is {status}", timeout - (time.monotonic() - began)
+        now, left = f"job {ref.name} is {status}", timeout - (time.monotonic() - began)
         if left <= 0:
             raise Problem(f"after {text.duration(timeout)}, {now.removesuffix('.')}.")
         if now != shown:
@@ -103,26 +103,26 @@ def ready(target: Target, timeout: float = WAIT_TIMEOUT, say: Callable[[str], No
             shown = now
         watcher.pause(left)
     key = live.attempt.key
-    if str(live.account.scheduler).startswith("tls://") and not os.access(key, os.R_OK):
+    if str(live.snapshot.scheduler).startswith("tls://") and not os.access(key, os.R_OK):
         why = "belongs to another user" if key.exists() else "keeps its key only on its nodes"
-        raise BadInput(f"job {target.name} {why}, so its cluster cannot be joined from here.")
+        raise BadInput(f"job {ref.name} {why}, so its cluster cannot be joined from here.")
     return live
 
 
-def _cluster_of(target: Target, status: JobStatus) -> AttemptFiles | None:
+def _cluster_of(ref: JobRef, status: JobStatus) -> AttemptFiles | None:
     """None if one may still come."""
-    may_come_again = target.scope is not Scope.CLUSTER and status.facts.platform.may_requeue
-    if status.outcome or (status.state is Condition.STOPPING and not may_come_again):
-        raise Problem(f"job {target.name} has ended: {status}")
+    may_come_again = ref.scope is not Scope.CLUSTER and status.facts.platform.may_requeue
+    if status.outcome or (status.state is JobState.STOPPING and not may_come_again):
+        raise Problem(f"job {ref.name} has ended: {status}")
     parts = {**status.elements, **status.attempts}
-    live = {name: part.files for name, part in parts.items() if part.state is Condition.RUNNING and part.files}
+    live = {name: part.files for name, part in parts.items() if part.state is JobState.RUNNING and part.files}
     live = {name: files for name, files in live.items() if not files.marker}
-    if poll.traits_of(status.facts.record).is_cloud or any(files.account.mode != "dask" for files in live.values()):
-        raise BadInput(f"job {target.name} has no Dask cluster that can be reached from here.")
-    up = [files for files in live.values() if files.account.scheduler]
+    if poll.traits_of(status.facts.record).is_cloud or any(files.snapshot.mode != "dask" for files in live.values()):
+        raise BadInput(f"job {ref.name} has no Dask cluster that can be reached from here.")
+    up = [files for files in live.values() if files.snapshot.scheduler]
     # Of several, the one in the job's own directory is meant.
-    own = [files for files in up if files.job == target.job] or up
+    own = [files for files in up if files.job == ref.job] or up
     if len({files.job for files in own}) > 1:
         names = text.some(files.job.directory.name for files in own)
-        raise BadInput(f"job {target.name} has several clusters: name one of {names}.")
-    return own[-1] if own and status.state is Condition.RUNNING else None
+        raise BadInput(f"job {ref.name} has several clusters: name one of {names}.")
+    return own[-1] if own and status.state is JobState.RUNNING else None

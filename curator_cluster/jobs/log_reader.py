@@ -12,8 +12,8 @@ from typing import BinaryIO
 from curator_cluster import files, text
 from curator_cluster.errors import BadInput, suggestion
 from curator_cluster.jobdir import log_file
-from curator_cluster.jobdir.state import JobState
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobdir.state import AttemptSnapshot
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect, poll, watch
 from curator_cluster.jobs.status.facts import JobStatus
 
@@ -30,28 +30,28 @@ class Log:
     node_name: str = ""
 
 
-def fetch(target: Target) -> JobStatus:
+def fetch(ref: JobRef) -> JobStatus:
     """Bring here what lies on other machines, and what a cloud has logged since the job ended."""
-    status = collect.read_status(target)
+    status = collect.read_status(ref)
     if status.has_ended:
-        poll.collect(target.job, status.facts.record)
+        poll.collect(ref.job, status.facts.record)
     return status
 
 
-def of(target: Target, status: JobStatus) -> list[Log]:
+def of(ref: JobRef, status: JobStatus) -> list[Log]:
     """Those that exist. The output comes last, because it ends with the verdict."""
     parts = list(status.elements.values()) or [status]
-    accounts = {attempt.log_dir: attempt.account for part in parts for attempt in part.facts.attempts}
-    accounts = accounts or {target.job.log_dir: JobState()}
-    found = [log for log_dir, account in accounts.items() for log in _in(log_dir, account)]
+    snapshots = {attempt.log_dir: attempt.snapshot for part in parts for attempt in part.facts.attempts}
+    snapshots = snapshots or {ref.job.log_dir: AttemptSnapshot()}
+    found = [log for log_dir, snapshot in snapshots.items() for log in _in(log_dir, snapshot)]
     for part in parts:
-        first = part.account.nodes[0].name if part.account.nodes else ""
+        first = part.snapshot.nodes[0].name if part.snapshot.nodes else ""
         found += [Log(Path(output), "output", 0, first) for output in part.facts.outputs if os.path.isfile(output)]
     return list({log.path: log for log in found}.values())
 
 
-def _in(log_dir: Path, account: JobState) -> list[Log]:
-    nodes = account.all_nodes
+def _in(log_dir: Path, snapshot: AttemptSnapshot) -> list[Log]:
+    nodes = snapshot.all_nodes
     node_of = {rank: node.rank for node in nodes for rank in node.ranks or []}
     names, listed = {node.rank: node.name for node in nodes}, files.names_in(log_dir)
     numbered = []
@@ -63,7 +63,7 @@ def _in(log_dir: Path, account: JobState) -> list[Log]:
                 node = next((one.rank for one in nodes if one.slurm_id == number), -1)
             numbered.append((ROLES.index(role), int(number), Log(log_dir / name, role, node, names.get(node, ""))))
     numbered.sort(key=lambda entry: entry[:2])
-    of_rank_0 = {"scheduler": log_dir / account.scheduler_log, "jupyter": log_dir / "jupyter.log"}
+    of_rank_0 = {"scheduler": log_dir / snapshot.scheduler_log, "jupyter": log_dir / "jupyter.log"}
     found = [Log(path, role, 0, names.get(0, "")) for role, path in of_rank_0.items() if files.is_listed(path)]
     return [*found, *(log for *_, log in numbered)]
 
@@ -74,7 +74,7 @@ def choice(status: JobStatus, role: str | None, node: str | int | None) -> Calla
     if role and role not in ROLES:
         raise BadInput(f"there is no role {role!r}: {suggestion(role, ROLES)}")
     wanted = "" if node is None else str(node).strip().lower()
-    names = dict.fromkeys(one.name.lower() for attempt in status.all_attempts for one in attempt.account.all_nodes)
+    names = dict.fromkeys(one.name.lower() for attempt in status.all_attempts for one in attempt.snapshot.all_nodes)
     if wanted and not wanted.isdecimal() and wanted not in names:
         known = f" or one of {text.some(names)}" if names else ""
         raise BadInput(f"the job has no node {node!r}: use a number{known}.")
@@ -133,13 +133,13 @@ class Reader:
         self._offsets[path] = offset, shift
 
 
-def follow(target: Target, reader: Reader, wanted: Callable[[Log], bool], timeout: float | None = None) -> JobStatus:
+def follow(ref: JobRef, reader: Reader, wanted: Callable[[Log], bool], timeout: float | None = None) -> JobStatus:
     """Pass the logs on until the job has ended for good."""
 
     def catch_up(statuses: Sequence[JobStatus]) -> bool:
-        return reader.catch_up(filter(wanted, of(target, statuses[0])))
+        return reader.catch_up(filter(wanted, of(ref, statuses[0])))
 
-    return watch.wait([target], timeout, catch_up)[0]
+    return watch.wait([ref], timeout, catch_up)[0]
 
 
 def start_of_last(file: BinaryIO, size: int, lines: int) -> int:

@@ -24,18 +24,18 @@ def running(status: JobStatus, *, with_stacks: bool) -> TaskList:
 
 
 def _running_in(live: AttemptFiles, with_stacks: bool) -> TaskList:
-    account, key = live.account, live.attempt.key
-    if not account.work:
+    snapshot, key = live.snapshot, live.attempt.key
+    if not snapshot.work:
         return TaskList()
     why = "its key is another user's, or only on its nodes"
-    if account.control and os.access(key, os.R_OK):
+    if snapshot.control and os.access(key, os.R_OK):
         why = "its scheduler is busy or out of reach"
         with contextlib.suppress(OSError, ValueError):
             timeout = timeouts.LIST_TASKS + timeouts.DIAL
-            return channel.ask(account.control, key, TasksRequest(with_stacks), TaskList, timeout)
+            return channel.ask(snapshot.control, key, TasksRequest(with_stacks), TaskList, timeout)
     lacking = ", with no stacks" if with_stacks else ""
     text.log.warning(f"the job cannot be asked ({why}), so these are the oldest tasks that it last noted{lacking}.")
-    return TaskList(account.work.oldest, account.work.running)
+    return TaskList(snapshot.work.oldest, snapshot.work.running)
 
 
 def failed_shards(calls: Sequence[Shards]) -> list[ErrorGroup]:
@@ -55,7 +55,7 @@ def failed_shards(calls: Sequence[Shards]) -> list[ErrorGroup]:
 def errors(attempts: Sequence[AttemptFiles]) -> list[ErrorGroup]:
     """Those of all attempts together. The group that grew last comes last."""
     merged: dict[tuple[str, str, str], ErrorGroup] = {}
-    for group in (group for attempt in attempts for work in attempt.account.works for group in work.errors):
+    for group in (group for attempt in attempts for work in attempt.snapshot.works for group in work.errors):
         before = merged.pop(group.name, ErrorGroup())
         examples = [*before.examples, *group.examples]
         merged[group.name] = dataclasses.replace(group, count=before.count + group.count, examples=examples)

@@ -56,17 +56,17 @@ def own_address(settings: Settings, placement: Placement) -> str:
 
 def _on_chosen_interface(settings: Settings, placement: Placement, known: Mapping[str, list[str]]) -> str:
     assert settings.interface
-    obstacle = f"is not an interface with an address on {placement.name}"
+    refusal = f"is not an interface with an address on {placement.name}"
     address = first_match(settings.interface, known)
     if address and is_loopback(address) and _has_other_hosts(placement, known):
-        obstacle = f"is the loopback interface of {placement.name}, which the job's other nodes cannot reach"
+        refusal = f"is the loopback interface of {placement.name}, which the job's other nodes cannot reach"
         known = {name: addresses for name, addresses in known.items() if not is_loopback(addresses[0])}
         address = first_match(settings.interface, known)  # a pattern or a list may fit another too
     if address:
         return address
     listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
     raise BadInput(
-        f"{settings.named('interface')}={settings.interface!r} {obstacle}: use one of {listed}, or leave it unset."
+        f"{settings.named('interface')}={settings.interface!r} {refusal}: use one of {listed}, or leave it unset."
     )
 
 

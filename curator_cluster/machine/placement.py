@@ -72,7 +72,7 @@ class Placement:
     deadline: int | None = None
     billed_since: int | None = None  # if the allocation began before us, and is ours alone
 
-    spare: bool = False  # a further task on a node that already has one: it only waits for the end
+    is_extra_task: bool = False  # a further task on a node that already has one: it only waits for the end
     is_joiner: bool = False  # it came to a live job, which gave it `attempt` and `rank`. The rest is its own.
     has_broker: bool = False  # Slurm can be called, by the batch script or by this node
     restarts_failures: bool = False  # the platform starts a failed node again under the same attempt
@@ -86,7 +86,7 @@ class Placement:
 
     @property
     def leads(self) -> bool:
-        return self.rank == 0 and not self.spare
+        return self.rank == 0 and not self.is_extra_task
 
     def name_of(self, rank: int) -> str:
         return f"{self.names[rank]} (rank {rank})" if rank < len(self.names) else f"rank {rank}"

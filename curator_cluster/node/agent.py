@@ -91,7 +91,7 @@ class NodeAgent:
         for name in (STAGES, BROKER, PLAIN_TASK, ENV_NAMES, UPLOAD, SECRETS_UPLOAD):
             node.environ.pop(name, None)
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
-        if placement.spare:
+        if placement.is_extra_task:
             return
         if self.early_problem:
             raise self.early_problem
@@ -211,10 +211,10 @@ class NodeAgent:
                 os.chdir(absolute(given))
             except OSError as error:
                 reason = f"{settings.named(name)}={given!r} cannot be entered on {self.node.placement.name}"
-                cure = (
+                hint = (
                     "mount it, or give another --workdir" if self.node.placement.is_joiner else "create it, or mount it"
                 )
-                raise BadInput(f"{reason} ({error.strerror}): {cure}.") from None
+                raise BadInput(f"{reason} ({error.strerror}): {hint}.") from None
             self.node.environ["PWD"] = os.getcwd()
 
     async def _pass_on_warning(self) -> None:

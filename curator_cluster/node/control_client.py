@@ -18,7 +18,7 @@ from curator_cluster.coordinator.rules.membership import Contact, DialFailed, Ex
 from curator_cluster.errors import CLUSTER_FAILED, Problem
 from curator_cluster.jobdir import keys
 from curator_cluster.jobdir.job import Layout
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobdir.writer import AttemptWriter
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import credentials, timeouts
@@ -68,7 +68,7 @@ class ControlClient:
         self.handle(report)
 
     async def open(self, read_secret: Callable[[], str]) -> None:
-        if not self.placement.spare:  # from an earlier run under the same name
+        if not self.placement.is_extra_task:  # from an earlier run under the same name
             await off_loop(files.remove, self.attempt.exit_note(self.placement.rank))
         self.tasks.start(self._keep_connected())
         try:
@@ -130,9 +130,9 @@ class ControlClient:
             is_urgent = self.rules.contact is Contact.SEEKING or self.rules.is_backup_writer
             await asyncio.sleep(_pause(began) if is_urgent else LONGEST_PAUSE)
 
-    def _look(self) -> tuple[Looked, JobState]:
+    def _look(self) -> tuple[Looked, AttemptSnapshot]:
         attempt = self.attempt
-        state = attempt.read_state() if files.is_listed(attempt.state) else JobState()
+        state = attempt.read_state() if files.is_listed(attempt.state) else AttemptSnapshot()
         has_exited = files.is_listed(attempt.exit_note(0))
         is_dropped = self.placement.rank in (*state.lost, *(node.rank for node in state.left))
         return Looked(self.writer.verdict(), state.updated, is_dropped, has_exited), state
@@ -162,8 +162,8 @@ class ControlClient:
             self.handle(DialFailed(f"{host}:{port} has another job's key: give all nodes the same secret."))
             return
         except (OSError, asyncio.TimeoutError) as error:
-            obstacle = f"{host}:{port} did not answer ({str(error) or 'timed out'})."
-            self.handle(DialFailed(obstacle, refused=isinstance(error, ConnectionRefusedError)))
+            refusal = f"{host}:{port} did not answer ({str(error) or 'timed out'})."
+            self.handle(DialFailed(refusal, refused=isinstance(error, ConnectionRefusedError)))
             return
         if not self.rules.wants_connection:  # another try, or the old connection, got through first
             link.abort()

@@ -94,7 +94,10 @@ def _last_word(outcome: Outcome, writer: AttemptWriter) -> int:
     layout, placement = writer.layout, writer.placement
     if placement.leads:
         outcome, _ = writer.finish(outcome)
-    elif not (placement.spare or placement.is_joiner) and layout.attempt.read_state().phase in (None, Phase.STARTING):
+    elif not (placement.is_extra_task or placement.is_joiner) and layout.attempt.read_state().phase in (
+        None,
+        Phase.STARTING,
+    ):
         writer.leave_note(outcome)
     text.say(str(outcome))
     return outcome.exit_code

@@ -24,7 +24,7 @@ from curator_cluster.coordinator.rules.events import StopRequested
 from curator_cluster.coordinator.service import CoordinatorService
 from curator_cluster.errors import Cause, Outcome, Problem, State, how_ended
 from curator_cluster.jobdir.job import absolute
-from curator_cluster.jobdir.state import JobState, NotebookInfo
+from curator_cluster.jobdir.state import AttemptSnapshot, NotebookInfo
 from curator_cluster.machine import network
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
@@ -126,7 +126,7 @@ async def serve(
 
 
 async def _start(
-    node: Node, job: JobState, commands: Commands, added: Mapping[str, str], jupyter: Jupyter
+    node: Node, job: AttemptSnapshot, commands: Commands, added: Mapping[str, str], jupyter: Jupyter
 ) -> NotebookInfo:
     runtime = node.scratch.short / "j"  # its files hold the token, SQLite hangs on NFS, and a socket's path is short
     proxied = bool(await off_loop(importlib.util.find_spec, "jupyter_server_proxy"))

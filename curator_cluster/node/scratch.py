@@ -44,11 +44,11 @@ class Disk:
 
     def warnings(self, folder: Path, node: str) -> dict[str, str]:
         where = f"scratch in {folder.parent} on {node}"
-        cure = "set --scratch-dir to a local disk with room, and mount it if this is a container."
+        hint = "set --scratch-dir to a local disk with room, and mount it if this is a container."
         if self.in_memory:
-            return {"scratch in memory": f"{where} is in memory, so spilling frees none: {cure}"}
+            return {"scratch in memory": f"{where} is in memory, so spilling frees none: {hint}"}
         if self.is_nearly_full:
-            return {"scratch full": f"{where} is nearly full, so there is little room to spill: {cure}"}
+            return {"scratch full": f"{where} is nearly full, so there is little room to spill: {hint}"}
         return {}
 
 

@@ -16,8 +16,8 @@ from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import rmm_pools, scaling, scheduler_limits, unused_resources
 from curator_cluster.settings import Settings
 
-MOST_LOOKED_UP = 64  # nodes. Each asks for the address of every other, so in a larger job they stay names.
-LEAST_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
+MAX_LOOKED_UP = 64  # nodes. Each asks for the address of every other, so in a larger job they stay names.
+MIN_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def survey(settings: Settings, placement: Placement, environ: Mapping[str, str])
 def variables_for_setup(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> dict[str, str]:
     """SkyPilot's. The nodes have not met yet, so the addresses come from the platform."""
     hosts = placement.addresses or placement.names or (placement.name,)
-    if len(hosts) <= MOST_LOOKED_UP:
+    if len(hosts) <= MAX_LOOKED_UP:
         hosts = tuple(network.resolve(host) or host for host in hosts)
     if not (placement.addresses or placement.is_joiner) and placement.rank < len(hosts):  # its name may be loopback's
         with contextlib.suppress(BadInput):  # `setup` may be what brings the interface up
@@ -106,7 +106,7 @@ def check(settings: Settings, placement: Placement) -> None:
         raise BadInput(f"{settings.named('min_nodes')} needs --mode dask: other modes need every rank.")
     if not placement.is_joiner:
         scaling.check_range(settings, placement.size)
-    if settings.sizes_itself and placement.leads and (why := scaling.obstacle(settings, placement, needs_slurm=True)):
+    if settings.sizes_itself and placement.leads and (why := scaling.refusal(settings, placement, needs_slurm=True)):
         raise BadInput(f"{settings.named('max_nodes' if settings.max_nodes else 'release_idle')} is set, but {why}")
     rmm_pools.is_async(settings)
 
@@ -183,9 +183,9 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "
             f"{placement.name}, so the kernel may kill them before they spill: lower {settings.named('memory_limit')}."
         )
-    if not asked and not on_gpu and limit < LEAST_WORKER_MEMORY:
+    if not asked and not on_gpu and limit < MIN_WORKER_MEMORY:
         # Dask counts the pages that forked workers share, so so small a limit would kill idle workers.
-        limit = LEAST_WORKER_MEMORY
+        limit = MIN_WORKER_MEMORY
         warnings["little memory"] = (
             f"{workers} workers leave under {text.size(limit)} each of the {text.size(grant.memory)} granted on "
             f"{placement.name}: ask for more memory or fewer workers."

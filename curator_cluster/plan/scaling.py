@@ -11,24 +11,24 @@ NAMES = {"local": "this machine", "ssh": "SSH hosts", "vertex": "Vertex AI", "sk
 JOINABLE = ("slurm", "local", "ssh")
 
 
-def platform_obstacle(platform: str, *, needs_slurm: bool) -> str:
+def platform_refusal(platform: str, *, needs_slurm: bool) -> str:
     if platform not in JOINABLE:
         return f"a job on {NAMES.get(platform, platform)} cannot change its size: submit it with other num_nodes."
     if needs_slurm and platform != "slurm":
-        cure = "add one with `curator-cluster run --join JOB`, and end that to take it out again."
-        return f"a job on {NAMES[platform]} cannot get or give back nodes by itself: {cure}"
+        hint = "add one with `curator-cluster run --join JOB`, and end that to take it out again."
+        return f"a job on {NAMES[platform]} cannot get or give back nodes by itself: {hint}"
     return ""
 
 
-def obstacle(settings: Settings, placement: Placement, *, needs_slurm: bool) -> str:
+def refusal(settings: Settings, placement: Placement, *, needs_slurm: bool) -> str:
     """Empty if there is none. Only to take in a joiner, or to let one go, a job needs no Slurm."""
     for name, stage in settings.by_stage().items():
         if stage.mode != "dask":
             return f"{f'stage {name}' if name else 'the job'} runs in {stage.mode} mode, in which the nodes are fixed."
     if needs_slurm and placement.platform == "slurm" and not placement.has_broker:
-        cure = "start it with `submit`, or with the job scripts that `curator-cluster scripts` writes."
-        return f"the job cannot call Slurm from {placement.name}, as in a container: {cure}"
-    return platform_obstacle(placement.platform, needs_slurm=needs_slurm)
+        hint = "start it with `submit`, or with the job scripts that `curator-cluster scripts` writes."
+        return f"the job cannot call Slurm from {placement.name}, as in a container: {hint}"
+    return platform_refusal(placement.platform, needs_slurm=needs_slurm)
 
 
 def check_range(settings: Settings, size: int) -> None:

@@ -7,7 +7,7 @@ import math
 from curator_cluster.machine.placement import Placement
 from curator_cluster.settings import Settings
 
-MOST_WORKERS = 2000
+MAX_WORKERS = 2000
 FILES_EACH = 4  # at most, of the scheduler's: a worker's two connections, its Nanny's, and one to the worker
 
 
@@ -21,10 +21,10 @@ def warnings(settings: Settings, placement: Placement, workers: int, open_files:
         return {}
     nodes, found = most_nodes(settings, placement), {}
     crowd = f"{nodes * workers:,} workers ({nodes:,} nodes of {workers})" if nodes > 1 else f"{workers:,} workers"
-    if nodes * workers > MOST_WORKERS and workers > 1 and not on_gpu:
-        merged = math.ceil(workers / max(1, MOST_WORKERS // nodes))
+    if nodes * workers > MAX_WORKERS and workers > 1 and not on_gpu:
+        merged = math.ceil(workers / max(1, MAX_WORKERS // nodes))
         found["many workers"] = (
-            f"{crowd} are more than one scheduler serves well, which is about {MOST_WORKERS:,}: start fewer and "
+            f"{crowd} are more than one scheduler serves well, which is about {MAX_WORKERS:,}: start fewer and "
             f"larger ones, as with --workers {workers // merged} --threads {settings.threads * merged}."
         )
     if (needed := FILES_EACH * nodes * workers) > open_files:

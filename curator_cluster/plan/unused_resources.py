@@ -12,8 +12,8 @@ CLEARLY_LESS = 0.75
 def warnings(placement: Placement, grant: Grant) -> dict[str, str]:
     job, found = placement.job_holds, {}
 
-    def warn(topic: str, held: object, of: object, where: str, cure: str) -> None:
-        found[topic] = f"this step holds {held} of the job's {of}{where}, and the rest is billed unused: {cure}."
+    def warn(topic: str, held: object, of: object, where: str, hint: str) -> None:
+        found[topic] = f"this step holds {held} of the job's {of}{where}, and the rest is billed unused: {hint}."
 
     here = f" on {placement.name}"
     if placement.size < job.nodes:

@@ -46,7 +46,7 @@ def refine(placement: Placement, settings: Settings, environ: Environ) -> Placem
         return dataclasses.replace(placement, leader=(placement.leader[0], settings.ports.low))
     # The controller is the whole site's, so the other ranks ask only if they have a command to warn.
     lacks_deadline = settings.warn_before and settings.mode != "dask" and not (settings.deadline or placement.deadline)
-    if placement.platform == "slurm" and not placement.spare and (placement.rank == 0 or lacks_deadline):
+    if placement.platform == "slurm" and not placement.is_extra_task and (placement.rank == 0 or lacks_deadline):
         has_broker = bool(placement.step and (environ.get(BROKER) or shutil.which("scontrol")))
         return allocation.ask_controller(dataclasses.replace(placement, has_broker=has_broker), environ)
     return placement

@@ -81,7 +81,7 @@ class Greet:
 
 
 @dataclass
-class Forget:
+class RemoveWorkers:
     """Dask would wait minutes for a lost node's workers before it gave their tasks to others."""
 
     rank: int
@@ -98,7 +98,7 @@ class Retire:
 
 
 @dataclass
-class Pack:
+class BinPack:
     """Fill the first nodes before the last, so that those can be given back."""
 
     is_on: bool
@@ -121,7 +121,7 @@ class ListTasks:
 
 
 @dataclass
-class Drain:
+class PauseWorkers:
     """Give the workers no more tasks, and wait for those that run."""
 
     generation: int
@@ -147,7 +147,9 @@ class Close:
     keeps_pool: bool = False  # for the pool: only its workers close, and another spec follows
 
 
-SchedulerOrder = Greet | Forget | Retire | Pack | RestartWorker | ListTasks | Drain | StageAnswer | Ending | Close
+SchedulerOrder = (
+    Greet | RemoveWorkers | Retire | BinPack | RestartWorker | ListTasks | PauseWorkers | StageAnswer | Ending | Close
+)
 
 # From the processes.
 
@@ -199,7 +201,7 @@ class StageRequested:
 
 
 @dataclass
-class Drained:
+class WorkersPaused:
     generation: int
     results: int = 0  # that only these workers have
     size: int = 0
@@ -225,5 +227,5 @@ class Failed:
     quote_log: bool = False
 
 
-ForCoordinator = Sampled | Shards | StageRequested | Drained | Retired
+ForCoordinator = Sampled | Shards | StageRequested | WorkersPaused | Retired
 ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | Failed | Note

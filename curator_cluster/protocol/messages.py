@@ -29,7 +29,7 @@ class Hello:
     rank: int
     label: str = ""
     incarnation: str = ""  # tells a node that dials again from one that the platform started again
-    spare: bool = False
+    is_extra_task: bool = False
     version: int = VERSION
 
 
@@ -205,7 +205,7 @@ class TasksRequest:
 
 @dataclass
 class JoinRequest:
-    """Its reply is an `Admission`. The node then says `Hello` like any other."""
+    """Its reply is an `JoinReply`. The node then says `Hello` like any other."""
 
     OP: ClassVar[str] = "join"
     name: str
@@ -217,7 +217,7 @@ class JoinRequest:
 
 
 @dataclass
-class Admission:
+class JoinReply:
     problem: Outcome | None = None
     node: int = 0
     variables: dict[str, str] = field(default_factory=dict)  # the job's settings, stages and secrets

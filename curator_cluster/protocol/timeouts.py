@@ -25,9 +25,9 @@ RECONNECT = 3  # after a connection was closed or refused. The network works the
 
 # For a node that cannot reach rank 0.
 COORDINATOR_FIRST = 2  # it waits this much longer than rank 0 does, so that rank 0's verdict comes first
-STILLNESS = 12  # state.json that has not changed for this long shows that rank 0 is gone
+HEARTBEAT_STALE_AFTER = 12  # state.json that has not changed for this long shows that rank 0 is gone
 BACKUP_STAGGER = 3  # each further rank waits this much longer for the one before to write the marker
-MOST_STAGGER = 15
+MAX_STAGGER = 15
 WATCH_FILES = 50  # for a verdict, before it leaves without one
 OLD_MARKER = 5  # for rank 0 to clear a marker that was there before the node first looked
 REPORT_BY_NOTE = 10  # a node that failed before it joined has left a note, and stays this long for the verdict
@@ -54,8 +54,8 @@ REMOVE_SCRATCH = 600  # after the verdict; much may have been spilled
 
 _STOPPING = max(LINGER, WORKERS_CLOSE + PING) + SCHEDULER_CLOSE + SWEEP + DRAIN_OUTPUT
 assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + 3 * SCONTROL + FLUSH_OUTPUT < LAST_RESORT
-assert 2 * HEARTBEAT < STILLNESS
-assert STILLNESS + MOST_STAGGER < WATCH_FILES
+assert 2 * HEARTBEAT < HEARTBEAT_STALE_AFTER
+assert HEARTBEAT_STALE_AFTER + MAX_STAGGER < WATCH_FILES
 
 
 def workers_close(succeeded: bool) -> float:

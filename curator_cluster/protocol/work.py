@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from curator_cluster import text
 from curator_cluster.records import StringEnum
 
-MOST_SLOWEST = 20  # tasks, of one attempt or of a whole job
-MOST_FAILED_SHARDS = 20
-MOST_COUNTERS = 50
+MAX_SLOWEST = 20  # tasks, of one attempt or of a whole job
+MAX_FAILED_SHARDS = 20
+MAX_COUNTERS = 50
 SHARDS_TOPIC = "curator-cluster-shards"  # of Dask's events that hold a `Shards`
 
 

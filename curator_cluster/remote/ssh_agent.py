@@ -37,7 +37,7 @@ from curator_cluster.settings import paths
 
 SILENCE = 45  # seconds; a dropped network sends no end of input
 UNASKED = 900  # seconds that a host waits for the others to be checked and supplied
-MOST_BYTES = 2**22  # of logs in one reply
+MAX_BYTES = 2**22  # of logs in one reply
 PR_SET_PDEATHSIG = 1
 
 
@@ -170,7 +170,7 @@ class Agent:
     def _sync(self, known: messages.Sync) -> messages.Synced:
         """What has been added to the logs, and the small files whole."""
         is_running = bool(_running(self.logs))  # asked first, so that a "no" comes with the last of the logs
-        pieces, room = [], MOST_BYTES
+        pieces, room = [], MAX_BYTES
         for path in sorted(self.logs.rglob("*")):
             name, offset, data, is_cut = str(path.relative_to(self.logs)), None, b"", False
             with contextlib.suppress(OSError):

@@ -34,8 +34,8 @@ def main() -> None:
             with open(spec["secrets_file"]) as file:
                 os.environ.update(json.load(file))
         except OSError as error:
-            cure = "The job has ended already, or its service account may not read vertex.staging."
-            sys.exit(f"curator-cluster: cannot read {error.filename} ({error.strerror}). {cure}")
+            hint = "The job has ended already, or its service account may not read vertex.staging."
+            sys.exit(f"curator-cluster: cannot read {error.filename} ({error.strerror}). {hint}")
     home = os.path.join(tempfile.gettempdir(), spec["name"])
     program = ["-m", "curator_cluster"]
     if spec["archive"]:

@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Sequence
 
 from curator_cluster import text
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.protocol.reports import NodeInfo
 
-MOST_ROWS = 16
+MAX_ROWS = 16
 
 
 def nodes(described: Sequence[NodeInfo]) -> str:
-    rest = described[MOST_ROWS:]
-    return text.table(rows(described[:MOST_ROWS])) + (f"\nand {text.count(len(rest), 'more node')}" if rest else "")
+    rest = described[MAX_ROWS:]
+    return text.table(rows(described[:MAX_ROWS])) + (f"\nand {text.count(len(rest), 'more node')}" if rest else "")
 
 
 def rows(described: Sequence[NodeInfo]) -> list[list[str]]:
@@ -39,7 +39,7 @@ def _row(node: NodeInfo) -> dict[str, str]:
     return row
 
 
-def _tunnel(state: JobState, host: str, port: int) -> list[str]:
+def _tunnel(state: AttemptSnapshot, host: str, port: int) -> list[str]:
     """The ssh line that brings a port of rank 0 to the user's own machine, if it is elsewhere."""
     login, user = state.login, f"{state.user}@" if state.user else ""
     node = state.nodes[0].name if state.nodes else state.host
@@ -52,13 +52,13 @@ def _tunnel(state: JobState, host: str, port: int) -> list[str]:
     return [f"{start} {jump}{user}{node}"]
 
 
-def how_to_open_dashboard(state: JobState) -> list[str]:
+def how_to_open_dashboard(state: AttemptSnapshot) -> list[str]:
     if not state.dashboard:
         return []
     return [*_tunnel(state, "127.0.0.1", state.dashboard), f"dashboard: http://localhost:{state.dashboard}/status"]
 
 
-def how_to_connect(state: JobState, job: str, token: str | None) -> str:
+def how_to_connect(state: AttemptSnapshot, job: str, token: str | None) -> str:
     quoted = shlex.quote(job)
     lines = []
     book = state.notebook

@@ -71,9 +71,9 @@ def failures(groups: Sequence[ErrorGroup], most_groups: int, most_tasks: int) ->
 
 
 def full_disks(work: Work, nodes: Sequence[NodeInfo]) -> list[str]:
-    cure = "point --scratch-dir at a larger disk, or give the workers more memory"
+    hint = "point --scratch-dir at a larger disk, or give the workers more memory"
     full = [node for node in nodes if node.rank in work.full_disks]
-    return [f"the scratch disk of {node.name} is full, at {node.scratch}: {cure}" for node in full]
+    return [f"the scratch disk of {node.name} is full, at {node.scratch}: {hint}" for node in full]
 
 
 def still_running(work: Work) -> list[str]:

@@ -40,7 +40,7 @@ OTHER_VARIABLES = (
 JOB_FILES = ("log_dir", "profiles_dir", "scheduler_file", "scheduler_log", "done_marker")  # which may leave JOB_DIR
 PATHS = ("job_dir", "base_job_dir", *JOB_FILES, "scratch_dir", "workdir", "base_dir", "script_path", "secret_file")
 LONGEST_VALUE = 100_000
-MOST_WORKERS = 4096
+MAX_WORKERS = 4096
 RELEASE_IDLE = 120
 
 
@@ -117,7 +117,7 @@ class Settings:
         choice("auto", "cpu", "gpu"),
         "cpu, gpu, or auto: gpu if a GPU is granted and dask-cuda is installed.", "auto", alias="DEVICE")
     workers: int | None = setting(
-        or_auto(whole(1, MOST_WORKERS), "-1"), f"CPU workers on each node, {MOST_WORKERS} at most.",
+        or_auto(whole(1, MAX_WORKERS), "-1"), f"CPU workers on each node, {MAX_WORKERS} at most.",
         shown="one per CPU granted", alias="CPU_WORKER_PER_NODE")
     threads: int = setting(whole(1, 1024), "Threads in each worker.", 1)
     memory_limit: Size | None = setting(
@@ -180,11 +180,11 @@ class Settings:
 
     # Size
     min_nodes: int | None = setting(
-        whole(1, values.MOST_RANKS),
+        whole(1, values.MAX_RANKS),
         "Survive the loss of worker nodes down to this many. A job that sizes itself keeps this many.",
         shown="all; 1 if the job sizes itself")
     max_nodes: int | None = setting(
-        whole(1, values.MOST_RANKS), "The job sizes itself, and asks Slurm for up to this many nodes in all.",
+        whole(1, values.MAX_RANKS), "The job sizes itself, and asks Slurm for up to this many nodes in all.",
         shown="those that it starts with")
     release_idle: float | None = setting(
         seconds(0), "The job sizes itself, and gives back a node that has been idle for this many seconds.",

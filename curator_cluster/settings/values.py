@@ -19,7 +19,7 @@ NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:e\+?\d{1,2})?|\.\d{1,20})"
 QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 LARGEST_SIZE = 2**50
 LONGEST_TIME = 366 * 86400
-MOST_RANKS = 100_000
+MAX_RANKS = 100_000
 SECONDS = {
     name: seconds
     for names, seconds in (
@@ -241,6 +241,6 @@ def rank_map(value: str) -> tuple[int, ...] | int:
     if found := re.fullmatch(r"(?:seed\s*[:= ]\s*)?(\d{1,18})", word, re.ASCII):
         return int(found[1])
     items = word.strip("[]()").replace(",", " ").split()
-    if not 0 < len(items) <= MOST_RANKS or not all(re.fullmatch(r"\d{1,9}", i, re.ASCII) for i in items):
-        raise ValueError(f"use a list of at most {MOST_RANKS} ranks, such as 0,2,1,3, or a seed such as 7")
+    if not 0 < len(items) <= MAX_RANKS or not all(re.fullmatch(r"\d{1,9}", i, re.ASCII) for i in items):
+        raise ValueError(f"use a list of at most {MAX_RANKS} ranks, such as 0,2,1,3, or a seed such as 7")
     return tuple(map(int, items))

@@ -22,7 +22,7 @@ from curator_cluster.shards import plan as planning
 from curator_cluster.shards.arguments import Time
 from curator_cluster.shards.claims import Claim, Owner
 from curator_cluster.shards.collisions import Names
-from curator_cluster.shards.counts import Tally
+from curator_cluster.shards.counts import Counts
 from curator_cluster.shards.dispatch import digests, sending
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.in_flight import Job
@@ -152,9 +152,9 @@ class Call:
             return dict(zip((shard.name for shard in shards), identities, strict=True))
 
         plan, _ = self._decide(read_here)
-        tally = self._tally(plan)
-        tally.say_plan(is_dry=True)
-        result = tally.complete(self.state.records)
+        counts = self._counts(plan)
+        counts.say_plan(is_dry=True)
+        result = counts.complete(self.state.records)
         if result.todo:
             time = "an unknown time" if result.seconds is None else f"about {text.duration(result.seconds)}"
             accept = f'; accept="{plan.accept_code}" would keep the outputs' if plan.accept_code else ""
@@ -170,7 +170,7 @@ class Call:
 
         claim.refuse_if_taken()
         plan, names = self._decide(read_on_workers)
-        tally, ending = None, ShardsState.FAILED
+        counts, ending = None, ShardsState.FAILED
         try:
             with contextlib.ExitStack() as stack:
                 if is_needed := self._has_changes(plan):
@@ -179,23 +179,23 @@ class Call:
                     stack.enter_context(claim)
                     if self.state.read():  # another run has written meanwhile
                         plan, names = self._decide(read_on_workers)
-                tally = self._tally(plan)
-                tally.say_plan(is_dry=False)
+                counts = self._counts(plan)
+                counts.say_plan(is_dry=False)
                 if is_needed:
                     publisher = Publisher(self.layout, self.state, names, self._describe(libraries))
-                    self._execute(Execution(plan, publisher, claim, tally, self.limit), cluster, job)
-            result = tally.complete(self.state.records)
+                    self._execute(Execution(plan, publisher, claim, counts, self.limit), cluster, job)
+            result = counts.complete(self.state.records)
             if len(result.failed) > self.choices.max_failed:
                 raise ShardsFailed(result, self.choices.max_failed)
-            tally.show()
-            ending = ShardsState.OUT_OF_TIME if tally.progress.left else ShardsState.FINISHED
+            counts.show()
+            ending = ShardsState.OUT_OF_TIME if counts.progress.left else ShardsState.FINISHED
         finally:
-            if tally and ending is not ShardsState.OUT_OF_TIME:
-                tally.end(ShardsState.INTERRUPTED if self.limit.terminated else ending)
-        done = task_text.shards_done(tally.progress)
+            if counts and ending is not ShardsState.OUT_OF_TIME:
+                counts.end(ShardsState.INTERRUPTED if self.limit.terminated else ending)
+        done = task_text.shards_done(counts.progress)
         if ending is ShardsState.OUT_OF_TIME:
             self.display.say(f"stopping for the time limit at {done}")
-            raise self.limit.stop_script(lambda: tally.end(ending), is_heard=self.display.is_heard_by_job)
+            raise self.limit.stop_script(lambda: counts.end(ending), is_heard=self.display.is_heard_by_job)
         if plan.to_do:
             self.display.say(f"{done}; {result.done:,} done now, in {self.layout.output}")
         return result
@@ -240,8 +240,8 @@ class Call:
         except OSError as error:
             raise BadInput(f"cannot write to {error.filename} ({error.strerror}): choose another output.") from None
 
-    def _tally(self, plan: Plan) -> Tally:
-        return Tally(plan, self.listing.shards, self.recipe, self.layout, self.display, self.limit)
+    def _counts(self, plan: Plan) -> Counts:
+        return Counts(plan, self.listing.shards, self.recipe, self.layout, self.display, self.limit)
 
     def _describe(self, libraries: dict[str, str]) -> Run:
         latest, attempt = self.state.latest, os.environ.get(INSIDE)
@@ -266,7 +266,7 @@ class Call:
         if self.is_migrating:
             migration.finish(self.state, self.layout)
         if execution.plan.to_do:
-            execution.tally.show(at_once=True)
+            execution.counts.show(at_once=True)
             execution.work(cluster, job, self.choices.max_failed)
         if execution.claim.is_alone and not self.limit.is_stopping:
             self.state.compact_if_due()

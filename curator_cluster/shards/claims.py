@@ -23,7 +23,7 @@ from curator_cluster.shards.layout import RUNS, Layout
 
 CLAIM, BEAT = ".claim", ".beat"
 HEARTBEAT = 1  # seconds
-STILLNESS = 15  # a beat that has not changed for this long is a dead run's
+HEARTBEAT_STALE_AFTER = 15  # a beat that has not changed for this long is a dead run's
 LONG_DEAD = 300  # by the clocks, which may differ: a beat so old need not be watched
 FORGOTTEN = 24 * 3600  # a run that is in nobody's way may only be suspended, so its files stay this long
 
@@ -108,7 +108,7 @@ class Claim:
         _live_here.discard(self.run)  # first, in case of a second Ctrl-C
         self._released.set()
         if self._beating.is_alive():
-            self._beating.join(STILLNESS)
+            self._beating.join(HEARTBEAT_STALE_AFTER)
         self._clear(Rival(self.run, self.owner, self._work_folders))
 
     def check(self) -> None:
@@ -131,7 +131,7 @@ class Claim:
 
     def _settle_with(self, rival: Rival) -> None:
         """Raises if it lives. Of two runs that begin at the same moment, the one with the lower id goes on."""
-        first, deadline = self._beat_of(rival), time.monotonic() + STILLNESS
+        first, deadline = self._beat_of(rival), time.monotonic() + HEARTBEAT_STALE_AFTER
         while storage.exists(self._path(rival.run, CLAIM)) and not self._is_surely_dead(rival, LONG_DEAD):
             is_late = time.monotonic() > deadline  # asked first, as the read may be slow
             beat = self._beat_of(rival)

@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from curator_cluster import masking, text
-from curator_cluster.protocol.work import MOST_COUNTERS, MOST_FAILED_SHARDS, ShardsState
+from curator_cluster.protocol.work import MAX_COUNTERS, MAX_FAILED_SHARDS, ShardsState
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.display import Display
 from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.plan import Plan, Shard
 from curator_cluster.shards.recipes import OF_THE_RECIPE, Reason
 from curator_cluster.shards.record import Failure, Recipe, Record
-from curator_cluster.shards.result import MOST_NAMED, FailedShard, PendingShard, ShardResult
+from curator_cluster.shards.result import MAX_NAMED, FailedShard, PendingShard, ShardResult
 from curator_cluster.shards.time_limit import TimeLimit
 
 IN_BRIEF = {
@@ -30,7 +30,7 @@ IN_BRIEF = {
 }
 
 
-class Tally:
+class Counts:
     def __init__(
         self,
         plan: Plan,
@@ -82,14 +82,14 @@ class Tally:
         failed = FailedShard(Path(shard.path), shard.name, failure["cause"], failure["tries"], failure["traceback"])
         self.result.failed.append(failed)
         self._ended(shard)
-        if len(self.result.failed) <= MOST_FAILED_SHARDS:
+        if len(self.result.failed) <= MAX_FAILED_SHARDS:
             self.progress.failures.append((masking.short(shard.path, 300), masking.short(failed.cause, 300)))
-        if len(self.result.failed) <= MOST_NAMED:
+        if len(self.result.failed) <= MAX_NAMED:
             self.display.say(f"set aside after {failed.tries} {'try' if failed.tries == 1 else 'tries'}: {failed}")
 
     def barred(self, place: str) -> None:
         self.display.say(f"{place} fails shards that others finish, so it gets no more")
-        self.progress.barred = [*self.progress.barred, text.short(place, 200)][:MOST_FAILED_SHARDS]
+        self.progress.barred = [*self.progress.barred, text.short(place, 200)][:MAX_FAILED_SHARDS]
 
     def stopping(self) -> None:
         self.show(at_once=True)
@@ -101,7 +101,7 @@ class Tally:
             at_once = self._has_told_of_first = True
         progress.done, progress.skipped, progress.failed = result.done, result.skipped, len(result.failed)
         finite = ((name, value) for name, value in result.counters.items() if math.isfinite(value))
-        progress.counters = {masking.short(name, 60): value for name, value in itertools.islice(finite, MOST_COUNTERS)}
+        progress.counters = {masking.short(name, 60): value for name, value in itertools.islice(finite, MAX_COUNTERS)}
         progress.took_warning = self.limit.took_warning
         self.display.update(at_once=at_once)
 

@@ -77,8 +77,8 @@ class Listing:
                 pattern = Pattern(Path(typed).parts[len(fixed) :], only_folders=typed.endswith(os.sep))
                 self._add_matching(os.path.abspath(os.path.join("", *fixed)), pattern)
         except OSError as error:
-            cure = "correct the path or its permissions, or mount it"
-            raise BadInput(f"cannot read the input {error.filename} ({error.strerror}): {cure}.") from None
+            hint = "correct the path or its permissions, or mount it"
+            raise BadInput(f"cannot read the input {error.filename} ({error.strerror}): {hint}.") from None
 
     def would_find(self, real_path: str) -> bool:
         """Whether a new file there would become an input of this folder or pattern."""

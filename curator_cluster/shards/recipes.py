@@ -9,7 +9,7 @@ from curator_cluster import text
 from curator_cluster.records import StringEnum
 from curator_cluster.shards.record import Part, Recipe, Run
 
-MOST_CHANGES = 3  # that one line names
+MAX_CHANGES = 3  # that one line names
 PYTHON = "Python"  # the part that holds its version
 
 
@@ -75,7 +75,7 @@ class Comparison:
         if not changes:
             changes += [_added(part) for key, part in new.parts.items() if key not in old.parts]
             changes += [f"`{part.label}` is gone" for key, part in old.parts.items() if key not in new.parts]
-        return text.some(dict.fromkeys(changes), MOST_CHANGES)
+        return text.some(dict.fromkeys(changes), MAX_CHANGES)
 
 
 def _changed(old: Part, new: Part) -> str:

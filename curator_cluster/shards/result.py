@@ -9,7 +9,7 @@ from pathlib import Path
 from curator_cluster import text
 from curator_cluster.errors import Cause, Problem
 
-MOST_NAMED = 10
+MAX_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ class ShardsFailed(Problem):
 
     def __init__(self, result: ShardResult, most: float) -> None:
         failed, self.result = result.failed, result
-        rest = [f"  and {len(failed) - MOST_NAMED} more"] if len(failed) > MOST_NAMED else []
+        rest = [f"  and {len(failed) - MAX_NAMED} more"] if len(failed) > MAX_NAMED else []
         super().__init__(
             f"{text.count(len(failed), 'shard')} failed, and max_failed allows {most:g}. Finished shards are kept: "
             "correct the cause or raise max_failed, and run it again.",
-            "\n".join([failed[0].traceback.rstrip(), *(f"  {one}" for one in failed[:MOST_NAMED]), *rest]).lstrip("\n"),
+            "\n".join([failed[0].traceback.rstrip(), *(f"  {one}" for one in failed[:MAX_NAMED]), *rest]).lstrip("\n"),
         )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from curator_cluster.masking import Mask
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.claims import Claim
-from curator_cluster.shards.counts import Tally
+from curator_cluster.shards.counts import Counts
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.dispatcher import Dispatcher
 from curator_cluster.shards.dispatch.in_flight import InFlight, Job, News
@@ -23,8 +23,8 @@ from curator_cluster.shards.time_limit import TimeLimit
 
 
 class Execution:
-    def __init__(self, plan: Plan, publisher: Publisher, claim: Claim, tally: Tally, limit: TimeLimit) -> None:
-        self.plan, self.publisher, self.claim, self.tally, self.limit = plan, publisher, claim, tally, limit
+    def __init__(self, plan: Plan, publisher: Publisher, claim: Claim, counts: Counts, limit: TimeLimit) -> None:
+        self.plan, self.publisher, self.claim, self.counts, self.limit = plan, publisher, claim, counts, limit
         self.state, self.run = publisher.state, publisher.run
         self._earlier_rate = planning.seconds_per_byte(self.state.records.values())
         self._seconds = self._bytes = 0.0  # of the shards that this run has finished
@@ -34,7 +34,7 @@ class Execution:
         plan, taken = self.plan, self.claim.claimed_by_others
         withdrawn = [record for record in plan.withdrawn if record.name not in taken]
         forgotten = [record._replace(files={}) for record in plan.forgotten if record.name not in taken]
-        self.state.begin(self.run, self.tally.recipe, self._marked(plan.to_do, Status.TO_DO))
+        self.state.begin(self.run, self.counts.recipe, self._marked(plan.to_do, Status.TO_DO))
         self.publisher.withdraw([self._emptied(record) for record in withdrawn])
         gone = [record.without_files(Status.GONE) for record in forgotten]
         self.state.add([*plan.refreshed, *gone, *self._marked(plan.deferred, Status.DEFERRED)])
@@ -50,13 +50,13 @@ class Execution:
 
     def _emptied(self, record: Record) -> Record:
         """Another input may be about to take its name."""
-        shard = self.tally.shards.get(record.name)
+        shard = self.counts.shards.get(record.name)
         status = self.state.records[record.name].status if shard else Status.GONE
         return record.without_files(status)._replace(run=self.run.id, source=shard.source if shard else record.source)
 
     def work(self, cluster: Cluster, job: Job, max_failed: float) -> None:
         def must_stop() -> bool:
-            return self.limit.is_stopping or len(self.tally.result.failed) > max_failed
+            return self.limit.is_stopping or len(self.counts.result.failed) > max_failed
 
         tasks, records = self.plan.to_do, self.state.records
         last = {shard.name for shard, reason in tasks if reason is Reason.FAILED or records[shard.name].was_cut_off}
@@ -72,7 +72,7 @@ class Execution:
                     if self.limit.is_stopping and not is_stopping:
                         is_stopping = True
                         self._note_cut_off(sent.running())
-                        self.tally.stopping()
+                        self.counts.stopping()
                     if self.limit.is_up:
                         break
         except BaseException:
@@ -100,7 +100,7 @@ class Execution:
             for shard, written in news.finished:
                 if (record := self.state.records[shard.name]).status is Status.DONE:
                     self._seconds, self._bytes = self._seconds + written["seconds"], self._bytes + shard.weight
-                    self.tally.finished(shard, record)
+                    self.counts.finished(shard, record)
         failed, mask = [], Mask(os.environ if news.set_aside else {})  # the script may have set variables since
         for shard, failure in () if self.limit.terminated else news.set_aside:  # SIGTERM may be what they died of
             failure["cause"] = mask.apply(failure["cause"])[:1000]
@@ -109,8 +109,8 @@ class Execution:
             failed.append(
                 record._replace(source=shard.source, stamp=shard.stamp, recipe=self.run.recipe, failure=failure)
             )
-            self.tally.set_aside(shard, failure)
+            self.counts.set_aside(shard, failure)
         self.publisher.withdraw(failed)
         for place in news.barred:
-            self.tally.barred(place)
-        self.tally.show()
+            self.counts.barred(place)
+        self.counts.show()

@@ -23,8 +23,8 @@ from curator_cluster.shards.record import Recipe, Record, Run, Status
 
 FORMAT = 2  # format 1 is the journal of release 0.2.0
 ENDING = ".records"  # which no reader of data takes
-MOST_FILES = 32  # that are left side by side before they are merged
-MOST_READS = 100  # of a folder in which other runs keep merging files
+MAX_FILES = 32  # that are left side by side before they are merged
+MAX_READS = 100  # of a folder in which other runs keep merging files
 DEFAULTS = Record("")
 CONVERSIONS: dict[str, Callable[[Any], object]] = {
     "status": Status,
@@ -58,7 +58,7 @@ class State:
         return len(self._known) > before
 
     def _read_listed(self) -> None:
-        for _ in range(MOST_READS):
+        for _ in range(MAX_READS):
             names = {name for name in storage.names_in(self.folder) if name.endswith(ENDING)} - self._known
             try:
                 for name in sorted(names):
@@ -111,7 +111,7 @@ class State:
 
     def compact_if_due(self) -> None:
         """Reading must not grow slower with each run."""
-        if len(self._known) > MOST_FILES or self._line_count > 1.5 * len(self.records) + MOST_FILES:
+        if len(self._known) > MAX_FILES or self._line_count > 1.5 * len(self.records) + MAX_FILES:
             self.compact()
 
     def compact(self) -> None:
@@ -132,7 +132,7 @@ class State:
     def _write(self, lines: Sequence[str], *, is_durable: bool) -> None:
         self._own[0].append(self._create("".join(lines).encode(), is_durable=is_durable))
         self._line_count += len(lines)
-        for level in itertools.takewhile(lambda level: len(self._own[level]) >= MOST_FILES, itertools.count()):
+        for level in itertools.takewhile(lambda level: len(self._own[level]) >= MAX_FILES, itertools.count()):
             names = self._own.pop(level)
             try:
                 merged = b"".join(storage.read(os.path.join(self.folder, name)) for name in names)

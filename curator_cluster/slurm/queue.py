@@ -16,7 +16,7 @@ PAUSED = ("SUSPENDED", "STOPPED")
 STOPPED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
 ENDED = (*STOPPED, "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL")
 OUT_OF_MEMORY = 253  # from srun, if the kernel killed any process of the step, even one that was replaced
-MOST_IDS = 5000  # in one call, because an argument holds 128 KiB
+MAX_IDS = 5000  # in one call, because an argument holds 128 KiB
 FIELD, ROW = "\x1f", "\x1e"  # names and paths may hold any printable character
 SQUEUE_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "exit_code", "RestartCnt", "BatchFlag"),
@@ -100,7 +100,7 @@ class SlurmJob:
 def list_jobs(ids: Collection[str], cluster: str | None = None) -> list[SlurmJob]:
     """From the controller, which knows a job until a few minutes after its end. An array's id gives its elements."""
     ordered = sorted(ids)
-    batches = [ordered[start : start + MOST_IDS] for start in range(0, len(ordered), MOST_IDS)]
+    batches = [ordered[start : start + MAX_IDS] for start in range(0, len(ordered), MAX_IDS)]
     return [job for batch in batches for job in _squeue(f"--jobs={','.join(batch)}", cluster)]
 
 

@@ -68,7 +68,7 @@ def _in_step(job: Placement, given: Environ, visible_gpus: str) -> Placement:
         memory=_memory(given, cpus),
         gpu_ids=values.names(given.get("STEP_GPUS", "")),
         job_holds=holding,
-        spare=bool(_number(given, "LOCALID")),
+        is_extra_task=bool(_number(given, "LOCALID")),
         warnings=tuple(warnings),
     )
 

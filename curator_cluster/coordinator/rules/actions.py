@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 from curator_cluster.errors import Outcome
 from curator_cluster.protocol.engine_messages import (
-    Drain,
-    Forget,
-    Pack,
+    BinPack,
+    PauseWorkers,
+    RemoveWorkers,
     RestartWorker,
     Retire,
     StageAnswer,
 )
 from curator_cluster.protocol.messages import (
-    Admission,
+    JoinReply,
     Order,
     Scaled,
 )
 
-SPARES = -1  # in place of a node: all further tasks on the nodes, which only wait for the end
+EXTRA_TASKS = -1  # in place of a node: all further tasks on the nodes, which only wait for the end
 
 
 @dataclass
@@ -115,8 +115,8 @@ class Loss:
 
 
 ForSlurm = CheckSite | QueueNode | ListQueue | CancelJoiner | CheckNodes | GiveBack
-ForScheduler = Forget | Retire | Pack | RestartWorker | Drain | StageAnswer
-Reply = Admission | Scaled  # to the request that is being handled
+ForScheduler = RemoveWorkers | Retire | BinPack | RestartWorker | PauseWorkers | StageAnswer
+Reply = JoinReply | Scaled  # to the request that is being handled
 Action = (
     Accept
     | Refuse

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from curator_cluster.coordinator.rules.actions import SPARES, Action, OthersGone, Say, Send
+from curator_cluster.coordinator.rules.actions import EXTRA_TASKS, Action, OthersGone, Say, Send
 from curator_cluster.coordinator.rules.nodes.roster import NodeState, Roster
 from curator_cluster.errors import Cause, Outcome, State, cluster_failed
 from curator_cluster.machine.placement import Placement
@@ -19,7 +19,7 @@ from curator_cluster.settings import Settings
 
 
 @dataclass
-class Echo:
+class SecondaryFailure:
     """A failure that came while some nodes had hung up. If one of those has died, that was the first cause."""
 
     node: int
@@ -55,7 +55,7 @@ class Ending:
         connected = [node for node in self.roster.others_present() if node.closed is None]
         for node in connected:
             node.state = NodeState.DRAINING
-        return [*(Send(node.id, stop) for node in connected), Send(SPARES, stop), *self.check_others_gone()]
+        return [*(Send(node.id, stop) for node in connected), Send(EXTRA_TASKS, stop), *self.check_others_gone()]
 
     def tick(self, seconds: float) -> list[OthersGone]:
         self._age += seconds

@@ -29,25 +29,25 @@ from typing import Any
 
 from curator_cluster import text
 from curator_cluster.coordinator.rules import actions, events
-from curator_cluster.coordinator.rules.actions import SPARES, Accept, Action, Loss, Record, Refuse, Save, Say, Send
-from curator_cluster.coordinator.rules.ending import Echo, Ending
+from curator_cluster.coordinator.rules.actions import EXTRA_TASKS, Accept, Action, Loss, Record, Refuse, Save, Say, Send
+from curator_cluster.coordinator.rules.ending import Ending, SecondaryFailure
 from curator_cluster.coordinator.rules.events import Event
-from curator_cluster.coordinator.rules.health.cluster_health import Health
+from curator_cluster.coordinator.rules.health.cluster_health import ClusterHealth
 from curator_cluster.coordinator.rules.health.shard_calls import ShardCalls
-from curator_cluster.coordinator.rules.health.task_diagnostics import Oversight
+from curator_cluster.coordinator.rules.health.task_diagnostics import TaskDiagnostics
 from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.coordinator.rules.nodes import barriers
-from curator_cluster.coordinator.rules.nodes.admission import Arrivals
+from curator_cluster.coordinator.rules.nodes.admission import Admission
 from curator_cluster.coordinator.rules.nodes.connections import Connections
-from curator_cluster.coordinator.rules.nodes.drain import Departures, Left
+from curator_cluster.coordinator.rules.nodes.drain import Drain, Left
 from curator_cluster.coordinator.rules.nodes.roster import ACTIVE, NodeState, Roster, RosterEntry
 from curator_cluster.coordinator.rules.notes import Notes
 from curator_cluster.coordinator.rules.scaling import demand
-from curator_cluster.coordinator.rules.scaling.autoscaler import Sizing
-from curator_cluster.coordinator.rules.stages.sequence import StageBook
-from curator_cluster.coordinator.rules.stages.worker_swap import Calls
+from curator_cluster.coordinator.rules.scaling.autoscaler import Autoscaler
+from curator_cluster.coordinator.rules.stages.sequence import StageSequence
+from curator_cluster.coordinator.rules.stages.worker_swap import WorkerSwap
 from curator_cluster.coordinator.rules.time_limit import Moment, TimeLimit
-from curator_cluster.coordinator.rules.usage_meter import Ledger
+from curator_cluster.coordinator.rules.usage_meter import UsageMeter
 from curator_cluster.errors import (
     CLUSTER_FAILED,
     BadInput,
@@ -61,14 +61,21 @@ from curator_cluster.errors import (
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import messages, timeouts
-from curator_cluster.protocol.engine_messages import Drained, Forget, Pack, Retired, Sampled, StageRequested
+from curator_cluster.protocol.engine_messages import (
+    BinPack,
+    RemoveWorkers,
+    Retired,
+    Sampled,
+    StageRequested,
+    WorkersPaused,
+)
 from curator_cluster.protocol.messages import Begin, Hello, Note, Order, Ping, Start, Stop, Warn, warning
 from curator_cluster.protocol.reports import NodeInfo, NoteKind
 from curator_cluster.protocol.work import Shards
 from curator_cluster.settings import Settings
 
 LAST_REQUEST = 60  # seconds before the time limit, after which no node is asked for
-CLOSED_CURE = "its log says why, such as a client's shutdown() or Dask's idle-timeout."
+CLOSED_HINT = "its log says why, such as a client's shutdown() or Dask's idle-timeout."
 STOPPED = 128 + signal.SIGTERM
 
 
@@ -80,17 +87,19 @@ class Coordinator:
         self.roster = Roster(placement)
         self.connections = Connections(self.roster, settings.silence_timeout)
         self.barriers = barriers.Barriers(self.roster, settings, 0, log_dir)
-        self.ledger = Ledger(self.roster, billed_before)
-        self.stages = StageBook(settings, self.ledger)
-        self.calls = Calls(self.roster, self.stages)
-        self.arrivals = Arrivals(self.roster, self.stages, self.calls)
-        self.departures = Departures(self.roster, self.ledger)
-        self.sizing = Sizing(settings, placement, self.roster, self.departures)
-        self.health, self.notes, self.shards = Health(settings), Notes(), ShardCalls()
-        self.oversight = self._earlier_oversight = Oversight(settings, self.shards)  # of this stage, and the last
+        self.usage = UsageMeter(self.roster, billed_before)
+        self.stages = StageSequence(settings, self.usage)
+        self.calls = WorkerSwap(self.roster, self.stages)
+        self.admission = Admission(self.roster, self.stages, self.calls)
+        self.drain = Drain(self.roster, self.usage)
+        self.sizing = Autoscaler(settings, placement, self.roster, self.drain)
+        self.health, self.notes, self.shards = ClusterHealth(settings), Notes(), ShardCalls()
+        self.diagnostics = self._earlier_diagnostics = TaskDiagnostics(
+            settings, self.shards
+        )  # of this stage, and the last
         self.time_limit = TimeLimit(settings, placement)
         self.ending: Ending | None = None
-        self._echo: Echo | None = None
+        self._echo: SecondaryFailure | None = None
         self._min_nodes = settings.fewest_nodes if settings.mode == "dask" else None
         self._standing: dict[type, Order] = {}  # the last order of each kind to all, for a node that dials again
         self._has_warned = False
@@ -106,15 +115,15 @@ class Coordinator:
             Shards: self._shards_reported,
             events.StagesRead: self._stages_read,
             StageRequested: self._stage_requested,
-            Drained: lambda report: self._apply(self.calls.drained(report)),
+            WorkersPaused: lambda report: self._apply(self.calls.drained(report)),
             messages.JoinRequest: self._join_requested,
             messages.ScaleRequest: self._scale_requested,
             messages.RenewRequest: lambda _: self._renew(),
-            Retired: lambda report: self._apply(self.departures.retired(report)),
+            Retired: lambda report: self._apply(self.drain.retired(report)),
             events.SiteChecked: lambda site: self._resize(self.sizing.site_checked(site)),
             events.NodeQueued: lambda answer: self._resize(self.sizing.requests.answered(answer)),
             events.QueueListed: lambda listing: self._resize(self.sizing.requests.listed(listing)),
-            events.GivenBack: lambda answer: self._apply(self.departures.given_back(answer)),
+            events.GivenBack: lambda answer: self._apply(self.drain.given_back(answer)),
             events.NodesChecked: self._nodes_checked,
             events.Received: self._received,
             events.Disconnected: self._disconnected,
@@ -159,7 +168,7 @@ class Coordinator:
             elif isinstance(step, Settings):  # of the workers that `cc.stage` has just started
                 self.settings = self.health.settings = step
                 self.node_infos = self.roster.infos()
-                self.oversight.workers_replaced(step)
+                self.diagnostics.workers_replaced(step)
             else:
                 self._actions.append(step)
 
@@ -183,16 +192,16 @@ class Coordinator:
 
     def _hello(self, hello: Hello) -> None:
         stop = self.ending.stop_order if self.ending else None
-        if hello.spare:
-            self._actions += [Accept(SPARES), Send(SPARES, stop or Ping())]
+        if hello.is_extra_task:
+            self._actions += [Accept(EXTRA_TASKS), Send(EXTRA_TASKS, stop or Ping())]
             return
         if not (node := self.connections.greet(hello)):
             self._actions.append(Refuse(cluster_failed(f"the job has no place for rank {hello.rank}.")))
             return
         self._actions.append(Accept(node.id))
         if hello.version != messages.VERSION:
-            cure = "run the same image or environment on all."
-            self._lose([node], cluster_failed(f"{node.label} runs another release of curator-cluster: {cure}"))
+            hint = "run the same image or environment on all."
+            self._lose([node], cluster_failed(f"{node.label} runs another release of curator-cluster: {hint}"))
         if node.state is NodeState.LOST and node.loss:
             self._send(node, Stop(node.loss))
         elif node.release:
@@ -202,7 +211,7 @@ class Coordinator:
             self._send(node, stop)
         else:
             self._send(node, Ping(self.connections.backup_writer(), node.notes_received))
-            for order in self.arrivals.orders_for(node, list(self._standing.values())):
+            for order in self.admission.orders_for(node, list(self._standing.values())):
                 self._send(node, order)
         self._clear_suspect(node)
 
@@ -216,7 +225,7 @@ class Coordinator:
             return
         node.is_gone = True
         if not self.ending:
-            self._apply(self.departures.hung_up(node))
+            self._apply(self.drain.hung_up(node))
         if node.state is NodeState.DRAINING:
             node.state = NodeState.LEFT
             if self.ending:
@@ -226,7 +235,7 @@ class Coordinator:
         if self.ending:
             return
         for node in self.connections.taken_away(held.names):
-            self._apply(self.departures.taken_away(node, "it was taken out of the allocation"))
+            self._apply(self.drain.taken_away(node, "it was taken out of the allocation"))
             self._clear_suspect(node)
 
     def _note_found(self, event: events.NoteFound) -> None:
@@ -245,7 +254,7 @@ class Coordinator:
         if isinstance(report, messages.Alive):
             node.usage = report.usage
             if report.usage:
-                self.ledger.measured(node.id, report.usage)
+                self.usage.measured(node.id, report.usage)
         elif isinstance(report, Note):
             if node.id == 0 or report.number > node.notes_received:
                 node.notes_received = report.number
@@ -257,7 +266,7 @@ class Coordinator:
         elif self.ending:
             return
         elif isinstance(report, messages.Leaving):
-            self._apply(self.departures.force(node, report.why, timeouts.FORCED_LEAVE))
+            self._apply(self.drain.force(node, report.why, timeouts.FORCED_LEAVE))
         elif report.generation == (node.begin.generation if node.begin else self.stages.first_generation):
             self._progress(node, report)
 
@@ -266,19 +275,19 @@ class Coordinator:
             self._note(*self.barriers.joined(node, report))
         elif isinstance(report, messages.Ready):
             node.state = NodeState.READY
-            if self.arrivals.is_first_ready(node):
+            if self.admission.is_first_ready(node):
                 assert node.info
                 self.node_infos = [*self._unlist(node.id), node.info]
-                self._apply(self.arrivals.welcome(node.info, node.label))
+                self._apply(self.admission.welcome(node.info, node.label))
         elif isinstance(report, messages.Running):
             self.phase, self._stage_ended, self._renewed = Phase.RUNNING, None, self._age
-            self.sizing.start_took = self.sizing.start_took or self.ledger.seconds
+            self.sizing.start_took = self.sizing.start_took or self.usage.seconds
             if self.sizing.range:
-                self._actions.append(Pack(is_on=True))
+                self._actions.append(BinPack(is_on=True))
         elif isinstance(report, messages.Done):
             node.is_done = True
         self._pass_barriers()
-        self._apply(self.arrivals.advance(self.barriers.start))
+        self._apply(self.admission.advance(self.barriers.start))
 
     def _pass_barriers(self) -> None:
         is_dask, started = self.settings.mode == "dask", self.barriers.start
@@ -319,13 +328,13 @@ class Coordinator:
             if is_signal and self.phase is Phase.STOPPING and self.ending.may_be_of_a_signal_to(node.id):
                 self.ending.verdict = self.stages.named(outcome)
         elif is_signal and node.is_joiner:
-            self._apply(self.departures.let_go(node, outcome.reason.removesuffix(".")))
+            self._apply(self.drain.let_go(node, outcome.reason.removesuffix(".")))
         elif is_signal and can_spare_it:
             self.connections.signalled(node, outcome)
         elif can_spare_it:
             self._lose([node], outcome)
         elif may_be_echo and (self._echo or self.connections.hung_up()):
-            self._echo = self._echo or Echo(node.id, outcome, self.connections.hung_up())
+            self._echo = self._echo or SecondaryFailure(node.id, outcome, self.connections.hung_up())
         else:
             self._end(outcome, reported_by=node.id)
 
@@ -337,17 +346,17 @@ class Coordinator:
                 self._end(echo.outcome, reported_by=echo.node)
 
     def _sampled(self, event: Sampled) -> None:
-        self.ledger.loaded(event.loads)
+        self.usage.loaded(event.loads)
         if event.generation != self.stages.first_generation:  # the last word of the stage before
             self.stages.keep_work(event.generation, event.work)
-            self._note(*self._earlier_oversight.sampled(event.work, []))
-            self._note(*self._earlier_oversight.last_warnings(event.sample if event.is_last else None))
+            self._note(*self._earlier_diagnostics.sampled(event.work, []))
+            self._note(*self._earlier_diagnostics.last_warnings(event.sample if event.is_last else None))
             return
         self.health.sampled(event.sample, self._now)
-        self._resize(self.oversight.sampled(event.work, self.node_infos or []))
+        self._resize(self.diagnostics.sampled(event.work, self.node_infos or []))
 
     def _shards_reported(self, shards: Shards) -> None:
-        self.oversight.shards_reported(shards)
+        self.diagnostics.shards_reported(shards)
         if not self.settings.serves_notebook and (stop := self.shards.stop_for_time_limit()):
             self._end(stop)
 
@@ -356,15 +365,15 @@ class Coordinator:
     def _join_requested(self, request: messages.JoinRequest) -> None:
         most = self.sizing.range.most if self.sizing.range else None
         if self.verdict:
-            self._actions.append(messages.Admission(cluster_failed(f"the job has ended: {self.verdict.reason}")))
-        elif why_not := self.arrivals.obstacle(request, self.placement, most):
-            self._actions.append(messages.Admission(BadInput(why_not).outcome))
+            self._actions.append(messages.JoinReply(cluster_failed(f"the job has ended: {self.verdict.reason}")))
+        elif why_not := self.admission.refusal(request, self.placement, most):
+            self._actions.append(messages.JoinReply(BadInput(why_not).outcome))
             self._note(Note(NoteKind.WARNING, f"warning: {request.name} could not join: {why_not}"))
         else:
-            node = self.arrivals.admit(request, self._now)
-            self.ledger.add(node.id, request.billed)
+            node = self.admission.admit(request, self._now)
+            self.usage.add(node.id, request.billed)
             self.sizing.joined(node)
-            self._actions.append(messages.Admission(node=node.id))
+            self._actions.append(messages.JoinReply(node=node.id))
 
     def _scale_requested(self, request: messages.ScaleRequest) -> None:
         if self.verdict:
@@ -373,23 +382,23 @@ class Coordinator:
         answer = self.sizing.requested(request)
         self._actions.append(answer)
         if not answer.problem:
-            self._resize([Note(NoteKind.INFO, answer.told), Pack(is_on=bool(self.sizing.range)), Save()])
+            self._resize([Note(NoteKind.INFO, answer.told), BinPack(is_on=bool(self.sizing.range)), Save()])
 
     def _resize(self, steps: Iterable[object] = (), seconds: float = 0) -> None:
         self._apply(steps)
         is_wanted = self.sizing.range or self.sizing.target
         if is_wanted and self.phase is Phase.RUNNING and not self.calls.is_under_way:
             sample, limit = self.health.fresh_sample, self.time_limit
-            work = demand.of(sample, self.oversight.work, self.shards.calls.values()) if sample else demand.Demand()
+            work = demand.of(sample, self.diagnostics.work, self.shards.calls.values()) if sample else demand.Demand()
             is_late = limit.is_near or (limit.deadline and limit.deadline - self._now < LAST_REQUEST)
             self._apply(self.sizing.decide(seconds, sample, work, may_grow=not is_late))
 
     def _check_size(self, seconds: float) -> None:
-        self._apply(self.arrivals.overdue(seconds))
-        self._apply(self.arrivals.advance(self.barriers.start))
-        for node, left in self.arrivals.near_their_limit(self._now, self.time_limit.deadline):
-            self._apply(self.departures.out_of_time(node, left))
-        self._apply(self.departures.tick(seconds))
+        self._apply(self.admission.overdue(seconds))
+        self._apply(self.admission.advance(self.barriers.start))
+        for node, left in self.admission.near_their_limit(self._now, self.time_limit.deadline):
+            self._apply(self.drain.out_of_time(node, left))
+        self._apply(self.drain.tick(seconds))
         self._resize(self.sizing.requests.tick(seconds), seconds)
 
     def _renew(self) -> None:
@@ -426,14 +435,17 @@ class Coordinator:
             self._end_before(stages.listed.here[index].name)
             return
         self.calls.forget()
-        self._apply(step for step in self.departures.let_all_go() if not isinstance(step, Left))
-        self._earlier_oversight = self.oversight
-        stages.keep_work(stages.first_generation, self.oversight.work)
+        self._apply(step for step in self.drain.let_all_go() if not isinstance(step, Left))
+        self._earlier_diagnostics = self.diagnostics
+        stages.keep_work(stages.first_generation, self.diagnostics.work)
         stages.begin(index)
         self.roster.begin_stage()
-        self.arrivals.begin_stage()
+        self.admission.begin_stage()
         self.settings, self.phase, self.shards.last = stages.settings, Phase.STARTING, None
-        self.health, self.oversight = Health(self.settings), Oversight(self.settings, self.shards, stages.name)
+        self.health, self.diagnostics = (
+            ClusterHealth(self.settings),
+            TaskDiagnostics(self.settings, self.shards, stages.name),
+        )
         self.barriers = barriers.Barriers(self.roster, self.settings, stages.first_generation, self.log_dir)
         self._standing = {}
         self._actions += [Say(f"{stages.title} begins"), Record(f"{stages.title} begins", is_milestone=True), Save()]
@@ -451,7 +463,7 @@ class Coordinator:
     def _tick(self, tick: Tick) -> None:
         self._age += tick.seconds
         self._now = tick.now
-        self.ledger.tick(tick.seconds, tick.now)
+        self.usage.tick(tick.seconds, tick.now)
         self._actions += self.connections.tick(tick.seconds)
         if self.ending:
             self._actions += self.ending.tick(tick.seconds)
@@ -461,16 +473,16 @@ class Coordinator:
         self._check_lease()
         self._check_size(tick.seconds)
         if self.health.is_closed and (self.phase is Phase.STARTING or self.calls.is_under_way):
-            self._end(cluster_failed(f"the scheduler was closed while workers were starting: {CLOSED_CURE}"))
+            self._end(cluster_failed(f"the scheduler was closed while workers were starting: {CLOSED_HINT}"))
         elif self.phase is Phase.STARTING:
             self._apply(self.barriers.tick(tick.seconds))
         elif self.calls.is_under_way:  # so the workers may well be gone, or idle
-            self._apply(self.calls.tick(tick.seconds, self.oversight.work))
-            self._apply(self.oversight.overdue(tick.seconds))
+            self._apply(self.calls.tick(tick.seconds, self.diagnostics.work))
+            self._apply(self.diagnostics.overdue(tick.seconds))
         elif stall := self.health.tick(tick.seconds):
             self._end(stall)
         else:
-            self._apply(self.oversight.tick(tick.seconds, self.health.fresh_sample))
+            self._apply(self.diagnostics.tick(tick.seconds, self.health.fresh_sample))
 
     def _check_time_limit(self) -> None:
         if self.ending:
@@ -524,8 +536,8 @@ class Coordinator:
             self._note(Note(NoteKind.NODE_LOST, f"{outcome.reason} The job goes on with {text.count(left, 'node')}."))
             self._actions.append(Save())
             for node in nodes:
-                self.ledger.lost(node.id)
-                self._apply([Forget(node.id), *self.sizing.lost(node)])
+                self.usage.lost(node.id)
+                self._apply([RemoveWorkers(node.id), *self.sizing.lost(node)])
             self._go_on_with_fewer()
 
     def _go_on_with_fewer(self) -> None:
@@ -549,11 +561,11 @@ class Coordinator:
             Phase.STOPPING,
             Ending(verdict, reported_by, self.roster, self.settings, self.placement),
         )
-        self.oversight.ending()
+        self.diagnostics.ending()
         # A command that has failed needs no time to save its work, whatever the job is called for it.
         self._actions += [Record("the job is ending", is_milestone=True), Save(), Send(0, Stop(outcome))]
         if outcome.state is State.INTERRUPTED:  # a SIGKILL may follow at any moment
-            self._actions.append(actions.MarkEarly(self.oversight.explained(verdict, self.node_infos or [])))
+            self._actions.append(actions.MarkEarly(self.diagnostics.explained(verdict, self.node_infos or [])))
         if self.settings.mode != "dask":
             self._broadcast_stop()
 
@@ -580,10 +592,10 @@ class Coordinator:
     def _finish(self) -> None:
         assert self.ending
         if not self.ending.verdict.exit_code:
-            self._note(*self.oversight.last_warnings(self.health.sample))
+            self._note(*self.diagnostics.last_warnings(self.health.sample))
         if not self.ending.is_anothers:
             verdict = self.shards.with_set_aside(self.ending.verdict)
-            self.ending.verdict = self.oversight.explained(verdict, self.node_infos or [])
+            self.ending.verdict = self.diagnostics.explained(verdict, self.node_infos or [])
         self.phase = Phase.ENDED
         self._actions.append(Record("all is stopped", is_milestone=True))
 

@@ -44,7 +44,7 @@ class Closed:
 
 @dataclass
 class DialFailed:
-    obstacle: str
+    refusal: str
     refused: bool = False  # the host answered, and nothing listens
 
 
@@ -98,7 +98,7 @@ class Membership:
     def __init__(self, settings: Settings, placement: Placement, incarnation: str, state_file: str = "") -> None:
         self.settings, self.placement = settings, placement
         self.contact = Contact.SEEKING
-        self._hello = Hello(placement.rank, placement.label, incarnation, placement.spare, VERSION)
+        self._hello = Hello(placement.rank, placement.label, incarnation, placement.is_extra_task, VERSION)
         self._reports: list[Report] = []  # to say again on each new connection
         self._notes: list[Note] = []  # those that the coordinator has not confirmed
         self._notes_made = 0
@@ -107,7 +107,7 @@ class Membership:
         self._is_unheard = False  # we hear rank 0, but it does not hear us
         self._has_key = True
         self.is_backup_writer = placement.rank == 1 and not placement.is_joiner
-        self._obstacle = f"{state_file} never appeared: is LOGDIR shared by all nodes, and mounted in the container?"
+        self._refusal = f"{state_file} never appeared: is LOGDIR shared by all nodes, and mounted in the container?"
         self._own_end: Outcome | None = None
         self._loss: Outcome | None = None
         self._heartbeat: float | None = None
@@ -171,7 +171,7 @@ class Membership:
         if order.is_release or self.placement.is_joiner:
             self.contact, code = Contact.OVER, 0 if order.is_verdict else order.outcome.exit_code
             return [order, Exit(code, order.outcome if self.placement.is_joiner else None)]
-        if not (order.is_verdict and self.is_backup_writer) or self.placement.leader or self.placement.spare:
+        if not (order.is_verdict and self.is_backup_writer) or self.placement.leader or self.placement.is_extra_task:
             return self._leave(order.outcome, Exit(0))  # srun reports the highest code, which must be the command's
         # Rank 0 may yet die before it has written its verdict down.
         self.contact, self._orphaned, self._loss, self._was_told = Contact.ORPHANED, self._age, order.outcome, True
@@ -201,13 +201,13 @@ class Membership:
         if self._own_end:
             return [report]  # the signal may be what killed the command
         self._own_end, self._ended = report.outcome, self._age
-        if self.placement.spare:
+        if self.placement.is_extra_task:
             return self._leave(report.outcome, Exit(0))  # the node's first task speaks for it
         needs_note = self.contact is Contact.SEEKING and not self.placement.is_joiner
         return [report, LeaveNote(report.outcome)] if needs_note else [report]
 
     def _dial_failed(self, failure: DialFailed) -> None:
-        self._obstacle, self._was_refused = failure.obstacle, failure.refused
+        self._refusal, self._was_refused = failure.refusal, failure.refused
         if self.contact is not Contact.SEEKING and not failure.refused:
             self._failing_since = None
         elif self._failing_since is None:
@@ -249,11 +249,11 @@ class Membership:
             return self._leave_unheard(self._own_end) if is_due or self._is_out_of_time() else []
         if self._age > limit:
             waited = self.settings.time_in_words("start_timeout")
-            return self._orphan(f"{coordinator} did not appear within {waited}; {self._obstacle}")
+            return self._orphan(f"{coordinator} did not appear within {waited}; {self._refusal}")
         # Rank 0 publishes its address only once it listens, so there is nothing more to wait for.
         if not self.placement.leader and self._has_failed_for(self.settings.silence_timeout):
-            cure = "Check --interface, and any firewall between the nodes (--ports)."
-            return self._orphan(f"{self.placement.label} cannot reach {coordinator}: {self._obstacle} {cure}")
+            hint = "Check --interface, and any firewall between the nodes (--ports)."
+            return self._orphan(f"{self.placement.label} cannot reach {coordinator}: {self._refusal} {hint}")
         return []
 
     def _time_to_report(self, outcome: Outcome) -> float:
@@ -280,8 +280,10 @@ class Membership:
         if self._own_end and not self.settings.fewest_nodes:
             came_first = self._heard > self._ended or self._own_end.cause is Cause.SIGNAL
             self._loss = self._own_end if came_first else self._loss
-        if self.placement.spare or self.placement.is_joiner:
-            return self._leave(self._loss, Exit(self._loss.exit_code, None if self.placement.spare else self._loss))
+        if self.placement.is_extra_task or self.placement.is_joiner:
+            return self._leave(
+                self._loss, Exit(self._loss.exit_code, None if self.placement.is_extra_task else self._loss)
+            )
         # A rank 0 that was only frozen finds the cause on the old connection, or in the note.
         return [LeaveNote(self._loss) if was_seeking else Ended(self._loss), Stop(self._loss)]
 
@@ -313,8 +315,8 @@ class Membership:
                 return self._leave_with_verdict(self._loss)
             return self._leave_unheard(self._loss)
         place_in_line = 0 if self.is_backup_writer else self.placement.rank
-        turn = min(place_in_line * timeouts.BACKUP_STAGGER, timeouts.MOST_STAGGER)
-        is_still = files.heartbeat is None or self._age - self._last_change >= timeouts.STILLNESS + turn
+        turn = min(place_in_line * timeouts.BACKUP_STAGGER, timeouts.MAX_STAGGER)
+        is_still = files.heartbeat is None or self._age - self._last_change >= timeouts.HEARTBEAT_STALE_AFTER + turn
         return self._leave_with_verdict(self._loss) if is_still and self._age - self._orphaned >= turn else []
 
     def _leave_with_verdict(self, outcome: Outcome) -> list[Action]:

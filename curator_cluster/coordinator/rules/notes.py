@@ -8,7 +8,7 @@ from curator_cluster.coordinator.rules.actions import Action, Record, Say
 from curator_cluster.protocol.messages import Note
 from curator_cluster.protocol.reports import NoteKind
 
-MOST_PRINTED = 200
+MAX_PRINTED = 200
 ALWAYS_PRINTED = (NoteKind.NODE_LOST, NoteKind.INFO, NoteKind.TASK_ERROR)  # there are only so many
 
 
@@ -25,8 +25,8 @@ class Notes:
         self.counts[note.kind] += 1
         total = self.counts.total()
         actions: list[Action] = [Record(note.text)]
-        if total <= MOST_PRINTED or note.topic or note.kind in ALWAYS_PRINTED:
+        if total <= MAX_PRINTED or note.topic or note.kind in ALWAYS_PRINTED:
             actions.append(Say(note.text))
-        if total == MOST_PRINTED:
+        if total == MAX_PRINTED:
             actions.append(Say("further restarts of workers are not printed; `curator-cluster status` counts them"))
         return actions

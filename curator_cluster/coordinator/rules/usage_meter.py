@@ -14,7 +14,7 @@ from curator_cluster.protocol.work import NodeLoad
 LONGEST_GAP = 5  # seconds between two ticks. For a longer one the job was suspended, which Slurm does not bill.
 
 
-class Ledger:
+class UsageMeter:
     def __init__(self, roster: Roster, billed_before: float) -> None:
         self.roster, self.seconds = roster, billed_before
         self._now: float | None = None

@@ -23,7 +23,7 @@ def drop_false_alarm(has_closed: Callable[[], bool]) -> None:
     logging.getLogger("distributed.nanny").addFilter(lambda record: not (record.msg == alarm and has_closed()))
 
 
-def hush_when(is_closing: Callable[[], bool]) -> None:
+def mute_when(is_closing: Callable[[], bool]) -> None:
     """Dask says several lines about each worker that closes. Only those with a traceback are news."""
     for handler in logging.getLogger("distributed").handlers:
         handler.addFilter(lambda record: bool(record.exc_info) or not is_closing())

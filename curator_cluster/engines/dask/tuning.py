@@ -13,7 +13,7 @@ from distributed.comm import CommClosedError
 from curator_cluster.files import Json
 from curator_cluster.protocol.engine_messages import ServerSpec
 
-MOST_SLACK = 5
+MAX_SLACK = 5
 COMM_TIMEOUT = 120  # seconds, for a connection
 # In a large cluster a connection gets more: all connect at once, and Dask gives each try only a fifth of the time.
 WORKERS_A_SECOND = 8
@@ -22,7 +22,7 @@ WORKERS_A_SECOND = 8
 def apply(spec: ServerSpec, *, polls_gpus: bool) -> None:
     shorten_closed_connections()
     # Workers that share a CPU would spend it on watching themselves, so their timers slow down in step.
-    tenth = f"{100 * min(MOST_SLACK, max(1, spec.workers_per_cpu)):.0f}ms"
+    tenth = f"{100 * min(MAX_SLACK, max(1, spec.workers_per_cpu)):.0f}ms"
     connect = max(COMM_TIMEOUT, spec.workers_in_all // WORKERS_A_SECOND)
     defaults: Json = {
         "admin": {"tick": {"interval": "500ms"}},  # at 20 ms, the ticks are most of an idle worker's CPU

@@ -37,7 +37,7 @@ class Listings:
 
 
 @dataclass
-class Target:
+class JobRef:
     """A job, an array, or one step. It stays the same job, whatever later happens in its directory."""
 
     name: str
@@ -57,42 +57,42 @@ class Target:
     _over: dict[Attempt, AttemptFiles] = field(default_factory=dict)  # these need not be read again
 
     @classmethod
-    def of_directory(cls, job: JobDirectory, inside: str | None = None) -> Target:
+    def of_directory(cls, job: JobDirectory, inside: str | None = None) -> JobRef:
         """The newest job there. `inside` is the Slurm job that we run in."""
-        target = cls(job.directory.name, job, Scope.SUBMITTED)
-        found = target.read(job)
+        ref = cls(job.directory.name, job, Scope.SUBMITTED)
+        found = ref.read(job)
         newest = found[-1] if found else None
         try:
             record = job.read_record()
         except files.Damaged as damage:
             if not newest:
-                target.created = changed(job.directory)
-                return target
-            record, target.damage = {}, str(damage)
+                ref.created = changed(job.directory)
+                return ref
+            record, ref.damage = {}, str(damage)
         if "submitted" in record:
             is_anothers = newest and record.get("id") and newest.job_id not in slurm_ids(record)
             if not (newest and is_anothers and newest.started > record["submitted"]):
-                target.submitted = target.created = record["submitted"]
-                return target
+                ref.submitted = ref.created = record["submitted"]
+                return ref
 
         # In its first moment, an attempt has only its directory's name.
         unread = [] if newest else job.attempts()
         named = [SLURM_ATTEMPT.fullmatch(attempt.directory.name) for attempt in unread]
         early = next(filter(None, named), None)
-        target.scope = Scope.CLUSTER
-        target.job_id = newest.label if newest else early and early["job"]
-        own = [attempt for attempt in found if target.owns(attempt)]
-        target.created = own[0].started if own else changed(job.directory)
-        target.is_on_slurm = bool(newest.step if newest else early)
-        if not target.is_on_slurm:
-            return target
+        ref.scope = Scope.CLUSTER
+        ref.job_id = newest.label if newest else early and early["job"]
+        own = [attempt for attempt in found if ref.owns(attempt)]
+        ref.created = own[0].started if own else changed(job.directory)
+        ref.is_on_slurm = bool(newest.step if newest else early)
+        if not ref.is_on_slurm:
+            return ref
         if newest and newest.element and job.directory.name.partition(".")[0] == newest.job_id:
-            target.name = job.directory.name.replace(newest.job_id, newest.element, 1)
+            ref.name = job.directory.name.replace(newest.job_id, newest.element, 1)
         is_later_step = bool(own) and all(attempt.step.isdecimal() and attempt.step != "0" for attempt in own)
-        is_inside = inside == (newest.job_id if newest else target.job_id)
+        is_inside = inside == (newest.job_id if newest else ref.job_id)
         if not is_later_step and not is_inside:
-            target.scope, target.bases = Scope.ALLOCATION, [job.directory.parent]
-        return target
+            ref.scope, ref.bases = Scope.ALLOCATION, [job.directory.parent]
+        return ref
 
     def read_record(self) -> JobRecord:
         """Raises `files.Damaged`. If `submit` has used the directory again, this follows the job's files."""

@@ -12,12 +12,12 @@ from curator_cluster import files, text
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import INSIDE, Attempt, JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord, slurm_ids
-from curator_cluster.jobs.lookup.job_ref import SLURM_NAME, USUAL_BASES, Listings, Target, changed, job_dir_of
+from curator_cluster.jobs.lookup.job_ref import SLURM_NAME, USUAL_BASES, JobRef, Listings, changed, job_dir_of
 from curator_cluster.jobs.status.facts import Scope
 from curator_cluster.settings import resolve, values
 from curator_cluster.slurm import commands, queue
 
-MOST_NAMED = 8  # candidates in a message
+MAX_NAMED = 8  # candidates in a message
 
 
 class Search:
@@ -29,24 +29,24 @@ class Search:
     def directories(self) -> list[Path]:
         return [base / name for base in self.bases for name in files.names_in(base)]
 
-    def newest_first(self) -> Iterator[Target]:
+    def newest_first(self) -> Iterator[JobRef]:
         """A directory is opened only once it may hold the next job, so the first come at once."""
-        opened: list[tuple[float, int, Target]] = []
+        opened: list[tuple[float, int, JobRef]] = []
         for index, (latest, path) in enumerate(sorted(((changed(p), p) for p in self.directories()), reverse=True)):
             while opened and -opened[0][0] >= latest:
                 yield heapq.heappop(opened)[2]
             if (job := JobDirectory(path)).exists():
-                target = Target.of_directory(job, self.inside)
-                heapq.heappush(opened, (-target.created, index, target))
-        yield from (target for *_, target in sorted(opened))
+                ref = JobRef.of_directory(job, self.inside)
+                heapq.heappush(opened, (-ref.created, index, ref))
+        yield from (ref for *_, ref in sorted(opened))
 
-    def find(self, name: str | None) -> Target:
+    def find(self, name: str | None) -> JobRef:
         """`name` is a directory, a scheduler file, a name or an id. With none: the job around us, else the newest."""
         name = values.clean(name or "")
-        target = self._named(name) if name else self._default()
-        if target:
-            return target
-        known = [target.name for target in itertools.islice(self.newest_first(), MOST_NAMED)]
+        ref = self._named(name) if name else self._default()
+        if ref:
+            return ref
+        known = [ref.name for ref in itertools.islice(self.newest_first(), MAX_NAMED)]
         if known:
             raise BadInput(
                 f"there is no job {name!r}: give a job directory, a scheduler file or one of {text.some(known)}."
@@ -56,18 +56,18 @@ class Search:
             "or set BASE_JOB_DIR to where the jobs are."
         )
 
-    def _default(self) -> Target | None:
+    def _default(self) -> JobRef | None:
         if self.environ.get(INSIDE):
             job, attempt = JobDirectory(Path(self.environ.get("JOB_DIR", ""))), Attempt(Path(self.environ[INSIDE]))
-            target = Target(job.directory.name, job, Scope.CLUSTER, attempt=attempt)
-            for own in target.read(job):
-                target.job_id, target.is_on_slurm = own.label, bool(own.step)
-                target.created = own.started
-            return target
+            ref = JobRef(job.directory.name, job, Scope.CLUSTER, attempt=attempt)
+            for own in ref.read(job):
+                ref.job_id, ref.is_on_slurm = own.label, bool(own.step)
+                ref.created = own.started
+            return ref
         given = self.settings.job_dir and self._at(absolute(self.settings.job_dir))
         return given or next(self.newest_first(), None)
 
-    def _named(self, name: str) -> Target | None:
+    def _named(self, name: str) -> JobRef | None:
         places = [absolute(name), *(base / name for base in self.bases if "/" not in name)]
         direct = next(filter(None, map(self._at, places)), None)
         slurm_name = SLURM_NAME.fullmatch(name)
@@ -79,8 +79,8 @@ class Search:
         scope = Scope.CLUSTER if step or job_id in (self.inside, array) else Scope.ALLOCATION
         job = direct.job if direct else JobDirectory(self.bases[0] / name)
         bases = list(dict.fromkeys([job.directory.parent, *self.bases]))
-        target = Target(name, job, scope, job_id, is_on_slurm=True, is_named_by_id=True, step=step, bases=bases)
-        found = target.find_attempts([], Listings(), search=False)
+        ref = JobRef(name, job, scope, job_id, is_on_slurm=True, is_named_by_id=True, step=step, bases=bases)
+        found = ref.find_attempts([], Listings(), search=False)
         if not found and direct and direct.job_id != job_id:
             return direct  # a JOB_DIR that only looks like an id
         if not found and not direct:
@@ -90,17 +90,17 @@ class Search:
             for output in (path for one in listed[:1] for path in one.outputs()):
                 if name in slurm_ids(_record(JobDirectory(output.parent))):  # `submit` sent it
                     return self._at(output.parent)
-            found = target.find_attempts(listed, Listings(), search=True)
+            found = ref.find_attempts(listed, Listings(), search=True)
             if not listed or (step and not found):
                 return None
-            target.job = JobDirectory(Path(listed[0].workdir, USUAL_BASES[0], listed[0].id))
+            ref.job = JobDirectory(Path(listed[0].workdir, USUAL_BASES[0], listed[0].id))
         if found:
-            target.job, target.created = direct.job if direct else found[0].job, found[0].started
-            if not SLURM_NAME.fullmatch(target.job.directory.name) and found[0].job_id == job_id and not step:
-                target.name = target.job.directory.name
-        return target
+            ref.job, ref.created = direct.job if direct else found[0].job, found[0].started
+            if not SLURM_NAME.fullmatch(ref.job.directory.name) and found[0].job_id == job_id and not step:
+                ref.name = ref.job.directory.name
+        return ref
 
-    def _called(self, name: str) -> Target | None:
+    def _called(self, name: str) -> JobRef | None:
         """By the name in its file or by an id, for which every directory has to be opened."""
         matches = []
         for path in self.directories():
@@ -109,22 +109,22 @@ class Search:
             job = JobDirectory(path)
             record = _record(job)
             if name in (*slurm_ids(record), record.get("name")):
-                matches.append(Target.of_directory(job, self.inside))
+                matches.append(JobRef.of_directory(job, self.inside))
             elif not record.get("id") or "." in name:
-                target = Target(path.name, job, Scope.CLUSTER)
-                if fitting := [one for one in target.read(job) if name in (one.job_id, one.name, one.element)]:
-                    target = Target.of_directory(job, self.inside)
-                    if target.scope is not Scope.SUBMITTED:  # other jobs may have used this JOB_DIR since
-                        target.job_id = fitting[-1].label
-                    matches.append(target)
-        matches.sort(key=lambda target: -target.created)
-        if len({(target.job_id, target.submitted) for target in matches}) > 1:
+                ref = JobRef(path.name, job, Scope.CLUSTER)
+                if fitting := [one for one in ref.read(job) if name in (one.job_id, one.name, one.element)]:
+                    ref = JobRef.of_directory(job, self.inside)
+                    if ref.scope is not Scope.SUBMITTED:  # other jobs may have used this JOB_DIR since
+                        ref.job_id = fitting[-1].label
+                    matches.append(ref)
+        matches.sort(key=lambda ref: -ref.created)
+        if len({(ref.job_id, ref.submitted) for ref in matches}) > 1:
             raise BadInput(f"{name!r} fits several jobs: name one of {text.some(one.name for one in matches)}.")
         if len(matches) > 1:  # steps of one Slurm job, each with a JOB_DIR of its own
-            matches[-1].include(target.job.directory for target in matches)
+            matches[-1].include(ref.job.directory for ref in matches)
         return matches[-1] if matches else None
 
-    def _at(self, path: Path) -> Target | None:
+    def _at(self, path: Path) -> JobRef | None:
         """The job that a directory or a scheduler file belongs to."""
         if os.path.isdir(path):
             folders = [job_dir_of(path), path]
@@ -134,7 +134,7 @@ class Search:
             beside = [path.parent.parent, path.parent] if path.suffix == ".json" else []
             folders = [Path(named), *beside] if isinstance(named, str) else beside
         job = next((job for job in map(JobDirectory, folders) if job.exists()), None)
-        return Target.of_directory(job, self.inside) if job else None
+        return JobRef.of_directory(job, self.inside) if job else None
 
 
 def _record(job: JobDirectory) -> JobRecord:

@@ -16,11 +16,11 @@ from curator_cluster.errors import Outcome, State, cluster_failed
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.job import STALE_AFTER
 from curator_cluster.jobdir.state import Phase
-from curator_cluster.jobs.status.facts import Condition, Facts, JobStatus, Scope
+from curator_cluster.jobs.status.facts import Facts, JobState, JobStatus, Scope
 from curator_cluster.platforms.base import STOPPED_EARLY, PlatformState
 
 HAS_LET_GO = (PlatformState.ENDED, PlatformState.FORGOTTEN, PlatformState.ABSENT)  # it will run nothing more
-LIVE = (Condition.RUNNING, Condition.STARTING, Condition.STOPPING, Condition.SUSPENDED, Condition.QUEUED)
+LIVE = (JobState.RUNNING, JobState.STARTING, JobState.STOPPING, JobState.SUSPENDED, JobState.QUEUED)
 
 
 def judge(facts: Facts) -> JobStatus:
@@ -40,9 +40,9 @@ def judge(facts: Facts) -> JobStatus:
 def judge_array(elements: Mapping[str, JobStatus], size: int) -> JobStatus:
     """`size` is the number of elements that it was submitted with, or 0."""
     counts = Counter(element.state for element in elements.values())
-    summary = ", ".join(f"{counts[state]} {state}" for state in Condition if counts[state])
+    summary = ", ".join(f"{counts[state]} {state}" for state in JobState if counts[state])
     failed = [name for name, element in elements.items() if element.exit_code]
-    if state := next((state for state in (*LIVE, Condition.UNKNOWN) if counts[state]), None):
+    if state := next((state for state in (*LIVE, JobState.UNKNOWN) if counts[state]), None):
         shown = next(element for element in elements.values() if element.state is state)
         status = replace(shown, reason=summary)
     elif failed:
@@ -67,30 +67,30 @@ def judge_array(elements: Mapping[str, JobStatus], size: int) -> JobStatus:
 
 
 def _attempt(files: AttemptFiles, facts: Facts, is_current: bool) -> JobStatus:
-    platform, account, silence = facts.platform.state, files.account, facts.now - files.seen
+    platform, snapshot, silence = facts.platform.state, files.snapshot, facts.now - files.seen
     is_alive = files.name in facts.alive
     may_be_alive = is_current and platform is not PlatformState.ENDED and files.name not in facts.gone
-    so_far = JobStatus(Condition.RUNNING, files=files, duration=max(0, facts.now - files.started))
-    to_its_end = replace(so_far, duration=max(0, files.seen - files.started) if account.started else None)
+    so_far = JobStatus(JobState.RUNNING, files=files, duration=max(0, facts.now - files.started))
+    to_its_end = replace(so_far, duration=max(0, files.seen - files.started) if snapshot.started else None)
 
     if files.marker:
         # An interrupted job writes its marker first, and stops afterwards.
-        is_stopping = may_be_alive and account.phase is Phase.STOPPING and silence < STALE_AFTER
+        is_stopping = may_be_alive and snapshot.phase is Phase.STOPPING and silence < STALE_AFTER
         ended = _ended(files.marker.outcome, like=to_its_end)
         return replace(ended, has_ended=not is_stopping, finished=files.marker.finished)
     if may_be_alive and platform is PlatformState.SUSPENDED:
-        return replace(to_its_end, state=Condition.SUSPENDED)
+        return replace(to_its_end, state=JobState.SUSPENDED)
     if may_be_alive and platform is PlatformState.ENDING:
-        return replace(so_far, state=Condition.STOPPING)
+        return replace(so_far, state=JobState.STOPPING)
     is_out_of_sight = not is_alive and (facts.is_remote or silence >= STALE_AFTER)
     if may_be_alive and is_out_of_sight and platform is PlatformState.UNKNOWN:  # it may be suspended, for one
-        return replace(to_its_end, state=Condition.UNKNOWN, reason=facts.platform.reason)
+        return replace(to_its_end, state=JobState.UNKNOWN, reason=facts.platform.reason)
     is_vouched_for = facts.scope is Scope.SUBMITTED and platform is PlatformState.RUNNING
     if is_alive or (may_be_alive and (silence < STALE_AFTER or is_vouched_for)):
-        phase = Phase.STOPPING if account.phase is Phase.ENDED else account.phase  # the marker is on its way
-        waiting = f"waiting for {text.some(account.waiting_for)}" if account.waiting_for else ""
+        phase = Phase.STOPPING if snapshot.phase is Phase.ENDED else snapshot.phase  # the marker is on its way
+        waiting = f"waiting for {text.some(snapshot.waiting_for)}" if snapshot.waiting_for else ""
         return replace(
-            so_far, state=Condition(phase or (Phase.RUNNING if files.damage else Phase.STARTING)), reason=waiting
+            so_far, state=JobState(phase or (Phase.RUNNING if files.damage else Phase.STARTING)), reason=waiting
         )
     return _killed(facts, f", last seen {text.duration(max(0, silence))} ago", like=to_its_end)
 
@@ -100,7 +100,7 @@ def _job(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
     if facts.kept:
         return replace(_ended(facts.kept.outcome), finished=facts.kept.finished)
     if platform.state is PlatformState.QUEUED:  # after a requeue too, whatever the last attempt left
-        return JobStatus(Condition.QUEUED, platform.reason)
+        return JobStatus(JobState.QUEUED, platform.reason)
     if not current:
         return _with_no_attempt(facts)
     if live := [attempt for attempt in current if not attempt.outcome]:
@@ -111,12 +111,12 @@ def _job(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
     if facts.scope is Scope.CLUSTER:
         return replace(verdict, has_ended=has_stopped)
     if platform.state is PlatformState.SUSPENDED:
-        return JobStatus(Condition.SUSPENDED, files=verdict.files)
+        return JobStatus(JobState.SUSPENDED, files=verdict.files)
     if platform.state is PlatformState.RUNNING and platform.may_requeue:
         if facts.scope is Scope.SUBMITTED or not has_stopped:
-            return JobStatus(Condition.STOPPING, verdict.reason, files=verdict.files)
+            return JobStatus(JobState.STOPPING, verdict.reason, files=verdict.files)
         return JobStatus(
-            Condition.RUNNING, f"no cluster is up, but Slurm still runs the job. The last one {current[-1]}"
+            JobState.RUNNING, f"no cluster is up, but Slurm still runs the job. The last one {current[-1]}"
         )
     return replace(verdict, has_ended=has_stopped and platform.state in HAS_LET_GO)
 
@@ -127,7 +127,7 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
     failures = [attempt for attempt in current if attempt.exit_code]
     if not failures:
         # srun fails if a node was lost or taken away, even one that the job did without.
-        has_lost_nodes = any(attempt.account.lost or attempt.account.left for attempt in current)
+        has_lost_nodes = any(attempt.snapshot.lost or attempt.snapshot.left for attempt in current)
         script = platform.script if facts.scope is Scope.ALLOCATION else None
         if script and script.exit_code and not (has_lost_nodes and script.state is State.FAILED):
             after = f", after {'its cluster' if len(current) == 1 else 'all its clusters'} had succeeded"
@@ -135,8 +135,8 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
         return last
 
     first = min(failures, key=lambda attempt: attempt.finished or (attempt.files.seen if attempt.files else 0))
-    if first.state is Condition.KILLED and first is last and facts.scope is not Scope.CLUSTER:
-        if platform.exit_code and first.account.phase not in (None, Phase.STARTING):  # so it is the command's
+    if first.state is JobState.KILLED and first is last and facts.scope is not Scope.CLUSTER:
+        if platform.exit_code and first.snapshot.phase not in (None, Phase.STARTING):  # so it is the command's
             reason = f"Slurm has exit code {platform.exit_code} for the job, which left no marker that can be read."
             first = _ended(Outcome(State.FAILED, platform.exit_code, reason), like=first)
         elif platform.outcome and facts.scope is Scope.SUBMITTED:
@@ -153,19 +153,19 @@ def _with_no_attempt(facts: Facts) -> JobStatus:
         case PlatformState.RUNNING:
             is_unseen = facts.scope is Scope.ALLOCATION and not facts.attempts
             unseen = "Slurm runs it, but no cluster of it has been found yet" if is_unseen else ""
-            return JobStatus(Condition.STARTING if facts.has_files else Condition.RUNNING, unseen)
+            return JobStatus(JobState.STARTING if facts.has_files else JobState.RUNNING, unseen)
         case PlatformState.SUSPENDED:
-            return JobStatus(Condition.SUSPENDED)
+            return JobStatus(JobState.SUSPENDED)
         case PlatformState.ENDING:  # a requeue looks the same
             return (
-                JobStatus(Condition.QUEUED, "it is being requeued") if facts.attempts else JobStatus(Condition.STOPPING)
+                JobStatus(JobState.QUEUED, "it is being requeued") if facts.attempts else JobStatus(JobState.STOPPING)
             )
         case PlatformState.UNKNOWN:
-            return JobStatus(Condition.UNKNOWN, platform.reason)
+            return JobStatus(JobState.UNKNOWN, platform.reason)
         case PlatformState.ABSENT if facts.now - facts.created < STALE_AFTER:
-            return JobStatus(Condition.STARTING)
+            return JobStatus(JobState.STARTING)
         case PlatformState.ABSENT if facts.scope is not Scope.CLUSTER:
-            return JobStatus(Condition.UNKNOWN, platform.reason or "its platform cannot be asked from this machine")
+            return JobStatus(JobState.UNKNOWN, platform.reason or "its platform cannot be asked from this machine")
     return replace(_never_ran(facts), finished=platform.ended)
 
 
@@ -189,14 +189,14 @@ def unmet_dependency(why: str) -> Outcome:
 
 
 def _ended(outcome: Outcome, like: JobStatus | None = None) -> JobStatus:
-    like = like or JobStatus(Condition.UNKNOWN)
-    return replace(like, state=Condition(outcome.state), reason=outcome.reason, outcome=outcome, has_ended=True)
+    like = like or JobStatus(JobState.UNKNOWN)
+    return replace(like, state=JobState(outcome.state), reason=outcome.reason, outcome=outcome, has_ended=True)
 
 
 def _killed(facts: Facts, more: str, like: JobStatus | None = None) -> JobStatus:
     why = f" ({facts.platform.reason})" if facts.platform.state in HAS_LET_GO and facts.platform.reason else ""
     outcome = cluster_failed(f"the job was killed before it could write its marker{why}{more}.")
-    return replace(_ended(outcome, like), state=Condition.KILLED)
+    return replace(_ended(outcome, like), state=JobState.KILLED)
 
 
 def blaming(part: str, status: JobStatus) -> JobStatus:
@@ -207,11 +207,11 @@ def blaming(part: str, status: JobStatus) -> JobStatus:
 
 def _time_left(status: JobStatus) -> float | None:
     """Slurm's counts first, because a limit may be raised, and a suspension moves it."""
-    if status.outcome or status.state is Condition.QUEUED:
+    if status.outcome or status.state is JobState.QUEUED:
         return None
     if status.facts.platform.time_left is not None or status.facts.platform.may_requeue:
         return status.facts.platform.time_left
-    return max(0, status.account.deadline - status.facts.now) if status.account.deadline else None
+    return max(0, status.snapshot.deadline - status.facts.now) if status.snapshot.deadline else None
 
 
 def time_covered(attempts: Iterable[JobStatus]) -> float | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from curator_cluster.errors import Outcome
 from curator_cluster.jobdir.attempts import AttemptFiles, Marker
 from curator_cluster.jobdir.bill import BriefBill
-from curator_cluster.jobdir.state import JobRecord, JobState
+from curator_cluster.jobdir.state import AttemptSnapshot, JobRecord
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
 from curator_cluster.records import StringEnum
 
@@ -44,7 +44,7 @@ class Facts:
     outputs: Sequence[str] = ()
 
 
-class Condition(StringEnum):
+class JobState(StringEnum):
     """A job's state. Each compares equal to its name in lower case."""
 
     QUEUED = "queued"
@@ -81,7 +81,7 @@ class StageStatus:
 class JobStatus:
     """How a job, one of its attempts or one element of an array stands."""
 
-    state: Condition
+    state: JobState
     """queued, starting, running, suspended, stopping or unknown; then succeeded, failed, interrupted or killed."""
     reason: str = ""
     """One sentence: the first cause of its end, or what it waits for."""
@@ -124,8 +124,8 @@ class JobStatus:
         return list({attempt.name: attempt for part in self.parts for attempt in part.facts.attempts}.values())
 
     @property
-    def account(self) -> JobState:
-        return self.files.account if self.files else JobState()
+    def snapshot(self) -> AttemptSnapshot:
+        return self.files.snapshot if self.files else AttemptSnapshot()
 
     def __str__(self) -> str:
         return f"{self.state}: {self.reason}" if self.reason else str(self.state)

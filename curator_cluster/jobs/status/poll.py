@@ -13,7 +13,7 @@ from curator_cluster import files, platforms, text
 from curator_cluster.errors import Outcome, Problem, cluster_failed, in_brief
 from curator_cluster.jobdir.job import JobDirectory, marker_of
 from curator_cluster.jobdir.state import JobRecord
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status.facts import Scope
 from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import base
@@ -49,9 +49,9 @@ def traits_of(record: JobRecord) -> Traits:
     return platforms.named(name if name in platforms.NAMES else "local").TRAITS
 
 
-def ask(targets: Sequence[Target], *, thorough: bool) -> list[Answer]:
+def ask(refs: Sequence[JobRef], *, thorough: bool) -> list[Answer]:
     """Without `thorough`, nothing is asked that takes a call for each job."""
-    answers = [_prepare(target, thorough) for target in targets]
+    answers = [_prepare(ref, thorough) for ref in refs]
     by_cluster = defaultdict(list)
     for answer in (one for first in answers for one in (first, *first.later)):
         if answer.slurm_id:
@@ -76,26 +76,26 @@ def ask_slurm(answers: Sequence[Answer], cluster: str | None) -> None:
         answer.listed, answer.platform, answer.cluster = by_id[answer.slurm_id or ""], otherwise, cluster
 
 
-def _prepare(target: Target, thorough: bool) -> Answer:
+def _prepare(ref: JobRef, thorough: bool) -> Answer:
     """The whole answer, unless it takes Slurm: then the id to ask for."""
-    if target.scope is not Scope.SUBMITTED:
-        return Answer(slurm_id=target.job_id if target.is_on_slurm else None)
+    if ref.scope is not Scope.SUBMITTED:
+        return Answer(slurm_id=ref.job_id if ref.is_on_slurm else None)
     try:
-        record = target.read_record()
+        record = ref.read_record()
     except files.Damaged as damage:
         return Answer(damage=str(damage), platform=PlatformStatus(PlatformState.UNKNOWN, str(damage)))
     answer, name = Answer(record), record.get("platform")
-    sending = _sending(target.job, record)
+    sending = _sending(ref.job, record)
     if record.get("marker"):
         answer.platform = PlatformStatus(PlatformState.ENDED)
     elif not record.get("id"):
-        answer.platform = sending or _unconfirmed(target, answer, thorough)
+        answer.platform = sending or _unconfirmed(ref, answer, thorough)
     elif name not in platforms.NAMES:
-        answer.platform = PlatformStatus(PlatformState.UNKNOWN, f"{target.job.record} names no known platform")
+        answer.platform = PlatformStatus(PlatformState.UNKNOWN, f"{ref.job.record} names no known platform")
     elif traits_of(record).is_remote and not thorough:
         answer.platform = PlatformStatus(PlatformState.UNKNOWN, "`status` asks its platform")
     elif not traits_of(record).has_queue:
-        answer.platform = _poll(target.job, record, sending)
+        answer.platform = _poll(ref.job, record, sending)
     if answer.record.get("id") and traits_of(record).has_queue and not record.get("marker"):
         answer.slurm_id, answer.cluster = answer.record["id"], answer.record.get("cluster")
         answer.later = [_prepare_later(record, own, sending, thorough) for own in record.get("later", [])]
@@ -128,13 +128,13 @@ def _sending(job: JobDirectory, record: JobRecord) -> PlatformStatus | None:
     return PlatformStatus(PlatformState.QUEUED, why) if is_at_work else None
 
 
-def _unconfirmed(target: Target, answer: Answer, thorough: bool) -> PlatformStatus:
+def _unconfirmed(ref: JobRef, answer: Answer, thorough: bool) -> PlatformStatus:
     """For a job whose submitter is gone, and noted no id. If the id turns up, it is put into `answer`."""
     record = answer.record
     if "sent" not in record:
         who = "the process that waited to submit it" if record.get("is_deferred") else "its submitter"
         return PlatformStatus(PlatformState.ENDED, outcome=cluster_failed(f"{who} ended before the job was sent."))
-    ran = [attempt for attempt in target.read(target.job) if attempt.started > record["sent"] - sbatch.CLOCK_SKEW]
+    ran = [attempt for attempt in ref.read(ref.job) if attempt.started > record["sent"] - sbatch.CLOCK_SKEW]
     if not ran and not thorough:
         return PlatformStatus(PlatformState.UNKNOWN, "Slurm has not confirmed it; `status` looks for it")
     try:
@@ -142,7 +142,7 @@ def _unconfirmed(target: Target, answer: Answer, thorough: bool) -> PlatformStat
     except Problem as trouble:
         return PlatformStatus(PlatformState.UNKNOWN, str(trouble))
     if found:
-        answer.record = _complete(target.job, record, found)
+        answer.record = _complete(ref.job, record, found)
     if found or time.time() - record["sent"] < CONFIRM_TIMEOUT:
         return PlatformStatus(PlatformState.QUEUED, "Slurm has not confirmed it yet")
     return PlatformStatus(PlatformState.ENDED, outcome=cluster_failed("sbatch failed, and Slurm never listed the job."))

@@ -9,7 +9,7 @@ from pathlib import Path
 from curator_cluster import files, records
 from curator_cluster.jobdir.attempts import CLOCK_SKEW, AttemptFiles
 from curator_cluster.jobdir.job import LATER_SLURM_ENDING, SLURM_ENDING
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import poll
 from curator_cluster.jobs.status.facts import Scope
 from curator_cluster.jobs.status.poll import Answer
@@ -19,23 +19,23 @@ from curator_cluster.slurm import queue
 from curator_cluster.slurm.queue import SlurmJob
 
 
-def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, thorough: bool) -> list[SlurmJob]:
+def complete(ref: JobRef, answer: Answer, found: Sequence[AttemptFiles], *, thorough: bool) -> list[SlurmJob]:
     """The best that is known of each element: from the controller, else from our note, else from accounting."""
     by_id: dict[str, list[AttemptFiles]] = {}
     for attempt in found:
         by_id.setdefault(attempt.job_id, []).append(attempt)
 
     def ours(jobs: Sequence[SlurmJob]) -> dict[str, SlurmJob]:
-        return {job.label: job for job in jobs if _is_ours(job, target, answer, by_id.get(job.id, []))}
+        return {job.label: job for job in jobs if _is_ours(job, ref, answer, by_id.get(job.id, []))}
 
-    known, places = ours(answer.listed), _places(target, answer, by_id)
+    known, places = ours(answer.listed), _places(ref, answer, by_id)
     kept = {job.label: job for job_id, paths in places.items() if (job := _read(paths, by_id.get(job_id, [])))}
     # A marker of success says all about a cluster. A script of the user's own may have gone on after it.
-    is_told = target.scope is not Scope.ALLOCATION and bool(found)
+    is_told = ref.scope is not Scope.ALLOCATION and bool(found)
     is_told = is_told and all(attempt.marker and not attempt.marker.outcome.exit_code for attempt in found)
     may_ask_further = thorough and answer.is_fresh and not is_told
 
-    elsewhere = found[-1].account.cluster if found and target.scope is not Scope.SUBMITTED else ""
+    elsewhere = found[-1].snapshot.cluster if found and ref.scope is not Scope.SUBMITTED else ""
     if may_ask_further and not known and elsewhere:  # several clusters may share the files
         other = Answer(slurm_id=answer.slurm_id)
         poll.ask_slurm([other], elsewhere)
@@ -51,7 +51,7 @@ def complete(target: Target, answer: Answer, found: Sequence[AttemptFiles], *, t
 
     for job in known.values():
         if job != kept.get(job.label):
-            _keep(job, places.get(job.id if target.scope is not Scope.SUBMITTED else "", []))
+            _keep(job, places.get(job.id if ref.scope is not Scope.SUBMITTED else "", []))
     return list(known.values())
 
 
@@ -62,29 +62,29 @@ def of_older_job(answer: Answer, found: Sequence[AttemptFiles]) -> list[AttemptF
         one
         for one in found
         if (job := listed.get(one.job_id))
-        and (job.user, job.cluster) == (one.account.user, one.account.cluster or job.cluster)
+        and (job.user, job.cluster) == (one.snapshot.user, one.snapshot.cluster or job.cluster)
         and (job.workdir and one.log_dir.is_relative_to(job.workdir))
         and job.restarts <= one.restart
         and job.submitted > one.started + CLOCK_SKEW
     ]
 
 
-def _is_ours(job: SlurmJob, target: Target, answer: Answer, attempts: Sequence[AttemptFiles]) -> bool:
+def _is_ours(job: SlurmJob, ref: JobRef, answer: Answer, attempts: Sequence[AttemptFiles]) -> bool:
     """An id alone proves nothing: Slurm uses ids again, and each cluster has its own."""
-    if target.scope is Scope.SUBMITTED:
-        return sbatch.is_same_job(job, target.job.directory, answer.record)
+    if ref.scope is Scope.SUBMITTED:
+        return sbatch.is_same_job(job, ref.job.directory, answer.record)
     if not attempts:
         return True
-    cluster = attempts[0].account.cluster
+    cluster = attempts[0].snapshot.cluster
     is_older = job.submitted <= attempts[-1].started + CLOCK_SKEW or job.restarts > attempts[-1].restart
     return is_older and (not cluster or not job.cluster or cluster == job.cluster)
 
 
-def _places(target: Target, answer: Answer, by_id: dict[str, list[AttemptFiles]]) -> dict[str, list[Path]]:
+def _places(ref: JobRef, answer: Answer, by_id: dict[str, list[AttemptFiles]]) -> dict[str, list[Path]]:
     """Where the note on each job may lie. Jobs of the user's own can share a directory, so it lies with an attempt."""
-    if target.scope is Scope.SUBMITTED:
+    if ref.scope is Scope.SUBMITTED:
         name = LATER_SLURM_ENDING.format(answer.slurm_id) if "behind" in answer.record else SLURM_ENDING
-        return {"": [target.job.directory / name]}
+        return {"": [ref.job.directory / name]}
     return {job_id: [one.attempt.slurm_ending for one in attempts] for job_id, attempts in by_id.items()}
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from curator_cluster.jobdir.bill import BriefBill
 from curator_cluster.jobdir.state import StageState, slurm_ids
 from curator_cluster.jobs.status import evaluate
-from curator_cluster.jobs.status.facts import Condition, JobStatus, StageStatus
+from curator_cluster.jobs.status.facts import JobState, JobStatus, StageStatus
 from curator_cluster.render import task_text
 
 SKIPPED, WAITING, NOT_RUN = "skipped", "waiting", "not run"
@@ -35,15 +35,15 @@ def judge_chain(allocations: Sequence[JobStatus]) -> JobStatus:
 
 def _has_succeeded(allocation: JobStatus) -> bool:
     """Or is only stopping after its last stage."""
-    if allocation.outcome or allocation.state is not Condition.STOPPING:
+    if allocation.outcome or allocation.state is not JobState.STOPPING:
         return allocation.exit_code == 0
     marker = allocation.files.marker if allocation.files else None
-    return not marker.outcome.exit_code if marker else allocation.account.has_finished_stages
+    return not marker.outcome.exit_code if marker else allocation.snapshot.has_finished_stages
 
 
 def with_stages(status: JobStatus) -> JobStatus:
     record, outcome = status.facts.record, status.outcome
-    states = [state for attempt in status.facts.attempts for state in attempt.account.stages if state.name]
+    states = [state for attempt in status.facts.attempts for state in attempt.snapshot.stages if state.name]
     planned = {stage["name"]: stage["allocation"] for stage in record.get("stages", [])}
     planned = planned or {state.name: 0 for state in states}  # as seen from inside the job
     names, ids = list(planned), slurm_ids(record)
@@ -52,15 +52,15 @@ def with_stages(status: JobStatus) -> JobStatus:
         succeeded.update(names[: names.index(last) + 1])  # on a cloud, the marker is all that we see
     unfinished = (name for name in names if name not in succeeded and planned[name] is not None)
     current = (outcome and outcome.stage) or next(unfinished, None)
-    is_out_of_sight = not status.facts.has_files and status.state is not Condition.QUEUED
+    is_out_of_sight = not status.facts.has_files and status.state is not JobState.QUEUED
 
     def state_of(name: str) -> str:
         if planned[name] is None:
             return SKIPPED
         if name in succeeded:
-            return Condition.SUCCEEDED
+            return JobState.SUCCEEDED
         if is_out_of_sight and not (outcome and outcome.stage):
-            return Condition.UNKNOWN
+            return JobState.UNKNOWN
         if name == current:
             return status.state
         return NOT_RUN if outcome else WAITING
@@ -69,7 +69,7 @@ def with_stages(status: JobStatus) -> JobStatus:
     for name, allocation in planned.items():
         own, state = [state for state in states if state.name == name], state_of(name)
         code = status.exit_code if state == status.state else None
-        if state == Condition.SUCCEEDED:
+        if state == JobState.SUCCEEDED:
             code = 0
         job_id = ids[allocation] if allocation is not None and allocation < len(ids) else None
         stages.append(StageStatus(name, str(state), code, job_id, own[-1].workers if own else "", cost_of(own)))
@@ -80,12 +80,14 @@ def with_stages(status: JobStatus) -> JobStatus:
 
 def with_earlier_set_aside(status: JobStatus) -> JobStatus:
     """The last attempt's verdict names only its own shards that were set aside, and not those of earlier stages."""
-    latest = {call.output: call for attempt in status.all_attempts for call in attempt.account.shards}
-    own = {call.output for call in status.account.shards}
+    latest = {call.output: call for attempt in status.all_attempts for call in attempt.snapshot.shards}
+    own = {call.output for call in status.snapshot.shards}
     lacking = task_text.set_aside(call for output, call in latest.items() if output not in own)
     if not lacking or not status.outcome or status.exit_code:
         return status
-    outcome = status.outcome.adding(f"; {'also ' if any(one.failed for one in status.account.shards) else ''}{lacking}")
+    outcome = status.outcome.adding(
+        f"; {'also ' if any(one.failed for one in status.snapshot.shards) else ''}{lacking}"
+    )
     return replace(status, outcome=outcome, reason=outcome.reason)
 
 

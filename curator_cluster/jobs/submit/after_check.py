@@ -17,7 +17,7 @@ from curator_cluster.errors import Outcome
 from curator_cluster.jobdir import job_output
 from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobdir.writer import AttemptWriter
-from curator_cluster.jobs.lookup.job_ref import Target, job_dir_of
+from curator_cluster.jobs.lookup.job_ref import JobRef, job_dir_of
 from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.evaluate import unmet_dependency
 from curator_cluster.jobs.status.facts import JobStatus, Scope
@@ -35,19 +35,19 @@ class Awaited:
     outputs: list[str]
 
     @classmethod
-    def of(cls, target: Target, status: JobStatus) -> Awaited:
+    def of(cls, ref: JobRef, status: JobStatus) -> Awaited:
         parts = [status, *status.elements.values()]
-        directories = [target.job.directory, *(attempt.job.directory for attempt in status.all_attempts)]
-        bases = [target.job.directory.parent, *target.bases]
+        directories = [ref.job.directory, *(attempt.job.directory for attempt in status.all_attempts)]
+        bases = [ref.job.directory.parent, *ref.bases]
         outputs = [output for part in parts for output in part.facts.outputs]
-        return cls(target.name, str(target.job_id), list(map(str, directories)), list(map(str, bases)), outputs)
+        return cls(ref.name, str(ref.job_id), list(map(str, directories)), list(map(str, bases)), outputs)
 
-    def target(self) -> Target:
+    def ref(self) -> JobRef:
         job, bases = JobDirectory(Path(self.directories[0])), list(map(Path, self.bases))
-        target = Target(self.name, job, Scope.ALLOCATION, self.job_id, is_on_slurm=True, bases=bases)
-        target.include(map(Path, self.directories))
-        target.include(job_dir_of(logs) for output in self.outputs for logs in job_output.log_dirs_in(Path(output)))
-        return target
+        ref = JobRef(self.name, job, Scope.ALLOCATION, self.job_id, is_on_slurm=True, bases=bases)
+        ref.include(map(Path, self.directories))
+        ref.include(job_dir_of(logs) for output in self.outputs for logs in job_output.log_dirs_in(Path(output)))
+        return ref
 
 
 def checking_command(awaited: list[Awaited]) -> tuple[str, ...]:
@@ -57,10 +57,10 @@ def checking_command(awaited: list[Awaited]) -> tuple[str, ...]:
 
 def _failure(awaited: Awaited) -> Outcome | None:
     """Slurm has started us, so the script itself has succeeded, and only its clusters are in doubt."""
-    target = awaited.target()
-    status = collect.read_status(target)
+    ref = awaited.ref()
+    status = collect.read_status(ref)
     has_failed = status.exit_code and status.all_attempts
-    return unmet_dependency(collect.describe_failure(target, status)) if has_failed else None
+    return unmet_dependency(collect.describe_failure(ref, status)) if has_failed else None
 
 
 def main(listed: str) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from curator_cluster import text
 from curator_cluster.errors import Problem
 from curator_cluster.jobfile import JobFile
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.evaluate import unmet_dependency
 from curator_cluster.jobs.status.watch import Watcher
@@ -20,7 +20,7 @@ from curator_cluster.machine import resources
 from curator_cluster.platforms.base import Sending
 
 
-def run(spec: JobFile, names: Sequence[str], after: Sequence[Target], sending: Sending) -> None:
+def run(spec: JobFile, names: Sequence[str], after: Sequence[JobRef], sending: Sending) -> None:
     try:
         _wait_for(after, sending)
         sending.wait = False
@@ -32,14 +32,14 @@ def run(spec: JobFile, names: Sequence[str], after: Sequence[Target], sending: S
     submitter.send(submission, sending)
 
 
-def _wait_for(after: Sequence[Target], sending: Sending) -> None:
+def _wait_for(after: Sequence[JobRef], sending: Sending) -> None:
     watcher = Watcher(after)
     while True:
         sending.check_not_stopped()
         statuses = watcher.look()
-        for target, status in zip(after, statuses, strict=True):
+        for ref, status in zip(after, statuses, strict=True):
             if status.has_ended and status.exit_code:
-                raise Problem.of(unmet_dependency(collect.describe_failure(target, status)))
+                raise Problem.of(unmet_dependency(collect.describe_failure(ref, status)))
         if all(status.has_ended for status in statuses):
             return
         os.utime(sending.job.record)  # so that other machines see that we live

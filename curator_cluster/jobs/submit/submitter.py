@@ -18,7 +18,7 @@ from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_fa
 from curator_cluster.jobdir.job import LATER_SLURM_ENDING, SLURM_ENDING, JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord, slurm_ids
 from curator_cluster.jobfile import JobFile, stages
-from curator_cluster.jobs.lookup.job_ref import Target
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import collect, poll
 from curator_cluster.jobs.status.evaluate import unmet_dependency
@@ -40,7 +40,7 @@ class Submission:
     spec: JobFile
     job: JobDirectory
     requests: Mapping[str, Request]  # by platform, in the order in which they are tried
-    after: Sequence[Target] = ()  # the jobs that must succeed first, less those that have
+    after: Sequence[JobRef] = ()  # the jobs that must succeed first, less those that have
     is_deferred: bool = False  # the platform cannot wait for them, so a process of ours does
     unmet: Outcome | None = None  # one of them has failed already
 
@@ -63,7 +63,7 @@ def choose(spec: JobFile, on: str | None) -> list[str]:
     return names or ["vertex" if spec.vertex_spec else "local"]
 
 
-def predecessor(name: str) -> Target:
+def predecessor(name: str) -> JobRef:
     """A job may be queued behind the Slurm job that submits it, so that one is seen as from outside."""
     if not values.clean(name):
         raise BadInput("--after needs a job, and was given an empty name.")
@@ -71,7 +71,7 @@ def predecessor(name: str) -> Target:
 
 
 def plan(
-    spec: JobFile, names: Sequence[str], after: Sequence[Target] = (), job: JobDirectory | None = None
+    spec: JobFile, names: Sequence[str], after: Sequence[JobRef] = (), job: JobDirectory | None = None
 ) -> Submission:
     """Every platform's request is made first, so that a mistake shows now and not after an hour's queue."""
     environ = environment.outside_any_job(os.environ)
@@ -91,13 +91,11 @@ def plan(
     job = job or JobDirectory(absolute(own.job_dir) if own.job_dir else fresh)
 
     judged = list(zip(after, collect.read_all(after), strict=True))
-    failed = [
-        collect.describe_failure(target, status) for target, status in judged if status.has_ended and status.exit_code
-    ]
-    pending = [(target, status) for target, status in judged if not status.has_ended or status.exit_code]
+    failed = [collect.describe_failure(ref, status) for ref, status in judged if status.has_ended and status.exit_code]
+    pending = [(ref, status) for ref, status in judged if not status.has_ended or status.exit_code]
     cluster = options.clusters(spec, environ)
     is_native = traits[0].has_queue and all(_can_queue_behind(*entry, cluster) for entry in pending)
-    of_scripts = [Awaited.of(target, status) for target, status in pending if not status.facts.record]
+    of_scripts = [Awaited.of(ref, status) for ref, status in pending if not status.facts.record]
     if is_native and of_scripts:
         is_native = _do_nodes_have_our_python(spec)
     if is_native:
@@ -107,7 +105,7 @@ def plan(
         spec,
         job,
         {name: _request(name, spec, job, environ) for name in names},
-        after=[target for target, _ in pending],
+        after=[ref for ref, _ in pending],
         is_deferred=bool(pending) and not is_native,
         unmet=unmet_dependency(failed[0]) if failed else None,
     )
@@ -116,7 +114,7 @@ def plan(
 def _check_stages(spec: JobFile, environ: Mapping[str, str]) -> None:
     for stage in spec.stages[spec.first_stage :]:
         whole = stage.whole
-        size = whole.num_nodes or (values.MOST_RANKS if "ssh" in whole.sections else 1)
+        size = whole.num_nodes or (values.MAX_RANKS if "ssh" in whole.sections else 1)
         try:
             anywhere = Placement("slurm", "", "", size=size, has_broker=True)
             planning.check(settings.resolve({}, {**environ, **whole.variables()}), anywhere)
@@ -142,13 +140,13 @@ def _last_id(status: JobStatus) -> str | None:
     return slurm_ids(status.facts.record)[-1] if status.facts.record else status.facts.job_id
 
 
-def _can_queue_behind(target: Target, status: JobStatus, cluster: str | None) -> bool:
+def _can_queue_behind(ref: JobRef, status: JobStatus, cluster: str | None) -> bool:
     """Slurm waits for whole jobs on the same cluster, once they have an id."""
     record = status.facts.record
-    is_in_queue = target.is_on_slurm
+    is_in_queue = ref.is_on_slurm
     if record:
         is_in_queue = bool(_last_id(status)) and poll.traits_of(record).has_queue
-    return is_in_queue and target.scope is not Scope.CLUSTER and status.facts.cluster == cluster
+    return is_in_queue and ref.scope is not Scope.CLUSTER and status.facts.cluster == cluster
 
 
 def _do_nodes_have_our_python(spec: JobFile) -> bool:
@@ -167,7 +165,7 @@ def begin(submission: Submission, *, wait: bool = False) -> Sending:
         record["stages"] = [{"name": stage.name, "allocation": where.get(stage.name)} for stage in spec.stages]
     if submission.after:
         record["after"] = [{"name": one.name, "directory": str(one.job.directory)} for one in submission.after]
-    if job.exists() and not collect.read_status(Target.of_directory(job)).has_ended:
+    if job.exists() and not collect.read_status(JobRef.of_directory(job)).has_ended:
         raise BadInput(f"a job is still using {job.directory}: stop it, or choose another job_dir.")
     try:
         if job.exists():
@@ -182,9 +180,9 @@ def begin(submission: Submission, *, wait: bool = False) -> Sending:
     return sending
 
 
-def target_of(sending: Sending) -> Target:
+def ref_of(sending: Sending) -> JobRef:
     when = sending.record["submitted"]
-    return Target(sending.job.directory.name, sending.job, Scope.SUBMITTED, submitted=when, created=when)
+    return JobRef(sending.job.directory.name, sending.job, Scope.SUBMITTED, submitted=when, created=when)
 
 
 def _move_aside(job: JobDirectory) -> None:

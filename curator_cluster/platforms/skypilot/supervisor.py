@@ -27,7 +27,7 @@ DRAIN = 10  # seconds for the rest of a stream, which a server that `sky` has st
 DOWN_TRIES, DOWN_RETRY_TIMEOUT = 3, 30  # it goes on until both are used up
 
 
-class Keeper:
+class Supervisor:
     def __init__(self, job: JobDirectory, cluster: str, offset: int) -> None:
         self.job, self.cluster, self.offset = job, cluster, offset
         self.is_stopped = False
@@ -134,4 +134,4 @@ def start(job: JobDirectory, cluster: str, offset: int, environ: Mapping[str, st
 
 def main() -> None:
     text.show_log()
-    Keeper(JobDirectory(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])).run()
+    Supervisor(JobDirectory(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])).run()

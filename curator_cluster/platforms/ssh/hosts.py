@@ -14,7 +14,7 @@ from curator_cluster.jobfile import JobFile, document, task
 from curator_cluster.jobfile.document import Item
 from curator_cluster.settings import values
 
-MOST_HOSTS = 2000
+MAX_HOSTS = 2000
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # never a leading dash, which ssh would take for an option
 _HOST = rf"(?:{_NAME}|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)"
 _LOGIN = re.compile(
@@ -65,8 +65,8 @@ def of(spec: JobFile) -> list[Host]:
     else:
         path = task.local_path(spec.path, source, source.text())
         hosts = from_text(document.read_text(path), path)
-    if not 0 < len(hosts) <= MOST_HOSTS:
-        raise source.error(f"{source.path} names {len(hosts)} hosts: it takes 1 to {MOST_HOSTS}.")
+    if not 0 < len(hosts) <= MAX_HOSTS:
+        raise source.error(f"{source.path} names {len(hosts)} hosts: it takes 1 to {MAX_HOSTS}.")
     seen = set()
     for host in hosts:
         if (place := (host.host.lower(), host.port)) in seen:

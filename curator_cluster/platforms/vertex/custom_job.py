@@ -25,7 +25,7 @@ HYPERDISK = ("a3-ultragpu", "a4", "g4-")  # machines that take no other kind of 
 SMALLEST_DISK, LARGEST_DISK = 100, 64000  # GB
 LONGEST_NAME = 128
 CONTAINER, PYTHON_PACKAGE = ("containerSpec", "imageUri"), ("pythonPackageSpec", "executorImageUri")
-MOST_VARIABLES = 90  # of Vertex AI's 100
+MAX_VARIABLES = 90  # of Vertex AI's 100
 
 
 def is_native(spec: JobFile) -> bool:
@@ -199,7 +199,7 @@ def _container(spec: JobFile, name: str, archive: str | None, secrets_file: str 
     if secrets_file:
         variables[SECRETS_UPLOAD] = in_container(secrets_file)
     # Vertex AI expands $(NAME), and has refused apostrophes and empty values. Those travel in base64.
-    safe = [name for name, value in variables.items() if value and not set(value) & set("$'")][:MOST_VARIABLES]
+    safe = [name for name, value in variables.items() if value and not set(value) & set("$'")][:MAX_VARIABLES]
     boot_spec: BootSpec = {
         "name": name,
         "variables": {name: value for name, value in variables.items() if name not in safe},

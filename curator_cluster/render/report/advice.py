@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from curator_cluster import text
 from curator_cluster.jobdir.bill import Bill
-from curator_cluster.jobdir.state import JobState, Sample
+from curator_cluster.jobdir.state import AttemptSnapshot, Sample
 from curator_cluster.protocol.reports import NoteKind
 
 LONG_ENOUGH = 20  # seconds; a shorter job is mostly start-up, and its averages mean nothing
 
 
-def advise(account: JobState, samples: Sequence[Sample], bill: Bill) -> list[str]:
-    nodes = {node.rank: node for node in account.nodes or [] if node.memory_limit}
+def advise(snapshot: AttemptSnapshot, samples: Sequence[Sample], bill: Bill) -> list[str]:
+    nodes = {node.rank: node for node in snapshot.nodes or [] if node.memory_limit}
     dask = [sample.dask for sample in samples if sample.dask]
     fills = [
         (round(100 * peak / nodes[one.rank].memory_limit), one.rank)
@@ -23,27 +23,27 @@ def advise(account: JobState, samples: Sequence[Sample], bill: Bill) -> list[str
     ]
     advice = []
 
-    killed = account.count(NoteKind.MEMORY_KILL)
-    has_one_shape = len(account.stages) <= 1  # else `nodes` describes only the last
+    killed = snapshot.count(NoteKind.MEMORY_KILL)
+    has_one_shape = len(snapshot.stages) <= 1  # else `nodes` describes only the last
     fullest, rank = max(fills * has_one_shape, default=(0, 0))
-    cure = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
+    hint = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
     if killed:
-        advice.append(f"Workers were restarted {text.count(killed, 'time')} for passing their memory limit. {cure}")
+        advice.append(f"Workers were restarted {text.count(killed, 'time')} for passing their memory limit. {hint}")
     elif fullest >= 80:
         limit = text.size(nodes[rank].memory_limit)
-        advice.append(f"A worker on {nodes[rank].name} reached {fullest}% of its memory limit of {limit}. {cure}")
+        advice.append(f"A worker on {nodes[rank].name} reached {fullest}% of its memory limit of {limit}. {hint}")
     if (spilled := max((sample.spilled for sample in dask), default=0)) > 2**28:
         advice.append(
             f"Up to {text.size(spilled)} was spilled to disk. More memory, or a faster --scratch-dir, would help."
         )
-    with_cpu_workers = {node.rank for node in account.nodes or [] if node.workers and node.device == "cpu"}
+    with_cpu_workers = {node.rank for node in snapshot.nodes or [] if node.workers and node.device == "cpu"}
     unused = sum(one.gpus for one in bill.nodes if one.rank in with_cpu_workers and one.gpu_busy_seconds is None)
     if unused:
         advice.append(
             f"The job held {text.count(unused, 'GPU')} on nodes with CPU workers. "
             "Unless the tasks use them by themselves, ask for nodes with none."
         )
-    if dask and not dask[-1].seen and account.scheduler and not (account.shards or account.stages):
+    if dask and not dask[-1].seen and snapshot.scheduler and not (snapshot.shards or snapshot.stages):
         advice.append("The scheduler never ran a task. If the script made its own cluster, use Client() instead.")
     elif any(node.seconds >= LONG_ENOUGH and node.peak_memory for node in bill.nodes):
         gpus, cpus = bill.gpu_share, bill.cpu_share or 0
@@ -54,8 +54,8 @@ def advise(account: JobState, samples: Sequence[Sample], bill: Bill) -> list[str
             )
         elif gpus is None and cpus < 0.25 and not killed and fullest < 80:  # short of memory, fewer would not help
             waited = (bill.busy_share or 0) >= 0.5
-            cure = (
+            hint = (
                 "The tasks mostly waited, so try more --threads." if waited else "Use more partitions, or fewer nodes."
             )
-            advice.append(f"The CPUs were mostly idle ({cpus:.0%} busy on average). {cure}")
+            advice.append(f"The CPUs were mostly idle ({cpus:.0%} busy on average). {hint}")
     return advice

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from curator_cluster import text
-from curator_cluster.jobdir.state import JobState, Sample
+from curator_cluster.jobdir.state import AttemptSnapshot, Sample
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 460, 200, 64, 22, 10, 24
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#777777")
@@ -49,11 +49,11 @@ class Chart:
     shapes: list[Shape]
 
 
-def of_nodes(account: JobState, samples: Sequence[Sample], began: float) -> list[Chart]:
+def of_nodes(snapshot: AttemptSnapshot, samples: Sequence[Sample], began: float) -> list[Chart]:
     found = []
     for title, source, key, label, least_top in PLOTS:
         series = {}
-        for node in account.all_nodes:
+        for node in snapshot.all_nodes:
             readings = [(sample.time - began, _reading(sample, source, key, node.rank)) for sample in samples]
             if points := [(at, reading) for at, reading in readings if reading is not None]:
                 series[node.name if node.name not in series else f"{node.name} ({node.rank})"] = points

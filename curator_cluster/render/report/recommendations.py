@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from curator_cluster import plan, text
-from curator_cluster.jobdir.state import JobState
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobs.cost import Cost
 from curator_cluster.protocol.reports import NodeInfo, NoteKind
 
@@ -25,20 +25,20 @@ class Line:
     reason: str
 
 
-def lines(cost: Cost, account: JobState, *, has_succeeded: bool) -> list[Line]:
+def lines(cost: Cost, snapshot: AttemptSnapshot, *, has_succeeded: bool) -> list[Line]:
     """`cost` covers the attempts that together did the work once, and `account` is the last of them."""
-    if not account.nodes or not cost.total.node_seconds or len(cost.stages) > 1:  # no one size fits several stages
+    if not snapshot.nodes or not cost.total.node_seconds or len(cost.stages) > 1:  # no one size fits several stages
         return []
-    node = min(account.nodes, key=lambda node: node.memory)
-    nodes = _nodes(cost, len(account.nodes))
-    sizes = _workers_and_memory(cost, account, node) if node.workers else _memory_of_ranks(cost, node)
+    node = min(snapshot.nodes, key=lambda node: node.memory)
+    nodes = _nodes(cost, len(snapshot.nodes))
+    sizes = _workers_and_memory(cost, snapshot, node) if node.workers else _memory_of_ranks(cost, node)
     workers = next((int(line.value) for line in sizes if line.key == "cluster.workers"), node.workers)
-    shrinks_to = int(nodes.value) / len(account.nodes) * (workers / node.workers if node.workers else 1)
-    if account.platform != "slurm":  # a `slurm` section would send the job there
+    shrinks_to = int(nodes.value) / len(snapshot.nodes) * (workers / node.workers if node.workers else 1)
+    if snapshot.platform != "slurm":  # a `slurm` section would send the job there
         sizes = [_as_resources(line) if line.key == "slurm.memory" else line for line in sizes]
-    if account.serves:
+    if snapshot.serves:
         return [nodes, *sizes]
-    return [nodes, *sizes, _time(cost, account, shrinks_to, has_succeeded)]
+    return [nodes, *sizes, _time(cost, snapshot, shrinks_to, has_succeeded)]
 
 
 def as_yaml(found: Sequence[Line], platform: str) -> str:
@@ -68,15 +68,15 @@ def _nodes(cost: Cost, now: int) -> Line:
     return Line("num_nodes", fewer, f"{busy} on {now}, so {fewer} would do the work for less")
 
 
-def _workers_and_memory(cost: Cost, account: JobState, node: NodeInfo) -> list[Line]:
+def _workers_and_memory(cost: Cost, snapshot: AttemptSnapshot, node: NodeInfo) -> list[Line]:
     peak = max((peak for one in cost.total.nodes for peak in one.worker_peaks), default=0)
     if not peak:
         return []
-    if account.count(NoteKind.MEMORY_KILL):  # it wanted more than its peak shows
+    if snapshot.count(NoteKind.MEMORY_KILL):  # it wanted more than its peak shows
         need = 2 * max(peak, node.memory_limit)
         why = f"a worker was killed at its limit of {text.size(node.memory_limit)}, so each gets {text.size(need)}"
     else:
-        need = max(int(peak / FILL_AIM), plan.LEAST_WORKER_MEMORY)
+        need = max(int(peak / FILL_AIM), plan.MIN_WORKER_MEMORY)
         why = f"the fullest worker reached {text.size(peak)}, so each gets {text.size(need)}"
 
     found, workers = [], node.workers
@@ -84,7 +84,7 @@ def _workers_and_memory(cost: Cost, account: JobState, node: NodeInfo) -> list[L
         workers = max(1, min(workers, plan.left_on_rank_0(node.memory) // need))
         fit = f"{'as now: they' if workers == node.workers else 'only so many'} fit into the {text.size(node.memory)}"
         found.append(Line("cluster.workers", workers, f"{fit} that a node had"))
-    if any(name == "memory-limit" and not origin.startswith("default") for name, _, origin in account.settings or []):
+    if any(name == "memory-limit" and not origin.startswith("default") for name, _, origin in snapshot.settings or []):
         found.append(Line("cluster.memory_limit", f"{math.ceil(need / 2**20)}MiB", why))
     rest = max(one.peak_memory - sum(one.worker_peaks) for one in cost.total.nodes)
     least = math.ceil((workers * need + max(0, rest)) / GIB)
@@ -102,14 +102,14 @@ def _as_resources(memory: Line) -> Line:
     return Line("resources.memory", f"{memory.value}+", memory.reason)
 
 
-def _time(cost: Cost, account: JobState, shrinks_to: float, has_succeeded: bool) -> Line:
+def _time(cost: Cost, snapshot: AttemptSnapshot, shrinks_to: float, has_succeeded: bool) -> Line:
     took = sum(max((node.seconds for node in bill.nodes), default=0) for bill in cost.bills.values())
     share = cost.total.busy_share or 0
     expected = took * (1 - share + share / shrinks_to)  # only the time in tasks grows
     why = f"it took {text.duration(took)}" + (f" in {len(cost.bills)} attempts" if len(cost.bills) > 1 else "")
     if not has_succeeded:
-        work = account.work
-        part = work.done / (work.done + work.failed + account.unfinished) if work and work.done else 0
+        work = snapshot.work
+        part = work.done / (work.done + work.failed + snapshot.unfinished) if work and work.done else 0
         expected /= part or 0.5
         why += f" for {part:.0%} of its tasks" if part else " and did not finish, so this is a guess"
     if shrinks_to < 1:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from curator_cluster import text
 from curator_cluster.jobdir.bill import Bill, NodeBill
-from curator_cluster.jobdir.state import JobState, StageState
+from curator_cluster.jobdir.state import AttemptSnapshot, StageState
 from curator_cluster.jobs.cost import Cost
 from curator_cluster.jobs.status.facts import StageStatus
 from curator_cluster.render import cluster_text, task_text
 from curator_cluster.render.bill_text import hours
 
 Row = Sequence[str]
-MOST_WORKERS = 200
+MAX_WORKERS = 200
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def _workers(cost: Cost) -> Table:
     peaks = [(peak, index, node) for node in cost.by_node() for index, peak in enumerate(node.worker_peaks)]
     rows = [
         (f"a worker on {node.name}" if cost.is_estimate else f"{node.name}-{node.rank}-{index}", text.size(peak))
-        for peak, index, node in sorted(peaks, key=lambda entry: -entry[0])[:MOST_WORKERS]
+        for peak, index, node in sorted(peaks, key=lambda entry: -entry[0])[:MAX_WORKERS]
     ]
     title = (
         f"The {len(rows)} fullest of {len(peaks):,} workers" if len(rows) < len(peaks) else "Workers, the fullest first"
@@ -157,21 +157,21 @@ def _attempts(cost: Cost) -> Table:
     return Table("Attempts", ("attempt", "node-hours", "workers busy"), rows if len(rows) > 1 else [])
 
 
-def of_attempt(account: JobState, began: float) -> list[Table]:
+def of_attempt(snapshot: AttemptSnapshot, began: float) -> list[Table]:
     """What only the page has."""
-    if not account.phase:
+    if not snapshot.phase:
         return []
-    events = sorted([(began, "rank 0 started"), *account.timeline, *account.notes])
-    dropped = sum((account.note_counts or {}).values()) - len(account.notes)
+    events = sorted([(began, "rank 0 started"), *snapshot.timeline, *snapshot.notes])
+    dropped = sum((snapshot.note_counts or {}).values()) - len(snapshot.notes)
     remark = f"{text.count(dropped, 'earlier event')} not kept." if dropped > 0 else ""
     timeline = [(text.duration(max(0, at - began)), what) for at, what in events]
     tables = [Table("Timeline", ("after", "event"), timeline, most=20, remark=remark)]
-    if account.nodes:
-        header, *rows = cluster_text.rows(account.nodes)
+    if snapshot.nodes:
+        header, *rows = cluster_text.rows(snapshot.nodes)
         tables.append(Table("What each node was given", header, rows, most=8))
-    if account.settings:
-        given_first = sorted(account.settings, key=lambda row: row[2] == "default")
-        given = sum(origin != "default" for _, _, origin in account.settings)
+    if snapshot.settings:
+        given_first = sorted(snapshot.settings, key=lambda row: row[2] == "default")
+        given = sum(origin != "default" for _, _, origin in snapshot.settings)
         tables.append(Table("Settings", ("setting", "value", "from"), given_first, most=given))
-    versions = (account.nodes[0].versions if account.nodes else None) or {"curator-cluster": account.version}
+    versions = (snapshot.nodes[0].versions if snapshot.nodes else None) or {"curator-cluster": snapshot.version}
     return [*tables, Table("Versions", list(versions), [list(versions.values())])]

@@ -14,7 +14,7 @@ from curator_cluster.shards.dispatch.dispatcher import NO_WORKER, NO_WORKER_TIME
 from curator_cluster.shards.plan import Identity, Shard
 from curator_cluster.shards.worker import content
 
-MOST_FILES, MOST_BYTES = 500, 2**28  # of one task
+MAX_FILES, MAX_BYTES = 500, 2**28  # of one task
 
 
 def take(cluster: Cluster, shards: Sequence[Shard], must_stop: Callable[[], bool]) -> dict[str, Identity | None]:
@@ -54,7 +54,7 @@ def _groups(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
     for shard in shards:
         group.append(shard)
         size += shard.size
-        if len(group) == MOST_FILES or size >= MOST_BYTES:
+        if len(group) == MAX_FILES or size >= MAX_BYTES:
             yield group
             group, size = [], 0
     if group:

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-MOST_EXCUSED = 5  # tries of one shard that do not count, after which they do
-MOST_STRIKES = 3  # shards that a node has failed and another has finished, with no success of its own between
+MAX_EXCUSED = 5  # tries of one shard that do not count, after which they do
+MAX_STRIKES = 3  # shards that a node has failed and another has finished, with no success of its own between
 
 
 class Place(NamedTuple):
@@ -39,7 +39,7 @@ class Tries:
     def excuse(self, shard: str) -> bool:
         """For a try that has ended through no fault of the shard. Returns False if it has to count all the same."""
         self._excused[shard] += 1
-        return self._excused[shard] <= MOST_EXCUSED
+        return self._excused[shard] <= MAX_EXCUSED
 
     def failed(self, shard: str, place: Place) -> bool:
         """Returns whether the shard has a try left."""
@@ -57,7 +57,7 @@ class Tries:
             address = other.node if other.node != place.node else other.worker
             if address in self._doubted and not self.is_barred(other):
                 self._strikes[address] += 1
-                if self._strikes[address] >= MOST_STRIKES:
+                if self._strikes[address] >= MAX_STRIKES:
                     self.barred.add(address)
                     newly.append(address)
         return newly

@@ -26,7 +26,7 @@ JOINS = ("Path", "join", "str", "fspath", "abspath", "realpath", "expanduser")
 JOINING_METHODS = ("joinpath", "absolute", "resolve", "expanduser")
 LOOKUPS = ("get", "getenv")
 CHANGE_BY_THEMSELVES = ("/proc/", "/sys/")
-LONGEST_PATH, MOST_CANDIDATES = 4096, 100
+LONGEST_PATH, MAX_CANDIDATES = 4096, 100
 PASSES = 4  # so many assignments and helpers may lie between a name and its use, in any order
 
 
@@ -79,7 +79,7 @@ class NamedFiles:
 
         def combined(parts: Sequence[ast.expr]) -> Iterator[tuple[str, ...]]:
             choices = itertools.product(*(sorted(self._values(part, scope)) for part in parts))
-            first = itertools.islice(choices, MOST_CANDIDATES)
+            first = itertools.islice(choices, MAX_CANDIDATES)
             return (texts for texts in first if texts and sum(map(len, texts)) < LONGEST_PATH)
 
         match expression:

@@ -22,7 +22,7 @@ from curator_cluster.shards.fingerprint.values import Speller, without_cached
 from curator_cluster.shards.recipes import PYTHON
 from curator_cluster.shards.worker import content
 
-MOST_FIELDS = 50  # of an object or a dict whose fields are pieces of their own, so that a message can name them
+MAX_FIELDS = 50  # of an object or a dict whose fields are pieces of their own, so that a message can name them
 DEEPEST_FIELD = 3
 # Of the names with two underscores in a class, only the methods and `SPECIAL_DATA` count.
 BOOKKEEPING = ("_abc_impl", "_is_protocol", "__hash__")  # the hash that attrs writes differs in each process
@@ -314,7 +314,7 @@ def _closure_of(function: FunctionType) -> dict[str, object]:
     return closure
 
 
-def _fields_of(value: Any, most: int = MOST_FIELDS) -> dict[str, object] | None:
+def _fields_of(value: Any, most: int = MAX_FIELDS) -> dict[str, object] | None:
     """Of a value that is nothing but named fields: a small dict, a namespace, or a plain object of the user's."""
     kind = type(value)
     if kind is dict:

@@ -11,7 +11,7 @@ SCHEDULER_TIMEOUT = 10  # times the stall timeout: a large graph can block the s
 FRESH = 2.5  # seconds. Samples come each second, and an older one says nothing about now.
 
 
-class Health:
+class ClusterHealth:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.sample: DaskSample | None = None

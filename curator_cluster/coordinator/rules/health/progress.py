@@ -9,7 +9,7 @@ from curator_cluster import text
 from curator_cluster.protocol.work import Kind, Shards, Work
 from curator_cluster.render import task_text
 
-MOST_KINDS = 4
+MAX_KINDS = 4
 LINES_AVERAGED = 4  # the rate is that of the time since so many lines ago
 SLOWEST_PACE = 20  # times the usual pause, which doubles while nothing changes
 
@@ -112,8 +112,8 @@ class ShardProgress(Progress):
 def _kinds(work: Work) -> str:
     """Those that are under way come before those that have not begun."""
     pending = sorted((kind for kind in work.kinds if kind.pending), key=lambda kind: (not kind.done, -kind.total))
-    shown = [f"{kind.name} {task_text.done_of_total(kind)}" for kind in pending[:MOST_KINDS]]
-    rest = pending[MOST_KINDS:]
+    shown = [f"{kind.name} {task_text.done_of_total(kind)}" for kind in pending[:MAX_KINDS]]
+    rest = pending[MAX_KINDS:]
     if rest:
         shown.append(f"{sum(kind.pending for kind in rest):,} to do of {text.count(len(rest), 'more kind')}")
     return ", ".join(shown)

@@ -8,7 +8,7 @@ from curator_cluster.errors import KILLED_BY_WARNING, TRY_AGAIN, Cause, Outcome,
 from curator_cluster.protocol.work import Shards, ShardsState
 from curator_cluster.render import task_text
 
-MOST_CALLS = 20
+MAX_CALLS = 20
 
 
 class ShardCalls:
@@ -20,7 +20,7 @@ class ShardCalls:
     def reported(self, shards: Shards) -> None:
         self.calls[shards.output] = self.last = shards
         self.has_finished_any |= bool(shards.done or shards.compared)
-        if len(self.calls) > MOST_CALLS:  # the verdict is to name the shards that were set aside
+        if len(self.calls) > MAX_CALLS:  # the verdict is to name the shards that were set aside
             del self.calls[min(list(self.calls)[:-1], key=lambda output: bool(self.calls[output].failed))]
 
     def warned(self) -> None:
@@ -54,8 +54,8 @@ class ShardCalls:
             return outcome
         outcome = outcome.adding(f"; {last.function} was at {task_text.shards_done(last)}")
         if outcome.out_of_time and not (self.has_finished_any or has_other_progress):
-            cure = "raise the time limit, or split the largest inputs"
-            fruitless = outcome.adding(f", and this attempt finished no shard, so it is not requeued: {cure}")
+            hint = "raise the time limit, or split the largest inputs"
+            fruitless = outcome.adding(f", and this attempt finished no shard, so it is not requeued: {hint}")
             return dataclasses.replace(fruitless, out_of_time=False)
         is_own_failure = outcome.cause is Cause.COMMAND and outcome.exit_code != KILLED_BY_WARNING
         if last.failures and is_own_failure and outcome.state is State.FAILED:

@@ -16,9 +16,9 @@ from curator_cluster.settings import Settings
 
 FAR_LONGER = 4  # times the mean of its kind
 FRUITLESS_RESTARTS = 3  # of one worker
-MOST_SLOW_TASKS = 20  # that are named. Then the warnings stop.
+MAX_SLOW_TASKS = 20  # that are named. Then the warnings stop.
 ORDER_AGAIN = 30  # seconds, should a task outlast the order to end it
-OWN_CLUSTER_CURE = "connect with Client(), or pass $SCHEDULER_FILE."
+OWN_CLUSTER_HINT = "connect with Client(), or pass $SCHEDULER_FILE."
 
 Finding = Note | RestartWorker | Outcome
 
@@ -85,22 +85,22 @@ class Stalls:
             return [Note(NoteKind.STALL, f"warning: {title} has not answered for {self._waited}{doing}, {why}.")]
         if worker.trouble is Trouble.FROZEN:
             is_due = self._is_due("frozen", worker.name)
-            state, cure = f"has been frozen for {self._waited}{doing}", "see what stops it there"
+            state, hint = f"has been frozen for {self._waited}{doing}", "see what stops it there"
         else:  # it may recover while it spills or runs a task. If all are paused, a restart would not help.
             is_stuck = work.pending and not worker.task and sample.paused < sample.workers
             is_due = bool(is_stuck) and self._is_due("paused", worker.name, worker.spilled)
             held = f"{text.size(worker.memory)} of its {text.size(worker.memory_limit)}"
             state = f"has been paused for {self._waited}, holding {held} that it cannot spill"
-            cure = "find what the tasks leak, or give the workers more memory"
+            hint = "find what the tasks leak, or give the workers more memory"
         if not is_due:
             return []
         if work.done > self._most_done.get(worker.name, -1):
             self._most_done[worker.name], self._fruitless[worker.name] = work.done, 0
         self._fruitless[worker.name] += 1
         if self._fruitless[worker.name] > FRUITLESS_RESTARTS and not self.settings.serves_notebook:
-            return [cluster_failed(f"{title} {state}, after {FRUITLESS_RESTARTS} restarts that did not help: {cure}.")]
+            return [cluster_failed(f"{title} {state}, after {FRUITLESS_RESTARTS} restarts that did not help: {hint}.")]
         restart = RestartWorker(worker.name, can_hand_over=worker.trouble is Trouble.PAUSED)
-        return [Note(NoteKind.STALL, f"{title} {state}, so it is restarted: {cure}"), restart]
+        return [Note(NoteKind.STALL, f"{title} {state}, so it is restarted: {hint}"), restart]
 
     def _slow_tasks(self, sample: DaskSample, work: Work) -> list[Finding]:
         idle = max(0, work.threads - work.running)
@@ -112,7 +112,7 @@ class Stalls:
             usual = _mean_seconds(task, work)
             # With none to compare it with, a task stands out only by being nearly alone.
             stands_out = task.seconds > FAR_LONGER * usual if usual is not None else idle > work.running
-            if stands_out and (idle or is_still) and len(self._slow) < MOST_SLOW_TASKS:
+            if stands_out and (idle or is_still) and len(self._slow) < MAX_SLOW_TASKS:
                 self._slow.add(task.key)
                 found.append(Note(NoteKind.STALL, self._slow_task(task, usual, idle, work.threads)))
         return found
@@ -121,8 +121,8 @@ class Stalls:
         ran = f"warning: task {on_node(task)} has run for {text.duration(task.seconds)}"
         others = "" if usual is None else f", where others of its kind take {text.duration(max(0.1, usual))}"
         waiting = f", while {idle} of {text.count(threads, 'worker thread')} idle" if idle else ""
-        cure = "" if self.settings.task_timeout else ", and --task-timeout would end it"
-        return f"{ran}{others}{waiting}. `curator-cluster tasks --stacks` shows where it is{cure}."
+        hint = "" if self.settings.task_timeout else ", and --task-timeout would end it"
+        return f"{ran}{others}{waiting}. `curator-cluster tasks --stacks` shows where it is{hint}."
 
     def _unused(self, sample: DaskSample, work: Work) -> list[Finding]:
         is_idle = not (work.pending or sample.busy or sample.closed or self.settings.serves_notebook)
@@ -131,10 +131,10 @@ class Stalls:
             return []
         idled = f"the job's cluster has idled for {self._waited}"
         if work.has_other_cluster:
-            return [warning("idle cluster", f"{idled}, while the script uses its own cluster: {OWN_CLUSTER_CURE}")]
+            return [warning("idle cluster", f"{idled}, while the script uses its own cluster: {OWN_CLUSTER_HINT}")]
         state = "and the script is not connected" if not sample.clients else "and has never run a task"
         guess = "If the script makes its own cluster, as with LocalCluster or SLURMRunner"
-        return [warning("idle cluster", f"{idled}, {state}. {guess}, {OWN_CLUSTER_CURE}")]
+        return [warning("idle cluster", f"{idled}, {state}. {guess}, {OWN_CLUSTER_HINT}")]
 
 
 def _mean_seconds(task: TaskInfo, work: Work) -> float | None:

@@ -9,7 +9,7 @@ from curator_cluster import text
 from curator_cluster.coordinator.rules.actions import Say
 from curator_cluster.coordinator.rules.health.progress import Progress, ShardProgress
 from curator_cluster.coordinator.rules.health.shard_calls import ShardCalls
-from curator_cluster.coordinator.rules.health.stalls import OWN_CLUSTER_CURE, Finding, Stalls
+from curator_cluster.coordinator.rules.health.stalls import OWN_CLUSTER_HINT, Finding, Stalls
 from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.protocol.engine_messages import RestartWorker
 from curator_cluster.protocol.messages import Note, warning
@@ -19,10 +19,10 @@ from curator_cluster.render import task_text
 from curator_cluster.render.task_text import GROUPS_IN_A_VERDICT, TASKS_IN_A_VERDICT
 from curator_cluster.settings import Settings
 
-MOST_ANNOUNCED = 20  # kinds of error
+MAX_ANNOUNCED = 20  # kinds of error
 
 
-class Oversight:
+class TaskDiagnostics:
     def __init__(self, settings: Settings, shards: ShardCalls, stage: str = "") -> None:
         self.settings, self.shards, self.stage = settings, shards, stage
         self._has_shards = False
@@ -53,7 +53,7 @@ class Oversight:
         news = [warning(f"full disk: {line}", f"{line}.") for line in task_text.full_disks(work, nodes)]
         for group in work.errors:
             is_in_the_notebook = self.settings.serves_notebook and group.fate is Fate.RAISED
-            is_new = group.examples and group.name not in self._announced and len(self._announced) < MOST_ANNOUNCED
+            is_new = group.examples and group.name not in self._announced and len(self._announced) < MAX_ANNOUNCED
             if is_new and not is_in_the_notebook:
                 self._announced.add(group.name)
                 news.append(Note(NoteKind.TASK_ERROR, task_text.sentence(group, group.examples[0])))
@@ -110,7 +110,7 @@ class Oversight:
         in_stage = f"stage {self.stage}: " if self.stage else ""
         if not sample.seen and not self._has_shards:
             unused = "the scheduler never ran a task, so the script probably made its own cluster"
-            return [warning("unused cluster", f"{in_stage}{unused}: {OWN_CLUSTER_CURE}")]
+            return [warning("unused cluster", f"{in_stage}{unused}: {OWN_CLUSTER_HINT}")]
         if self.work and self.work.failed:
             failed = f"{in_stage}{text.count(self.work.failed, 'task')} failed, though the command succeeded"
             return [warning(f"{in_stage}failed tasks", f"{failed}: `curator-cluster tasks --errors` lists them.")]

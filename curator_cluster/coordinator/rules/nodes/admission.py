@@ -11,8 +11,8 @@ from curator_cluster import text
 from curator_cluster.coordinator.rules.actions import Loss, Save, Send
 from curator_cluster.coordinator.rules.nodes import barriers
 from curator_cluster.coordinator.rules.nodes.roster import NodeState, Roster, RosterEntry
-from curator_cluster.coordinator.rules.stages.sequence import StageBook
-from curator_cluster.coordinator.rules.stages.worker_swap import Calls
+from curator_cluster.coordinator.rules.stages.sequence import StageSequence
+from curator_cluster.coordinator.rules.stages.worker_swap import WorkerSwap
 from curator_cluster.errors import Problem, cluster_failed
 from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import scaling
@@ -24,15 +24,15 @@ LEAVE_BEFORE = 300  # seconds before its time limit, but no sooner than halfway
 SAME_END = 60  # a limit this close to the job's own is no reason to leave early
 
 
-class Arrivals:
-    def __init__(self, roster: Roster, stages: StageBook, calls: Calls) -> None:
+class Admission:
+    def __init__(self, roster: Roster, stages: StageSequence, calls: WorkerSwap) -> None:
         self.roster, self.stages, self.calls = roster, stages, calls
         self._admitted: dict[int, float] = {}  # when, for those that have never been ready
         self._limits: dict[int, tuple[float, float]] = {}  # by the wall clock: when it is to leave, and its limit
         self._age = 0.0
 
-    def obstacle(self, request: JoinRequest, placement: Placement, most: int | None) -> str:
-        if why_not := scaling.obstacle(self.stages.job, placement, needs_slurm=False):
+    def refusal(self, request: JoinRequest, placement: Placement, most: int | None) -> str:
+        if why_not := scaling.refusal(self.stages.job, placement, needs_slurm=False):
             return why_not
         if request.version != messages.VERSION:
             return "it runs another release of curator-cluster: use the job's image or environment."
@@ -85,7 +85,7 @@ class Arrivals:
                 found.append(Send(node.id, node.begin))
             elif node.has_joined and node.info:
                 try:
-                    barriers.demand_same_versions([first, node.info])
+                    barriers.require_same_versions([first, node.info])
                 except Problem as problem:
                     found.append(Loss([node.id], problem.outcome))
                 else:

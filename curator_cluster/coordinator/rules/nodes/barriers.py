@@ -39,7 +39,7 @@ class Barriers:
         """The order, and the nodes with any ranks that it gives them. Raises Problem if they cannot work together."""
         nodes = self.roster.infos()
         if self.settings.mode == "dask":
-            demand_same_versions(nodes)
+            require_same_versions(nodes)
             self.start = Start(scheduler=self._scheduler, generation=self.generation)
             return self.start, nodes
         held = ranks.assign([node.processes or 0 for node in nodes], self.settings.rank_map)
@@ -73,7 +73,7 @@ class Barriers:
         return [Loss([node.id for node in absent or lagging], cluster_failed(reason))]
 
 
-def demand_same_versions(nodes: Sequence[NodeInfo]) -> None:
+def require_same_versions(nodes: Sequence[NodeInfo]) -> None:
     """Pickles do not travel between versions, and the errors that follow name neither."""
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for node in nodes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.actions import SPARES, CheckNodes, Loss, Send
+from curator_cluster.coordinator.rules.actions import EXTRA_TASKS, CheckNodes, Loss, Send
 from curator_cluster.coordinator.rules.nodes.roster import NodeState, Roster, RosterEntry, labels
 from curator_cluster.errors import Outcome, cluster_failed
 from curator_cluster.protocol import timeouts
@@ -73,7 +73,7 @@ class Connections:
             Send(node.id, Ping(backup_writer, node.notes_received, self._age - node.heard))
             for node in self.roster.others_present()
         ]
-        return [*pings, Send(SPARES, Ping())]
+        return [*pings, Send(EXTRA_TASKS, Ping())]
 
     def overdue(self) -> list[Loss]:
         losses, silent = [], []

@@ -14,10 +14,10 @@ from curator_cluster import text
 from curator_cluster.coordinator.rules.actions import CancelJoiner, GiveBack, Save, Send
 from curator_cluster.coordinator.rules.events import GivenBack
 from curator_cluster.coordinator.rules.nodes.roster import NodeState, Roster, RosterEntry
-from curator_cluster.coordinator.rules.usage_meter import Ledger
+from curator_cluster.coordinator.rules.usage_meter import UsageMeter
 from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.protocol import timeouts
-from curator_cluster.protocol.engine_messages import Forget, Retire, Retired
+from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired
 from curator_cluster.protocol.messages import Note, Stop, warning
 from curator_cluster.protocol.reports import NodeInfo, NoteKind
 
@@ -32,12 +32,12 @@ class Left:
     node: int
 
 
-Result = Retire | Forget | Send | GiveBack | CancelJoiner | Left | Note | Save
+Result = Retire | RemoveWorkers | Send | GiveBack | CancelJoiner | Left | Note | Save
 
 
-class Departures:
-    def __init__(self, roster: Roster, ledger: Ledger) -> None:
-        self.roster, self.ledger = roster, ledger
+class Drain:
+    def __init__(self, roster: Roster, usage: UsageMeter) -> None:
+        self.roster, self.usage = roster, usage
         self.left: list[NodeInfo] = []
         self.can_shrink: bool | None = None  # the first allocation. None until Slurm has been asked.
         self.batch_host = ""
@@ -93,7 +93,7 @@ class Departures:
         if node.info:
             self.left.append(node.info)
         told = Note(NoteKind.INFO, f"{outcome.reason} The job has {text.count(len(self.roster.active()), 'node')}.")
-        return [Send(node.id, node.release), Forget(node.id), Left(node.id), told, Save()]
+        return [Send(node.id, node.release), RemoveWorkers(node.id), Left(node.id), told, Save()]
 
     def let_all_go(self) -> list[Result]:
         """A stage has ended, and with it all that they had to hand over."""
@@ -105,7 +105,7 @@ class Departures:
         found = self.let_go(node, why)
         node.state, node.is_gone = NodeState.LEFT, True
         del self._stopping[node.id]
-        self.ledger.lost(node.id)
+        self.usage.lost(node.id)
         return found
 
     def hung_up(self, node: RosterEntry) -> list[Result]:
@@ -113,13 +113,13 @@ class Departures:
             return []
         node.state = NodeState.LEFT
         if node.is_joiner or not node.info:
-            self.ledger.lost(node.id)
+            self.usage.lost(node.id)
             return []
         return [GiveBack(node.id, node.info.name)]
 
     def given_back(self, answer: GivenBack) -> list[Result]:
         if not answer.refusal:
-            self.ledger.lost(answer.node)
+            self.usage.lost(answer.node)
             self.roster.nodes[answer.node].is_gone = True
             return []
         self.can_shrink = False

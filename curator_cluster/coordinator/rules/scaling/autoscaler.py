@@ -12,7 +12,7 @@ from curator_cluster import text
 from curator_cluster.coordinator.rules.actions import CheckSite
 from curator_cluster.coordinator.rules.events import SiteChecked
 from curator_cluster.coordinator.rules.nodes import drain
-from curator_cluster.coordinator.rules.nodes.drain import NO_SHRINKING, Departures
+from curator_cluster.coordinator.rules.nodes.drain import NO_SHRINKING, Drain
 from curator_cluster.coordinator.rules.nodes.roster import ACTIVE, NodeState, Roster, RosterEntry
 from curator_cluster.coordinator.rules.scaling import node_requests
 from curator_cluster.coordinator.rules.scaling.demand import Demand
@@ -25,15 +25,15 @@ from curator_cluster.protocol.messages import Note, Scaled, ScaleRequest, warnin
 from curator_cluster.protocol.reports import DaskSample, NodeSample, NoteKind
 from curator_cluster.settings import RELEASE_IDLE, Settings
 
-MOST_QUEUED = 4  # requests at a time, while the job sizes itself
-MOST_FAILURES = 3  # in a row, after which `scale` gives up
+MAX_QUEUED = 4  # requests at a time, while the job sizes itself
+MAX_FAILURES = 3  # in a row, after which `scale` gives up
 # In seconds:
-LEAST_WORTH, MOST_WORTH = 5, 120  # of work for each thread of a new node. Between them, rank 0's own start counts.
+MIN_WORTH, MAX_WORTH = 5, 120  # of work for each thread of a new node. Between them, rank 0's own start counts.
 KEEP_QUEUED = 30  # a request that the work no longer calls for, at most
 FIRST_TASK = 15  # a script needs a moment to submit it
 SHARING_OUT = 10  # Dask needs one to move waiting tasks to an idle node
 REGRET = 10  # a node that is wanted back this soon was released too early
-MOST_PATIENCE = 60  # that regrets add to a node's idle time
+MAX_PATIENCE = 60  # that regrets add to a node's idle time
 
 Result = node_requests.Result | drain.Result | CheckSite
 
@@ -45,9 +45,9 @@ class Range:
     release_idle: float
 
 
-class Sizing:
-    def __init__(self, settings: Settings, placement: Placement, roster: Roster, leaving: Departures) -> None:
-        self.settings, self.placement, self.roster, self.departures = settings, placement, roster, leaving
+class Autoscaler:
+    def __init__(self, settings: Settings, placement: Placement, roster: Roster, leaving: Drain) -> None:
+        self.settings, self.placement, self.roster, self.drain = settings, placement, roster, leaving
         self.requests = NodeRequests(settings.start_timeout)
         self.target: int | None = None
         self.range: Range | None = None
@@ -80,7 +80,7 @@ class Sizing:
         needs_slurm = request.most or (
             wanted and not sum(not one.is_joiner for one in staying) <= wanted <= len(staying)
         )
-        if wanted and (why_not := scaling.obstacle(self.settings, self.placement, needs_slurm=bool(needs_slurm))):
+        if wanted and (why_not := scaling.refusal(self.settings, self.placement, needs_slurm=bool(needs_slurm))):
             return Scaled(BadInput(why_not).outcome)
         before, had_range = self.planned, self.range
         self.target, self.range = request.nodes, None
@@ -102,12 +102,12 @@ class Sizing:
         if self.requests.refusal and self.target:
             self.target = None
             return Scaled(cluster_failed(f"Slurm refused a further node ({self.requests.refusal}){queued}."))
-        if self.target is None and not self.range and self.departures.can_shrink is False:
+        if self.target is None and not self.range and self.drain.can_shrink is False:
             return Scaled(told=f"this site forbids a job to shrink, so it has {text.count(self.planned, 'node')}")
         return Scaled(told=answer.told + queued)
 
     def site_checked(self, site: SiteChecked) -> list[Result]:
-        self.departures.can_shrink, self.departures.batch_host = site.can_shrink, site.batch_host
+        self.drain.can_shrink, self.drain.batch_host = site.can_shrink, site.batch_host
         return (
             [] if site.can_shrink else [warning("no shrinking", f"this site forbids a job to shrink, {NO_SHRINKING}")]
         )
@@ -118,7 +118,7 @@ class Sizing:
 
     def lost(self, node: RosterEntry) -> list[Result]:
         """One that fails before it has worked would probably fail again."""
-        self.requests.doom(node.slurm_id)
+        self.requests.cancel_later(node.slurm_id)
         if node.id not in self._on_trial or not (self.range or self.target) or not self.placement.has_broker:
             return []
         return [*self.requests.failed(f"{node.label} was lost before it ran a task")]
@@ -143,16 +143,16 @@ class Sizing:
     def _reach(self, target: int, loads: dict[int, NodeSample], may_grow: bool) -> list[Result]:
         if self.planned > target and (found := self._shrink(target, loads, f"it was scaled to {target}")):
             return found
-        if self.planned < target and self.requests.failures >= MOST_FAILURES:
+        if self.planned < target and self.requests.failures >= MAX_FAILURES:
             self.target = None
             gave_up = f"warning: the job has given up growing to {target} nodes: cure the cause, and scale it again."
             return [Note(NoteKind.WARNING, gave_up)]
         if self.planned < target:
             return [*self.requests.ask()] if may_grow and self.placement.has_broker else []
-        nodes, is_site_known = self.roster.active(), self.departures.can_shrink is not None or not self._has_asked_site
+        nodes, is_site_known = self.roster.active(), self.drain.can_shrink is not None or not self._has_asked_site
         is_settled = not self.requests.count and not self.roster.arriving()
         is_settled &= all(node.state is NodeState.READY and not node.is_leaving for node in nodes)
-        if is_settled and (len(nodes) == target or (is_site_known and not any(map(self.departures.could_go, nodes)))):
+        if is_settled and (len(nodes) == target or (is_site_known and not any(map(self.drain.could_go, nodes)))):
             self.target = None  # so a node that the user adds or takes away is not undone
         return []
 
@@ -169,8 +169,8 @@ class Sizing:
             return not node.is_arriving, load.idle is None, not node.is_joiner, load.memory + load.spilled
 
         able = [node for node in self.roster.staying() if node.is_arriving or node.state is NodeState.READY]
-        for node in sorted(filter(self.departures.may_try, reversed(able)), key=cost)[: max(0, self.planned - size)]:
-            found += self.departures.release(node, why)
+        for node in sorted(filter(self.drain.may_try, reversed(able)), key=cost)[: max(0, self.planned - size)]:
+            found += self.drain.release(node, why)
         return found
 
     def _follow_work(
@@ -188,14 +188,14 @@ class Sizing:
         ready = [node for node in staying if node.state is NodeState.READY]
         idle = {node.id: lasted for node in ready if (lasted := loads.get(node.id, NodeSample()).idle) is not None}
         threads = first.threads if first and first.threads else 1
-        wanted = demand.nodes(threads, min(MOST_WORTH, max(LEAST_WORTH, self.start_took)))
+        wanted = demand.nodes(threads, min(MAX_WORTH, max(MIN_WORTH, self.start_took)))
         if any(lasted > SHARING_OUT for lasted in idle.values()):  # the tasks that wait cannot run just anywhere
             wanted = min(wanted, len(staying))
         wanted = max(limits.least, min(limits.most, wanted))
 
         found = []
         held = len(self.roster.in_state(*ACTIVE)) + self.requests.count
-        if may_grow and wanted > self.planned and held < limits.most and self.requests.count < MOST_QUEUED:
+        if may_grow and wanted > self.planned and held < limits.most and self.requests.count < MAX_QUEUED:
             found += self._grow()
         self._surplus_for = self._surplus_for + seconds if sample and self.planned > wanted else 0
         if self.requests.queued and self._surplus_for > min(KEEP_QUEUED, limits.release_idle + self._patience):
@@ -203,10 +203,10 @@ class Sizing:
 
         limit, is_backlog = limits.release_idle + self._patience, demand.tasks > threads * len(ready)
         limit = max(limit, SHARING_OUT if is_backlog else 0, FIRST_TASK if sample and not sample.seen else 0)
-        due = [node for node in reversed(ready) if idle.get(node.id, -1) >= limit and self.departures.may_try(node)]
+        due = [node for node in reversed(ready) if idle.get(node.id, -1) >= limit and self.drain.may_try(node)]
         for node in due[: max(0, len(ready) - limits.least)]:
             self._released = self._age
-            found += self.departures.release(node, f"it was idle for {text.duration(idle[node.id])}", only_if_idle=True)
+            found += self.drain.release(node, f"it was idle for {text.duration(idle[node.id])}", only_if_idle=True)
             if is_backlog and node.id in self._on_trial:
                 found += self.requests.failed(f"{node.label} got none of the tasks that wait")
         return found
@@ -214,5 +214,5 @@ class Sizing:
     def _grow(self) -> list[Result]:
         found = self.requests.ask()
         if found and self._released is not None and self._age - self._released < REGRET:
-            self._patience, self._released = min(MOST_PATIENCE, max(REGRET, 2 * self._patience)), None
+            self._patience, self._released = min(MAX_PATIENCE, max(REGRET, 2 * self._patience)), None
         return [*found]

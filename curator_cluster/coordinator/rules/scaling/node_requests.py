@@ -23,7 +23,7 @@ class NodeRequests:
         self.failures = 0
         self.refusal = ""
         self._came: set[str] = set()
-        self._doomed: dict[str, float] = {}  # when to cancel each
+        self._to_cancel: dict[str, float] = {}  # when to cancel each
         self._being_listed: set[str] | None = None
         self._age = self._not_before = self._next_list = 0.0
 
@@ -70,17 +70,17 @@ class NodeRequests:
             Note(NoteKind.INFO, f"cancelled Slurm job {slurm_id}, whose node is not needed"),
         ]
 
-    def doom(self, slurm_id: str) -> None:
+    def cancel_later(self, slurm_id: str) -> None:
         """Its node is out of the job, but may be frozen. Only a job that we have queued is ever cancelled."""
         if slurm_id:
-            self._doomed[slurm_id] = self._age + CANCEL_AFTER
+            self._to_cancel[slurm_id] = self._age + CANCEL_AFTER
 
     def tick(self, seconds: float) -> list[Result]:
         self._age += seconds
-        due = [slurm_id for slurm_id, when in self._doomed.items() if when <= self._age]
+        due = [slurm_id for slurm_id, when in self._to_cancel.items() if when <= self._age]
         found: list[Result] = [*map(CancelJoiner, due)]
         for slurm_id in due:
-            del self._doomed[slurm_id]
+            del self._to_cancel[slurm_id]
         if self.queued and self._being_listed is None and self._age >= self._next_list:
             self._being_listed = set(self.queued)
             found.append(ListQueue())

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.usage_meter import Ledger
+from curator_cluster.coordinator.rules.usage_meter import UsageMeter
 from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.jobdir.state import StageState
 from curator_cluster.protocol.reports import NodeInfo
@@ -17,9 +17,9 @@ from curator_cluster.settings import Settings
 from curator_cluster.settings.stages import Stages
 
 
-class StageBook:
-    def __init__(self, settings: Settings, ledger: Ledger) -> None:
-        self.job, self.listed, self.ledger = settings, settings.stages or Stages([]), ledger
+class StageSequence:
+    def __init__(self, settings: Settings, usage: UsageMeter) -> None:
+        self.job, self.listed, self.usage = settings, settings.stages or Stages([]), usage
         self.index = -1  # of the file's stage that runs, among those of this allocation
         self.first_generation = 0  # of that stage. Each call of `cc.stage` in it makes another.
         self._generations = itertools.count(0 if settings.stages else 1)
@@ -60,7 +60,7 @@ class StageBook:
         self.begin_call("", self.first_generation)
 
     def begin_call(self, call: str, generation: int) -> None:
-        self.ledger.begin(generation)
+        self.usage.begin(generation)
         self._states[generation] = StageState(self.name, call)
 
     def describe(self, nodes: Sequence[NodeInfo]) -> str:
@@ -105,6 +105,6 @@ class StageBook:
         if not self.name and len(self._states) <= 1:
             return []
         return [
-            dataclasses.replace(state, cost=self.ledger.of_generation(generation).in_brief())
+            dataclasses.replace(state, cost=self.usage.of_generation(generation).in_brief())
             for generation, state in self._states.items()
         ]

@@ -1,6 +1,6 @@
 """The rules of `cc.stage`, which replaces every node's workers under a scheduler that lives on.
 
-    preparing --all are `Prepared`--> draining --the scheduler is `Drained`--> switching --all have `Switched`--> done
+    preparing --all `Prepared`--> pausing --`WorkersPaused`--> switching --all `Switched`--> done
 
 Until the switch nothing is stopped, so a refusal leaves the old workers as they are. If the new ones then do not
 start, the same steps bring back workers like the old.
@@ -15,9 +15,9 @@ from curator_cluster import text
 from curator_cluster.coordinator.rules.actions import Loss, Record, Save, Say
 from curator_cluster.coordinator.rules.nodes import barriers
 from curator_cluster.coordinator.rules.nodes.roster import Roster, labels
-from curator_cluster.coordinator.rules.stages.sequence import StageBook
+from curator_cluster.coordinator.rules.stages.sequence import StageSequence
 from curator_cluster.errors import BAD_INPUT, Outcome, cluster_failed
-from curator_cluster.protocol.engine_messages import Drain, Drained, StageAnswer, StageRequested
+from curator_cluster.protocol.engine_messages import PauseWorkers, StageAnswer, StageRequested, WorkersPaused
 from curator_cluster.protocol.messages import Note, Prepare, Prepared, Switch, Switched, warning
 from curator_cluster.protocol.work import Work
 from curator_cluster.render import cluster_text, task_text
@@ -31,7 +31,7 @@ class Step(enum.Enum):
 
 
 # `Settings` are those that hold from now on.
-Result = Prepare | Switch | Drain | StageAnswer | Settings | Loss | Note | Say | Record | Save
+Result = Prepare | Switch | PauseWorkers | StageAnswer | Settings | Loss | Note | Say | Record | Save
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Change:
         self.step, self.step_began, self.answers = step, self.age, {}
 
 
-class Calls:
-    def __init__(self, roster: Roster, stages: StageBook) -> None:
+class WorkerSwap:
+    def __init__(self, roster: Roster, stages: StageSequence) -> None:
         self.roster, self.stages = roster, stages
         self._change: Change | None = None
         self.in_force = StageRequested("")
@@ -90,14 +90,14 @@ class Calls:
             return []
         if change.step is Step.PREPARING:
             change.enter(Step.DRAINING)
-            return [Drain(change.order.generation)]
+            return [PauseWorkers(change.order.generation)]
         if problems:
             order = Prepare(self.stages.new_generation(), self.in_force.name, self.in_force.settings)
             self._change = Change(order, undoes=problems[0].outcome, warnings=change.warnings)
             return [Record(f"stage {change.order.name} failed to start: {problems[0].outcome.reason}"), order]
         return self._complete(change)
 
-    def drained(self, report: Drained) -> list[Result]:
+    def drained(self, report: WorkersPaused) -> list[Result]:
         change = self._change
         if not change or change.step is not Step.DRAINING or report.generation != change.order.generation:
             return []
@@ -105,8 +105,8 @@ class Calls:
             return self._call_off(change, cluster_failed(report.problem))
         if report.results:
             lost = f"{text.count(report.results, 'result')} ({text.size(report.size)})"
-            cure = "To spare that, write them to files and drop them first."
-            change.warnings.append(f"Dask recomputes {lost} that only the old workers had. {cure}")
+            hint = "To spare that, write them to files and drop them first."
+            change.warnings.append(f"Dask recomputes {lost} that only the old workers had. {hint}")
         change.enter(Step.SWITCHING)
         self.stages.begin_call(change.order.name, change.order.generation)
         return [Switch(change.order.generation)]

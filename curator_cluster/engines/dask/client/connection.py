@@ -16,7 +16,7 @@ def security_for(live: AttemptFiles) -> Security:
     from distributed import Security
 
     key = str(live.attempt.key)
-    if not str(live.account.scheduler).startswith("tls://"):
+    if not str(live.snapshot.scheduler).startswith("tls://"):
         return Security()
     quick_tls.dask_setup(None)
     # What is left out here would come from the user's Dask configuration, and not fit our certificate.
@@ -27,7 +27,7 @@ def security_for(live: AttemptFiles) -> Security:
 def client_for(live: AttemptFiles) -> Client:
     from distributed import Client
 
-    address = str(live.account.scheduler)
+    address = str(live.snapshot.scheduler)
     try:
         return Client(address, security=security_for(live))
     except OSError as error:

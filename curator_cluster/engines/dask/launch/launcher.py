@@ -9,7 +9,7 @@ import importlib
 from curator_cluster.background import off_loop
 from curator_cluster.engines.dask import variables
 from curator_cluster.engines.dask.launch.processes import DaskProcesses
-from curator_cluster.engines.dask.launch.replace_workers import Changeover
+from curator_cluster.engines.dask.launch.replace_workers import WorkerReplacement
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
 from curator_cluster.node.run_ranks import describe_node
@@ -49,7 +49,7 @@ async def with_dask(node: Node, dask: DaskProcesses, commands: Commands, plan: P
     start = StartWorkers((await control.inbox.get(Start, generation)).scheduler, address, str(spill))
     await dask.start_workers(start)
     control.report(Ready(generation))
-    duties = [Changeover(node, dask, start, describe).follow_orders()]
+    duties = [WorkerReplacement(node, dask, start, describe).follow_orders()]
     if scheduler:
         duties.append(_run_command(node, dask, commands, scheduler, loaded, plan, address))
     await asyncio.gather(*duties)

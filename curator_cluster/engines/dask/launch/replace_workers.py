@@ -24,7 +24,7 @@ from curator_cluster.settings import Settings
 POLL = 0.05  # seconds between two questions to the GPU's driver
 
 
-class Changeover:
+class WorkerReplacement:
     def __init__(
         self, node: Node, dask: DaskProcesses, start: StartWorkers, describe: Callable[[Settings, Plan], NodeInfo]
     ) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from curator_cluster.errors import Problem, in_brief
 from curator_cluster.protocol.messages import Note, warning
 
-CURE = "A newer curator-cluster may fit this release."
+HINT = "A newer curator-cluster may fit this release."
 Report = Callable[[Note], None]
 
 
@@ -40,13 +40,13 @@ class Protection:
     failure: str
 
     @contextlib.contextmanager
-    def demanded(self) -> Iterator[None]:
+    def required(self) -> Iterator[None]:
         try:
             yield
         except Problem:
             raise
         except Exception as error:
-            raise Problem(f"{self.failure} ({in_brief(error)}). {CURE}") from None
+            raise Problem(f"{self.failure} ({in_brief(error)}). {HINT}") from None
 
 
 FORK_SERVER = Optional("the warm fork server", "workers start more slowly and share less memory")

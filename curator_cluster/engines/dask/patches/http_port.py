@@ -17,7 +17,7 @@ ADDRESS = f"{LOOPBACK}:0"  # HTTP knows nothing of the job's certificate
 
 
 def close(server: Any) -> None:
-    with patches.HTTP_PORT.demanded():
+    with patches.HTTP_PORT.required():
         try:
             port = server.http_server.port
             server.http_server.stop()
@@ -31,7 +31,7 @@ def close(server: Any) -> None:
 
 def keep_for_owner(scheduler: Any) -> None:
     """Call it before the event loop can accept a connection. Tornado documents this method for subclasses."""
-    with patches.DASHBOARD_OWNER.demanded():
+    with patches.DASHBOARD_OWNER.required():
         server = scheduler.http_server
         serve, port = server.handle_stream, server.port
 

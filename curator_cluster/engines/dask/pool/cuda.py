@@ -44,7 +44,7 @@ def nannies(spec: WorkerSpec, scheduler: str, options: dict[str, Any], report: p
     # dask-cuda gives worker i the CPUs and the spill limit of GPU 2i, and all workers one pool size.
     for nanny, gpu in zip(built, spec.gpus, strict=True):
         title = f"GPU {gpu.id} of {spec.server.node}"
-        with patches.GPU_SIZES.demanded():
+        with patches.GPU_SIZES.required():
             arguments = nanny.worker_kwargs
             plugins = _with_own_sizes(arguments, gpu, title)
         with patches.CPU_AFFINITY.tried(report):

@@ -24,7 +24,7 @@ from curator_cluster.engines.dask.client import client_variables
 from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tls
 from curator_cluster.engines.dask.pool import fork_server
 from curator_cluster.engines.dask.pool.nanny_monitor import NannyMonitor, failed_to_start
-from curator_cluster.engines.dask.pool.worker_monitor import Lookout
+from curator_cluster.engines.dask.pool.worker_monitor import WorkerMonitor
 from curator_cluster.engines.dask.process import AgentSocket
 from curator_cluster.engines.dask.worker import task_tracker, worker_preload
 from curator_cluster.errors import in_brief
@@ -102,25 +102,25 @@ async def _run_workers(link: Link, spec: WorkerSpec, start: StartWorkers) -> Clo
     spec.gpus = start.gpus or spec.gpus
     monitors: list[NannyMonitor] = []
     sees_tasks = is_closing = False
-    log_setup.hush_when(lambda: is_closing)
+    log_setup.mute_when(lambda: is_closing)
     with patches.RUNNING_TASKS.tried(link.send):
         sees_tasks = bool(task_tracker.task_runners())
     try:
         nannies = _nannies(spec, start, link.send)
-        lookout = Lookout(nannies, spec, start.spill, sees_tasks=sees_tasks)
-        monitors = [NannyMonitor(nanny, link, spec, lookout) for nanny in nannies]
+        monitor = WorkerMonitor(nannies, spec, start.spill, sees_tasks=sees_tasks)
+        monitors = [NannyMonitor(nanny, link, spec, monitor) for nanny in nannies]
         await asyncio.gather(*(monitor.start() for monitor in monitors))
     except Exception as error:
         link.send(failed_to_start(error, spec))
         order = await link.receive(Close)
     else:
         link.send(WorkersUp(spec.server.generation))
-        reporting = asyncio.ensure_future(_report(lookout, link))
+        reporting = asyncio.ensure_future(_report(monitor, link))
         order = await link.receive(Close)
         reporting.cancel()
         is_closing = True
         with patches.RUNNING_TASKS.tried(link.send):
-            await lookout.close()
+            await monitor.close()
     for error_in_closing in await asyncio.gather(*(monitor.close() for monitor in monitors), return_exceptions=True):
         if error_in_closing:
             traceback.print_exception(error_in_closing)
@@ -128,9 +128,9 @@ async def _run_workers(link: Link, spec: WorkerSpec, start: StartWorkers) -> Clo
     return order or Close()
 
 
-async def _report(lookout: Lookout, link: Link) -> None:
+async def _report(monitor: WorkerMonitor, link: Link) -> None:
     with patches.RUNNING_TASKS.tried(link.send):
-        await lookout.keep_reporting()
+        await monitor.keep_reporting()
 
 
 def _nannies(spec: WorkerSpec, start: StartWorkers, report: patches.Report) -> list[Nanny]:

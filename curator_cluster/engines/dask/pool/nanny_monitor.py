@@ -17,7 +17,7 @@ from distributed import Nanny, Status
 
 from curator_cluster import text
 from curator_cluster.engines.dask import patches
-from curator_cluster.engines.dask.pool.worker_monitor import Lookout
+from curator_cluster.engines.dask.pool.worker_monitor import WorkerMonitor
 from curator_cluster.errors import Problem, causes, how_ended, in_brief
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.engine_messages import Failed, WorkerSpec
@@ -35,8 +35,8 @@ def failed_to_start(error: BaseException, spec: WorkerSpec) -> Failed:
 
 
 class NannyMonitor:
-    def __init__(self, nanny: Nanny, link: Link, spec: WorkerSpec, lookout: Lookout) -> None:
-        self.nanny, self.link, self.spec, self.lookout = nanny, link, spec, lookout
+    def __init__(self, nanny: Nanny, link: Link, spec: WorkerSpec, monitor: WorkerMonitor) -> None:
+        self.nanny, self.link, self.spec, self.monitor = nanny, link, spec, monitor
         self.title = f"worker {nanny.name} on {spec.server.node}"
         self.has_started = self.was_asked = self.is_out_of_memory = False
         self.crashes = 0  # since it was last up
@@ -65,7 +65,7 @@ class NannyMonitor:
             log_event(topic, message)
             if topic == "worker-restart-memory":
                 self.is_out_of_memory = True
-                self.lookout.posts[nanny.name].examine()  # its peak
+                self.monitor.handles[nanny.name].examine()  # its peak
                 # It is shielded from the Nanny's SIGTERM, and would grow until the Nanny's SIGKILL.
                 with contextlib.suppress(ProcessLookupError, KeyError):
                     os.kill(message["pid"], signal.SIGKILL)
@@ -114,7 +114,7 @@ class NannyMonitor:
         passed = f"passed its memory limit of {text.size(self.spec.memory_limit)}"
         hint = " (as when the kernel runs out of memory)" if status == -signal.SIGKILL else ""
         what = passed if is_out_of_memory else how_ended(status) + hint
-        self.lookout.worker_ended(self.nanny.name, None if is_meant else what)
+        self.monitor.worker_ended(self.nanny.name, None if is_meant else what)
         if is_meant or not status:
             return
         if not self.has_started:

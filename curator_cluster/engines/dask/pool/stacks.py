@@ -16,7 +16,7 @@ from curator_cluster.engines.dask.worker import task_tracker
 
 ANSWER_TIMEOUT = 1  # seconds for a worker that has its GIL to spare
 DUMP_TIMEOUT = 2
-MOST_FRAMES = 30
+MAX_FRAMES = 30
 PIPE_BYTES = 2**20  # more than a pipe holds
 THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 FRAME = re.compile(r'File "(.*)", line (\S+) in (.*)')
@@ -63,7 +63,7 @@ def parse(dump: str) -> dict[int, list[Frame]]:
     for thread, lines in THREAD.findall(dump):
         frames = FRAME.findall(lines)  # innermost first
         own = next((index for index, (file, _, _) in enumerate(frames) if index and file.endswith(DASKS_OWN)), None)
-        threads[int(thread, 16)] = frames[:own][:MOST_FRAMES][::-1]
+        threads[int(thread, 16)] = frames[:own][:MAX_FRAMES][::-1]
     return threads
 
 

@@ -1,4 +1,4 @@
-"""The pool's look at its workers' boards, once a second. The scheduler gets each `Reading` that differs."""
+"""The pool's look at its workers' boards, once a second. The scheduler gets each `NodeReport` that differs."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ import psutil
 from distributed import Nanny, Status
 
 from curator_cluster.engines.dask.pool import stacks
-from curator_cluster.engines.dask.worker.task_slots import Board
-from curator_cluster.engines.dask.worker.task_tracker import Witness
+from curator_cluster.engines.dask.worker.task_slots import TaskSlots
+from curator_cluster.engines.dask.worker.task_tracker import TaskTracker
 from curator_cluster.protocol.engine_messages import WorkerSpec
 from curator_cluster.protocol.work import NodeLoad
 
@@ -43,7 +43,7 @@ class Death:
 
 
 @dataclass
-class Reading:
+class NodeReport:
     node: str  # the workers' name, less their index
     load: NodeLoad
     runs: list[Run] = field(default_factory=list)
@@ -53,11 +53,11 @@ class Reading:
     is_last: bool = False
 
 
-class Post:
+class WorkerHandle:
     """One worker's place. It outlasts the worker's restarts."""
 
     def __init__(self, nanny: Nanny, threads: int) -> None:
-        self.nanny, self.board = nanny, Board(threads)
+        self.nanny, self.task_slots = nanny, TaskSlots(threads)
         self.dumps, self.workers_end = multiprocessing.Pipe(duplex=False)
         for end in (self.dumps, self.workers_end):
             os.set_blocking(end.fileno(), False)  # a dump that nobody reads must not hold the worker up
@@ -67,7 +67,7 @@ class Post:
 
     def examine(self) -> str | None:
         """Note its memory, and return its state in the kernel."""
-        self.peak = max(self.peak, self.board.header.peak)
+        self.peak = max(self.peak, self.task_slots.header.peak)
         with contextlib.suppress(psutil.Error):
             if pid := self.nanny.pid:
                 if not self._process or self._process.pid != pid:
@@ -77,42 +77,42 @@ class Post:
         return None
 
 
-class Lookout:
+class WorkerMonitor:
     def __init__(self, nannies: list[Nanny], spec: WorkerSpec, scratch: str, *, sees_tasks: bool) -> None:
-        self.spec, self.posts = spec, {nanny.name: Post(nanny, spec.threads) for nanny in nannies}
+        self.spec, self.handles = spec, {nanny.name: WorkerHandle(nanny, spec.threads) for nanny in nannies}
         self._task_seconds, self._looked = 0.0, time.monotonic()
         self._suspensions: deque[tuple[float, float]] = deque(maxlen=1000)  # when each ended, and its length
         self._deaths: list[Death] = []
-        self._sent: Reading | None = None
+        self._sent: NodeReport | None = None
         self._is_urgent = asyncio.Event()
-        for post in self.posts.values():
-            witness = Witness(post.board, post.workers_end, scratch, spec.log_level, sees_tasks=sees_tasks)
-            post.nanny.worker_kwargs["plugins"] = [*post.nanny.worker_kwargs["plugins"], witness]
-            post.nanny.handlers.update(curator_cluster_look=self._answer_look, curator_cluster_stacks=self._stacks)
+        for handle in self.handles.values():
+            tracker = TaskTracker(handle.task_slots, handle.workers_end, scratch, spec.log_level, sees_tasks=sees_tasks)
+            handle.nanny.worker_kwargs["plugins"] = [*handle.nanny.worker_kwargs["plugins"], tracker]
+            handle.nanny.handlers.update(curator_cluster_look=self._answer_look, curator_cluster_stacks=self._stacks)
 
-    def look(self) -> Reading:
+    def look(self) -> NodeReport:
         now = time.monotonic()
         passed, self._looked = now - self._looked, now
         if passed > LONGEST_GAP:
             self._suspensions.append((now, passed - LONGEST_GAP))
-        reading = Reading(self.spec.name, NodeLoad())
-        for name, post in self.posts.items():
-            total = max(post.task_seconds, post.board.task_seconds(now))
-            gained, post.task_seconds = total - post.task_seconds, total
+        node_report = NodeReport(self.spec.name, NodeLoad())
+        for name, handle in self.handles.items():
+            total = max(handle.task_seconds, handle.task_slots.task_seconds(now))
+            gained, handle.task_seconds = total - handle.task_seconds, total
             self._task_seconds += min(gained, self.spec.threads * LONGEST_GAP)
-            state = post.examine()
+            state = handle.examine()
             if state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-                reading.stopped.append(name)
+                node_report.stopped.append(name)
             elif state == psutil.STATUS_DISK_SLEEP:
-                reading.blocked.append(name)
-            reading.runs += self._runs(name, now)
-        peaks = [post.peak for post in self.posts.values()]
-        reading.load = NodeLoad(round(self._task_seconds, 3), peaks, self.spec.server.generation)
-        return reading
+                node_report.blocked.append(name)
+            node_report.runs += self._runs(name, now)
+        peaks = [handle.peak for handle in self.handles.values()]
+        node_report.load = NodeLoad(round(self._task_seconds, 3), peaks, self.spec.server.generation)
+        return node_report
 
     def _runs(self, worker: str, now: float) -> list[Run]:
         runs = []
-        for entry in self.posts[worker].board.entries():
+        for entry in self.handles[worker].task_slots.entries():
             suspended = sum(length for ended, length in self._suspensions if ended - length > entry.started)
             runs.append(Run(entry.key, worker, max(0, now - entry.started - suspended), entry.thread, entry.input))
         return runs
@@ -122,7 +122,7 @@ class Lookout:
         if what and (runs := self._runs(worker, time.monotonic())):
             self._deaths.append(Death(what, runs))
             self._is_urgent.set()
-        self.posts[worker].board.clear()
+        self.handles[worker].task_slots.clear()
 
     async def keep_reporting(self) -> None:
         due = 0.0
@@ -130,34 +130,36 @@ class Lookout:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._is_urgent.wait(), LOOK_EVERY)
             self._is_urgent.clear()
-            reading = self.look()
+            node_report = self.look()
             if self._deaths or self._looked >= due:
-                due = self._looked + await self._send(reading, SEND_TIMEOUT) - LOOK_EVERY / 2
+                due = self._looked + await self._send(node_report, SEND_TIMEOUT) - LOOK_EVERY / 2
 
     async def close(self) -> None:
-        for post in self.posts.values():
-            post.board.header.is_closing = True
+        for handle in self.handles.values():
+            handle.task_slots.header.is_closing = True
         await self._send(replace(self.look(), is_last=True), LAST_SEND_TIMEOUT)
 
-    async def _send(self, reading: Reading, timeout: float) -> float:
+    async def _send(self, node_report: NodeReport, timeout: float) -> float:
         """Returns the seconds after which the scheduler wants the next one."""
-        reading.deaths = list(self._deaths)
-        nanny = next((post.nanny for post in self.posts.values() if post.nanny.status == Status.running), None)
-        if not nanny or reading == self._sent:
+        node_report.deaths = list(self._deaths)
+        nanny = next((handle.nanny for handle in self.handles.values() if handle.nanny.status == Status.running), None)
+        if not nanny or node_report == self._sent:
             return 0
         try:
-            sending = nanny.scheduler.curator_cluster_reading(reading=pickle.dumps(reading))
+            sending = nanny.scheduler.curator_cluster_node_report(node_report=pickle.dumps(node_report))
             pause: float = await asyncio.wait_for(sending, timeout)
         except Exception:  # the scheduler is busy or gone, which is for the coordinator to find
             return 0
-        self._sent = reading
-        del self._deaths[: len(reading.deaths)]
+        self._sent = node_report
+        del self._deaths[: len(node_report.deaths)]
         return pause
 
     def _answer_look(self) -> bytes:
         return pickle.dumps(self.look())
 
     async def _stacks(self, worker: str) -> bytes:
-        post = self.posts[worker]
-        async with post.dumping:
-            return pickle.dumps(await stacks.of_threads(post.nanny, post.dumps, post.board.header.main_thread))
+        handle = self.handles[worker]
+        async with handle.dumping:
+            return pickle.dumps(
+                await stacks.of_threads(handle.nanny, handle.dumps, handle.task_slots.header.main_thread)
+            )

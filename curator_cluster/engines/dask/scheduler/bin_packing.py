@@ -12,7 +12,7 @@ from curator_cluster.engines.dask.scheduler.task_stats import rank_of
 LARGEST_MOVE = 10 * 2**20  # bytes of a task's inputs, above which it stays near them
 
 
-class Packing:
+class BinPacking:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.is_on = self._is_patched = False

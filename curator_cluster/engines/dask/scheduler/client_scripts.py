@@ -84,7 +84,7 @@ class ScriptFollower(SchedulerPlugin):
             self._follow(ScriptFolders(folder, _merged(paths, old.first_paths), old.last_paths, forgets=True))
         self._is_unused = False
         if self._refusal(script) or script.folder:
-            self._demand_that_workers_can_tell()
+            self._require_task_wrapper()
         if self._following:
             await asyncio.wait([self._following], timeout=FOLLOW_TIMEOUT)
 
@@ -141,13 +141,13 @@ class ScriptFollower(SchedulerPlugin):
         differ = (
             f"the script runs {describe(*versions)} ({python}), but the workers {describe(*ours)} ({sys.executable})"
         )
-        cure = "use one environment for both, as a job file's `activate` does."
-        self.report(warning("script's versions", f"{differ}, so tasks may fail: {cure}"))
-        return "" if list(versions[:2]) == ours[:2] else f"{differ}: {cure}"
+        hint = "use one environment for both, as a job file's `activate` does."
+        self.report(warning("script's versions", f"{differ}, so tasks may fail: {hint}"))
+        return "" if list(versions[:2]) == ours[:2] else f"{differ}: {hint}"
 
-    def _demand_that_workers_can_tell(self) -> None:
+    def _require_task_wrapper(self) -> None:
         try:
-            with patches.SCRIPTS_APART.demanded():
+            with patches.SCRIPTS_APART.required():
                 task_tracker.task_runners()
         except Problem as problem:
             self.report(Failed(str(problem), quote_log=False))

@@ -20,12 +20,12 @@ from curator_cluster.engines.dask.worker.task_tracker import NO_FILE
 from curator_cluster.masking import HIDDEN, SECRET_NAME
 from curator_cluster.protocol.work import TaskInfo
 
-MOST_OBJECTS = 400  # of one task
-MOST_ITEMS = 20  # of one list or mapping
-MOST_UPSTREAM = 30  # tasks in which to look for a file
+MAX_OBJECTS = 400  # of one task
+MAX_ITEMS = 20  # of one list or mapping
+MAX_UPSTREAM = 30  # tasks in which to look for a file
 WIDEST = 4  # a task that has more dependencies, as after a shuffle, has no input of its own
-MOST_INPUTS = 10  # Dask reads several small files in one task
-MOST_ARGUMENTS = 6
+MAX_INPUTS = 10  # Dask reads several small files in one task
+MAX_ARGUMENTS = 6
 LONGEST_PATH = 1000
 LONGEST_TEXT = 20_000  # of an argument, in which to look for a secret
 
@@ -49,7 +49,7 @@ def task(ts: Any, tasks: Mapping[Any, Any]) -> TaskInfo:
     # Dask fuses several functions into one task, and then its name for the task may be any of them, or its own.
     fused = " + ".join(itertools.islice(users, 3)) or next(iter(readers), info.kind)
     info.function = _name(called) if is_plain_call else fused
-    info.inputs = [masking.short(path, 300) for path in _inputs(ts, tasks)[:MOST_INPUTS]]
+    info.inputs = [masking.short(path, 300) for path in _inputs(ts, tasks)[:MAX_INPUTS]]
     if is_plain_call:
         info.arguments = _arguments(spec)
     return info
@@ -88,7 +88,7 @@ def _name(function: object) -> str:
 def _parts(spec: object) -> Iterator[object]:
     """What a task is made of, the nearest first."""
     queue: deque[object] = deque([spec])
-    for _ in range(MOST_OBJECTS):
+    for _ in range(MAX_OBJECTS):
         if not queue:
             return
         yield (part := queue.popleft())
@@ -100,14 +100,14 @@ def _inside(part: Any) -> list[object]:
     if kind.__module__ == "dask._task_spec":
         if kind.__name__ == "DataNode":
             return [part.value]
-        return [part.func, *part.args[:MOST_ITEMS], part.kwargs] if hasattr(part, "args") else []
+        return [part.func, *part.args[:MAX_ITEMS], part.kwargs] if hasattr(part, "args") else []
     if isinstance(part, functools.partial):
-        return [part.func, *part.args[:MOST_ITEMS], part.keywords]
+        return [part.func, *part.args[:MAX_ITEMS], part.keywords]
     if isinstance(part, dict):
-        named = itertools.islice(dict.items(part), MOST_ITEMS)
+        named = itertools.islice(dict.items(part), MAX_ITEMS)
         return [value for name, value in named if not (isinstance(name, str) and SECRET_NAME.search(name))]
     if isinstance(part, list | tuple):
-        return list(itertools.islice(part, MOST_ITEMS))
+        return list(itertools.islice(part, MAX_ITEMS))
     if _library(kind) == "fsspec" and kind.__name__ == "OpenFile":
         return [part.path] if "r" in part.mode else []
     if _library(kind) == "pyarrow" and kind.__name__.endswith("FileFragment"):
@@ -147,7 +147,7 @@ def _inputs(ts: Any, tasks: Mapping[Any, Any]) -> list[str]:
     for one in lineage:
         if paths := _own_paths(one, tasks):
             return paths
-        if len(one.dependencies) <= WIDEST and len(lineage) < MOST_UPSTREAM:
+        if len(one.dependencies) <= WIDEST and len(lineage) < MAX_UPSTREAM:
             lineage += sorted(one.dependencies, key=lambda other: str(other.key))
     # Blocks of one file share its name with their siblings.
     return next(filter(None, (_paths(one.run_spec) for one in reversed(lineage))), [])
@@ -156,11 +156,11 @@ def _inputs(ts: Any, tasks: Mapping[Any, Any]) -> list[str]:
 def _arguments(spec: Any) -> str:
     code = spec.func.__code__ if isinstance(spec.func, types.FunctionType) else None
     names = code.co_varnames[: code.co_argcount] if code else ()
-    positional = zip(itertools.chain(names, itertools.repeat("")), spec.args[: MOST_ARGUMENTS + 1], strict=False)
+    positional = zip(itertools.chain(names, itertools.repeat("")), spec.args[: MAX_ARGUMENTS + 1], strict=False)
     shown = [_in_short(name, value) for name, value in positional]
-    shown += [f"{name}={_in_short(name, value)}" for name, value in itertools.islice(spec.kwargs.items(), MOST_ITEMS)]
-    if len(shown) > MOST_ARGUMENTS:
-        shown = [*shown[:MOST_ARGUMENTS], HIDDEN]
+    shown += [f"{name}={_in_short(name, value)}" for name, value in itertools.islice(spec.kwargs.items(), MAX_ITEMS)]
+    if len(shown) > MAX_ARGUMENTS:
+        shown = [*shown[:MAX_ARGUMENTS], HIDDEN]
     return text.short(", ".join(shown), 400)
 
 

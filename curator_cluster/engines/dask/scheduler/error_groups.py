@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from curator_cluster.protocol.work import ErrorGroup, Failure, Fate, TaskInfo
 
-MOST_GROUPS = 20
-MOST_EXAMPLES = 100  # in all, beyond the few that each group may have
+MAX_GROUPS = 20
+MAX_EXAMPLES = 100  # in all, beyond the few that each group may have
 FEW_EXAMPLES = 3
 OTHERS = "(others)"
 
@@ -24,7 +24,7 @@ class ErrorGroups:
         if like.fate is Fate.GIVEN_UP and self._find(Fate.KILLED_WORKER, failure.task.key):
             return  # we know better why
         name = like.name
-        if name not in self._groups and len(self._groups) >= MOST_GROUPS:
+        if name not in self._groups and len(self._groups) >= MAX_GROUPS:
             self._fold_oldest()
         if name not in self._groups:
             self.on_new_group()
@@ -34,7 +34,7 @@ class ErrorGroups:
             group.examples.sort(key=lambda one: -one.times)  # of a worker's threads, the guilty one is there each time
             return
         group.count += 1
-        if len(group.examples) < FEW_EXAMPLES or sum(len(one.examples) for one in self.all()) < MOST_EXAMPLES:
+        if len(group.examples) < FEW_EXAMPLES or sum(len(one.examples) for one in self.all()) < MAX_EXAMPLES:
             group.examples.append(failure)
 
     def recall(self, key: str) -> TaskInfo | None:

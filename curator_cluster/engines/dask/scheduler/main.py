@@ -22,11 +22,11 @@ from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tl
 from curator_cluster.engines.dask.patches.versions import DistinctVersions
 from curator_cluster.engines.dask.process import AgentSocket
 from curator_cluster.engines.dask.scheduler import client_scripts
-from curator_cluster.engines.dask.scheduler.bin_packing import Packing
-from curator_cluster.engines.dask.scheduler.pause_workers import Changeover
-from curator_cluster.engines.dask.scheduler.retire_node import Departures, in_shuffles
-from curator_cluster.engines.dask.scheduler.task_monitor import Overseer
-from curator_cluster.engines.dask.scheduler.task_stats import Tally, rank_of
+from curator_cluster.engines.dask.scheduler.bin_packing import BinPacking
+from curator_cluster.engines.dask.scheduler.pause_workers import WorkerPause
+from curator_cluster.engines.dask.scheduler.retire_node import NodeRetirement, in_shuffles
+from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
+from curator_cluster.engines.dask.scheduler.task_stats import TaskStats, rank_of
 from curator_cluster.errors import Problem, causes, in_brief
 from curator_cluster.protocol import engine_messages as messages
 from curator_cluster.protocol.channel import Link
@@ -35,9 +35,9 @@ from curator_cluster.protocol.reports import DaskSample, NodeSample
 
 SAMPLE_EVERY = 1  # seconds
 SAMPLE_WHILE_SIZING = 0.25  # and a millisecond for each worker
-LEAST_PAUSE = 0.1  # between two samples, however much is new
+MIN_PAUSE = 0.1  # between two samples, however much is new
 PORT_TRIES = 5
-MOST_GREETED = 500  # Dask keeps 512 connections, so more would be made only to be closed
+MAX_GREETED = 500  # Dask keeps 512 connections, so more would be made only to be closed
 
 
 def main(agent: AgentSocket, spec: ServerSpec) -> None:
@@ -57,9 +57,9 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
         dask.config.set({"distributed.scheduler.http.routes": []})
     for name in ("access", "application", "general"):
         logging.getLogger(f"tornado.{name}").addFilter(_without_token)
-    tally = Tally(link.send)
+    stats = TaskStats(link.send)
     try:
-        scheduler = await _start(spec, host, dashboard, tally)
+        scheduler = await _start(spec, host, dashboard, stats)
         if not dashboard:
             http_port.close(scheduler)
     except Exception as error:
@@ -80,39 +80,39 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port))
 
     is_news = asyncio.Event()
-    overseer, changeover = Overseer(scheduler, tally, follower, is_news.set), Changeover(scheduler, link)
-    departures, packing = Departures(scheduler, overseer, link), Packing(scheduler)
-    tally.errors.on_new_group = is_news.set  # the command may be about to end of it
+    monitor, worker_pause = TaskMonitor(scheduler, stats, follower, is_news.set), WorkerPause(scheduler, link)
+    retirement, packing = NodeRetirement(scheduler, monitor, link), BinPacking(scheduler)
+    stats.errors.on_new_group = is_news.set  # the command may be about to end of it
     can_account = True
 
     def send_sample(*, is_last: bool = False) -> bool:
         nonlocal can_account
         sampled = messages.Sampled(None, generation=spec.generation, is_last=is_last)
         with patches.SAMPLES.tried(link.send):
-            sampled.sample = _sample(scheduler, tally)
+            sampled.sample = _sample(scheduler, stats)
         if can_account:
             with patches.WORK.tried(link.send):
-                sampled.work, sampled.loads = overseer.work(), overseer.loads()
+                sampled.work, sampled.loads = monitor.work(), monitor.loads()
             can_account = sampled.work is not None
         link.send(sampled)
         return sampled.sample is not None
 
     async def keep_sampling() -> None:
         while send_sample():
-            await asyncio.sleep(LEAST_PAUSE)
+            await asyncio.sleep(MIN_PAUSE)
             period = SAMPLE_WHILE_SIZING + len(scheduler.workers) / 1000 if packing.is_on else SAMPLE_EVERY
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(is_news.wait(), min(SAMPLE_EVERY, period) - LEAST_PAUSE)
+                await asyncio.wait_for(is_news.wait(), min(SAMPLE_EVERY, period) - MIN_PAUSE)
             is_news.clear()
 
     background = {asyncio.ensure_future(keep_sampling())}
     while (order := await link.receive(messages.SchedulerOrder)) and not isinstance(order, messages.Close):
-        task = asyncio.ensure_future(_obey(order, overseer, changeover, departures, packing, link))
+        task = asyncio.ensure_future(_obey(order, monitor, worker_pause, retirement, packing, link))
         background.add(task)
         task.add_done_callback(background.discard)
     deadline = time.monotonic() + (order.workers_timeout if order else 0)
     while scheduler.workers and time.monotonic() < deadline:
-        await asyncio.sleep(LEAST_PAUSE / 10)
+        await asyncio.sleep(MIN_PAUSE / 10)
     for task in background:
         task.cancel()
     send_sample(is_last=True)
@@ -121,7 +121,7 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     os._exit(0)  # tearing the interpreter down would only keep the job waiting
 
 
-async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> Scheduler:
+async def _start(spec: ServerSpec, host: str, dashboard: bool, stats: TaskStats) -> Scheduler:
     def on(port: int) -> Scheduler:
         scheduler = Scheduler(
             host=host,
@@ -130,7 +130,7 @@ async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> 
             dashboard=dashboard,
             dashboard_address=http_port.ADDRESS,
             local_directory=spec.scratch,
-            plugins=[tally],
+            plugins=[stats],
             security=shared_tls.SharedSecurity(),
         )
         if dashboard:
@@ -153,41 +153,41 @@ async def _start(spec: ServerSpec, host: str, dashboard: bool, tally: Tally) -> 
 
 async def _obey(
     order: messages.SchedulerOrder,
-    overseer: Overseer,
-    changeover: Changeover,
-    departures: Departures,
-    packing: Packing,
+    monitor: TaskMonitor,
+    worker_pause: WorkerPause,
+    retirement: NodeRetirement,
+    packing: BinPacking,
     link: Link,
 ) -> None:
-    scheduler = overseer.scheduler
+    scheduler = monitor.scheduler
     match order:
-        case messages.Greet() if len(scheduler.workers) <= MOST_GREETED:
+        case messages.Greet() if len(scheduler.workers) <= MAX_GREETED:
             with patches.WARM_CACHES.tried(link.send):
                 await scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")
         case messages.Retire():
-            departures.begin(order)
-        case messages.Pack(is_on):
+            retirement.begin(order)
+        case messages.BinPack(is_on):
             with patches.PACKING.tried(link.send):
                 packing.switch(is_on=is_on)
-        case messages.Forget(rank):
-            departures.call_off(rank)
+        case messages.RemoveWorkers(rank):
+            retirement.call_off(rank)
             with patches.LOST_WORKERS.tried(link.send):
                 for address, worker in list(scheduler.workers.items()):
                     if rank_of(worker.name) == str(rank):
                         await scheduler.remove_worker(address, stimulus_id="curator-cluster-node-lost")
         case messages.RestartWorker():
             with patches.RESTARTS.tried(link.send):
-                await overseer.restart(order)
+                await monitor.restart(order)
         case messages.ListTasks(number, with_stacks):
             with patches.WORK.tried(link.send):
-                link.send(messages.TasksListed(number, await overseer.list_tasks(with_stacks=with_stacks)))
-        case messages.Drain():
-            changeover.drain(order)
+                link.send(messages.TasksListed(number, await monitor.list_tasks(with_stacks=with_stacks)))
+        case messages.PauseWorkers():
+            worker_pause.drain(order)
         case messages.StageAnswer():
-            await changeover.finish(order)
+            await worker_pause.finish(order)
         case messages.Ending():
-            log_setup.hush_when(lambda: True)
-            overseer.tally.is_job_ending = True
+            log_setup.mute_when(lambda: True)
+            monitor.stats.is_job_ending = True
 
 
 def _without_token(record: logging.LogRecord) -> bool:
@@ -196,18 +196,18 @@ def _without_token(record: logging.LogRecord) -> bool:
     return True
 
 
-def _sample(scheduler: Scheduler, tally: Tally) -> DaskSample:
+def _sample(scheduler: Scheduler, stats: TaskStats) -> DaskSample:
     states: Counter[str] = Counter()
-    for of_kind in tally.states().values():
+    for of_kind in stats.states().values():
         states.update(of_kind)
     nodes: dict[str, NodeSample] = defaultdict(NodeSample)
     workers, now, shuffling = list(scheduler.workers.values()), time.monotonic(), in_shuffles(scheduler)
     for worker in workers:
         node, memory = nodes[rank_of(worker.name)], worker.memory
         is_busy = worker.processing or worker.address in shuffling or (node.workers and node.idle is None)
-        idle = round(now - tally.last_active.get(worker.address, now), 2)
+        idle = round(now - stats.last_active.get(worker.address, now), 2)
         node.idle = None if is_busy else min(idle, idle if node.idle is None else node.idle)
-        node.has_worked |= bool(worker.processing) or worker.address in tally.have_worked
+        node.has_worked |= bool(worker.processing) or worker.address in stats.have_worked
         node.workers += 1
         node.memory += memory.process
         node.spilled += memory.spilled
@@ -220,9 +220,9 @@ def _sample(scheduler: Scheduler, tally: Tally) -> DaskSample:
         clients=len(scheduler.client_comms),
         memory_limit=max((worker.memory_limit or 0 for worker in workers), default=0),
         spilled=sum(node.spilled for node in nodes.values()),
-        seen=tally.finished.total() + states["processing"],
-        done=tally.finished["memory"],
-        erred=tally.finished["erred"],
+        seen=stats.finished.total() + states["processing"],
+        done=stats.finished["memory"],
+        erred=stats.finished["erred"],
         running=states["processing"],
         waiting=states["waiting"] + states["queued"] + states["no-worker"],
         nodes=dict(nodes),

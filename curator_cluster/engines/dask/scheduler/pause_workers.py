@@ -13,12 +13,12 @@ from distributed import Scheduler
 from curator_cluster import records, text
 from curator_cluster.engines.dask import patches
 from curator_cluster.engines.dask.scheduler import describe
-from curator_cluster.engines.dask.scheduler.task_states import excuse, set_taking
+from curator_cluster.engines.dask.scheduler.task_states import refund_retry, set_taking
 from curator_cluster.engines.dask.scheduler.task_stats import rank_of
 from curator_cluster.errors import Problem, cluster_failed
 from curator_cluster.files import Json
 from curator_cluster.protocol.channel import Link
-from curator_cluster.protocol.engine_messages import Drain, Drained, StageAnswer, StageRequested
+from curator_cluster.protocol.engine_messages import PauseWorkers, StageAnswer, StageRequested, WorkersPaused
 
 RELEASE_TIMEOUT = 1  # seconds. A future that the script has just dropped is released over another connection.
 ASK_TIMEOUT = 10
@@ -26,7 +26,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
 STIMULUS = "curator-cluster-stage"
 
 
-class Changeover:
+class WorkerPause:
     def __init__(self, scheduler: Scheduler, link: Link) -> None:
         self.scheduler, self.link = scheduler, link
         self._answer: asyncio.Future[StageAnswer] | None = None
@@ -40,7 +40,7 @@ class Changeover:
             return _refusal("another call of stage() is under way: make one at a time.")
         self._answer = asyncio.get_running_loop().create_future()
         try:
-            with patches.STAGES.demanded():
+            with patches.STAGES.required():
                 if problem := await self._find_irreplaceable():
                     return _refusal(problem)
             os.environ.setdefault("RAPIDS_NO_INITIALIZE", "1")  # the graphs that we unpickle may now import cuDF
@@ -51,7 +51,7 @@ class Changeover:
         finally:
             self._answer = None
 
-    def drain(self, order: Drain) -> None:
+    def drain(self, order: PauseWorkers) -> None:
         self._draining = asyncio.ensure_future(self._drain(order))
 
     async def finish(self, answer: StageAnswer) -> None:
@@ -71,18 +71,18 @@ class Changeover:
         """A worker that the user has added stays."""
         return [worker for worker in self.scheduler.workers.values() if rank_of(worker.name).isdecimal()]
 
-    async def _drain(self, order: Drain) -> None:
+    async def _drain(self, order: PauseWorkers) -> None:
         try:
-            with patches.STAGES.demanded():
+            with patches.STAGES.required():
                 await self._wait_for_tasks()
                 if problem := await self._find_irreplaceable():
                     raise Problem(problem)
                 self._drained = self._ours()
-                excuse(ts for worker in self._drained for ts in worker.processing)
+                refund_retry(ts for worker in self._drained for ts in worker.processing)
                 lost = list(_only_on(self._drained))
-                self.link.send(Drained(order.generation, len(lost), sum(ts.get_nbytes() for ts in lost)))
+                self.link.send(WorkersPaused(order.generation, len(lost), sum(ts.get_nbytes() for ts in lost)))
         except Problem as problem:
-            self.link.send(Drained(order.generation, problem=str(problem)))
+            self.link.send(WorkersPaused(order.generation, problem=str(problem)))
 
     async def _wait_for_tasks(self) -> None:
         pause = FIRST_PAUSE

@@ -17,8 +17,8 @@ from curator_cluster import text
 from curator_cluster.engines.dask import patches
 from curator_cluster.engines.dask.scheduler import describe
 from curator_cluster.engines.dask.scheduler.pause_workers import ASK_TIMEOUT, FIRST_PAUSE, LONGEST_PAUSE
-from curator_cluster.engines.dask.scheduler.task_monitor import Overseer
-from curator_cluster.engines.dask.scheduler.task_states import excuse, is_tied, set_taking
+from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
+from curator_cluster.engines.dask.scheduler.task_states import is_tied, refund_retry, set_taking
 from curator_cluster.engines.dask.scheduler.task_stats import PENDING, rank_of
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.engine_messages import Retire, Retired
@@ -39,9 +39,9 @@ def in_shuffles(scheduler: Scheduler) -> set[str]:
     return {address for shuffle in shuffles for address in shuffle.participating_workers}
 
 
-class Departures:
-    def __init__(self, scheduler: Scheduler, overseer: Overseer, link: Link) -> None:
-        self.scheduler, self.overseer, self.link = scheduler, overseer, link
+class NodeRetirement:
+    def __init__(self, scheduler: Scheduler, monitor: TaskMonitor, link: Link) -> None:
+        self.scheduler, self.monitor, self.link = scheduler, monitor, link
         self._leaving: dict[int, asyncio.Future[None]] = {}
         self._handing_over = asyncio.Lock()  # or two nodes would count on the same room
 
@@ -77,12 +77,12 @@ class Departures:
             is_shuffling = not order.is_forced and self._is_shuffling(workers)
             if order.only_if_idle and (is_shuffling or any(worker.processing for worker in workers)):
                 raise Stays
-            if not order.is_forced and (obstacle := self._obstacle(workers)):
-                raise Stays(obstacle)
+            if not order.is_forced and (refusal := self._refusal(workers)):
+                raise Stays(refusal)
             set_taking(self.scheduler, workers, is_taking=is_shuffling)
             if order.is_forced:  # Slurm may kill it at any moment
                 running = {ts for worker in workers for ts in worker.processing}
-                excuse(running - excused)
+                refund_retry(running - excused)
                 excused |= running
             is_drained = not is_shuffling and await self._are_drained(workers)
             if is_drained and not order.is_forced and (tied := self._tied_task()):
@@ -90,7 +90,7 @@ class Departures:
                 if time.monotonic() - tied_since > TIED_TIMEOUT:
                     raise Stays(f"task {describe.key_in_short(tied.key)} can run nowhere else")
             elif is_drained or order.is_forced:
-                await self.overseer.refresh(workers if is_drained else [])  # their last account, for the bill
+                await self.monitor.refresh(workers if is_drained else [])  # their last account, for the bill
                 await self._hand_over(workers, order)
                 is_clear = order.is_forced or not (self._is_shuffling(workers) or self._only_on(workers))
                 if is_drained and is_clear:
@@ -131,7 +131,7 @@ class Departures:
         staying = self.scheduler.running.difference(workers)
         return [ts for ts in {ts for worker in workers for ts in worker.has_what} if ts.who_has.isdisjoint(staying)]
 
-    def _obstacle(self, workers: Collection[Any]) -> str:
+    def _refusal(self, workers: Collection[Any]) -> str:
         if any(worker.actors for worker in workers):
             return "it holds an actor, which cannot be moved"
         results, others = self._only_on(workers), self.scheduler.running.difference(workers)
@@ -145,8 +145,8 @@ class Departures:
 
     async def _hand_over(self, workers: Collection[Any], order: Retire) -> None:
         async with self._handing_over:
-            if not order.is_forced and (obstacle := self._obstacle(workers)):
-                raise Stays(obstacle)
+            if not order.is_forced and (refusal := self._refusal(workers)):
+                raise Stays(refusal)
             # Dask refuses a worker that holds an actor, and takes two copies on workers that both leave for safe.
             deadline = time.monotonic() + HAND_OVER_STEP
             while self._only_on(workers) and time.monotonic() < deadline:

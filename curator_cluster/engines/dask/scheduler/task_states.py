@@ -20,7 +20,7 @@ def set_taking(scheduler: Scheduler, workers: Collection[Any], *, is_taking: boo
             scheduler.worker_send(worker.address, order)
 
 
-def excuse(tasks: Iterable[Any]) -> None:
+def refund_retry(tasks: Iterable[Any]) -> None:
     """Dask is about to count their worker's end against their lives."""
     for ts in tasks:
         ts.suspicious -= 1

@@ -22,7 +22,7 @@ from curator_cluster.engines.dask.scheduler.error_groups import ErrorGroups
 from curator_cluster.engines.dask.worker import task_tracker
 from curator_cluster.engines.dask.worker.task_tracker import Raised
 from curator_cluster.protocol.work import (
-    MOST_SLOWEST,
+    MAX_SLOWEST,
     SHARDS_TOPIC,
     ErrorGroup,
     Failure,
@@ -33,9 +33,9 @@ from curator_cluster.protocol.work import (
     TaskInfo,
 )
 
-MOST_KINDS = 100
+MAX_KINDS = 100
 OTHER_KINDS = "(others)"
-MOST_RAISED = 1000  # that wait for their task's end. That of a cancelled task never comes.
+MAX_RAISED = 1000  # that wait for their task's end. That of a cancelled task never comes.
 PENDING = ("waiting", "queued", "no-worker", "processing")
 
 
@@ -50,7 +50,7 @@ def node_of(worker: object) -> str:
     return text.short(str(worker).rsplit("-", 2)[0], 100)
 
 
-class Tally(SchedulerPlugin):
+class TaskStats(SchedulerPlugin):
     name = "curator-cluster-progress"
 
     def __init__(self, report: Callable[[object], None]) -> None:
@@ -113,7 +113,7 @@ class Tally(SchedulerPlugin):
 
     def _kind(self, name: str) -> Kind:
         if name not in self._kinds:
-            name = name if len(self._kinds) < MOST_KINDS else OTHER_KINDS
+            name = name if len(self._kinds) < MAX_KINDS else OTHER_KINDS
             if name not in self._kinds:
                 self._kinds[name] = Kind(masking.short(name, 60))
         return self._kinds[name]
@@ -127,7 +127,7 @@ class Tally(SchedulerPlugin):
         if seconds > task_tracker.SLOW_INPUT:
             _keep(self._ended, key, None)
         known_input = self._inputs.pop(ascii(key), "") if self._inputs else ""
-        is_full = len(self._slowest) == MOST_SLOWEST
+        is_full = len(self._slowest) == MAX_SLOWEST
         if seconds > (self._slowest[0][0] if is_full else 0):
             task = self.describe(key, self._name_of(ending.get("worker")), seconds, known_input)
             entry = (seconds, next(self._order), task)
@@ -222,7 +222,7 @@ class Tally(SchedulerPlugin):
 
 def _keep(waiting: dict[Any, Any], key: object, news: object) -> None:
     waiting[key] = news
-    if len(waiting) > MOST_RAISED:
+    if len(waiting) > MAX_RAISED:
         del waiting[next(iter(waiting))]
 
 

@@ -162,15 +162,15 @@ def run_tasks_in_their_folders(worker: Worker) -> None:
 
     @functools.wraps(run)
     def run_task(task: Any, data: Any, state: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
-        with turn(key, WAIT_FOR_FOLDER) as obstacle:
-            return run(_raising(obstacle) if obstacle else task, data, state, key, *args, **kwargs)
+        with turn(key, WAIT_FOR_FOLDER) as refusal:
+            return run(_raising(refusal) if refusal else task, data, state, key, *args, **kwargs)
 
     @functools.wraps(run_async)
     async def run_task_async(task: Any, *args: Any, **kwargs: Any) -> Any:
-        with turn(task.key, 0) as obstacle:
-            if isinstance(obstacle, Reschedule):
+        with turn(task.key, 0) as refusal:
+            if isinstance(refusal, Reschedule):
                 await asyncio.sleep(WAIT_FOR_FOLDER)  # the event loop cannot wait on the lock
-            return await run_async(_raising(obstacle) if obstacle else task, *args, **kwargs)
+            return await run_async(_raising(refusal) if refusal else task, *args, **kwargs)
 
     distributed.worker._run_task, distributed.worker._run_task_async = run_task, run_task_async
 

@@ -45,7 +45,7 @@ class Entry:
     input: str = ""
 
 
-class Board:
+class TaskSlots:
     """It can be pickled only as an argument of a new process."""
 
     def __init__(self, threads: int) -> None:

@@ -29,7 +29,7 @@ from distributed import Status, Worker, WorkerPlugin
 from curator_cluster import masking, records, text
 from curator_cluster.engines.dask import log_setup
 from curator_cluster.engines.dask.worker import task_slots
-from curator_cluster.engines.dask.worker.task_slots import Board
+from curator_cluster.engines.dask.worker.task_slots import TaskSlots
 
 TOPIC = "curator-cluster"  # of our events, which hold a `Raised`
 INPUT_TOPIC = "curator-cluster-input"  # of those that hold a `SlowInput`
@@ -68,19 +68,21 @@ def task_runners() -> tuple[Any, Any]:
     return run, run_async
 
 
-class Witness(WorkerPlugin):
+class TaskTracker(WorkerPlugin):
     name = "curator-cluster-witness"
 
-    def __init__(self, own_board: Board, dumps: Connection, scratch: str, log_level: str, *, sees_tasks: bool) -> None:
-        self.board, self.dumps, self.scratch = own_board, dumps, scratch
+    def __init__(
+        self, own_slots: TaskSlots, dumps: Connection, scratch: str, log_level: str, *, sees_tasks: bool
+    ) -> None:
+        self.task_slots, self.dumps, self.scratch = own_slots, dumps, scratch
         self.log_level, self.sees_tasks = log_level, sees_tasks
 
     def setup(self, worker: Worker) -> None:
-        self.worker, self.header = worker, self.board.header
-        self.free = list(reversed(self.board.slots))
+        self.worker, self.header = worker, self.task_slots.header
+        self.free = list(reversed(self.task_slots.slots))
         self.header.main_thread = threading.get_ident()
         log_setup.show_tasks_logging(str(worker.name), self.log_level)
-        log_setup.hush_when(lambda: self.header.is_closing)
+        log_setup.mute_when(lambda: self.header.is_closing)
         log_setup.drop_false_alarm(lambda: worker.status == Status.closed)
         logging.getLogger("distributed.spill").addFilter(self._notice_failed_spill)
 
@@ -115,7 +117,7 @@ class Witness(WorkerPlugin):
         return slot
 
     def _note_input(self, path: str) -> None:
-        for slot in self.board.slots:
+        for slot in self.task_slots.slots:
             if slot.started and slot.thread == threading.get_ident():
                 task_slots.note_input(slot, path)
 

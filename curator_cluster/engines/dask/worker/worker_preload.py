@@ -69,6 +69,6 @@ class PreloadsSucceeded(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         if _errors:
             raise _errors[0]
-        with patches.HTTP_PORT.demanded():
+        with patches.HTTP_PORT.required():
             if not _has_run:
                 raise RuntimeError("Dask did not run our preload")
