@@ -11,7 +11,7 @@ from __future__ import annotations
 import difflib
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from curator_cluster import masking
 from curator_cluster.records import OMIT_NONE, StringEnum
@@ -50,9 +50,6 @@ class Outcome:
     cause: Cause = Cause.CLUSTER  # the marker does not keep it
     stage: str | None = field(default=None, metadata=OMIT_NONE)  # of the job file, which it has cut short
     last_succeeded: str | None = field(default=None, metadata=OMIT_NONE)  # the stage before that, if it has run
-
-    def adding(self, clause: str) -> Outcome:
-        return replace(self, reason=f"{self.reason.removesuffix('.')}{clause}.")
 
     def __str__(self) -> str:
         verdict = f"{self.state} (exit code {self.exit_code}): {self.reason}"

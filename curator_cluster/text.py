@@ -38,6 +38,10 @@ def some(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(listed[:most]) + rest
 
 
+def extended(sentence: str, clause: str) -> str:
+    return f"{sentence.removesuffix('.')}{clause}."
+
+
 def resources(amounts: Mapping[str, float]) -> str:
     """As --resources takes them."""
     return ",".join(f"{name}={amount:g}" for name, amount in amounts.items())

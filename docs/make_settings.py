@@ -1,7 +1,7 @@
 """Prints docs/settings.md from the declarations in curator_cluster/settings. Run it with `make docs`."""
 
 from curator_cluster import settings, text
-from curator_cluster.settings import values
+from curator_cluster.settings import values, variables
 
 HEAD = f"""\
 # Settings
@@ -9,7 +9,7 @@ HEAD = f"""\
 <!-- Made by `make docs` from curator_cluster/settings. -->
 
 Each setting is a flag of `run`, a variable, and a key under `cluster:` in a job file. `--memory-limit` is
-`{settings.PREFIX}MEMORY_LIMIT` and `memory_limit`. A flag beats that variable, which beats the other variable in the
+`{variables.PREFIX}MEMORY_LIMIT` and `memory_limit`. A flag beats that variable, which beats the other variable in the
 table. `curator-cluster run --dry-run` prints each value and where it came from.
 
 | Flag | Other variable | Default | Meaning |

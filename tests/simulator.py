@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from curator_cluster.coordinator.rules import actions, events, membership
 from curator_cluster.coordinator.rules.job import Coordinator
 from curator_cluster.coordinator.rules.membership import Exit, Looked, Membership, Tick
-from curator_cluster.coordinator.rules.nodes.roster import NodeState
+from curator_cluster.coordinator.rules.nodes import states
 from curator_cluster.errors import State, cluster_failed, command_ended, interrupted
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.machine.placement import Placement
@@ -158,7 +158,7 @@ class RankZero(Process):
 
     def save(self):
         self.files.heartbeat = self.world.now
-        self.files.lost = frozenset(node.id for node in self.rules.roster.in_state(NodeState.LOST))
+        self.files.lost = frozenset(node.id for node in self.rules.roster.in_state(states.Lost))
         if not self.rules.verdict:
             self.world.dropped |= self.files.lost
 
@@ -200,7 +200,7 @@ class RankZero(Process):
 
     def finish(self):
         if not self.todo and self.rules.phase is Phase.STOPPING:
-            self.handle(events.Finished())
+            self.handle(events.Finished(self.world.now))
             self.mark(self.rules.verdict)
             if self.files.writer:
                 self.handle(events.VerdictFound(self.files.marker))
@@ -461,7 +461,7 @@ def _frozen_unseen(world):
     """Nodes that will never end, less those that had told rank 0 that they were leaving, or had hung up."""
     frozen = [node for node in world.nodes if node.is_alive]
     entries = world.nodes[0].rules.roster.nodes
-    leaving = [node for node in frozen if node.rank in world.files.notes or entries[node.rank].state is NodeState.LEFT]
+    leaving = [node for node in frozen if node.rank in world.files.notes or entries[node.rank].is_in(states.Left)]
     return [node for node in frozen if node not in leaving and not node.was_reset]
 
 

@@ -16,7 +16,7 @@ from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.errors import State, command_ended
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import messages
-from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired, Sampled
+from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired, Sampled, StayReason
 from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, TaskInfo, Work
 from curator_cluster.settings import Settings
@@ -37,7 +37,8 @@ class Agent:
 
     def report(self, report):
         if type(report) is messages.Joined:
-            report = messages.Joined(NodeInfo(rank=self.rank, name=self.name, workers=1, threads=THREADS, versions={}))
+            info = NodeInfo(rank=self.rank, name=self.name, workers=1, threads=THREADS, versions={})
+            report = messages.Joined(info, generation=report.generation)
         self.has_workers |= type(report) is messages.Ready
         super().report(report)
 
@@ -146,6 +147,8 @@ class Slurm:
 
 
 class Dask:
+    generation = 0
+
     def __init__(self, world):
         self.world, self.has_begun = world, False
         self.steps = world.random.choices(STEPS, k=world.random.randint(1, 4))
@@ -172,9 +175,9 @@ class Dask:
         first = self.world.nodes[0]
         for node, order in list(self.retiring.items()):
             if order.only_if_idle and self.running[node]:
-                answer = Retired(node.rank, stays=True)
+                answer = Retired(node.rank, StayReason.NEW_TASK)
             elif self.is_full and not order.is_forced:
-                answer = Retired(node.rank, stays=True, why="its results do not fit")
+                answer = Retired(node.rank, StayReason.NO_ROOM, "its results do not fit")
             elif self.running[node]:
                 continue
             else:
@@ -204,11 +207,14 @@ class Dask:
             return
         self.pause += 1
         if not self.steps:
-            self.world.nodes[0].fail(command_ended("the command", 0))
+            self.finish()
         elif self.pause > self.steps[0][2]:
             self.queued, self.length, _ = self.steps.pop(0)
             self.pause, self.seen, self.kinds[-1].pending = 0, self.seen + self.queued, 0
             self.kinds.append(Kind(f"step {len(self.kinds)}"))
+
+    def finish(self):
+        self.world.nodes[0].fail(command_ended("the command", 0))
 
     def sample(self):
         nodes = {
@@ -221,11 +227,13 @@ class Dask:
         kind = self.kinds[-1]
         kind.pending, kind.seconds = self.pending, kind.runs * self.length
         oldest = [TaskInfo(kind=kind.name, seconds=age) for age in ages[:1]]
-        self.world.nodes[0].handle(Sampled(sample, Work(self.kinds, running=len(ages), oldest=oldest)))
+        work = Work(self.kinds, running=len(ages), oldest=oldest)
+        self.world.nodes[0].handle(Sampled(sample, work, generation=self.generation))
 
 
 class World(simulator.World):
     horizon = 1500
+    rank_zero, member = RankZero, Member
 
     def __init__(self, seed):
         self.begin(seed)
@@ -239,13 +247,17 @@ class World(simulator.World):
             self.least, self.release_idle = choose.randint(1, min(3, self.most)), choose.choice([0, 1, 10, 30])
             limits = {"min_nodes": self.least, "max_nodes": self.most, "release_idle": self.release_idle}
             self.settings = dataclasses.replace(self.settings, **limits)
+        self.settings = self.complete(self.settings)
         self.slurm, self.dask = Slurm(self), Dask(self)
-        self.nodes = [RankZero(self, 0), *(Member(self, rank) for rank in range(1, self.size))]
+        self.nodes = [self.rank_zero(self, 0), *(self.member(self, rank) for rank in range(1, self.size))]
         self.schedule, self.story, self.counts, self.lasted = {}, [], Counter(), Counter()
         self.failures, self.scaled_at, self.admission, self.released = 0, -NEVER, None, set()
         kinds = choose.choice([(), OF_USERS, OF_SLURM, OF_NODES, (*OF_NODES, *OF_SLURM, *OF_USERS)])
         for _ in range(choose.randint(1, 5) if kinds else 0):
             self.schedule.setdefault(choose.randrange(8, 90), []).append((choose.choice(kinds), None))
+
+    def complete(self, settings):
+        return settings
 
     def placement(self, rank):
         shape = {"is_joiner": rank >= self.size, "has_broker": True}
@@ -265,7 +277,7 @@ class World(simulator.World):
         first.handle(messages.JoinRequest(name, messages.VERSION, slurm_id, billed))
         if self.admission.problem:
             return None
-        self.nodes.append(Member(self, self.admission.node, name))
+        self.nodes.append(self.member(self, self.admission.node, name))
         self.counts["joins"] += 1
         return self.nodes[-1]
 

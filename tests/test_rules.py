@@ -1,6 +1,7 @@
 """The rules of the coordinator and of the other nodes, and the types that they speak in. No process, no clock."""
 
 import signal
+import typing
 
 import pytest
 
@@ -8,6 +9,7 @@ from curator_cluster import files, records
 from curator_cluster.coordinator.rules import actions, events, membership
 from curator_cluster.coordinator.rules.job import Coordinator
 from curator_cluster.coordinator.rules.membership import Exit, Looked, Membership, Tick
+from curator_cluster.coordinator.rules.nodes import states
 from curator_cluster.errors import BadInput, Cause, cluster_failed, command_ended, interrupted
 from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.machine.placement import Placement
@@ -16,6 +18,7 @@ from curator_cluster.protocol.engine_messages import RemoveWorkers, Sampled
 from curator_cluster.protocol.messages import Ended, Hello, Joined, Note, Ping, Ready, Running, Stop, Warn
 from curator_cluster.protocol.reports import DaskSample, NodeInfo, NoteKind
 from curator_cluster.settings import Settings
+from curator_cluster.settings.stages import StageList
 
 NAMES = ("n1", "n2", "n3")
 SIGTERM = interrupted(signal.SIGTERM, "n1")
@@ -24,9 +27,11 @@ SIGTERM = interrupted(signal.SIGTERM, "n1")
 class Job:
     """Three nodes, which answer every ping unless they are in `silent`."""
 
-    def __init__(self, *, started=True, slurms_limit=None, **settings):
+    def __init__(self, *, started=True, slurms_limit=None, stages=None, **settings):
         placement = Placement("slurm" if slurms_limit else "t", "j", "a", 0, 3, "n1", NAMES, deadline=slurms_limit)
-        self.rules = Coordinator(Settings(**{"command": "x", **settings}), placement)
+        self.rules = Coordinator(
+            Settings(**{"command": "x", **settings}).with_stages(stages or StageList([])), placement
+        )
         self.actions, self.now, self.silent = [], 0, set()
         if started:
             self.start()
@@ -106,7 +111,7 @@ def test_a_failure_that_waits_for_one_node_is_not_displaced_by_a_later_death():
     job.tell(2, Ended(first := cluster_failed("no pool.")))
     job(events.Disconnected(2))
     job.hello(1)
-    assert job.rules.verdict is first
+    assert job.rules.verdict == first
 
 
 FAILURES = [BadInput("no driver.").outcome, command_ended("setup", 2, cause=Cause.SETUP), cluster_failed("no pool.")]
@@ -123,7 +128,7 @@ def test_min_nodes_survives_any_failure_of_another_node(failure, by_note):
         made = job.tell(1, Ended(failure))
     assert RemoveWorkers(1) in made
     job.start()
-    assert (job.verdict, job.rules.phase, len(job.rules.node_infos)) == (None, "running", 2)
+    assert (job.verdict, job.rules.phase, len(job.rules.roster.shown)) == (None, "running", 2)
     assert job.hello(1)[-1] == actions.Send(1, Stop(failure))
     job.tell(2, Ended(failure))
     assert job.verdict == ("failed", 2 if failure.cause is Cause.SETTINGS else 125)
@@ -217,15 +222,44 @@ def test_a_cluster_is_stalled_only_while_work_waits(sample, words):
     assert words in job.rules.verdict.reason if words else job.verdict is None
 
 
+def test_a_node_changes_its_state_only_as_the_table_allows():
+    assert {*states.TRANSITIONS} == {*typing.get_args(states.NodeState)}
+    job = Job()
+    with pytest.raises(AssertionError, match="cannot go from"):
+        job.rules.roster.move(job.rules.roster.nodes[1], states.Expected())
+
+
+@pytest.mark.parametrize(
+    ("notebook_idle", "sample", "words"),
+    [
+        (None, DaskSample(), "10 s of idleness"),
+        (None, DaskSample(busy=True), ""),
+        (None, DaskSample(closed=True), "a client's shutdown()"),
+        (60, DaskSample(), "10 s of idleness"),
+        (0, DaskSample(), ""),  # a kernel is busy
+        (0, DaskSample(closed=True), ""),  # the notebook may still hold unsaved work
+    ],
+)
+def test_when_a_job_with_no_command_ends_by_itself(notebook_idle, sample, words):
+    job = Job(command=None, idle_timeout=10)
+    job(events.Holding(has_notebook=notebook_idle is not None))
+    for _ in range(15):
+        job.actions.clear()
+        job.wait(1, sample)
+        if actions.CheckNotebook() in job.actions:
+            job(events.NotebookChecked(notebook_idle))
+    assert (job.verdict == ("succeeded", 0) and words in job.rules.verdict.reason) if words else job.verdict is None
+
+
 @pytest.mark.parametrize("busy", [None, DaskSample(busy=True), DaskSample(waiting=1, workers=1)])
 def test_a_scheduler_that_is_blocked_or_busy_is_not_idle(busy):
     job = Job()
     job.wait(10, DaskSample())
-    assert job.rules.health.idle == 9
+    assert job.rules.watch.health.idle == 9
     job.wait(3, busy)
-    assert job.rules.health.idle == 0
+    assert job.rules.watch.health.idle == 0
     job.wait(1, DaskSample())
-    assert job.rules.health.idle <= 1
+    assert job.rules.watch.health.idle <= 1
 
 
 def test_a_flood_of_events_is_counted_and_hides_no_later_one():

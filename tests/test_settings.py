@@ -12,6 +12,7 @@ from curator_cluster import plan
 from curator_cluster.errors import BadInput
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import Placement
+from curator_cluster.plan import rmm_pools
 from curator_cluster.platforms import detect
 from curator_cluster.settings import SETTINGS, resolve, values
 from curator_cluster.settings.values import Size
@@ -328,3 +329,16 @@ def test_rank_0_warns_of_more_workers_than_its_scheduler_can_serve(nodes, flags,
 def test_settings_that_cannot_work_are_refused(flags, words):
     with pytest.raises(BadInput, match=words):
         plan.make(resolve(flags, {}), HERE, MACHINE)
+
+
+@pytest.mark.parametrize(
+    ("environ", "change", "is_async"),
+    [
+        ({"RMM_WORKER_POOL_SIZE": "1GiB"}, {"rmm_pool_size": "2GiB"}, True),
+        ({"RMM_WORKER_POOL_SIZE": "1GiB"}, {"rmm_async": "off"}, False),
+        ({"RMM_WORKER_POOL_SIZE": "1GiB"}, {"rmm_managed_memory": "on"}, False),
+        ({"CURATOR_CLUSTER_RMM_POOL_SIZE": "1GiB"}, {"rmm_pool_size": "2GiB"}, False),
+    ],
+)
+def test_a_stage_keeps_the_kind_of_pool_that_it_does_not_name(environ, change, is_async):
+    assert rmm_pools.is_async(resolve({}, environ).changed(change)) == is_async

@@ -10,12 +10,21 @@ from curator_cluster.coordinator.rules import actions, events
 from curator_cluster.coordinator.rules.actions import CancelJoiner, GiveBack, QueueNode
 from curator_cluster.coordinator.rules.job import Coordinator
 from curator_cluster.coordinator.rules.membership import Tick
+from curator_cluster.coordinator.rules.nodes import states
 from curator_cluster.coordinator.rules.scaling import demand
 from curator_cluster.errors import BadInput, cluster_failed, interrupted
 from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import scaling
 from curator_cluster.protocol import messages
-from curator_cluster.protocol.engine_messages import PauseWorkers, Retire, Retired, Sampled, StageAnswer, StageRequested
+from curator_cluster.protocol.engine_messages import (
+    PauseWorkers,
+    Retire,
+    Retired,
+    Sampled,
+    StageAnswer,
+    StageRequested,
+    StayReason,
+)
 from curator_cluster.protocol.messages import Ended, Hello, Joined, JoinRequest, Prepared, Ready, Running, ScaleRequest
 from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, Shards, TaskInfo, Work
@@ -72,7 +81,7 @@ class Job:
         return rank
 
     def start_requests(self):
-        return [self.join(slurm_id) for slurm_id in list(self.rules.sizing.requests.queued)]
+        return [self.join(slurm_id) for slurm_id in list(self.rules.autoscaler.requests.queued)]
 
     def leave(self, rank):
         self(Retired(rank)), self(events.Disconnected(rank))
@@ -251,7 +260,7 @@ def test_work_that_comes_in_bursts_does_not_make_the_size_flap():
         job.start_requests()
         job.wait(4)
         for node in job.rules.roster.active():
-            if node.is_leaving:
+            if node.is_in(states.Draining):
                 job.leave(node.id)
     assert (len(job.made(Retire)), len(job.made(QueueNode))) == (1, 2)
 
@@ -266,11 +275,19 @@ def test_a_node_is_given_back_only_when_it_has_handed_over_and_hung_up():
     assert job(events.Disconnected(1)) == [GiveBack(1, "n1")]
 
 
+def test_a_node_whose_workers_retire_after_the_verdict_is_told_to_stop_with_the_rest():
+    job = Job(2)
+    job(ScaleRequest(1))
+    job.tell(0, Ended(cluster_failed("no pool.")))
+    assert job(Retired(1)) == []
+    assert actions.Send(1, messages.Stop(job.rules.verdict, is_verdict=True)) in job(events.CommandStopped())
+
+
 def test_a_node_that_has_to_stay_is_tried_again_and_says_why_once():
     job = Job(2, release_idle=1)
     for _ in range(100):
         job.wait(1)
-        job(Retired(1, stays=True, why="its results do not fit"))
+        job(Retired(1, StayReason.NO_ROOM, "its results do not fit"))
     assert (job.times(Retire), job.said.count("stays for now: its results do not fit")) == ([1, 31, 61, 91], 1)
 
 

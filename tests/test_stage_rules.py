@@ -18,7 +18,12 @@ from curator_cluster.jobs.status.facts import Facts, JobState, JobStatus, StageS
 from curator_cluster.jobs.status.stage_status import with_stages
 from curator_cluster.jobs.submit import submitter
 from curator_cluster.protocol import messages
-from curator_cluster.protocol.engine_messages import PauseWorkers, StageAnswer, StageRequested, WorkersPaused
+from curator_cluster.protocol.engine_messages import (
+    PauseWorkers,
+    StageAnswer,
+    StageRequested,
+    WorkersPaused,
+)
 from curator_cluster.protocol.messages import (
     Begin,
     Done,
@@ -32,7 +37,7 @@ from curator_cluster.protocol.messages import (
     Switched,
 )
 from curator_cluster.protocol.reports import DaskSample, NodeInfo
-from curator_cluster.settings.stages import Stage, Stages
+from curator_cluster.settings.stages import StageList, StageText
 
 # The job file
 
@@ -80,7 +85,7 @@ slurm: {partition: cpu, account: me, options: {mail-type: END, nice: 1}}
 """
     own = "envs: {B: own}, cluster: {THREADS: 4, resources: {CPU: 1}, rmm-pool-size: }, slurm: {options: {nice: 2}}"
     spec = parse(with_keys("", own, file=file), "stages.b.slurm.partition=gpu", "stages.0.cluster.workers=3")
-    first, second = (settings.resolve({}, part.variables()).of_stage(0) for part in stages.allocations(spec))
+    first, second = (settings.resolve({}, part.variables()).stages[0].settings for part in stages.allocations(spec))
     assert (first.workers, first.threads, first.rmm_pool_size.share, first.command) == (3, 2, 0.9, "echo a")
     assert (second.threads, second.resources, second.rmm_pool_size, second.protocol) == (4, {"CPU": 1}, None, "tcp")
     assert second.env == {"A": "file", "b": "file", "B": "own"}
@@ -130,7 +135,7 @@ def test_from_names_a_stage_and_a_stage_may_choose_the_platform():
     spec = parse(with_keys("", "slurm: {gpus: 1}", "slurm: {gpus: 1}"))
     assert submitter.choose(spec, None) == ["slurm"]
     (part,) = stages.allocations(stages.starting_from(spec, " B "))
-    assert (part.for_nodes.before, part.for_nodes.total) == (1, 3)
+    assert (part.for_nodes.before, len(part.for_nodes.here)) == (1, 2)
     for bad, name, words in ((spec, "bb", "did you mean b"), (parse("run: x"), "b", "has no `stages`")):
         with pytest.raises(BadInput, match=words):
             stages.starting_from(bad, name)
@@ -175,7 +180,7 @@ class Job(test_rules.Job):
 
 
 def staged(finished=(), after=(), **settings):
-    listed = Stages([Stage(name, {"command": name}) for name in "abc"], after=list(after))
+    listed = StageList([StageText(name, {"command": name}) for name in "abc"], after=list(after))
     job = Job(started=False, stages=listed, **settings)
     job.hello(1), job.hello(2), job(events.StagesRead(set(finished)))
     return job
@@ -243,7 +248,11 @@ def test_a_change_is_complete_once_every_node_has_switched_and_no_stall_is_seen_
     assert [action.order for action in job.hello(2)[-2:]] == [Prepare(1, "next", {"workers": "4"}), Switch(1)]
     job.all_tell(Switched(1, info=INFO))
     (answer,) = job.answers
-    assert (answer.problem, "2 results (2 KiB)" in answer.warnings[0], job.rules.settings.workers) == (None, True, 4)
+    assert (answer.problem, "2 results (2 KiB)" in answer.warnings[0], job.rules.job.settings.workers) == (
+        None,
+        True,
+        4,
+    )
     job.wait(20, DaskSample(waiting=5))
     assert job.verdict == ("failed", 125)
 

@@ -8,6 +8,7 @@ import pytest
 from test_rules import Job
 
 from curator_cluster.coordinator.rules import events
+from curator_cluster.coordinator.rules.clock import Clock
 from curator_cluster.coordinator.rules.health.progress import ShardProgress, rate_in_words
 from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.errors import cluster_failed, command_ended, interrupted
@@ -296,10 +297,12 @@ def test_a_call_that_has_stopped_for_the_time_limit_ends_the_job_once_no_other_c
 
 def test_the_time_to_go_counts_bytes():
     """Ten shards of 100 MB took a second each, and ninety of 10 MB are left."""
-    progress, lines = ShardProgress(10), []
+    clock, lines = Clock(), []
+    progress = ShardProgress(10, clock)
     for done in range(1, 11):
         progress.shards = Shards("f", total=100, done=done, bytes_done=done * 100, bytes_left=1900 - done * 100)
-        lines.append(progress.tick(1, work()))
+        clock.advance(1, done)
+        lines.append(progress.line(work()))
     assert lines[-1] == "progress: f 10 of 100; 1.0 shards/s; about 9 s to go"
 
 

@@ -17,10 +17,11 @@ from dask.utils import parse_bytes, parse_timedelta
 from distributed import Status, rpc
 from distributed.utils import format_dashboard_link
 
-from curator_cluster import jobfile, platforms, settings, text
+from curator_cluster import jobfile, platforms, text
 from curator_cluster.api import job as jobs
 from curator_cluster.api import tunnel
 from curator_cluster.engines.dask.client import connection
+from curator_cluster.engines.registry import DASK
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobfile import JobFile
@@ -111,7 +112,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
 
     def _submit(self) -> None:
         self.job = jobs.send(self._submission)
-        lease = settings.resolve(self._submission.spec.cluster, {}).lease
+        lease = self._submission.spec.own_settings.lease
         argv = [
             sys.executable,
             "-m",
@@ -250,7 +251,7 @@ def _plan(spec: Any, on: str | Sequence[str] | None, keys: Mapping[str, Any]) ->
     if known := [f"{INSTEAD[key]} in place of {key}" for key in keys if key in INSTEAD]:
         raise BadInput(f"Cluster takes the keys of a job file: write {', and '.join(known)}.")
     read: JobFile = jobfile.laid_over({} if spec is None else spec, {"cluster": {}, **keys}, os.environ)
-    if read.stages or read.mode != "dask":
+    if read.stages or read.engine is not DASK:
         raise BadInput("a Cluster is one Dask cluster: leave out `stages` and cluster.mode, and use stage().")
     if read.run or "script_path" in read.cluster:
         text.log.warning(f"a Cluster runs no command, so that of {read.path} is ignored.")

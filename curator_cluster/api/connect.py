@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from curator_cluster import text
 from curator_cluster.engines.dask import variables
+from curator_cluster.engines.dask.client import connection
 from curator_cluster.engines.dask.client.connection import client_for
 from curator_cluster.engines.dask.patches import quick_tls
 from curator_cluster.jobdir.attempts import AttemptFiles
@@ -25,9 +26,7 @@ if TYPE_CHECKING:
 
 def connect(name: str | None, timeout: float) -> Client:
     if name is None and INSIDE in os.environ and "DASK_SCHEDULER_ADDRESS" in os.environ:
-        from distributed import Client
-
-        return Client(os.environ["DASK_SCHEDULER_ADDRESS"])
+        return connection.client_at(os.environ["DASK_SCHEDULER_ADDRESS"])
     return client_for(ready(find(name, timeout), timeout, text.say))
 
 

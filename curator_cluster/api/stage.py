@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
-import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
-import distributed
-from distributed import Client
-
-from curator_cluster import records, settings
-from curator_cluster.errors import BadInput, Problem, suggestion
-from curator_cluster.jobdir.job import INSIDE, absolute
-from curator_cluster.protocol.engine_messages import StageAnswer
+from curator_cluster import settings, text
+from curator_cluster.engines.dask.client import stage_call
+from curator_cluster.errors import BAD_INPUT, BadInput, Problem, suggestion
+from curator_cluster.jobdir.job import absolute
 from curator_cluster.settings import stages
-
-NEEDS_A_JOB = (
-    "stage() replaces the workers of a curator-cluster job: start the script with `curator-cluster run`, or join a "
-    "live job with curator_cluster.connect()."
-)
 
 
 def stage(name: str, **worker_settings: object) -> None:
@@ -39,16 +29,13 @@ def stage(name: str, **worker_settings: object) -> None:
     except ValueError as allowed:
         raise BadInput(f"the stage's name {name!r:.80} is not valid: {allowed}.") from None
     given = {key: _as_text(key, value) for key, value in worker_settings.items()}
-    with _jobs_client() as client:
-        if not client.run_on_scheduler(lambda dask_scheduler: "curator_cluster_stage" in dask_scheduler.handlers):
-            raise BadInput(NEEDS_A_JOB)
-        reply = client.sync(client.scheduler.curator_cluster_stage, name=name, settings=given)
-    answer = records.from_json(StageAnswer, {**reply, "warnings": list(reply["warnings"])})
+    answer = stage_call.replace_workers(name, given)
     for warning in answer.warnings:
         warnings.warn(f"stage {name}: {warning}", stacklevel=2)
     if problem := answer.problem:
-        kind = BadInput if answer.is_bad_input else Problem
-        raise kind(f"stage {name}: {problem.reason}", problem.detail)
+        kind = BadInput if problem.exit_code == BAD_INPUT else Problem
+        reason = text.extended(problem.reason, f"; {answer.aftermath}") if answer.aftermath else problem.reason
+        raise kind(f"stage {name}: {reason}", problem.detail)
 
 
 def _as_text(key: str, value: object) -> str:
@@ -70,22 +57,3 @@ def _as_text(key: str, value: object) -> str:
     if key == "preload" and isinstance(parsed, tuple):  # the script may have changed its directory
         return "".join(f"{absolute(item) if item.endswith('.py') else item}\n" for item in parsed)
     return typed
-
-
-@contextlib.contextmanager
-def _jobs_client() -> Iterator[Client]:
-    with contextlib.suppress(ValueError):
-        distributed.get_worker()
-        raise BadInput("stage() waits for running tasks, so a task cannot call it: call it from the script.")
-    try:
-        current = Client.current()
-    except ValueError:
-        current = None
-    address = os.environ.get("SCHEDULER_ADDRESS") if INSIDE in os.environ or not current else None
-    if current and not current.asynchronous and address in (None, current.scheduler.address):
-        yield current
-    elif address:
-        with Client(address, set_as_default=False) as client:
-            yield client
-    else:
-        raise BadInput(NEEDS_A_JOB)

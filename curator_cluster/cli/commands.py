@@ -21,6 +21,7 @@ from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import resources
 from curator_cluster.plan import environment, settings_table
 from curator_cluster.platforms import detect
+from curator_cluster.settings import variables
 
 if TYPE_CHECKING:
     from curator_cluster.jobs.lookup.job_ref import JobRef
@@ -102,7 +103,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
     environ = environment.for_nested_run(os.environ) if nested else environment.without_inherited(os.environ)
     placement = detect.locate({} if nested else environ)
     environ.pop(detect.PLACEMENT, None)
-    named = environ.pop(settings.JOIN, "") or None
+    named = environ.pop(variables.JOIN, "") or None
     if (join := named if join is None else join) is not None:
         if dry_run or argv:
             raise BadInput(f"--join runs only workers, at once: leave out {'--dry-run' if dry_run else 'the command'}.")

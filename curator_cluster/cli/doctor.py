@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 
 from curator_cluster import __version__, jobfile, plan, settings, text
+from curator_cluster.engines.dask.client import connection
 from curator_cluster.errors import BAD_INPUT, BadInput, Problem
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.jobfile import JobFile, stages
@@ -68,7 +69,7 @@ def examine(file: Path | None, on: str | None) -> int:
         for name in platforms:
             doctor.check(name, functools.partial(_platform, spec, name))
             if name == "local":
-                _this_machine(doctor, settings.resolve({}, {**os.environ, **stages.allocations(spec)[0].variables()}))
+                _this_machine(doctor, stages.allocations(spec)[0].settings_on_nodes(os.environ))
     return BAD_INPUT if doctor.failed else 0
 
 
@@ -122,7 +123,7 @@ def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
         for name, path in layout.paths().items():
             _writable(path, settings.SETTINGS[name].alias)
         scratch = Scratch.create(resolved, layout, os.environ, placement.name)
-        spill, warnings = scratch.for_spilling(resolved, _dasks_temporary_directory(), placement.name, os.environ)
+        spill, warnings = scratch.for_spilling(resolved, connection.temporary_directory(), placement.name, os.environ)
         free = Disk.under(spill).free
         scratch.remove()
         yield f"jobs in {layout.job_dir.parent}; scratch in {spill.parent}, with {text.size(free)} free"
@@ -143,17 +144,8 @@ def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
 
     for title, findings in (("settings", given), ("interface", interfaces), ("directories", directories)):
         doctor.check(title, findings)
-    for name, chosen in resolved.by_stage().items():
-        doctor.check(f"stage {name}" if name else "workers", functools.partial(workers, chosen))
-
-
-def _dasks_temporary_directory() -> str | None:
-    if not importlib.util.find_spec("dask"):  # which `_versions` reports
-        return None
-    import dask.config
-
-    configured: str | None = dask.config.get("temporary-directory", None)
-    return configured
+    for stage in resolved.each_stage:
+        doctor.check(f"stage {stage.name}" if stage.name else "workers", functools.partial(workers, stage.settings))
 
 
 def _writable(path: Path, setting: str) -> None:

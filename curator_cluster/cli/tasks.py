@@ -8,6 +8,7 @@ import json
 import click
 
 from curator_cluster import records, text
+from curator_cluster.engines import registry
 from curator_cluster.errors import BadInput
 from curator_cluster.jobs import cost, tasks
 from curator_cluster.jobs.lookup.job_ref import JobRef
@@ -44,7 +45,7 @@ def _why_unknown(status: JobStatus) -> str:
         return ""
     if not status.facts.has_files:
         return "runs where we see only its output: `curator-cluster logs` has its progress and its errors."
-    if snapshots and all(snapshot.mode != "dask" for snapshot in snapshots):
+    if snapshots and all(registry.of_mode(snapshot.mode) is not registry.DASK for snapshot in snapshots):
         return "has no Dask cluster, and so no tasks."
     if any(snapshot.sample.dask for snapshot in snapshots):
         return "keeps no account of its tasks, as under the first release: see its worker logs."

@@ -20,7 +20,7 @@ from curator_cluster.coordinator.rules.actions import Action
 from curator_cluster.coordinator.rules.events import Event
 from curator_cluster.coordinator.rules.job import Coordinator
 from curator_cluster.coordinator.rules.membership import Exit, Tick
-from curator_cluster.coordinator.rules.nodes.roster import NodeState
+from curator_cluster.coordinator.rules.nodes import states
 from curator_cluster.coordinator.server import ControlServer
 from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
 from curator_cluster.jobdir import job_output, keys
@@ -36,7 +36,7 @@ from curator_cluster.protocol.engine_messages import ListTasks, SchedulerUp, Tas
 from curator_cluster.protocol.messages import JoinReply, Report, Scaled
 from curator_cluster.protocol.work import TaskList
 from curator_cluster.render import bill_text, cluster_text
-from curator_cluster.settings import STAGES, Settings
+from curator_cluster.settings import Settings
 from curator_cluster.slurm.broker import SlurmCalls
 
 MAX_NOTES = 200  # the last ones are kept, and all are counted
@@ -52,6 +52,7 @@ class CoordinatorService:
         self.writer = AttemptWriter(layout, placement)
         self.server = ControlServer(self.handle, self._answer, lambda: self.description.dashboard)
         self.slurm = SlurmCalls(placement, layout)
+        self._notebook_idle: Callable[[], float] | None = None
         self._reply: JoinReply | Scaled = Scaled()
         self._slurm_calls: set[asyncio.Task[None]] = set()
         self.tell_scheduler: Callable[[object], None] = lambda _: None
@@ -76,7 +77,6 @@ class CoordinatorService:
             profiles_dir=os.path.relpath(layout.profiles_dir, layout.log_dir),
             scheduler_log=os.path.relpath(layout.scheduler_log, layout.log_dir),
             done_marker=os.path.relpath(layout.done_marker, layout.log_dir),
-            deadline=self.rules.time_limit.deadline,
             started=time.time(),
             login=placement.login,
             cluster=placement.cluster,
@@ -109,6 +109,8 @@ class CoordinatorService:
                 self.inbox.put(action)
             case actions.CheckDeadline():
                 self.tasks.start(self._check_deadline())
+            case actions.CheckNotebook():
+                self.tasks.start(self._check_notebook())
             case JoinReply() | Scaled():
                 self._reply = action
             case _ if isinstance(action, actions.ForSlurm):
@@ -144,23 +146,23 @@ class CoordinatorService:
 
     def _admit(self, request: messages.JoinRequest) -> JoinReply:
         self.handle(request)
-        admission, settings = self._reply, self.settings
-        assert isinstance(admission, JoinReply)
-        if not admission.problem:
-            admission.variables = {**settings.variables, SECRET_ENV: os.environ.get(SECRET_ENV, "{}")}
-            admission.variables[STAGES] = settings.stages.as_text() if settings.stages else ""
-            admission.argv, admission.directory = list(settings.argv), self.directory
-        return admission
+        reply, settings = self._reply, self.settings
+        assert isinstance(reply, JoinReply)
+        if not reply.problem:
+            reply.variables = {**settings.variables, SECRET_ENV: os.environ.get(SECRET_ENV, "{}")}
+            reply.argv, reply.directory = list(settings.argv), self.directory
+        return reply
 
-    async def _scale(self, request: messages.ScaleRequest) -> Scaled:
+    async def _scale(self, request: messages.ScaleRequest) -> JoinReply | Scaled:
         """Whoever asks is told of a refusal, unless Slurm is slow."""
         self.handle(request)
-        answer, sizing = self._reply, self.rules.sizing
+        answer = self._reply
         assert isinstance(answer, Scaled)
-        if answer.problem:
-            return answer
-        await self.tasks.within(timeouts.SCALE_ANSWER, self._until_slurm_has_answered())
-        return sizing.after_slurm(answer)
+        if not answer.problem:
+            await self.tasks.within(timeouts.SCALE_ANSWER, self._until_slurm_has_answered())
+            self.handle(events.ScaleSettled(answer))
+            answer = self._reply
+        return answer
 
     async def _list_tasks(self, with_stacks: bool) -> TaskList:
         """Raises `asyncio.TimeoutError` if the scheduler is too busy."""
@@ -205,10 +207,9 @@ class CoordinatorService:
         await self.inbox.get(actions.OthersGone)
 
     async def close(self) -> Exit:
-        self.rules.usage.tick(0, time.time())
-        self.handle(events.Finished())
+        self.handle(events.Finished(time.time()))
         is_marked = await self._write_verdict()
-        if self.rules.sizing.requests.count or any(node.slurm_id for node in self.rules.roster.nodes.values()):
+        if self.rules.autoscaler.requests.count or any(node.slurm_id for node in self.rules.roster.nodes.values()):
             await self.tasks.within(timeouts.SCONTROL, self._until_slurm_has_answered())
             await self.tasks.within(timeouts.SCONTROL, off_loop(self.slurm.end_joiners))
         verdict, placement = self.rules.verdict, self.placement
@@ -231,13 +232,18 @@ class CoordinatorService:
         self.description.scheduler, self.description.dashboard = scheduler.address, scheduler.dashboard
         return published
 
+    def hold_cluster(self, notebook_idle: Callable[[], float] | None) -> None:
+        """For a job with no command. `notebook_idle` asks JupyterLab, if there is one, how long it has been idle."""
+        self._notebook_idle = notebook_idle
+        self.handle(events.Holding(has_notebook=notebook_idle is not None))
+
     def forget_scheduler(self) -> None:
         self.tell_scheduler = lambda _: None
         self.description.scheduler = self.description.dashboard = None
 
     async def announce_running(self) -> None:
         took = text.duration(time.time() - (self.description.started or 0))
-        self.console.say(cluster_text.nodes(self.rules.node_infos or []))
+        self.console.say(cluster_text.nodes(self.rules.roster.shown or []))
         if not self.rules.stages.has_finished_any:
             self.console.say(job_output.ready(self.placement.job_id, took, self.layout.log_dir))
         self.report(messages.Running(self.rules.stages.first_generation))
@@ -249,23 +255,24 @@ class CoordinatorService:
         return dataclasses.replace(
             self.description,
             phase=rules.phase,
-            mode=rules.settings.mode,
+            deadline=rules.time_limit.deadline,
+            mode=rules.job.settings.mode,
             timeline=list(self.description.timeline),
             notes=list(self._notes),
-            note_counts={str(kind): count for kind, count in rules.notes.counts.items()},
-            nodes=rules.node_infos,
+            note_counts={str(kind): count for kind, count in rules.out.note_counts.items()},
+            nodes=rules.roster.shown,
             waiting_for=[node.label for node in rules.roster.lagging()] if rules.phase is Phase.STARTING else [],
-            lost=[node.id for node in nodes if node.state is NodeState.LOST],
-            last_progress=rules.health.last_progress,
-            sample=Sample(time.time(), usage, rules.health.sample, round(rules.health.unheard, 2)),
-            work=rules.diagnostics.work,
-            unfinished=rules.diagnostics.unfinished,
+            lost=[node.id for node in nodes if node.is_in(states.Lost)],
+            last_progress=rules.watch.health.last_progress,
+            sample=Sample(time.time(), usage, rules.watch.health.sample, round(rules.watch.health.unheard, 2)),
+            work=rules.watch.diagnostics.work,
+            unfinished=rules.watch.diagnostics.unfinished,
             bill=rules.usage.bill(),
             stages=rules.stages.states(),
             has_finished_stages=bool(self.settings.stages and rules.verdict and not rules.verdict.exit_code),
-            shards=list(rules.shards.calls.values()),
+            shards=list(rules.watch.shards.calls.values()),
             left=list(rules.drain.left),
-            sizing=rules.sizing.state(),
+            sizing=rules.autoscaler.state(),
         )
 
     async def save(self, *, with_sample: bool = False) -> None:
@@ -344,9 +351,11 @@ class CoordinatorService:
                 self.handle(events.StopRequested("a done marker made by hand"))
 
     async def _check_deadline(self) -> None:
-        known = self.rules.time_limit.deadline
-        self.description.deadline = await off_loop(self.slurm.deadline, known)
-        self.handle(events.DeadlineChecked(self.description.deadline))
+        self.handle(events.DeadlineChecked(await off_loop(self.slurm.deadline, self.rules.time_limit.deadline)))
+
+    async def _check_notebook(self) -> None:
+        assert self._notebook_idle
+        self.handle(events.NotebookChecked(await off_loop(self._notebook_idle)))
 
     async def _mark_early(self, outcome: Outcome) -> None:
         await self.save()  # first, so that whoever sees the marker also sees that the job is still stopping

@@ -123,7 +123,7 @@ class Layout:
             scheduler_log=path(settings.scheduler_log, log_dir / "scheduler.log"),
             done_marker=path(settings.done_marker, log_dir / "done.txt"),
             attempt=Attempt(log_dir / "attempts" / placement.attempt),
-            is_last_allocation=not (settings.stages and settings.stages.after),
+            is_last_allocation=not settings.stages_after,
         )
 
     def worker_log(self, rank: int) -> Path:

@@ -56,7 +56,7 @@ def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[s
     for listed in (item for key, item in root.mapping().items() if key not in keys and item.value is not None):
         rest = dataclasses.replace(root, value=keys)
         return stages.add(job, rest, listed, lambda whole: _less_stages(whole, path, environ, overrides))
-    if job.mode != "dask" and not job.run and "script_path" not in job.cluster and not job.vertex_spec:
+    if not job.engine and not job.run and "script_path" not in job.cluster and not job.vertex_spec:
         raise BadInput(f"{job.path} has no `run`: add a command, or add `cluster:` to hold a Dask cluster.")
     return job
 

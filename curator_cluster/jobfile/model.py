@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import unicodedata
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from curator_cluster import masking, settings
+from curator_cluster.engines import registry
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobfile.document import Item
-from curator_cluster.settings import shell_text
-from curator_cluster.settings.stages import Stages
+from curator_cluster.settings import shell_text, variables
+from curator_cluster.settings.stages import StageList
 
 T = TypeVar("T")
 Section = dict[str, Item]
@@ -88,13 +90,17 @@ class JobFile:
     after_check: tuple[str, ...] = ()  # a command that fails if one of those has failed though Slurm says otherwise
     stages: tuple[FileStage, ...] = ()
     first_stage: int = 0  # from `submit --from`
-    for_nodes: Stages | None = None  # once it has been cut down to one allocation's stages
+    for_nodes: StageList | None = None  # once it has been cut down to one allocation's stages
 
     @property
     def slug(self) -> str:
         """The name, in a form that every platform and file system takes."""
         name = unicodedata.normalize("NFC", self.name).lower()
         return re.sub(r"[^a-z0-9]+", "-", name)[:30].strip("-") or "job"
+
+    @property
+    def engine(self) -> registry.Engine | None:
+        return registry.of_mode(self.mode)
 
     @property
     def mode_in_words(self) -> str:
@@ -131,11 +137,18 @@ class JobFile:
             if len(value.encode()) > settings.LONGEST_VALUE:
                 key = {"command": "run", "env": "envs"}.get(name, name)
                 raise BadInput(f"{self.path}: {key} is over the limit of {settings.LONGEST_VALUE} bytes: use a file.")
-        return {settings.PREFIX + name.upper(): v for name, v in chosen.items() if v and name not in without}
+        return {variables.PREFIX + name.upper(): v for name, v in chosen.items() if v and name not in without}
 
-    def own_settings(self, environ: Mapping[str, str]) -> settings.Settings:
-        """As its nodes will read them."""
-        return settings.resolve(self.cluster, {**environ, **self.variables()})
+    @functools.cached_property
+    def own_settings(self) -> settings.Settings:
+        """Those that the file itself gives."""
+        return settings.resolve(self.cluster, {})
+
+    def settings_on_nodes(
+        self, environ: Mapping[str, str], added: Mapping[str, str] | None = None
+    ) -> settings.Settings:
+        """As nodes read them that inherit `environ`. `added` are the platform's own variables."""
+        return settings.resolve({}, {**environ, **self.variables(), **(added or {})})
 
     def secret_variables(self) -> dict[str, str]:
         """`secrets`, apart from the rest so that they stay out of scripts and dry runs."""
@@ -147,7 +160,7 @@ class JobFile:
             return [warning for stage in self.stages[self.first_stage :] for warning in stage.whole.warnings()]
         found = [] if self.activate else shell_text.lost_activation(self.setup, self.run)
         if shell_text.starts_cluster(self.run):
-            if self.mode == "dask":
+            if self.engine:
                 found.append(shell_text.OWN_CLUSTER_BESIDE_OURS)
             elif self.num_nodes != 1 or self.mode == "per-gpu":
                 found.append(shell_text.OWN_CLUSTER_ON_EACH_NODE)

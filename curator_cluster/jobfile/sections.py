@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 from curator_cluster import settings
+from curator_cluster.engines import registry
 from curator_cluster.jobfile import task
 from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import JobFile
@@ -48,10 +49,12 @@ def with_cluster(job: JobFile, section: Item | None) -> JobFile:
         mode, why = "dask", "the file has a cluster section"
     else:
         mode, why = "per-node", "the file has no cluster section, so `run` runs on every node with no Dask"
-    needed = {"rank_map": "per-gpu", **dict.fromkeys(["min_nodes", "max_nodes", "release_idle"], "dask")}
-    for name, needs in needed.items():
-        if name in cluster and mode != needs:
-            raise items[name].error(f"cluster.{name} needs `mode: {needs}`.")
+    engine = registry.of_mode(mode)
+    if "rank_map" in cluster and mode != "per-gpu":
+        raise items["rank_map"].error("cluster.rank_map needs `mode: per-gpu`.")
+    for name in ("min_nodes", "max_nodes", "release_idle"):
+        if name in cluster and not (engine and engine.can_resize):
+            raise items[name].error(f"cluster.{name} needs `mode: dask`.")
     return dataclasses.replace(job, cluster=cluster, mode=mode, mode_why=why, is_plain_task=not section)
 
 

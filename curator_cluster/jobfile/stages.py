@@ -11,7 +11,7 @@ from curator_cluster.errors import BadInput, suggestion
 from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import FileStage, JobFile, Section
 from curator_cluster.settings import JOB_FILES, values
-from curator_cluster.settings.stages import OF_A_STAGE, Stage, Stages, stage_name
+from curator_cluster.settings.stages import OF_A_STAGE, StageList, StageText, stage_name
 
 KEYS = (
     *("name", "run", "setup", "envs", "cluster"),
@@ -78,7 +78,7 @@ def allocations(job: JobFile) -> list[JobFile]:
     for _, group in itertools.groupby(job.stages[job.first_stage :], key=lambda stage: _machines(stage.whole)):
         stages = list(group)
         after = [stage.name for stage in job.stages[before + len(stages) :]]
-        listed = Stages([_for_nodes(stage, job) for stage in stages], before, after)
+        listed = StageList([_for_nodes(stage, job) for stage in stages], before, after)
         whole, modes = stages[0].whole, {stage.whole.mode for stage in stages}
         cluster = {name: value for name, value in job.cluster.items() if name in OF_A_STAGE}
         own_section = {name: section for name, section in whole.sections.items() if name == "slurm"}
@@ -129,7 +129,7 @@ def _machines(whole: JobFile) -> dict[str, object]:
     }
 
 
-def _for_nodes(stage: FileStage, job: JobFile) -> Stage:
+def _for_nodes(stage: FileStage, job: JobFile) -> StageText:
     """What differs from the file."""
     whole = stage.whole
     own = {name: whole.cluster.get(name, "") for name in OF_A_STAGE if whole.cluster.get(name) != job.cluster.get(name)}
@@ -140,4 +140,4 @@ def _for_nodes(stage: FileStage, job: JobFile) -> Stage:
         own["env"] = json.dumps(envs, ensure_ascii=False)
     if whole.is_plain_task:
         own["plain_task"] = "1"
-    return Stage(stage.name, {"command": whole.run, "mode": whole.mode, **own})
+    return StageText(stage.name, {"command": whole.run, "mode": whole.mode, **own})

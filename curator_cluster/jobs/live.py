@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from curator_cluster import text
+from curator_cluster.engines import registry
 from curator_cluster.errors import BadInput, Problem, in_brief
 from curator_cluster.jobdir import attempts
 from curator_cluster.jobdir.attempts import AttemptFiles
@@ -117,7 +118,9 @@ def _cluster_of(ref: JobRef, status: JobStatus) -> AttemptFiles | None:
     parts = {**status.elements, **status.attempts}
     live = {name: part.files for name, part in parts.items() if part.state is JobState.RUNNING and part.files}
     live = {name: files for name, files in live.items() if not files.marker}
-    if poll.traits_of(status.facts.record).is_cloud or any(files.snapshot.mode != "dask" for files in live.values()):
+    if poll.traits_of(status.facts.record).is_cloud or any(
+        not registry.of_mode(files.snapshot.mode) for files in live.values()
+    ):
         raise BadInput(f"job {ref.name} has no Dask cluster that can be reached from here.")
     up = [files for files in live.values() if files.snapshot.scheduler]
     # Of several, the one in the job's own directory is meant.

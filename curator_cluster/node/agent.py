@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import functools
 import os
 import signal
+from collections.abc import Callable, Mapping
 
 from curator_cluster import plan as planning
 from curator_cluster import text
 from curator_cluster.background import off_loop
-from curator_cluster.engines.dask.launch import launcher, replace_workers
-from curator_cluster.engines.dask.launch.processes import DaskProcesses
 from curator_cluster.errors import (
     BadInput,
     Cause,
@@ -28,12 +26,13 @@ from curator_cluster.jobdir.job import absolute
 from curator_cluster.masking import Mask
 from curator_cluster.node import guard, processes, run_ranks
 from curator_cluster.node.commands import Commands
-from curator_cluster.node.context import Node
+from curator_cluster.node.context import Launcher, Node
 from curator_cluster.node.usage import Meter
-from curator_cluster.plan import environment, settings_table
+from curator_cluster.plan import settings_table
 from curator_cluster.protocol import credentials, timeouts
 from curator_cluster.protocol.messages import Alive, Begin, Leaving, Start, Stop, Warn, warning
-from curator_cluster.settings import (
+from curator_cluster.settings import shell_text
+from curator_cluster.settings.variables import (
     ACTIVATED,
     BATCH_STARTED,
     BROKER,
@@ -42,19 +41,18 @@ from curator_cluster.settings import (
     SECRETS_UPLOAD,
     STAGES,
     UPLOAD,
-    shell_text,
-    values,
 )
-from curator_cluster.settings.stages import Stage
 from curator_cluster.slurm import step
+
+MakeLauncher = Callable[[Node, Commands], Launcher]
 
 
 class NodeAgent:
-    def __init__(self, node: Node, early_problem: Problem | None = None) -> None:
-        """`early_problem` was met before there was a way to report it."""
+    def __init__(self, node: Node, launchers: Mapping[str, MakeLauncher], early_problem: Problem | None) -> None:
+        """`launchers` are by the name of their engine. `early_problem` was met before there was a way to report it."""
         self.node, self.early_problem = node, early_problem
-        self.dask = DaskProcesses(node)
         self.commands = Commands(node)
+        self.launchers = {name: make(node, self.commands) for name, make in launchers.items()}
         self._interrupts = 0
 
     async def run(self, signals: int) -> int:
@@ -85,11 +83,11 @@ class NodeAgent:
 
     async def _work(self) -> None:
         node, settings, placement = self.node, self.node.settings, self.node.placement
-        secret = node.environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
-        activated = node.environ.pop(ACTIVATED, None)
-        node.environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
+        secret = node.job_environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
+        activated = node.job_environ.pop(ACTIVATED, None)
+        node.job_environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
         for name in (STAGES, BROKER, PLAIN_TASK, ENV_NAMES, UPLOAD, SECRETS_UPLOAD):
-            node.environ.pop(name, None)
+            node.job_environ.pop(name, None)
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
         if placement.is_extra_task:
             return
@@ -110,9 +108,9 @@ class NodeAgent:
 
     async def _run_stages(self) -> None:
         """Nothing of one stage lasts into the next, just as if each had an allocation of its own."""
-        node, job, environ = self.node, self.node.settings, self.node.environ
+        node = self.node
         if not node.placement.is_joiner:  # which may well help with the stages that it can run
-            await off_loop(planning.check_stages, job, node.placement, environ)
+            await off_loop(planning.check_stages, node.job_settings, node.placement, node.job_environ)
         from_setup = await off_loop(processes.descendants)
 
         async def run() -> None:
@@ -121,47 +119,41 @@ class NodeAgent:
 
         begin = await node.control.inbox.get(Begin)
         while True:
-            stage = job.stages.here[begin.index] if job.stages else Stage("")
-            node.stage_settings = job.of_stage(begin.index) if job.stages else dataclasses.replace(job, setup=None)
-            node.settings = node.stage_settings.changed(begin.settings)
-            node.stage, node.generation = stage.name, begin.generation
-            own = values.variables(stage.settings.get("env") or "{}")
-            node.environ = {**environ, **own, **environment.for_stage(begin.call or stage.name)}
+            node.begin_stage(begin)
             running = node.tasks.start(run())
             try:
                 begin = await node.control.inbox.get(Begin, begin.generation + 1)
             finally:
                 running.cancel()
-            self.dask.expect_end()
-            await replace_workers.end_workers(node, self.dask)
-            await self.dask.end_scheduler()
+            for launcher in self.launchers.values():
+                await launcher.end_stage()
             await processes.end_all(lambda: processes.all_but(from_setup))
             self.commands.running.clear()
 
     async def _run(self) -> None:
         node, settings, placement = self.node, self.node.settings, self.node.placement
         plan = planning.make(settings, placement, await off_loop(planning.survey, settings, placement, node.environ))
-        node.plan, node.stage_environ = plan, node.environ
-        node.environ = environment.with_device(node.environ, settings, plan)
+        node.use(plan)
         if node.coordinator:
             mask, rows = Mask(node.environ), await off_loop(settings_table.rows, settings, placement, node.layout, plan)
             node.coordinator.description.settings = [(name, mask.apply(value), why) for name, value, why in rows]
-        if settings.mode == "dask":
-            await launcher.with_dask(node, self.dask, self.commands, plan)
+        if settings.engine:
+            await self.launchers[settings.engine.name].run(plan)
         else:
             await run_ranks.with_ranks(node, self.commands, plan)
 
     async def _stop_in_order(self, outcome: Outcome) -> None:
-        """With Dask: the command first, while it still has its cluster; then the workers, then the scheduler."""
-        node = self.node
-        if node.settings.mode == "dask":
+        """With a cluster: the command first, while it still has that; then the workers, then the scheduler."""
+        node, engine = self.node, self.node.settings.engine
+        if engine:
             await self.commands.stop(outcome)
-            own_part = self.dask.stop_workers(timeouts.workers_close(outcome.exit_code == 0))
+            own_part = self.launchers[engine.name].stop_workers(timeouts.workers_close(outcome.exit_code == 0))
         else:
             own_part = self.commands.stop(outcome)
         others = node.tasks.within(node.settings.grace_period + timeouts.VERDICT, node.control.wait_for_others())
         await asyncio.gather(own_part, others)
-        await self.dask.stop_scheduler(timeouts.SCHEDULER_CLOSE)
+        for launcher in self.launchers.values():
+            await launcher.stop_scheduler(timeouts.SCHEDULER_CLOSE)
 
     async def _sweep(self) -> None:
         self.node.processes.kill_groups()
@@ -198,7 +190,7 @@ class NodeAgent:
         settings = self.node.settings
         found = [*self.node.placement.warnings, *settings.warnings]
         if not has_activated:
-            commands = "\n".join(stage.command or "" for stage in settings.by_stage().values())
+            commands = "\n".join(stage.settings.command or "" for stage in settings.each_stage)
             found += shell_text.lost_activation(settings.setup or "", commands)
         for index, message in enumerate(found):
             self.node.control.report(warning(f"settings {index}", message))
@@ -215,7 +207,7 @@ class NodeAgent:
                     "mount it, or give another --workdir" if self.node.placement.is_joiner else "create it, or mount it"
                 )
                 raise BadInput(f"{reason} ({error.strerror}): {hint}.") from None
-            self.node.environ["PWD"] = os.getcwd()
+            self.node.job_environ["PWD"] = os.getcwd()
 
     async def _pass_on_warning(self) -> None:
         await self.node.control.inbox.get(Warn)

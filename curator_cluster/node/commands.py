@@ -54,7 +54,7 @@ class Commands:
     ) -> Outcome:
         """Run with the output copied to a log, and to ours behind `prefix`."""
         logs, environ, files = self.node.logs, self.node.environ, {}
-        log = await logs.open(self.node.layout.log_dir / log_name, self.node.stage)
+        log = await logs.open(self.node.layout.log_dir / log_name, self.node.stage.name)
         await self.node.console.flush()
         with contextlib.ExitStack() as pipes:
             for stream in (1, 2):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from curator_cluster.background import Console, Inbox, Tasks
@@ -16,9 +17,10 @@ from curator_cluster.node.control_client import ControlClient
 from curator_cluster.node.log_writer import Logs
 from curator_cluster.node.processes import Processes
 from curator_cluster.node.scratch import Scratch
-from curator_cluster.plan import Plan
-from curator_cluster.protocol.messages import Ended, Report, Stop
-from curator_cluster.settings import Settings
+from curator_cluster.plan import Plan, environment
+from curator_cluster.protocol.messages import Begin, Ended, Report, Stop
+from curator_cluster.protocol.reports import GpuInfo, NodeInfo
+from curator_cluster.settings import Settings, Stage
 
 
 class Control(Protocol):
@@ -41,15 +43,39 @@ class Control(Protocol):
         """Called once all else has stopped."""
 
 
+class Launcher(Protocol):
+    """An engine's part in the agent. Its constructor takes the `Node` and its `Commands`."""
+
+    async def run(self, plan: Plan) -> None:
+        """One stage: start this node's processes, pass the barriers, and on rank 0 run the command."""
+
+    async def end_stage(self) -> None:
+        """End those processes, in a job that goes on."""
+
+    async def stop_workers(self, seconds: float) -> None: ...
+
+    async def stop_scheduler(self, seconds: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class StageContext:
+    """What holds on this node for one stage of the job file. A job with no stages is one with no name."""
+
+    name: str
+    generation: int
+    settings: Settings  # with which its workers start
+    base_settings: Settings  # over which `cc.stage` lays its own. They differ only for a joiner.
+    environ: Mapping[str, str]  # before the device is chosen
+
+
 class Node:
     def __init__(
         self, settings: Settings, placement: Placement, layout: Layout, scratch: Scratch, environ: dict[str, str]
     ) -> None:
-        self.settings, self.placement, self.layout, self.scratch = settings, placement, layout, scratch
-        self.stage_settings = settings  # those over which `cc.stage` lays its own
-        self.environ = environ  # of the command
-        self.stage_environ = environ  # the same, before the device was chosen
-        self.stage, self.generation = "", 0  # of the job file's stage that runs
+        self.job_settings, self.job_environ = settings, environ
+        self.placement, self.layout, self.scratch = placement, layout, scratch
+        self.stage = StageContext("", 0, settings, settings, environ)
+        self.environ: Mapping[str, str] = environ  # of the command: the stage's, with the device once that is chosen
         self.plan: Plan | None = None  # of the workers or ranks that started last
         self.label = placement.label
         self.processes = Processes()
@@ -64,9 +90,42 @@ class Node:
         self.logs = Logs(self.control.writer, settings.log_limit)
 
     @property
+    def settings(self) -> Settings:
+        return self.stage.settings
+
+    def begin_stage(self, order: Begin) -> None:
+        job = self.job_settings
+        stage = job.stages[order.index] if job.stages else Stage("", replace(job, setup=None))  # that has run
+        self.environ = {**self.job_environ, **stage.env, **environment.for_stage(order.call or stage.name)}
+        settings = stage.settings.changed(order.settings) if order.settings else stage.settings
+        self.stage = StageContext(stage.name, order.generation, settings, stage.settings, self.environ)
+
+    def use(self, plan: Plan) -> None:
+        self.plan, self.environ = plan, environment.with_device(self.stage.environ, self.settings, plan)
+
+    @property
     def is_stopping(self) -> bool:
         return self.control.inbox.has(Stop)
 
     def end(self, outcome: Outcome) -> None:
         """Report what has ended this node's part. The coordinator decides what that means for the job."""
         self.control.report(Ended(outcome))
+
+
+def describe_node(node: Node, plan: Plan, address: str, warnings: dict[str, str]) -> NodeInfo:
+    return NodeInfo(
+        name=node.placement.name,
+        rank=node.placement.rank,
+        address=address,
+        device=plan.device,
+        cpus=plan.grant.cpus,
+        memory=plan.grant.memory,
+        workers=plan.workers,
+        memory_limit=plan.memory_limit,
+        scratch=str(node.scratch.spill),
+        gpu_ids=list(plan.gpu_ids),
+        gpus=[GpuInfo(pool.gpu.id, pool.gpu.uuid, pool.gpu.name, pool.gpu.total, pool.size) for pool in plan.pools],
+        warnings=list(warnings.values()),
+        slurm_id=node.placement.job_id if node.placement.is_joiner and node.placement.platform == "slurm" else None,
+        gpus_held=max(len(plan.gpu_ids), len(node.placement.gpu_ids or ()), node.placement.job_holds.gpus),
+    )

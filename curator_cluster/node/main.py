@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import importlib
 import os
 import signal
 import sys
@@ -48,8 +49,11 @@ def run(settings: Settings, placement: Placement, environ: Mapping[str, str]) ->
     with contextlib.suppress(OSError):  # a full scratch disk is reported when the key is written
         job_environ.update(environment.for_python(job_environ, scratch.short / "bin"))
 
+    engines = filter(None, (stage.settings.engine for stage in settings.each_stage))
+    launchers = {engine.name: importlib.import_module(engine.launcher).Launcher for engine in engines}
+
     async def run_agent(signals: int) -> int:
-        code = await NodeAgent(Node(settings, placement, layout, scratch, job_environ), problem).run(signals)
+        code = await NodeAgent(Node(settings, placement, layout, scratch, job_environ), launchers, problem).run(signals)
         guard.die_after(timeouts.REMOVE_SCRATCH)
         scratch.remove()
         return code

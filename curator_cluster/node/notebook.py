@@ -18,9 +18,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from curator_cluster import files, text
+from curator_cluster import files
 from curator_cluster.background import off_loop
-from curator_cluster.coordinator.rules.events import StopRequested
 from curator_cluster.coordinator.service import CoordinatorService
 from curator_cluster.errors import Cause, Outcome, Problem, State, how_ended
 from curator_cluster.jobdir.job import absolute
@@ -114,15 +113,7 @@ async def serve(
     node.console.say(f"SCHEDULER_ADDRESS={added['SCHEDULER_ADDRESS']}")
     token = jupyter.token if jupyter and os.isatty(2) else None  # a terminal is not a log
     node.console.say(cluster_text.how_to_connect(coordinator.snapshot(), str(node.layout.job_dir), token))
-
-    health, limit = coordinator.rules.health, settings.idle_timeout
-    while True:
-        await asyncio.sleep(1)
-        if not jupyter and health.is_closed:
-            coordinator.handle(StopRequested("a client's shutdown()"))
-        if limit and health.idle >= limit and (not jupyter or await off_loop(jupyter.idle_for) >= limit):
-            idleness = f"{text.duration(limit)} of idleness ({settings.named('idle_timeout')})"
-            coordinator.handle(StopRequested(idleness))
+    coordinator.hold_cluster(jupyter.idle_for if jupyter else None)
 
 
 async def _start(

@@ -9,11 +9,10 @@ from curator_cluster.background import off_loop
 from curator_cluster.errors import Problem
 from curator_cluster.machine import network
 from curator_cluster.node.commands import Commands
-from curator_cluster.node.context import Node
+from curator_cluster.node.context import Node, describe_node
 from curator_cluster.plan import Plan, environment, ranks
 from curator_cluster.plan.command import command_line
 from curator_cluster.protocol.messages import Done, Joined, Start
-from curator_cluster.protocol.reports import GpuInfo, NodeInfo
 
 
 async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
@@ -25,8 +24,8 @@ async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
     info = dataclasses.replace(describe_node(node, plan, address, plan.warnings), processes=processes, port=port)
     if placement.is_behind_nat and placement.address:
         info = dataclasses.replace(info, address=placement.address)
-    control.report(Joined(info, plan.warnings, generation=node.generation))
-    start = await control.inbox.get(Start, node.generation)
+    control.report(Joined(info, plan.warnings, generation=node.stage.generation))
+    start = await control.inbox.get(Start, node.stage.generation)
     if node.coordinator:
         await node.coordinator.announce_running()
     defaults, left_out = _defaults_for_ranks(node, address, plan.grant.cpus, processes), set(settings.env_names)
@@ -47,7 +46,7 @@ async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
             raise Problem.of(outcome)
 
     await asyncio.gather(*(run(local, rank) for local, rank in enumerate(start.ranks[placement.rank])))
-    control.report(Done(node.generation))
+    control.report(Done(node.stage.generation))
 
 
 def _defaults_for_ranks(node: Node, address: str, cpus: int, processes: int) -> dict[str, str]:
@@ -62,22 +61,3 @@ def _defaults_for_ranks(node: Node, address: str, cpus: int, processes: int) -> 
         share = threads if threads.isdecimal() else str(max(1, cpus // processes))
         defaults |= dict.fromkeys(environment.THREAD_POOLS, share)
     return {name: node.environ.get(name, value) for name, value in defaults.items()}
-
-
-def describe_node(node: Node, plan: Plan, address: str, warnings: dict[str, str]) -> NodeInfo:
-    return NodeInfo(
-        name=node.placement.name,
-        rank=node.placement.rank,
-        address=address,
-        device=plan.device,
-        cpus=plan.grant.cpus,
-        memory=plan.grant.memory,
-        workers=plan.workers,
-        memory_limit=plan.memory_limit,
-        scratch=str(node.scratch.spill),
-        gpu_ids=list(plan.gpu_ids),
-        gpus=[GpuInfo(pool.gpu.id, pool.gpu.uuid, pool.gpu.name, pool.gpu.total, pool.size) for pool in plan.pools],
-        warnings=list(warnings.values()),
-        slurm_id=node.placement.job_id if node.placement.is_joiner and node.placement.platform == "slurm" else None,
-        gpus_held=max(len(plan.gpu_ids), len(node.placement.gpu_ids or ()), node.placement.job_holds.gpus),
-    )

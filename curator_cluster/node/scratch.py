@@ -15,7 +15,8 @@ import psutil
 from curator_cluster import files
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import Layout, absolute
-from curator_cluster.settings import HOST_DIRS, Settings, paths
+from curator_cluster.settings import Settings, paths
+from curator_cluster.settings.variables import HOST_DIRS
 
 # A Unix socket's path holds about 104 bytes, and Jupyter's kernels add 51 to TMPDIR.
 LONGEST_TMPDIR = 52

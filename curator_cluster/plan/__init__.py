@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from curator_cluster import text
+from curator_cluster.engines.registry import DASK
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
@@ -53,7 +54,7 @@ def survey(settings: Settings, placement: Placement, environ: Mapping[str, str])
     optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp")
     installed = frozenset(name for name in optional if importlib.util.find_spec(name))
     ids, not_granted, driver = _gpus(settings, placement, environ)
-    usable = driver and settings.mode == "dask" and "dask_cuda" in installed
+    usable = driver and settings.engine is DASK and "dask_cuda" in installed
     devices = tuple(map(gpus.inspect, ids)) if usable else ()
     address = network.own_address(settings, placement)
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -79,7 +80,7 @@ def variables_for_setup(settings: Settings, placement: Placement, environ: Mappi
 
 def _gpus(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> tuple[tuple[str, ...], int, bool]:
     """Those to use, how many of the machine's were not granted, and whether there is a driver."""
-    wanted = settings.device != "cpu" or settings.mode != "dask"
+    wanted = settings.device != "cpu" or not settings.has_cluster
     ids = gpus.granted(environ) if wanted else ()
     not_granted = 0
     if placement.gpu_ids is not None and "CUDA_VISIBLE_DEVICES" not in environ and len(ids) > len(placement.gpu_ids):
@@ -89,7 +90,7 @@ def _gpus(settings: Settings, placement: Placement, environ: Mapping[str, str]) 
             ids = placement.gpu_ids
     ids = ids[: settings.gpus]
     driver = wanted and gpus.has_driver()
-    if settings.gpus and settings.mode != "dask" and not driver and "CUDA_VISIBLE_DEVICES" not in environ:
+    if settings.gpus and not settings.has_cluster and not driver and "CUDA_VISIBLE_DEVICES" not in environ:
         ids = tuple(map(str, range(settings.gpus)))  # nothing contradicts the count, and we use no GPU
     return ids, not_granted, driver
 
@@ -98,11 +99,11 @@ def check(settings: Settings, placement: Placement) -> None:
     """Refuse settings that are wrong on any machine."""
     if settings.errors:
         raise BadInput(" ".join(settings.errors))
-    if settings.mode != "dask" and settings.serves_notebook:
+    if not settings.has_cluster and settings.serves_notebook:
         raise BadInput(f"{settings.mode} mode needs a command: put one after --, or set SCRIPT_COMMAND.")
     if settings.mode != "per-gpu" and settings.rank_map is not None:
         raise BadInput(f"{settings.named('rank_map')} numbers GPUs, so it needs --mode per-gpu.")
-    if settings.min_nodes and settings.mode != "dask":
+    if settings.min_nodes and not settings.can_resize:
         raise BadInput(f"{settings.named('min_nodes')} needs --mode dask: other modes need every rank.")
     if not placement.is_joiner:
         scaling.check_range(settings, placement.size)
@@ -113,7 +114,7 @@ def check(settings: Settings, placement: Placement) -> None:
 
 def check_stages(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> None:
     """So that the last stage does not find out after hours that it cannot run here."""
-    for name, stage in settings.by_stage().items():
+    for name, stage in ((stage.name, stage.settings) for stage in settings.stages):
         if stage.setup:  # it may bring what this stage and the later ones need
             return
         try:
@@ -127,7 +128,7 @@ def check_stages(settings: Settings, placement: Placement, environ: Mapping[str,
 def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
     check(settings, placement)
     grant, ids = machine.grant, machine.gpu_ids
-    if settings.gpus and len(ids) < settings.gpus and (settings.device != "cpu" or settings.mode != "dask"):
+    if settings.gpus and len(ids) < settings.gpus and (settings.device != "cpu" or not settings.has_cluster):
         raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {placement.name} was granted {len(ids)}.")
     warnings = unused_resources.warnings(placement, grant)
     if ids and machine.not_granted:
@@ -135,7 +136,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"using {text.count(len(ids), 'GPU')} that Slurm did not grant on {placement.name}, and may give to "
             f"another job: ask for them with --gres=gpu:{len(ids)}."
         )
-    if settings.mode != "dask":
+    if not settings.has_cluster:
         if settings.mode == "per-gpu" and not ids:
             raise BadInput(f"per-gpu mode found no GPU on {placement.name}: ask the platform for GPUs, or give --gpus.")
         device = "gpu" if ids else "cpu"

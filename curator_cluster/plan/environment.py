@@ -13,7 +13,8 @@ from curator_cluster.jobdir.job import INSIDE, Layout
 from curator_cluster.machine.placement import Placement
 from curator_cluster.masking import SECRET_ENV, SECRET_NAMES
 from curator_cluster.plan import Plan
-from curator_cluster.settings import (
+from curator_cluster.settings import SETTINGS, Settings, shell_text, values
+from curator_cluster.settings.variables import (
     ACTIVATED,
     BATCH_OUTPUTS,
     BATCH_STARTED,
@@ -23,12 +24,8 @@ from curator_cluster.settings import (
     PLAIN_TASK,
     PREFIX,
     PYTHON,
-    SETTINGS,
     STAGE,
     STAGES,
-    Settings,
-    shell_text,
-    values,
 )
 
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that

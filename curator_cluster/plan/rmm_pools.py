@@ -28,12 +28,11 @@ class Pool:
 
 
 def is_async(settings: Settings) -> bool:
-    """NeMo Curator's launcher always paired its variable with the asynchronous pool."""
     if settings.rmm_async and settings.rmm_managed_memory:
         raise BadInput("RMM cannot use --rmm-async and --rmm-managed-memory together: turn one off.")
     if settings.rmm_async is not None:
         return settings.rmm_async
-    return settings.named("rmm_pool_size") == "RMM_WORKER_POOL_SIZE" and not settings.rmm_managed_memory
+    return settings.prefers_rmm_async and not settings.rmm_managed_memory
 
 
 def size_pools(settings: Settings, gpus: Sequence[Gpu], node: str, leads: bool) -> tuple[Pool, ...]:

@@ -22,9 +22,10 @@ def platform_refusal(platform: str, *, needs_slurm: bool) -> str:
 
 def refusal(settings: Settings, placement: Placement, *, needs_slurm: bool) -> str:
     """Empty if there is none. Only to take in a joiner, or to let one go, a job needs no Slurm."""
-    for name, stage in settings.by_stage().items():
-        if stage.mode != "dask":
-            return f"{f'stage {name}' if name else 'the job'} runs in {stage.mode} mode, in which the nodes are fixed."
+    for stage in settings.each_stage:
+        if not stage.settings.can_resize:
+            part = f"stage {stage.name}" if stage.name else "the job"
+            return f"{part} runs in {stage.settings.mode} mode, in which the nodes are fixed."
     if needs_slurm and placement.platform == "slurm" and not placement.has_broker:
         hint = "start it with `submit`, or with the job scripts that `curator-cluster scripts` writes."
         return f"the job cannot call Slurm from {placement.name}, as in a container: {hint}"

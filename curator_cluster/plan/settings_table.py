@@ -26,7 +26,7 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
         decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
     if settings.resources:
         decided["resources"] = (text.resources(settings.resources), "")
-    if settings.mode == "dask":
+    if settings.has_cluster:
         each = "GPU" if plan.pools else f"CPU; {grant.cpus} by {grant.cpus_from}"
         memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
         decided["workers"] = (plan.workers, f"default: one per {each}")

@@ -14,7 +14,8 @@ from curator_cluster import programs
 from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import base, shipping
-from curator_cluster.settings import ACTIVATE, ACTIVATED, LONGEST_VALUE, PYTHON
+from curator_cluster.settings import LONGEST_VALUE
+from curator_cluster.settings.variables import ACTIVATE, ACTIVATED, PYTHON
 
 # The entrypoint starts even if the text fails or exits, so that the job gets a marker with the cause.
 # The text travels in a variable, because it holds `envs`, which no argument list may show.

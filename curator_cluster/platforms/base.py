@@ -27,7 +27,8 @@ from curator_cluster.jobfile.task import GIT_WORKDIR
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import hostname
 from curator_cluster.records import StringEnum
-from curator_cluster.settings import PREFIX, paths
+from curator_cluster.settings import paths
+from curator_cluster.settings.variables import PREFIX
 
 STOPPED_EARLY = Outcome(State.INTERRUPTED, 143, "the job was stopped before it started.")
 NOT_A_GPU = re.compile("tpu|inferentia|trainium|gaudi", re.IGNORECASE)

@@ -13,7 +13,8 @@ from collections.abc import Mapping
 
 from curator_cluster.errors import BadInput
 from curator_cluster.machine.placement import Placement, new_id
-from curator_cluster.settings import BROKER, SECRETS_UPLOAD, UPLOAD, Settings
+from curator_cluster.settings import Settings
+from curator_cluster.settings.variables import BROKER, SECRETS_UPLOAD, UPLOAD
 from curator_cluster.slurm import allocation
 from curator_cluster.slurm.variables import slurm
 
@@ -45,7 +46,7 @@ def refine(placement: Placement, settings: Settings, environ: Environ) -> Placem
     if placement.platform == "skypilot" and placement.leader and settings.ports:
         return dataclasses.replace(placement, leader=(placement.leader[0], settings.ports.low))
     # The controller is the whole site's, so the other ranks ask only if they have a command to warn.
-    lacks_deadline = settings.warn_before and settings.mode != "dask" and not (settings.deadline or placement.deadline)
+    lacks_deadline = settings.warn_before and not (settings.has_cluster or settings.deadline or placement.deadline)
     if placement.platform == "slurm" and not placement.is_extra_task and (placement.rank == 0 or lacks_deadline):
         has_broker = bool(placement.step and (environ.get(BROKER) or shutil.which("scontrol")))
         return allocation.ask_controller(dataclasses.replace(placement, has_broker=has_broker), environ)

@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Mapping
 
-from curator_cluster import files, settings
+from curator_cluster import files
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobdir.state import JobRecord
@@ -34,7 +34,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         **base.places(job, spec.workdir),
         detect.PLACEMENT: detect.as_text(placement),
     }
-    counts = spec.gpus and spec.mode != "dask"
+    counts = spec.gpus and not spec.engine
     if counts:
         base.needs_gpus(spec, "this machine")
         variables.setdefault("CURATOR_CLUSTER_GPUS", str(spec.gpus))
@@ -47,7 +47,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         return activation.try_python(spec, "python3" if spec.activate else sys.executable, {**environ, **variables})
 
     def send(sending: Sending) -> None:
-        layout = Layout.of(settings.resolve({}, {**environ, **variables}).expanded(environ), placement, spec.workdir)
+        layout = Layout.of(spec.settings_on_nodes(environ, variables).expanded(environ), placement, spec.workdir)
         if spec.activate:
             files.publish(package, shipping.package())
         child = base.detach(argv, job, {**environ, **spec.secret_variables(), **variables})

@@ -20,13 +20,14 @@ from curator_cluster.platforms import ignoring
 
 # What `run` imports on a node, by module: the package that brings it.
 NODE_NEEDS = {"click": "click", "cryptography": "cryptography", "psutil": "psutil"}
-DASK_NEEDS = {**NODE_NEEDS, "distributed": "dask[distributed]"}
 PACKAGE = "curator_cluster.zip"
 
 
-def needs(spec: JobFile) -> dict[str, str]:
-    """What a node must have before we start there. Dask may still come from `setup`."""
-    return DASK_NEEDS if spec.mode == "dask" and not spec.setup else NODE_NEEDS
+def needs(spec: JobFile, *, after_setup: bool = False) -> dict[str, str]:
+    """What a node must have before we start there. The engine may still come from `setup`."""
+    if spec.engine and (after_setup or not spec.setup):
+        return {**NODE_NEEDS, **spec.engine.packages}
+    return NODE_NEEDS
 
 
 def quoted(program: str) -> str:

@@ -8,6 +8,7 @@ from curator_cluster.errors import Outcome
 from curator_cluster.protocol.messages import Note
 from curator_cluster.protocol.reports import DaskSample
 from curator_cluster.protocol.work import NodeLoad, Shards, TaskList, Work
+from curator_cluster.records import StringEnum
 
 # From the agent.
 
@@ -127,12 +128,19 @@ class PauseWorkers:
     generation: int
 
 
+class Aftermath(StringEnum):
+    """What a call of `cc.stage` that has failed leaves."""
+
+    KEPT = "the old workers are as they were"
+    RESTORED = "workers like the old ones have been started"
+
+
 @dataclass
 class StageAnswer:
     """The end of a call of `cc.stage`."""
 
     problem: Outcome | None = None
-    is_bad_input: bool = False
+    aftermath: Aftermath | None = None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -208,11 +216,20 @@ class WorkersPaused:
     problem: str = ""
 
 
+class StayReason(StringEnum):
+    NEW_TASK = "new task"  # it was idle, and has been given one meanwhile
+    ACTOR = "actor"
+    NO_ROOM = "no room"
+    TIED_TASK = "tied task"
+    TIMEOUT = "timeout"
+    UNSUPPORTED = "unsupported"
+
+
 @dataclass
 class Retired:
     rank: int
-    stays: bool = False
-    why: str = ""  # it stays; empty if it has only been given a task meanwhile
+    stays: StayReason | None = None
+    why: str = ""  # that reason in words
 
 
 @dataclass

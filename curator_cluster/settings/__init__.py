@@ -14,29 +14,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from curator_cluster import text
+from curator_cluster.engines import registry
 from curator_cluster.settings import paths, values
-from curator_cluster.settings.stages import OF_A_STAGE, Stages
+from curator_cluster.settings.stages import OF_A_STAGE, StageList
 from curator_cluster.settings.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
+from curator_cluster.settings.variables import ACTIVATED, ENV_NAMES, OTHER_VARIABLES, PLAIN_TASK, PREFIX, STAGES
 
-PREFIX = "CURATOR_CLUSTER_"
-PYTHON = PREFIX + "PYTHON"  # the user has named the nodes' Python, so it is the command's too
-ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's `activate`, and its exit code
-HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
-BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
-BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
-BROKER = PREFIX + "BROKER"  # the folder under LOGDIR in which the batch script takes rank 0's calls to Slurm
-JOIN = PREFIX + "JOIN"  # `run --join`
-STAGES = PREFIX + "STAGES"  # those of a job file, as JSON
-STAGE = PREFIX + "STAGE"  # for the command and the workers: the name of theirs
-PLAIN_TASK = PREFIX + "PLAIN_TASK"  # a job file with no `cluster` section: its `envs` are no aliases of our settings
-ENV_NAMES = PREFIX + "ENV_NAMES"  # those of a job file's variables that do not travel in `env`
-UPLOAD = PREFIX + "UPLOAD"  # on Vertex AI: the archive in `vertex.staging`
-SECRETS_UPLOAD = PREFIX + "SECRETS_UPLOAD"  # the file beside it, with the job's `secrets` and its key
-OTHER_VARIABLES = (
-    *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRETS_UPLOAD", "SECRET_NAMES"),
-    *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
-    *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
-)
 JOB_FILES = ("log_dir", "profiles_dir", "scheduler_file", "scheduler_log", "done_marker")  # which may leave JOB_DIR
 PATHS = ("job_dir", "base_job_dir", *JOB_FILES, "scratch_dir", "workdir", "base_dir", "script_path", "secret_file")
 LONGEST_VALUE = 100_000
@@ -73,6 +56,15 @@ class Setting:
 def setting(parse: Callable[[str], object], help: str, default: object = None, shown: str = "", alias: str = "") -> Any:
     shown = shown or (str(default).lower() if default not in (None, ()) else "none")
     return field(default=default, metadata={"setting": Setting(parse, help, shown, alias)})
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stage of a job file, with all that holds in it."""
+
+    name: str
+    settings: Settings
+    env: Mapping[str, str] = field(default_factory=dict)  # the variables that it adds to the job's
 
 
 # fmt: off
@@ -220,7 +212,10 @@ class Settings:
         seconds(5), "For cc.Cluster: start no JupyterLab, and end once its Python is unheard for this many seconds.")
 
     argv: tuple[str, ...] = ()  # the command, where it came after `--`
-    stages: Stages | None = None  # in its place
+    stages: tuple[Stage, ...] = ()  # in its place: those of a job file that run in this allocation
+    stages_before: int = 0  # how many the file has before them
+    stages_after: tuple[str, ...] = ()  # the names of those in later allocations
+    prefers_rmm_async: bool = False  # where `rmm_async` is left open
     is_plain_task: bool = False
     env_names: frozenset[str] = frozenset()  # of all variables that the user has given the job
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
@@ -232,6 +227,25 @@ class Settings:
     @property
     def serves_notebook(self) -> bool:
         return not (self.argv or self.command or self.script_path or self.stages)
+
+    @property
+    def each_stage(self) -> tuple[Stage, ...]:
+        """A job with no stages is one stage with no name."""
+        return self.stages or (Stage("", self),)
+
+    @property
+    def engine(self) -> registry.Engine | None:
+        return registry.of_mode(self.mode)
+
+    @property
+    def has_cluster(self) -> bool:
+        """Whether the command runs once, on a cluster. Otherwise it runs on every node."""
+        return self.engine is not None
+
+    @property
+    def can_resize(self) -> bool:
+        """Whether nodes may join, leave and be lost."""
+        return bool(self.engine and self.engine.can_resize)
 
     @property
     def sizes_itself(self) -> bool:
@@ -272,10 +286,13 @@ class Settings:
                 shown = ",".join(typed) if name == "preload" else typed
                 errors.append(f"{origins.pop(name)}={shown!r} is not valid on {socket.gethostname()}: {allowed}.")
                 chosen[name] = getattr(Settings(), name)
+        chosen["stages"] = tuple(
+            Stage(one.name, one.settings.expanded({**environ, **one.env}, only), one.env) for one in self.stages
+        )
         return dataclasses.replace(self, **chosen, origins=origins, errors=tuple(errors), path_variables=variables)
 
     def changed(self, given: Mapping[str, str]) -> Settings:
-        """With a stage's settings laid over these."""
+        """With those of a job file's stage, or of a call of `cc.stage`, laid over these."""
         own = resolve(given, {PLAIN_TASK: given.get("plain_task", "")})
         if self.path_variables is not None:
             own = own.expanded({**self.path_variables, **(own.env or {})})
@@ -288,15 +305,14 @@ class Settings:
         origins |= {name: name if name in given else own.origins[name] for name in names & own.origins.keys()}
         return dataclasses.replace(self, **chosen, origins=origins, errors=(*self.errors, *own.errors))
 
-    def of_stage(self, index: int) -> Settings:
-        """The job's own `setup` has run by then."""
-        assert self.stages
-        return self.changed({"setup": "", **self.stages.here[index].settings})
-
-    def by_stage(self) -> dict[str, Settings]:
-        """A job with no stages is one with no name."""
-        listed = enumerate(self.stages.here if self.stages else [])
-        return {stage.name: self.of_stage(index) for index, stage in listed} or {"": self}
+    def with_stages(self, listed: StageList) -> Settings:
+        stages = []
+        for one in listed.here:
+            own = self.changed({"setup": "", **one.settings})  # the job's own `setup` has run by then
+            stages.append(Stage(one.name, own, values.variables(one.settings.get("env", "{}"))))
+        return dataclasses.replace(
+            self, stages=tuple(stages), stages_before=listed.before, stages_after=tuple(listed.after)
+        )
 # fmt: on
 
 
@@ -337,8 +353,12 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], argv: tuple[st
             typed[declared.variables[0] if origin == declared.flag else origin] = raw
         if name == "env":
             environ, env_names = {**environ, **given["env"]}, env_names.union(given["env"])
+    if origins.get("rmm_pool_size") == "RMM_WORKER_POOL_SIZE":  # NeMo Curator always paired it with that kind of pool
+        given["prefers_rmm_async"] = True
+    listed = StageList([])
     try:
-        given["stages"] = Stages.of(environ[STAGES]) if environ.get(STAGES) else None
+        if environ.get(STAGES):
+            listed, typed[STAGES] = StageList.of(environ[STAGES]), environ[STAGES]
     except ValueError:
         errors.append(f"{STAGES} is for `submit` to set: unset it, and give the stages in a job file.")
     known = [declared.variables[0] for declared in SETTINGS.values()]
@@ -350,6 +370,5 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], argv: tuple[st
         and (near := difflib.get_close_matches(name.removeprefix(PREFIX), list(map(str.upper, SETTINGS)), n=1))
     ]
     given |= {"is_plain_task": is_plain_task, "env_names": env_names}
-    return Settings(
-        **given, argv=argv, origins=origins, variables=typed, errors=tuple(errors), warnings=tuple(warnings)
-    )
+    job = Settings(**given, argv=argv, origins=origins, variables=typed, errors=tuple(errors), warnings=tuple(warnings))
+    return job.with_stages(listed)

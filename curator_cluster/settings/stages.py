@@ -1,4 +1,4 @@
-"""A job file's stages as the nodes get them, and which settings a stage may change."""
+"""A job file's stages as text, on their way to the nodes, and which settings a stage may change."""
 
 from __future__ import annotations
 
@@ -21,26 +21,22 @@ JOINER, NON_JOINER = "\u200d", "\u200c"  # within an emoji, or a word of Persian
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageText:
     name: str
     settings: dict[str, str] = field(default_factory=dict)  # as their flags take them. An empty one is the default.
 
 
 @dataclass(frozen=True)
-class Stages:
-    here: list[Stage]  # those of this allocation
+class StageList:
+    here: list[StageText]  # those of this allocation
     before: int = 0  # how many the file has before them
     after: list[str] = field(default_factory=list)  # each of these has another allocation
-
-    @property
-    def total(self) -> int:
-        return self.before + len(self.here) + len(self.after)
 
     def as_text(self) -> str:
         return json.dumps(records.to_json(self), indent=2, ensure_ascii=False)
 
     @classmethod
-    def of(cls, content: str) -> Stages:
+    def of(cls, content: str) -> StageList:
         return records.from_json(cls, json.loads(content))
 
 

@@ -23,7 +23,7 @@ from curator_cluster.coordinator.rules import actions, events
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import timeouts
-from curator_cluster.settings import BROKER
+from curator_cluster.settings.variables import BROKER
 from curator_cluster.slurm import commands, hostlist, scontrol
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5  # seconds

@@ -9,7 +9,8 @@ import re
 from collections.abc import Mapping
 
 from curator_cluster.machine.placement import Holding, Placement, hostname
-from curator_cluster.settings import BATCH_OUTPUTS, BATCH_STARTED, values
+from curator_cluster.settings import values
+from curator_cluster.settings.variables import BATCH_OUTPUTS, BATCH_STARTED
 from curator_cluster.slurm import hostlist
 
 Environ = Mapping[str, str]

@@ -74,6 +74,11 @@ class CheckDeadline:
 
 
 @dataclass
+class CheckNotebook:
+    """Ask JupyterLab how long it has been idle. `NotebookChecked` must follow."""
+
+
+@dataclass
 class CheckSite:
     """`SiteChecked` must follow."""
 
@@ -106,14 +111,6 @@ class GiveBack:
     name: str
 
 
-@dataclass
-class Loss:
-    """From the other rules to `rules.py`, which decides whether the job goes on without these nodes."""
-
-    nodes: list[int]
-    outcome: Outcome
-
-
 ForSlurm = CheckSite | QueueNode | ListQueue | CancelJoiner | CheckNodes | GiveBack
 ForScheduler = RemoveWorkers | Retire | BinPack | RestartWorker | PauseWorkers | StageAnswer
 Reply = JoinReply | Scaled  # to the request that is being handled
@@ -128,6 +125,7 @@ Action = (
     | MarkEarly
     | OthersGone
     | CheckDeadline
+    | CheckNotebook
     | ForScheduler
     | ForSlurm
 )

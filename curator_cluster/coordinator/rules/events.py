@@ -1,4 +1,4 @@
-"""What the coordinator's rules are told, and what they ask for."""
+"""What the coordinator's rules are told."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from curator_cluster.protocol.messages import (
     JoinRequest,
     RenewRequest,
     Report,
+    Scaled,
     ScaleRequest,
 )
 
-# Events. So are a `Hello` or a request on a new connection, a `Tick`, and what the scheduler has `ForCoordinator`.
+# Further events are a `Hello` or a request on a new connection, a `Tick`, and what the scheduler has `ForCoordinator`.
 
 
 @dataclass
@@ -67,6 +68,8 @@ class CommandStopped:
 class Finished:
     """All on rank 0 has stopped."""
 
+    now: float = 0  # by the wall clock
+
 
 @dataclass
 class MarkerFailed:
@@ -76,6 +79,25 @@ class MarkerFailed:
 @dataclass
 class DeadlineChecked:
     deadline: int | None  # None if the job has no limit any more
+
+
+@dataclass
+class Holding:
+    """A job with no command holds its cluster from now on."""
+
+    has_notebook: bool
+
+
+@dataclass
+class NotebookChecked:
+    idle: float  # seconds
+
+
+@dataclass
+class ScaleSettled:
+    """Slurm has answered all that followed from a `ScaleRequest`, or has had its time. A new `Scaled` follows."""
+
+    answer: Scaled  # the first one
 
 
 @dataclass
@@ -115,6 +137,9 @@ Event = (
     | ScaleRequest
     | RenewRequest
     | DeadlineChecked
+    | Holding
+    | NotebookChecked
+    | ScaleSettled
     | Hello
     | ForCoordinator
     | StagesRead
@@ -127,5 +152,3 @@ Event = (
     | Finished
     | MarkerFailed
 )
-
-# Actions.

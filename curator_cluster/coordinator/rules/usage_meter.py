@@ -5,44 +5,38 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from curator_cluster.coordinator.rules.nodes.roster import Roster
+from curator_cluster.coordinator.rules.clock import LONGEST_GAP
+from curator_cluster.coordinator.rules.context import JobContext
+from curator_cluster.coordinator.rules.nodes.roster import RosterEntry
 from curator_cluster.jobdir.bill import Bill, NodeBill
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.reports import Usage
 from curator_cluster.protocol.work import NodeLoad
 
-LONGEST_GAP = 5  # seconds between two ticks. For a longer one the job was suspended, which Slurm does not bill.
-
 
 class UsageMeter:
-    def __init__(self, roster: Roster, billed_before: float) -> None:
-        self.roster, self.seconds = roster, billed_before
-        self._now: float | None = None
+    def __init__(self, job: JobContext) -> None:
+        self.roster, self.clock = job.roster, job.clock
         self._generation, self._began = 0, 0.0
-        self._used = {node: NodeBill(node) for node in roster.nodes}  # in this generation
+        self._used = {node: NodeBill(node) for node in job.roster.nodes}  # in this generation
         self._earlier: dict[int, dict[int, NodeBill]] = {}  # by generation and node
         self._measured: dict[int, float] = {}
         self._came: dict[int, float] = {}  # of joiners
-        self._lost: dict[int, float] = {}
+        self._gone: dict[int, float] = {}
 
     def begin(self, generation: int) -> None:
         """Call it while the roster still describes the workers of the generation before."""
         if generation != self._generation:
             self._earlier[self._generation] = self._current()
-            self._generation, self._began = generation, self.seconds
+            self._generation, self._began = generation, self.clock.billed
             self._used = {node: NodeBill(node) for node in self._used}
 
-    def tick(self, seconds: float, now: float) -> None:
-        """Ticks come late on a busy node, so the clock has the say wherever it can be believed."""
-        if self._now is not None and 0 <= now - self._now <= LONGEST_GAP:
-            seconds = now - self._now
-        self.seconds += seconds
-        self._now = now
-
-    def measured(self, node: int, usage: Usage) -> None:
-        span = min(self.seconds - self._measured.get(node, self.seconds - timeouts.MEASURE), 2 * LONGEST_GAP)
-        self._measured[node] = self.seconds
-        self._used[node].add(usage, span)
+    def measured(self, node: RosterEntry, usage: Usage | None) -> None:
+        node.usage, billed = usage, self.clock.billed
+        if usage:
+            span = billed - self._measured.get(node.id, billed - timeouts.MEASURE)
+            self._measured[node.id] = billed
+            self._used[node.id].add(usage, min(span, 2 * LONGEST_GAP))
 
     def loaded(self, loads: dict[str, NodeLoad]) -> None:
         for rank, load in loads.items():
@@ -51,11 +45,10 @@ class UsageMeter:
                 used.task_seconds, used.worker_peaks = load.task_seconds, load.worker_peaks
 
     def add(self, node: int, billed_before: float) -> None:
-        self._used[node], self._came[node] = NodeBill(node), self.seconds - billed_before
+        self._used[node], self._came[node] = NodeBill(node), self.clock.billed - billed_before
 
-    def lost(self, node: int) -> None:
-        """The job goes on without it."""
-        self._lost.setdefault(node, self.seconds)
+    def stop_billing(self, node: int) -> None:
+        self._gone.setdefault(node, self.clock.billed)
 
     def bill(self) -> Bill:
         generations = [*self._earlier.values(), self._current()]
@@ -78,7 +71,7 @@ class UsageMeter:
         return dataclasses.replace(
             used,
             name=entry.info.name if entry.info else entry.label,
-            seconds=round(max(0, self._lost.get(node, self.seconds) - began), 2),
+            seconds=round(max(0, self._gone.get(node, self.clock.billed) - began), 2),
             cpu_seconds=round(used.cpu_seconds, 2),
             peak_memory=max([used.peak_memory, *used.worker_peaks]),
         )

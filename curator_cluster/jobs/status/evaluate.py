@@ -18,6 +18,7 @@ from curator_cluster.jobdir.job import STALE_AFTER
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.jobs.status.facts import Facts, JobState, JobStatus, Scope
 from curator_cluster.platforms.base import STOPPED_EARLY, PlatformState
+from curator_cluster.render.verdict_text import with_clause
 
 HAS_LET_GO = (PlatformState.ENDED, PlatformState.FORGOTTEN, PlatformState.ABSENT)  # it will run nothing more
 LIVE = (JobState.RUNNING, JobState.STARTING, JobState.STOPPING, JobState.SUSPENDED, JobState.QUEUED)
@@ -131,7 +132,7 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
         script = platform.script if facts.scope is Scope.ALLOCATION else None
         if script and script.exit_code and not (has_lost_nodes and script.state is State.FAILED):
             after = f", after {'its cluster' if len(current) == 1 else 'all its clusters'} had succeeded"
-            return replace(_ended(script.adding(after), like=last), finished=platform.ended)
+            return replace(_ended(with_clause(script, after), like=last), finished=platform.ended)
         return last
 
     first = min(failures, key=lambda attempt: attempt.finished or (attempt.files.seen if attempt.files else 0))
@@ -176,7 +177,7 @@ def _never_ran(facts: Facts) -> JobStatus:
             unmet_dependency(facts.failed_predecessor or f"a job that it waited for did not succeed: {platform.unmet}.")
         )
     if platform.script and facts.scope is Scope.ALLOCATION:
-        return _ended(platform.script.adding("" if facts.attempts else ", and no cluster of it was found"))
+        return _ended(with_clause(platform.script, "" if facts.attempts else ", and no cluster of it was found"))
     if platform.outcome:
         return _ended(platform.outcome)
     if facts.is_stop_requested:

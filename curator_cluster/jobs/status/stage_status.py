@@ -11,6 +11,7 @@ from curator_cluster.jobdir.state import StageState, slurm_ids
 from curator_cluster.jobs.status import evaluate
 from curator_cluster.jobs.status.facts import JobState, JobStatus, StageStatus
 from curator_cluster.render import task_text
+from curator_cluster.render.verdict_text import with_clause
 
 SKIPPED, WAITING, NOT_RUN = "skipped", "waiting", "not run"
 
@@ -85,8 +86,8 @@ def with_earlier_set_aside(status: JobStatus) -> JobStatus:
     lacking = task_text.set_aside(call for output, call in latest.items() if output not in own)
     if not lacking or not status.outcome or status.exit_code:
         return status
-    outcome = status.outcome.adding(
-        f"; {'also ' if any(one.failed for one in status.snapshot.shards) else ''}{lacking}"
+    outcome = with_clause(
+        status.outcome, f"; {'also ' if any(one.failed for one in status.snapshot.shards) else ''}{lacking}"
     )
     return replace(status, outcome=outcome, reason=outcome.reason)
 

@@ -76,7 +76,7 @@ def plan(
     """Every platform's request is made first, so that a mistake shows now and not after an hour's queue."""
     environ = environment.outside_any_job(os.environ)
     traits = [platforms.named(name).TRAITS for name in names]
-    own = spec.own_settings(environ)
+    own = spec.settings_on_nodes(environ)
     if own.errors:
         raise BadInput(" ".join(own.errors))
     if any(platform.is_cloud for platform in traits):  # there, cluster.job_dir is a path on the nodes
@@ -86,7 +86,8 @@ def plan(
         raise BadInput(f"{' '.join(own.errors)} The job's directory is made here, before the job has an id.")
     if not all(map(values.is_utf8, [os.getcwd(), own.base_job_dir, own.job_dir or ""])):
         raise BadInput("the path of this folder, or of the job's, is not UTF-8 text: rename it, or use another.")
-    _check_stages(spec, environ)
+    for part in stages.allocations(spec):
+        _check(part, part.settings_on_nodes(environ), names)
     fresh = absolute(own.base_job_dir) / f"{spec.slug}-{new_id()}"
     job = job or JobDirectory(absolute(own.job_dir) if own.job_dir else fresh)
 
@@ -111,23 +112,20 @@ def plan(
     )
 
 
-def _check_stages(spec: JobFile, environ: Mapping[str, str]) -> None:
-    for stage in spec.stages[spec.first_stage :]:
-        whole = stage.whole
-        size = whole.num_nodes or (values.MAX_RANKS if "ssh" in whole.sections else 1)
+def _check(part: JobFile, resolved: settings.Settings, platform_names: Sequence[str]) -> None:
+    """Refuse now what the nodes of one allocation would."""
+    size = part.num_nodes or (values.MAX_RANKS if "ssh" in part.sections else 1)
+    for in_file, stage in zip(part.stages, resolved.stages, strict=False):
         try:
-            anywhere = Placement("slurm", "", "", size=size, has_broker=True)
-            planning.check(settings.resolve({}, {**environ, **whole.variables()}), anywhere)
+            planning.check(stage.settings, Placement("slurm", "", "", size=size, has_broker=True))
         except BadInput as problem:
-            raise stage.item.error(f"stage {stage.name}: {problem}") from None
+            raise in_file.item.error(f"stage {stage.name}: {problem}") from None
+    for name in platform_names if resolved.sizes_itself else ():
+        planning.check(resolved, Placement(name, "", "", size=part.num_nodes or 1, has_broker=True))
 
 
 def _request(platform: str, spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     parts, module = stages.allocations(spec), platforms.named(platform)
-    for part in parts:
-        own = settings.resolve({}, {**environ, **part.variables()})
-        if own.sizes_itself:
-            planning.check(own, Placement(platform, "", "", size=part.num_nodes or 1, has_broker=True))
     if len(parts) == 1:
         return module.request(parts[0], job, environ)
     if not module.TRAITS.has_queue:

@@ -90,7 +90,7 @@ def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
         outcome = _outcome(job, offset, result)
     if result["billing"]:
         warning = f"cluster {record['id']} could not be taken down and may be billing: run `sky down {record['id']}`"
-        outcome = Outcome(State.FAILED, outcome.exit_code or 125, outcome.adding(f", but {warning}").reason)
+        outcome = Outcome(State.FAILED, outcome.exit_code or 125, text.extended(outcome.reason, f", but {warning}"))
     return PlatformStatus(PlatformState.ENDED, outcome=outcome)
 
 

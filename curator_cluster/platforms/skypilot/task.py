@@ -14,7 +14,8 @@ from curator_cluster.jobfile.model import Section
 from curator_cluster.platforms import accelerators, activation, base, google, shipping
 from curator_cluster.platforms.skypilot.output import SETUP_FAILED, STARTED
 from curator_cluster.protocol import credentials
-from curator_cluster.settings import ACTIVATE, values
+from curator_cluster.settings import values
+from curator_cluster.settings.variables import ACTIVATE
 
 REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
 # Keys that `sky launch` takes and does nothing with, by the command that they are for.
@@ -65,7 +66,7 @@ def _scripts(spec: JobFile) -> Json:
     named_python = spec.option("skypilot", "python", values.clean)
     python = " ".join([*map(shlex.quote, activation.wrapper(spec)), shipping.quoted(named_python or "python3")])
     variables = activation.variables(dataclasses.replace(spec, envs={}), named_python)  # SkyPilot sets the envs
-    needs = shipping.DASK_NEEDS if spec.mode == "dask" else shipping.NODE_NEEDS  # looked for after `setup`
+    needs = shipping.needs(spec, after_setup=True)
     setup = SETUP.format(
         started=shlex.join([STARTED[:8], STARTED[8:]]),
         exports="".join(f"{line}\n" for line in base.exports(variables)),

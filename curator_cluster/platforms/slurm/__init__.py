@@ -31,7 +31,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
     if spec.option("slurm", "warn_before", values.seconds(1)):
         variables["CURATOR_CLUSTER_WARN_BEFORE"] = spec.sections["slurm"]["warn_before"].text()
     asked = options.of(spec, job, environ)
-    on_nodes = settings.resolve({}, {**environ, **variables})
+    on_nodes = spec.settings_on_nodes(environ, variables)
     typed = {name: paths.fill_in(path, spec.envs) for name in settings.JOB_FILES if (path := getattr(on_nodes, name))}
     late = {name: path for name, path in typed.items() if paths.has_variables(path)}
     if spec.for_nodes and spec.for_nodes.after and any("SLURM_" in path for path in late.values()):
@@ -96,8 +96,7 @@ def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str
     warnings += [
         f"{stage.item.where}stage {stage.name} has GPU workers, but Slurm is asked for no GPU: set its slurm.gpus."
         for stage in spec.stages
-        if settings.resolve(stage.whole.cluster, {}).device == "gpu"
-        and not any(name.startswith(("gres", "gpus")) for name in asked)
+        if stage.whole.own_settings.device == "gpu" and not any(name.startswith(("gres", "gpus")) for name in asked)
     ]
     if re.fullmatch(r"\d+:\d+", asked.get("time") or ""):
         warnings.append(f"Slurm reads the time {asked['time']} as minutes and seconds. For hours, add :00.")

@@ -16,7 +16,8 @@ from curator_cluster.jobdir.job import JobDirectory, Layout, absolute
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import activation, base, shipping
 from curator_cluster.platforms.slurm.options import Options, flag
-from curator_cluster.settings import JOIN, paths, values
+from curator_cluster.settings import paths, values
+from curator_cluster.settings.variables import JOIN
 
 DEFAULT_WARNING = """\
 # Warn five minutes before the time limit, but no sooner than halfway.

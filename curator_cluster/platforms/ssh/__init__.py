@@ -6,7 +6,7 @@ import random
 import shlex
 from collections.abc import Mapping, Sequence
 
-from curator_cluster import settings, text
+from curator_cluster import text
 from curator_cluster.jobdir.job import JobDirectory, absolute
 from curator_cluster.jobdir.state import JobRecord
 from curator_cluster.jobfile import JobFile
@@ -53,7 +53,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         "python": spec.option("ssh", "python", values.clean) or "python3",
         "directory": f"{parent}/{paths.literal(job.directory.name)}",
     }
-    ports = settings.resolve(spec.cluster, {}).ports
+    ports = spec.own_settings.ports
     port = spec.option("ssh", "control_port", hosts.port) or random.choice(ports.all if ports else PORTS)
     python = spec.option("ssh", "python", values.clean)
     variables = {**spec.variables(without=FIXED_PATHS), **activation.variables(spec, python)}

@@ -6,7 +6,7 @@ import base64
 import functools
 from collections.abc import Mapping, Sequence
 
-from curator_cluster import files, settings, text
+from curator_cluster import files, text
 from curator_cluster.errors import Problem
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
@@ -20,7 +20,7 @@ from curator_cluster.remote import ssh_messages as messages
 
 
 def number_ranks(spec: JobFile, counts: Sequence[int]) -> list[list[int]]:
-    return ranks.assign(counts, settings.resolve(spec.cluster, {}).rank_map)
+    return ranks.assign(counts, spec.own_settings.rank_map)
 
 
 def launch(
@@ -52,7 +52,7 @@ def launch(
 
     fleet.each(check)
     fleet.demand()
-    reached = addresses.find(fleet, used, port, settings.resolve(spec.cluster, {}).ports, needs_own=spec.mode == "dask")
+    reached = addresses.find(fleet, used, port, spec.own_settings.ports, needs_own=bool(spec.engine))
     shaped = [rank for rank, own in enumerate(shapes) if own]
     fleet.each(lambda rank: fleet.tell(rank, messages.CheckLinks(own_links(rank))), shaped)
     fleet.demand()

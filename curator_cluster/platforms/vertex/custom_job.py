@@ -14,7 +14,8 @@ from curator_cluster.jobfile import JobFile, resources, worker_pools
 from curator_cluster.platforms import accelerators, activation, base, google, shipping
 from curator_cluster.protocol import credentials
 from curator_cluster.remote.vertex_boot import BootSpec
-from curator_cluster.settings import SECRETS_UPLOAD, UPLOAD, values
+from curator_cluster.settings import values
+from curator_cluster.settings.variables import SECRETS_UPLOAD, UPLOAD
 
 HONOURED = (
     "file_mounts",

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from curator_cluster import text
+from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.errors import Outcome, cluster_failed
 from curator_cluster.protocol.reports import DaskSample
-from curator_cluster.settings import Settings
 
 SCHEDULER_TIMEOUT = 10  # times the stall timeout: a large graph can block the scheduler for minutes
 FRESH = 2.5  # seconds. Samples come each second, and an older one says nothing about now.
 
 
 class ClusterHealth:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, job: JobContext) -> None:
+        self.job, self.clock = job, job.clock
         self.sample: DaskSample | None = None
         self.last_progress: float | None = None
-        self._idle = self._stalled = self.unheard = 0.0
+        self._sampled_at = self._idle = self._stalled = 0.0
+
+    @property
+    def unheard(self) -> float:
+        return self.clock.since(self._sampled_at) if self.sample else 0
 
     @property
     def idle(self) -> float:
@@ -31,40 +35,41 @@ class ClusterHealth:
     def fresh_sample(self) -> DaskSample | None:
         return self.sample if self.unheard <= FRESH else None
 
-    def sampled(self, sample: DaskSample | None, now: float) -> None:
+    def forget_idleness(self) -> None:
+        """Workers are starting, so the cluster cannot be blamed for having nothing to do."""
+        self._idle = 0
+
+    def sampled(self, sample: DaskSample | None) -> None:
         before, gap = self.sample or DaskSample(), self.unheard
-        self.sample, self.unheard = sample, 0
+        self.sample, self._sampled_at = sample, self.clock.age
         if sample is None:
             self._idle = 0
             return
         has_progressed = sample.done != before.done
         if has_progressed:
-            self.last_progress = now
+            self.last_progress = self.clock.now
         if has_progressed or sample.spilled != before.spilled:  # paused workers that still spill may recover
             self._stalled = 0
         is_working = has_progressed or sample.waiting or sample.running or (sample.busy and not sample.closed)
         self._idle = 0 if is_working or gap > FRESH else self._idle + gap
 
-    def tick(self, seconds: float) -> Outcome | None:
-        sample, limit = self.sample, self.settings.stall_timeout
-        if not sample:
-            return None
-        self.unheard += seconds
-        if sample.closed:
+    def check(self) -> Outcome | None:
+        sample, limit = self.sample, self.job.settings.stall_timeout
+        if not sample or sample.closed:
             return None
         if self.unheard > max(SCHEDULER_TIMEOUT * limit, 10):
             return cluster_failed(
                 f"the scheduler has not answered for {text.duration(self.unheard)}: submit smaller graphs, "
-                f"or raise {self.settings.named('stall_timeout')}."
+                f"or raise {self.job.settings.named('stall_timeout')}."
             )
         if self.unheard > FRESH:
             return None
         # With nothing waiting, a script may well do without workers.
         is_stuck = (sample.waiting or sample.running) and sample.paused == sample.workers
-        self._stalled = self._stalled + seconds if is_stuck else 0
+        self._stalled = self._stalled + self.clock.step if is_stuck else 0
         if self._stalled <= limit:
             return None
-        waited = self.settings.time_in_words("stall_timeout")
+        waited = self.job.settings.time_in_words("stall_timeout")
         if not sample.workers:
             return cluster_failed(f"all workers have been gone for {waited}: see the worker logs for why.")
         return cluster_failed(

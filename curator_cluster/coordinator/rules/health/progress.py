@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from curator_cluster import text
+from curator_cluster.coordinator.rules.clock import Clock
 from curator_cluster.protocol.work import Kind, Shards, Work
 from curator_cluster.render import task_text
 
@@ -17,35 +18,35 @@ SLOWEST_PACE = 20  # times the usual pause, which doubles while nothing changes
 class Progress:
     unit = "task"
 
-    def __init__(self, every: float) -> None:
-        self.every = every
-        self._age = self._moved = 0.0
+    def __init__(self, every: float, clock: Clock) -> None:
+        self.every, self.clock = every, clock
+        self._moved = clock.age
         self._runs = 0
         self._untold_since: float | None = None  # when the first task finished that no line has counted
-        self._pause, self._due = every, every
-        self._marks: deque[tuple[float, int]] = deque([(0, 0)], maxlen=LINES_AVERAGED)  # an age, and the runs by then
+        self._pause, self._due = every, clock.age + every
+        self._marks: deque[tuple[float, int]] = deque([(clock.age, 0)], LINES_AVERAGED)  # an age, and the runs by then
 
-    def tick(self, seconds: float, work: Work | None) -> str | None:
-        self._age += seconds
+    def line(self, work: Work | None) -> str | None:
+        """Call it at each tick."""
         if not work or not self.every:
             return None
         runs = sum(kind.runs for kind in work.kinds)
         has_just_moved = runs != self._runs
         if has_just_moved:
-            self._untold_since = self._untold_since or self._age
-            self._runs, self._moved, self._pause = runs, self._age, self.every
+            self._untold_since = self._untold_since or self.clock.age
+            self._runs, self._moved, self._pause = runs, self.clock.age, self.every
             self._due = min(self._due, self._marks[-1][0] + self.every)
         if not work.pending:  # the time between two computations is no part of either's rate
             self._marks.clear()
-            self._marks.append((self._age, runs))
-            self._moved = self._age
+            self._marks.append((self.clock.age, runs))
+            self._moved = self.clock.age
             return self._between_computations(work) if has_just_moved else None
-        if self._age < self._due or self._age - self._marks[-1][0] < min(self.every, 5) - seconds / 2:
+        if self.clock.age < self._due or self.clock.age - self._marks[-1][0] < min(self.every, 5) - self.clock.step / 2:
             return None
         has_moved = runs != self._marks[-1][1]
         line = f"progress: {self._subject(work)}; {self._outlook(work) if has_moved else self._standstill(work)}"
-        self._marks.append((self._age, runs))
-        self._due, self._untold_since = self._age + self._pause, None
+        self._marks.append((self.clock.age, runs))
+        self._due, self._untold_since = self.clock.age + self._pause, None
         if not has_moved:
             self._pause = min(2 * self._pause, SLOWEST_PACE * self.every)
         return line
@@ -55,15 +56,15 @@ class Progress:
 
     def _between_computations(self, work: Work) -> str | None:
         """For a script whose computations are each too short for a line of their own."""
-        if self._age - (self._untold_since or self._age) < self.every:
+        if self.clock.age - (self._untold_since or self.clock.age) < self.every:
             return None
-        self._due, self._untold_since = self._age + self.every, None
+        self._due, self._untold_since = self.clock.age + self.every, None
         failed = f" and {work.failed:,} failed" if work.failed else ""
         return f"progress: {text.count(work.done, 'task')} done{failed} so far; the script has submitted no more"
 
     def _outlook(self, work: Work) -> str:
         since, runs_then = self._marks[0]
-        rate = (self._runs - runs_then) / (self._age - since)
+        rate = (self._runs - runs_then) / (self.clock.age - since)
         to_go = max(1, round(self._seconds_to_go(work, rate)))
         outlook = f"{rate_in_words(rate, self.unit)}; about {text.duration(to_go)} to go"
         if work.oldest and (oldest := work.oldest[0]).seconds > max(to_go, self.every):  # the rate says nothing of it
@@ -74,7 +75,7 @@ class Progress:
         return work.pending / rate
 
     def _standstill(self, work: Work) -> str:
-        still = f"no {self.unit} has finished for {text.duration(self._age - self._moved)}"
+        still = f"no {self.unit} has finished for {text.duration(self.clock.age - self._moved)}"
         if not work.oldest:
             return f"{still}, and none is running"
         oldest = work.oldest[0]
@@ -87,15 +88,15 @@ class ShardProgress(Progress):
 
     unit = "shard"
 
-    def __init__(self, every: float) -> None:
-        super().__init__(every)
+    def __init__(self, every: float, clock: Clock) -> None:
+        super().__init__(every, clock)
         self.shards = Shards()
         self._bytes_by_runs: dict[int, int] = {}  # for the marks: the bytes that were done, by the count of shards
 
-    def tick(self, seconds: float, work: Work | None) -> str | None:
+    def line(self, work: Work | None) -> str | None:
         kind = Kind(pending=self.shards.left, runs=self.shards.done + self.shards.failed)
         self._bytes_by_runs = {runs: self._bytes_by_runs.get(runs, 0) for _, runs in self._marks}
-        line = super().tick(seconds, replace(work, kinds=[kind]) if work and kind.pending else None)
+        line = super().line(replace(work, kinds=[kind]) if work and kind.pending else None)
         self._bytes_by_runs[kind.runs] = self.shards.bytes_done
         return line
 
@@ -103,7 +104,9 @@ class ShardProgress(Progress):
         """By bytes, as the largest shards go first."""
         since, runs_then = self._marks[0]
         done = self.shards.bytes_done - self._bytes_by_runs[runs_then]
-        return self.shards.bytes_left * (self._age - since) / done if done > 0 else super()._seconds_to_go(work, rate)
+        return (
+            self.shards.bytes_left * (self.clock.age - since) / done if done > 0 else super()._seconds_to_go(work, rate)
+        )
 
     def _subject(self, work: Work) -> str:
         return f"{self.shards.function} {task_text.shards_done(self.shards)}"

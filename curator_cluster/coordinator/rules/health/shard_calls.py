@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from curator_cluster.errors import KILLED_BY_WARNING, TRY_AGAIN, Cause, Outcome, State
 from curator_cluster.protocol.work import Shards, ShardsState
-from curator_cluster.render import task_text
 
 MAX_CALLS = 20
 
@@ -14,7 +11,7 @@ MAX_CALLS = 20
 class ShardCalls:
     def __init__(self) -> None:
         self.calls: dict[str, Shards] = {}  # by output, the latest last
-        self.has_finished_any = False
+        self.has_finished_any = self._has_warned = False
         self.last: Shards | None = None  # of the command that runs now
 
     def reported(self, shards: Shards) -> None:
@@ -25,6 +22,7 @@ class ShardCalls:
 
     def warned(self) -> None:
         """A call that has failed by now was caught, and is not what the command will die of."""
+        self._has_warned = True
         if self.last and self.last.state is ShardsState.FAILED:
             self.last = None
 
@@ -36,33 +34,15 @@ class ShardCalls:
         reason = "the command has stopped for the time limit."
         return Outcome(State.INTERRUPTED, TRY_AGAIN, reason, out_of_time=True, cause=Cause.TIME_LIMIT)
 
-    def is_death_by_warning(self, outcome: Outcome) -> bool:
-        """A call has taken the warning, and the same signal has killed the shell around its script."""
-        return bool(self.last and self.last.took_warning) and outcome.exit_code == KILLED_BY_WARNING
-
     @property
-    def rules_out_time_limit(self) -> bool:
-        """Whether a command that fails after the warning has failed for another reason."""
+    def unfinished(self) -> Shards | None:
+        return self.last if self.last and self.last.state is not ShardsState.FINISHED else None
+
+    def is_answer_to_warning(self, failure: Outcome) -> bool:
+        """Whether the command has failed because of the time limit's warning, as against after it."""
         last = self.last
+        if last and last.took_warning and failure.exit_code == KILLED_BY_WARNING:
+            return True  # a call has taken the warning, and the same signal has killed the shell around its script
         if not last or last.state is ShardsState.OUT_OF_TIME:
-            return False
-        return last.took_warning or last.state is ShardsState.FAILED
-
-    def explained(self, outcome: Outcome, *, has_other_progress: bool) -> Outcome:
-        last = self.last
-        if not last or not outcome.exit_code or last.state is ShardsState.FINISHED:
-            return outcome
-        outcome = outcome.adding(f"; {last.function} was at {task_text.shards_done(last)}")
-        if outcome.out_of_time and not (self.has_finished_any or has_other_progress):
-            hint = "raise the time limit, or split the largest inputs"
-            fruitless = outcome.adding(f", and this attempt finished no shard, so it is not requeued: {hint}")
-            return dataclasses.replace(fruitless, out_of_time=False)
-        is_own_failure = outcome.cause is Cause.COMMAND and outcome.exit_code != KILLED_BY_WARNING
-        if last.failures and is_own_failure and outcome.state is State.FAILED:
-            return outcome.adding(": {} ({})".format(*last.failures[0]))
-        return outcome
-
-    def with_set_aside(self, outcome: Outcome) -> Outcome:
-        """A success must not hide them."""
-        lacking = task_text.set_aside(self.calls.values())
-        return outcome.adding(f"; {lacking}") if lacking and not outcome.exit_code else outcome
+            return self._has_warned
+        return self._has_warned and not last.took_warning and last.state is not ShardsState.FAILED

@@ -1,4 +1,4 @@
-"""Why does nothing move? Judges the scheduler's account of the work. `health` judges the cluster as a whole."""
+"""Finds the tasks and workers that are stuck, and says why. cluster_health.py judges the cluster as a whole."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from curator_cluster import text
+from curator_cluster.coordinator.rules.clock import Clock
 from curator_cluster.errors import Outcome, cluster_failed
 from curator_cluster.protocol.engine_messages import RestartWorker
 from curator_cluster.protocol.messages import Note, warning
@@ -24,18 +25,17 @@ Finding = Note | RestartWorker | Outcome
 
 
 class Stalls:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self.settings, self.clock = settings, clock
         self._waited = settings.time_in_words("stall_timeout")
-        self._seconds = 0.0
         self._lasted: dict[Hashable, float] = {}  # how long each condition has held without a break
         self._held_before: dict[Hashable, float] = {}
         self._most_done: dict[str, int] = {}  # at each worker's last restart
         self._fruitless: Counter[str] = Counter()
         self._slow: set[str] = set()
 
-    def tick(self, seconds: float, sample: DaskSample, work: Work) -> list[Finding]:
-        found: list[Finding] = [*self.overdue(seconds, work)]
+    def check(self, sample: DaskSample, work: Work) -> list[Finding]:
+        found: list[Finding] = [*self.overdue(work)]
         if work.unrunnable:
             found += self._unrunnable(work.unrunnable, sample)
         for worker in work.troubled:
@@ -44,23 +44,23 @@ class Stalls:
 
     def _time(self, *condition: Hashable) -> float:
         """Call it at each tick at which the condition holds. Returns for how long it has."""
-        self._lasted[condition] = self._held_before.get(condition, 0) + self._seconds
+        self._lasted[condition] = self._held_before.get(condition, 0) + self.clock.step
         return self._lasted[condition]
 
     def _is_due(self, *condition: Hashable) -> bool:
         """True at the one tick at which the condition has held for the stall timeout."""
         lasted = self._time(*condition)
-        return lasted - self._seconds <= self.settings.stall_timeout < lasted
+        return lasted - self.clock.step <= self.settings.stall_timeout < lasted
 
-    def overdue(self, seconds: float, work: Work) -> list[RestartWorker]:
+    def overdue(self, work: Work) -> list[RestartWorker]:
         """A tick begins with this."""
-        self._seconds, self._held_before, self._lasted = seconds, self._lasted, {}
+        self._held_before, self._lasted = self._lasted, {}
         limit, found = self.settings.task_timeout, []
         answers_not = {worker.name for worker in work.troubled if worker.trouble is not Trouble.PAUSED}
         for task in work.oldest:
             if limit and task.seconds > limit:
                 lasted = self._time("overdue", task.key, task.worker)
-                if (lasted - self._seconds) % ORDER_AGAIN < self._seconds:
+                if (lasted - self.clock.step) % ORDER_AGAIN < self.clock.step:
                     why = f"it ran for more than {self.settings.time_in_words('task_timeout')}"
                     found.append(RestartWorker(task.worker, task.worker not in answers_not, task.key, why))
         return found

@@ -1,6 +1,6 @@
-"""How a joiner enters a live job, and how it is told to leave in time for its own time limit.
+"""How a joiner enters a live job, and when it must leave for its own time limit.
 
-admitted --`Hello`--> told to `Begin` --`Joined`, and the job has no change under way--> told to `Start` --> `Ready`
+Admitted --`Hello`--> Arriving, told to `Begin` --`Joined`, and no swap under way--> Starting --`Ready`--> Working
 """
 
 from __future__ import annotations
@@ -8,111 +8,109 @@ from __future__ import annotations
 import dataclasses
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.actions import Loss, Save, Send
-from curator_cluster.coordinator.rules.nodes import barriers
-from curator_cluster.coordinator.rules.nodes.roster import NodeState, Roster, RosterEntry
-from curator_cluster.coordinator.rules.stages.sequence import StageSequence
+from curator_cluster.coordinator.rules.actions import Save
+from curator_cluster.coordinator.rules.context import JobContext
+from curator_cluster.coordinator.rules.nodes import barriers, states
+from curator_cluster.coordinator.rules.nodes.drain import Drain
+from curator_cluster.coordinator.rules.nodes.roster import Joiner, Loss, RosterEntry
 from curator_cluster.coordinator.rules.stages.worker_swap import WorkerSwap
 from curator_cluster.errors import Problem, cluster_failed
-from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import scaling
 from curator_cluster.protocol import messages, timeouts
-from curator_cluster.protocol.messages import Begin, JoinRequest, Note, Order, Start
-from curator_cluster.protocol.reports import NodeInfo, NoteKind
+from curator_cluster.protocol.messages import Begin, JoinRequest, Start
 
 LEAVE_BEFORE = 300  # seconds before its time limit, but no sooner than halfway
 SAME_END = 60  # a limit this close to the job's own is no reason to leave early
 
 
 class Admission:
-    def __init__(self, roster: Roster, stages: StageSequence, calls: WorkerSwap) -> None:
-        self.roster, self.stages, self.calls = roster, stages, calls
+    def __init__(self, job: JobContext, swap: WorkerSwap, drain: Drain) -> None:
+        self.job, self.roster, self.clock, self.out = job, job.roster, job.clock, job.out
+        self.swap, self.drain = swap, drain
         self._admitted: dict[int, float] = {}  # when, for those that have never been ready
         self._limits: dict[int, tuple[float, float]] = {}  # by the wall clock: when it is to leave, and its limit
-        self._age = 0.0
 
-    def refusal(self, request: JoinRequest, placement: Placement, most: int | None) -> str:
-        if why_not := scaling.refusal(self.stages.job, placement, needs_slurm=False):
+    def refusal(self, request: JoinRequest, max_nodes: int | None) -> str:
+        if why_not := scaling.refusal(self.job.job_settings, self.job.placement, needs_slurm=False):
             return why_not
         if request.version != messages.VERSION:
             return "it runs another release of curator-cluster: use the job's image or environment."
-        if most and len(self.roster.staying()) >= most:
-            return f"the job has the {text.count(most, 'node')} of its --max-nodes."
+        if max_nodes and len(self.roster.staying()) >= max_nodes:
+            return f"the job has the {text.count(max_nodes, 'node')} of its --max-nodes."
         return ""
 
-    def admit(self, request: JoinRequest, now: float) -> RosterEntry:
-        node = self.roster.add_joiner(request.name, request.slurm_id)
-        node.begin, self._admitted[node.id] = self._in_force(), self._age
+    def admit(self, request: JoinRequest) -> RosterEntry:
+        node = self.roster.add_joiner(request.name, Joiner(request.slurm_id, self._in_force()))
+        self._admitted[node.id] = self.clock.age
         if (left := request.time_left) is not None:
-            self._limits[node.id] = now + left - (request.warn_before or min(LEAVE_BEFORE, left / 2)), now + left
+            limit = self.clock.now + left
+            self._limits[node.id] = limit - (request.warn_before or min(LEAVE_BEFORE, left / 2)), limit
         return node
 
-    def is_first_ready(self, node: RosterEntry) -> bool:
-        return self._admitted.pop(node.id, None) is not None
-
-    def welcome(self, info: NodeInfo, label: str) -> list[Note | Save]:
-        workers, size = text.count(info.workers, f"{info.device.upper()} worker"), len(self.roster.active())
-        told = Note(NoteKind.INFO, f"{label} has joined with {workers}. The job has {size} nodes.")
-        return [told, *barriers.mixed_devices(self.roster.infos()), Save()]
-
-    def orders_for(self, node: RosterEntry, standing: list[Order]) -> list[Order]:
-        """What a node that dials is told of the orders that stand. A joiner has its own `Begin` and `Start`."""
-        if not node.begin:
-            return standing
-        starts = [order for order in standing if isinstance(order, Start) and not node.is_arriving]
-        others = [order for order in standing if not isinstance(order, Begin | Start)]
-        return [node.begin, *(dataclasses.replace(one, generation=node.begin.generation) for one in starts), *others]
-
-    def _in_force(self) -> Begin:
-        call = self.calls.in_force
-        return Begin(self.stages.generation, self.stages.index, call.name, call.settings)
+    def ready(self, node: RosterEntry) -> None:
+        """The first time that a joiner is, it becomes one of the job's nodes."""
+        if self._admitted.pop(node.id, None) is None or not node.info:
+            return
+        self.roster.hide(node)
+        self.roster.shown = [*(self.roster.shown or []), node.info]
+        workers = text.count(node.info.workers, f"{node.info.device.upper()} worker")
+        self.out.info(f"{node.label} has joined with {workers}. The job has {len(self.roster.active())} nodes.")
+        self.out.note(*barriers.mixed_devices(self.roster.infos()))
+        self.out.add(Save())
 
     def begin_stage(self) -> None:
         for node in self.roster.nodes.values():
-            if node.is_joiner:
-                node.begin, node.has_joined = self._in_force(), False
+            self._follow_stage(node)
 
-    def advance(self, started: Start | None) -> list[Send | Loss]:
-        """`started` is the order with which the others began this stage."""
-        if not self._admitted or not started or self.calls.is_under_way:
+    def start_joiners(self, start: Start | None) -> list[Loss]:
+        """`start` is the order with which the others began this stage."""
+        if not self._admitted or not start or self.swap.is_under_way:
             return []
-        found: list[Send | Loss] = []
-        first = self.roster.nodes[0].info
-        for node in self.roster.arriving():
-            assert node.begin and first
-            if node.begin.generation != self.stages.generation:
-                node.begin, node.has_joined = self._in_force(), False
-                found.append(Send(node.id, node.begin))
-            elif node.has_joined and node.info:
+        losses, first = [], self.roster.nodes[0].info
+        for node in self.roster.in_state(*states.JOINING):
+            assert node.joiner and first
+            if node.joiner.begin != self._in_force():
+                self._follow_stage(node)
+                self.out.send(node.id, node.joiner.begin)
+            elif node.state == states.Arriving(has_plan=True) and node.info:
                 try:
                     barriers.require_same_versions([first, node.info])
                 except Problem as problem:
-                    found.append(Loss([node.id], problem.outcome))
+                    losses.append(Loss([node], problem.outcome))
                 else:
-                    node.is_arriving = False
-                    found.append(Send(node.id, dataclasses.replace(started, generation=node.begin.generation)))
-        return found
+                    self.roster.move(node, states.Starting())
+                    self.out.send(node.id, dataclasses.replace(start, generation=node.joiner.begin.generation))
+        return losses
 
-    def overdue(self, seconds: float) -> list[Loss]:
-        self._age += seconds
-        found, settings = [], self.stages.job
+    def overdue(self) -> list[Loss]:
+        losses, settings = [], self.job.job_settings
         for rank, admitted in list(self._admitted.items()):
             node = self.roster.nodes[rank]
-            has_come = node.state is not NodeState.EXPECTED
+            has_come = not node.is_in(states.Admitted)
             limit = settings.start_timeout if has_come else settings.silence_timeout + timeouts.HANDSHAKE
-            if has_come and not node.is_present:
+            if not node.is_in(*states.ACTIVE):
                 del self._admitted[rank]
-            elif self._age - admitted > limit:
-                late = cluster_failed(f"{node.label} did not get ready within {text.duration(limit)}.")
-                found.append(Loss([rank], late))
-        return found
+            elif self.clock.since(admitted) > limit:
+                losses.append(
+                    Loss([node], cluster_failed(f"{node.label} did not get ready within {text.duration(limit)}."))
+                )
+        return losses
 
-    def near_their_limit(self, now: float, jobs_limit: float | None) -> list[tuple[RosterEntry, float]]:
-        """Each with the seconds that it has left."""
-        due = {rank: limit for rank, (when, limit) in self._limits.items() if now >= when}
-        nodes = [
-            self.roster.nodes[rank] for rank, limit in due.items() if not jobs_limit or limit < jobs_limit - SAME_END
-        ]
-        for node in nodes:
-            del self._limits[node.id]
-        return [(node, due[node.id] - now) for node in nodes if node.is_present]
+    def check_time_limits(self, jobs_limit: float | None) -> None:
+        for rank, (leave_at, limit) in list(self._limits.items()):
+            if self.clock.now >= leave_at and (not jobs_limit or limit < jobs_limit - SAME_END):
+                del self._limits[rank]
+                if (node := self.roster.nodes[rank]).is_in(*states.PRESENT):
+                    left = limit - self.clock.now
+                    why = f"its own time limit is {text.duration(max(0, left))} away"
+                    self.drain.force(node, why, left - timeouts.TIME_TO_STOP)
+
+    def _follow_stage(self, node: RosterEntry) -> None:
+        if node.joiner:
+            node.joiner.begin = self._in_force()
+        if node.is_in(states.Arriving):
+            self.roster.move(node, states.Arriving(has_plan=False))
+
+    def _in_force(self) -> Begin:
+        stages, call = self.swap.stages, self.swap.in_force
+        return Begin(stages.generation, stages.index, call.name, call.settings)

@@ -1,141 +1,122 @@
 """How a node leaves a job that goes on.
 
-    leaving --the scheduler has `Retired` its workers--> told to stop --it hangs up--> left, and given back
+    Draining --the scheduler has `Retired` its workers--> Stopping --it hangs up--> Left, and given back to Slurm
 
-One that cannot hand its work over stays, unless it is forced to go.
+A node that cannot hand its work over stays, unless it is forced to go.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.actions import CancelJoiner, GiveBack, Save, Send
+from curator_cluster.coordinator.rules.actions import CancelJoiner, GiveBack, Save
+from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.coordinator.rules.events import GivenBack
-from curator_cluster.coordinator.rules.nodes.roster import NodeState, Roster, RosterEntry
+from curator_cluster.coordinator.rules.nodes import states
+from curator_cluster.coordinator.rules.nodes.roster import RosterEntry
 from curator_cluster.coordinator.rules.usage_meter import UsageMeter
 from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.protocol import timeouts
-from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired
-from curator_cluster.protocol.messages import Note, Stop, warning
-from curator_cluster.protocol.reports import NodeInfo, NoteKind
+from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired, StayReason
+from curator_cluster.protocol.messages import Stop, warning
+from curator_cluster.protocol.reports import NodeInfo
 
 TRY_AGAIN = 30  # seconds after which a node that had to stay may be released again
 NO_SHRINKING = "so the nodes of the first allocation stay to the end. Start with few, and let the job grow."
 
 
-@dataclass
-class Left:
-    """Nothing may wait for it any more."""
-
-    node: int
-
-
-Result = Retire | RemoveWorkers | Send | GiveBack | CancelJoiner | Left | Note | Save
-
-
 class Drain:
-    def __init__(self, roster: Roster, usage: UsageMeter) -> None:
-        self.roster, self.usage = roster, usage
+    def __init__(self, job: JobContext, usage: UsageMeter) -> None:
+        self.roster, self.clock, self.out, self.usage = job.roster, job.clock, job.out, usage
         self.left: list[NodeInfo] = []
         self.can_shrink: bool | None = None  # the first allocation. None until Slurm has been asked.
         self.batch_host = ""
-        self._why: dict[int, str] = {}
-        self._forced: dict[int, float] = {}  # when each must go at the latest
         self._not_before: dict[int, float] = {}
-        self._stopping: dict[int, float] = {}  # when each was told to
-        self._age = 0.0
 
     def could_go(self, node: RosterEntry) -> bool:
         """Whether letting it go would end its bill."""
-        return node.is_joiner or bool(node.id and self.can_shrink and node.info and node.info.name != self.batch_host)
+        return bool(node.joiner or (node.id and self.can_shrink and node.info and node.info.name != self.batch_host))
 
     def may_try(self, node: RosterEntry) -> bool:
-        return self.could_go(node) and self._age >= self._not_before.get(node.id, 0)
+        return self.could_go(node) and self.clock.age >= self._not_before.get(node.id, 0)
 
-    def release(self, node: RosterEntry, why: str, *, only_if_idle: bool = False) -> list[Result]:
-        if node.is_arriving:
-            return self.let_go(node, why)
-        node.is_leaving, self._why[node.id] = True, why
-        return [Retire(node.id, timeouts.RELEASE, only_if_idle=only_if_idle)]
+    def release(self, node: RosterEntry, why: str, *, only_if_idle: bool = False) -> None:
+        if node.is_in(*states.JOINING):
+            self.stop(node, why)
+        else:
+            self.roster.move(node, states.Draining(why))
+            self.out.add(Retire(node.id, timeouts.RELEASE, only_if_idle=only_if_idle))
 
-    def force(self, node: RosterEntry, why: str, seconds: float) -> list[Result]:
-        if node.id in self._forced:
-            return []
-        if node.state is not NodeState.READY:
-            return self.let_go(node, why)
-        node.is_leaving, self._why[node.id], self._forced[node.id] = True, why, self._age + seconds
-        told = Note(NoteKind.INFO, f"{node.label} takes no more tasks: {why}")
-        return [Retire(node.id, seconds, is_forced=True), told]
+    def force(self, node: RosterEntry, why: str, seconds: float) -> None:
+        if not node.is_in(*states.WITH_WORKERS):
+            self.stop(node, why)
+        elif not (isinstance(node.state, states.Draining) and node.state.deadline is not None):
+            self.roster.move(node, states.Draining(why, self.clock.age + seconds))
+            self.out.add(Retire(node.id, seconds, is_forced=True))
+            self.out.info(f"{node.label} takes no more tasks: {why}")
 
-    def out_of_time(self, node: RosterEntry, left: float) -> list[Result]:
-        why = f"its own time limit is {text.duration(max(0, left))} away"
-        return self.force(node, why, left - timeouts.TIME_TO_STOP)
-
-    def retired(self, report: Retired) -> list[Result]:
+    def retired(self, report: Retired) -> None:
         node = self.roster.nodes[report.rank]
-        if not (node.is_leaving and node.is_present) or (report.stays and node.id in self._forced):
-            return []
+        if not isinstance(node.state, states.Draining):
+            return
         if not report.stays:
-            return self.let_go(node, self._why[node.id])
-        node.is_leaving = False
-        if not report.why:
-            return []
-        self._not_before[node.id] = self._age + TRY_AGAIN
-        return [Note(NoteKind.INFO, f"{node.label} stays for now: {report.why}", f"{node.id} {report.why[:12]}")]
+            self.stop(node, node.state.why)
+        elif node.state.deadline is None:
+            self.roster.move(node, states.Working())
+            if report.stays is not StayReason.NEW_TASK:
+                self._not_before[node.id] = self.clock.age + TRY_AGAIN
+                self.out.info(f"{node.label} stays for now: {report.why}", topic=f"{node.id} stays: {report.stays}")
 
-    def let_go(self, node: RosterEntry, why: str) -> list[Result]:
+    def stop(self, node: RosterEntry, why: str) -> Stop:
         outcome = Outcome(State.SUCCEEDED, 0, f"{node.label} has left the job: {why}.", cause=Cause.REQUEST)
-        node.state, node.release, node.usage = NodeState.DRAINING, Stop(outcome, is_release=True), None
-        self._stopping[node.id] = self._age if node.closed is None else -math.inf  # it has hung up already
-        self._forced.pop(node.id, None)
+        order, has_hung_up = Stop(outcome, is_release=True), node.connection.closed is not None
+        self.roster.move(node, states.Stopping(order, -math.inf if has_hung_up else self.clock.age))
+        self.roster.hide(node)
+        node.usage = None
         if node.info:
             self.left.append(node.info)
-        told = Note(NoteKind.INFO, f"{outcome.reason} The job has {text.count(len(self.roster.active()), 'node')}.")
-        return [Send(node.id, node.release), RemoveWorkers(node.id), Left(node.id), told, Save()]
+        self.out.send(node.id, order)
+        self.out.add(RemoveWorkers(node.id))
+        self.out.info(f"{outcome.reason} The job has {text.count(len(self.roster.active()), 'node')}.")
+        self.out.add(Save())
+        return order
 
-    def let_all_go(self) -> list[Result]:
-        """A stage has ended, and with it all that they had to hand over."""
-        leaving = [node for node in self.roster.active() if node.is_leaving]
-        return [result for node in leaving for result in self.let_go(node, self._why[node.id])]
+    def stop_all(self) -> None:
+        """A stage has ended, and with it all that the draining nodes had to hand over."""
+        for node in self.roster.nodes.values():
+            if isinstance(node.state, states.Draining):
+                self.stop(node, node.state.why)
 
-    def taken_away(self, node: RosterEntry, why: str) -> list[Result]:
-        """It has gone already."""
-        found = self.let_go(node, why)
-        node.state, node.is_gone = NodeState.LEFT, True
-        del self._stopping[node.id]
-        self.usage.lost(node.id)
-        return found
+    def taken_away(self, node: RosterEntry) -> None:
+        order = self.stop(node, "it was taken out of the allocation")
+        self.roster.move(node, states.Left(order, has_exited=True))
+        self.usage.stop_billing(node.id)
 
-    def hung_up(self, node: RosterEntry) -> list[Result]:
-        if self._stopping.pop(node.id, None) is None:
-            return []
-        node.state = NodeState.LEFT
-        if node.is_joiner or not node.info:
-            self.usage.lost(node.id)
-            return []
-        return [GiveBack(node.id, node.info.name)]
+    def has_stopped(self, node: RosterEntry, order: Stop, *, has_exited: bool) -> None:
+        self.roster.move(node, states.Left(order, has_exited))
+        if node.info and not node.joiner:
+            self.out.add(GiveBack(node.id, node.info.name))
+        else:
+            self.usage.stop_billing(node.id)
 
-    def given_back(self, answer: GivenBack) -> list[Result]:
-        if not answer.refusal:
-            self.usage.lost(answer.node)
-            self.roster.nodes[answer.node].is_gone = True
-            return []
-        self.can_shrink = False
-        refused = f"Slurm would not take {self.roster.nodes[answer.node].label} back ({answer.refusal})"
-        return [warning("no shrinking", f"{refused}, {NO_SHRINKING}")]
+    def given_back(self, answer: GivenBack) -> None:
+        node = self.roster.nodes[answer.node]
+        assert isinstance(node.state, states.Left)
+        if answer.refusal:
+            self.can_shrink = False
+            refused = f"Slurm would not take {node.label} back ({answer.refusal})"
+            self.out.note(warning("no shrinking", f"{refused}, {NO_SHRINKING}"))
+        else:
+            self.usage.stop_billing(node.id)
+            self.roster.move(node, states.Left(node.state.order, has_exited=True))
 
-    def tick(self, seconds: float) -> list[Result]:
-        self._age += seconds
-        found: list[Result] = []
-        for rank, due in list(self._forced.items()):
-            if self._age >= due and self.roster.nodes[rank].is_present:
-                found += self.let_go(self.roster.nodes[rank], f"{self._why[rank]}, so its last tasks run again")
-        for rank, since in list(self._stopping.items()):
-            if self._age - since > timeouts.LEFT:  # it is frozen, or out of reach
-                node = self.roster.nodes[rank]
-                found += self.hung_up(node)
-                if node.slurm_id:
-                    found.append(CancelJoiner(node.slurm_id))
-        return found
+    def check(self) -> None:
+        for node in self.roster.in_state(states.Draining, states.Stopping):
+            match node.state:
+                case states.Draining(why, deadline) if deadline is not None and self.clock.age >= deadline:
+                    self.stop(node, f"{why}, so its last tasks run again")
+                case states.Stopping(order, since) if self.clock.since(since) > timeouts.LEFT:  # frozen, or cut off
+                    self.has_stopped(node, order, has_exited=False)
+                    if node.slurm_id:
+                        self.out.add(CancelJoiner(node.slurm_id))

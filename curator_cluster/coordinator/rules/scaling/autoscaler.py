@@ -9,21 +9,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.actions import CheckSite
+from curator_cluster.coordinator.rules.actions import CheckSite, Save
+from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.coordinator.rules.events import SiteChecked
-from curator_cluster.coordinator.rules.nodes import drain
+from curator_cluster.coordinator.rules.nodes import states
 from curator_cluster.coordinator.rules.nodes.drain import NO_SHRINKING, Drain
-from curator_cluster.coordinator.rules.nodes.roster import ACTIVE, NodeState, Roster, RosterEntry
-from curator_cluster.coordinator.rules.scaling import node_requests
+from curator_cluster.coordinator.rules.nodes.roster import RosterEntry
 from curator_cluster.coordinator.rules.scaling.demand import Demand
 from curator_cluster.coordinator.rules.scaling.node_requests import NodeRequests
 from curator_cluster.errors import BadInput, cluster_failed
 from curator_cluster.jobdir.state import SizeState
-from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import scaling
+from curator_cluster.protocol.engine_messages import BinPack
 from curator_cluster.protocol.messages import Note, Scaled, ScaleRequest, warning
 from curator_cluster.protocol.reports import DaskSample, NodeSample, NoteKind
-from curator_cluster.settings import RELEASE_IDLE, Settings
+from curator_cluster.settings import RELEASE_IDLE
 
 MAX_QUEUED = 4  # requests at a time, while the job sizes itself
 MAX_FAILURES = 3  # in a row, after which `scale` gives up
@@ -35,8 +35,6 @@ SHARING_OUT = 10  # Dask needs one to move waiting tasks to an idle node
 REGRET = 10  # a node that is wanted back this soon was released too early
 MAX_PATIENCE = 60  # that regrets add to a node's idle time
 
-Result = node_requests.Result | drain.Result | CheckSite
-
 
 @dataclass(frozen=True)
 class Range:
@@ -46,173 +44,180 @@ class Range:
 
 
 class Autoscaler:
-    def __init__(self, settings: Settings, placement: Placement, roster: Roster, leaving: Drain) -> None:
-        self.settings, self.placement, self.roster, self.drain = settings, placement, roster, leaving
-        self.requests = NodeRequests(settings.start_timeout)
+    def __init__(self, job: JobContext, drain: Drain) -> None:
+        self.settings, self.placement, self.roster = job.job_settings, job.placement, job.roster
+        self.clock, self.out, self.drain, self.requests = job.clock, job.out, drain, NodeRequests(job)
         self.target: int | None = None
         self.range: Range | None = None
-        if settings.sizes_itself:
-            idle = RELEASE_IDLE if settings.release_idle is None else settings.release_idle
-            self.range = Range(settings.min_nodes or 1, settings.max_nodes or placement.size, idle)
-        self.start_took = 0.0
+        if self.settings.sizes_itself:
+            idle = RELEASE_IDLE if self.settings.release_idle is None else self.settings.release_idle
+            self.range = Range(self.settings.min_nodes or 1, self.settings.max_nodes or self.placement.size, idle)
+        self._start_took = 0.0
         self._has_asked_site = False
         self._on_trial: set[int] = set()  # joiners that have yet to run a task
-        self._age = self._surplus_for = self._patience = 0.0
+        self._patience = 0.0
+        self._surplus_since: float | None = None  # when the job began to plan for more nodes than the work calls for
         self._released: float | None = None  # when a node last went for being idle
 
-    def state(self) -> SizeState:
-        nodes = self.roster.in_state(*ACTIVE)
-        return SizeState(
-            self.target,
-            **(vars(self.range) if self.range else {}),
-            queued=list(self.requests.queued),
-            arriving=[node.label for node in nodes if node.is_joiner and node.state is not NodeState.READY],
-            leaving=[node.label for node in nodes if node.is_leaving],
-            refusal=self.requests.refusal,
-        )
+    @property
+    def has_goal(self) -> bool:
+        return bool(self.range or self.target)
 
     @property
     def planned(self) -> int:
         return len(self.roster.staying()) + self.requests.count
 
-    def requested(self, request: ScaleRequest) -> Scaled:
-        staying, wanted = self.roster.staying(), request.nodes or request.most
-        needs_slurm = request.most or (
-            wanted and not sum(not one.is_joiner for one in staying) <= wanted <= len(staying)
+    def state(self) -> SizeState:
+        joiners = [node for node in self.roster.in_state(*states.ACTIVE) if node.joiner]
+        return SizeState(
+            self.target,
+            **(vars(self.range) if self.range else {}),
+            queued=list(self.requests.queued),
+            arriving=[node.label for node in joiners if not node.is_in(*states.WITH_WORKERS)],
+            leaving=[node.label for node in self.roster.in_state(states.Draining)],
+            refusal=self.requests.refusal,
         )
+
+    def command_started(self) -> None:
+        self._start_took = self._start_took or self.clock.billed
+        if self.range:
+            self.out.add(BinPack(is_on=True))
+
+    def requested(self, request: ScaleRequest) -> None:
+        staying, wanted = self.roster.staying(), request.nodes or request.most
+        needs_slurm = request.most or (wanted and not sum(not one.joiner for one in staying) <= wanted <= len(staying))
         if wanted and (why_not := scaling.refusal(self.settings, self.placement, needs_slurm=bool(needs_slurm))):
-            return Scaled(BadInput(why_not).outcome)
+            self.out.add(Scaled(BadInput(why_not).outcome))
+            return
         before, had_range = self.planned, self.range
-        self.target, self.range = request.nodes, None
         self.requests.forget_failures()
         if request.most:
             idle = request.release_idle
             if idle is None:
                 idle = had_range.release_idle if had_range else RELEASE_IDLE
-            self.range = Range(request.least, request.most, idle)
-            return Scaled(told=f"the job sizes itself, from {request.least} to {text.count(request.most, 'node')}")
-        self.target = self.target or len(staying)
-        change = f"goes from {before} to" if before != self.target else "keeps its"
-        told = f"the job {change} {text.count(self.target, 'node')}"
-        return Scaled(told=told + (", and no longer sizes itself" if had_range else ""))
+            self.target, self.range = request.nodes, Range(request.least, request.most, idle)
+            told = f"the job sizes itself, from {request.least} to {text.count(request.most, 'node')}"
+        else:
+            self.target, self.range = request.nodes or len(staying), None
+            change = f"goes from {before} to" if before != self.target else "keeps its"
+            told = f"the job {change} {text.count(self.target, 'node')}"
+            told += ", and no longer sizes itself" if had_range else ""
+        self.out.add(Scaled(told=told))
+        self.out.info(told)
+        self.out.add(BinPack(is_on=bool(self.range)), Save())
 
-    def after_slurm(self, answer: Scaled) -> Scaled:
-        """The answer to a request, once Slurm has taken or refused what followed from it."""
+    def settled(self, answer: Scaled) -> None:
+        """Answer a request anew, now that Slurm has taken or refused what followed from it."""
         queued = f"; queued: Slurm job {text.some(self.requests.queued)}" if self.requests.queued else ""
         if self.requests.refusal and self.target:
             self.target = None
-            return Scaled(cluster_failed(f"Slurm refused a further node ({self.requests.refusal}){queued}."))
-        if self.target is None and not self.range and self.drain.can_shrink is False:
-            return Scaled(told=f"this site forbids a job to shrink, so it has {text.count(self.planned, 'node')}")
-        return Scaled(told=answer.told + queued)
+            self.out.add(Scaled(cluster_failed(f"Slurm refused a further node ({self.requests.refusal}){queued}.")))
+        elif not self.has_goal and self.drain.can_shrink is False:
+            self.out.add(
+                Scaled(told=f"this site forbids a job to shrink, so it has {text.count(self.planned, 'node')}")
+            )
+        else:
+            self.out.add(Scaled(told=answer.told + queued))
 
-    def site_checked(self, site: SiteChecked) -> list[Result]:
+    def site_checked(self, site: SiteChecked) -> None:
         self.drain.can_shrink, self.drain.batch_host = site.can_shrink, site.batch_host
-        return (
-            [] if site.can_shrink else [warning("no shrinking", f"this site forbids a job to shrink, {NO_SHRINKING}")]
-        )
+        if not site.can_shrink:
+            self.out.note(warning("no shrinking", f"this site forbids a job to shrink, {NO_SHRINKING}"))
 
     def joined(self, node: RosterEntry) -> None:
         self.requests.came(node.slurm_id)
         self._on_trial.add(node.id)
 
-    def lost(self, node: RosterEntry) -> list[Result]:
+    def lost(self, node: RosterEntry) -> None:
         """One that fails before it has worked would probably fail again."""
         self.requests.cancel_later(node.slurm_id)
-        if node.id not in self._on_trial or not (self.range or self.target) or not self.placement.has_broker:
-            return []
-        return [*self.requests.failed(f"{node.label} was lost before it ran a task")]
+        if node.id in self._on_trial and self.has_goal and self.placement.has_broker:
+            self.requests.failed(f"{node.label} was lost before it ran a task")
 
-    def decide(self, seconds: float, sample: DaskSample | None, demand: Demand, *, may_grow: bool) -> list[Result]:
+    def decide(self, sample: DaskSample | None, demand: Demand, *, may_grow: bool) -> None:
         """`sample` is None if the last one says nothing about now."""
-        self._age += seconds
-        if not (self.range or self.target):
-            return []
         if self.placement.has_broker and self.placement.size > 1 and not self._has_asked_site:
             self._has_asked_site = True
-            return [CheckSite()]
+            self.out.add(CheckSite())
+            return
         loads = {int(rank): load for rank, load in sample.nodes.items() if rank.isdecimal()} if sample else {}
         if proven := {rank for rank in self._on_trial if rank in loads and loads[rank].has_worked}:
             self._on_trial -= proven
             self.requests.failures = 0
         if self.target:
-            return self._reach(self.target, loads, may_grow)
-        assert self.range
-        return self._follow_work(self.range, seconds, sample, loads, demand, may_grow)
+            self._reach(self.target, loads, may_grow)
+        elif self.range and not self._shrink(self.range.most, loads, f"it may have {self.range.most}"):
+            self._follow_work(self.range, sample, loads, demand, may_grow)
 
-    def _reach(self, target: int, loads: dict[int, NodeSample], may_grow: bool) -> list[Result]:
-        if self.planned > target and (found := self._shrink(target, loads, f"it was scaled to {target}")):
-            return found
+    def _reach(self, target: int, loads: dict[int, NodeSample], may_grow: bool) -> None:
+        if self._shrink(target, loads, f"it was scaled to {target}"):
+            return
         if self.planned < target and self.requests.failures >= MAX_FAILURES:
             self.target = None
             gave_up = f"warning: the job has given up growing to {target} nodes: cure the cause, and scale it again."
-            return [Note(NoteKind.WARNING, gave_up)]
-        if self.planned < target:
-            return [*self.requests.ask()] if may_grow and self.placement.has_broker else []
-        nodes, is_site_known = self.roster.active(), self.drain.can_shrink is not None or not self._has_asked_site
-        is_settled = not self.requests.count and not self.roster.arriving()
-        is_settled &= all(node.state is NodeState.READY and not node.is_leaving for node in nodes)
-        if is_settled and (len(nodes) == target or (is_site_known and not any(map(self.drain.could_go, nodes)))):
+            self.out.note(Note(NoteKind.WARNING, gave_up))
+        elif self.planned < target:
+            if may_grow and self.placement.has_broker:
+                self.requests.ask()
+        elif not self.requests.count and self._is_as_near_as_it_gets(target):
             self.target = None  # so a node that the user adds or takes away is not undone
-        return []
 
-    def _shrink(self, size: int, loads: dict[int, NodeSample], why: str) -> list[Result]:
-        """The cheapest first: a request, then a node that has no workers yet, is idle, or holds little."""
-        found: list[Result] = []
-        while self.planned > size and self.requests.queued:
-            found += self.requests.cancel_newest()
-        if self.requests.is_asking:
-            return found
+    def _is_as_near_as_it_gets(self, target: int) -> bool:
+        nodes = self.roster.in_state(*states.ACTIVE)
+        is_site_known = self.drain.can_shrink is not None or not self._has_asked_site
+        cannot_shrink = is_site_known and not any(map(self.drain.could_go, nodes))
+        return all(node.is_in(states.Working) for node in nodes) and (len(nodes) == target or cannot_shrink)
+
+    def _shrink(self, size: int, loads: dict[int, NodeSample], why: str) -> bool:
+        """The cheapest go first: a request, then a node that has no workers yet, is idle, or holds little.
+
+        Returns whether any has.
+        """
 
         def cost(node: RosterEntry) -> tuple[bool, bool, bool, int]:
             load = loads.get(node.id, NodeSample())
-            return not node.is_arriving, load.idle is None, not node.is_joiner, load.memory + load.spilled
+            return node.is_in(states.Working), load.idle is None, not node.joiner, load.memory + load.spilled
 
-        able = [node for node in self.roster.staying() if node.is_arriving or node.state is NodeState.READY]
-        for node in sorted(filter(self.drain.may_try, reversed(able)), key=cost)[: max(0, self.planned - size)]:
-            found += self.drain.release(node, why)
-        return found
+        before = self.planned
+        while self.planned > size and self.requests.queued:
+            self.requests.cancel_newest()
+        if self.planned > size and not self.requests.is_asking:
+            able = filter(self.drain.may_try, reversed(self.roster.in_state(*states.JOINING, states.Working)))
+            for node in sorted(able, key=cost)[: self.planned - size]:
+                self.drain.release(node, why)
+        return self.planned < before
 
     def _follow_work(
-        self,
-        limits: Range,
-        seconds: float,
-        sample: DaskSample | None,
-        loads: dict[int, NodeSample],
-        demand: Demand,
-        may_grow: bool,
-    ) -> list[Result]:
-        if self.planned > limits.most and (found := self._shrink(limits.most, loads, f"it may have {limits.most}")):
-            return found
-        staying, first = self.roster.staying(), self.roster.nodes[0].info
-        ready = [node for node in staying if node.state is NodeState.READY]
-        idle = {node.id: lasted for node in ready if (lasted := loads.get(node.id, NodeSample()).idle) is not None}
+        self, limits: Range, sample: DaskSample | None, loads: dict[int, NodeSample], demand: Demand, may_grow: bool
+    ) -> None:
+        working, first = self.roster.in_state(states.Working), self.roster.nodes[0].info
+        idle = {node.id: lasted for node in working if (lasted := loads.get(node.id, NodeSample()).idle) is not None}
         threads = first.threads if first and first.threads else 1
-        wanted = demand.nodes(threads, min(MAX_WORTH, max(MIN_WORTH, self.start_took)))
+        wanted = demand.nodes(threads, min(MAX_WORTH, max(MIN_WORTH, self._start_took)))
         if any(lasted > SHARING_OUT for lasted in idle.values()):  # the tasks that wait cannot run just anywhere
-            wanted = min(wanted, len(staying))
+            wanted = min(wanted, len(self.roster.staying()))
         wanted = max(limits.least, min(limits.most, wanted))
 
-        found = []
-        held = len(self.roster.in_state(*ACTIVE)) + self.requests.count
+        held = len(self.roster.in_state(*states.ACTIVE)) + self.requests.count
         if may_grow and wanted > self.planned and held < limits.most and self.requests.count < MAX_QUEUED:
-            found += self._grow()
-        self._surplus_for = self._surplus_for + seconds if sample and self.planned > wanted else 0
-        if self.requests.queued and self._surplus_for > min(KEEP_QUEUED, limits.release_idle + self._patience):
-            found += self.requests.cancel_newest()
+            self._grow()
+        idle_limit = limits.release_idle + self._patience
+        if not sample or self.planned <= wanted:
+            self._surplus_since = None
+        elif self._surplus_since is None:
+            self._surplus_since = self.clock.age
+        elif self.requests.queued and self.clock.since(self._surplus_since) > min(KEEP_QUEUED, idle_limit):
+            self.requests.cancel_newest()
 
-        limit, is_backlog = limits.release_idle + self._patience, demand.tasks > threads * len(ready)
-        limit = max(limit, SHARING_OUT if is_backlog else 0, FIRST_TASK if sample and not sample.seen else 0)
-        due = [node for node in reversed(ready) if idle.get(node.id, -1) >= limit and self.drain.may_try(node)]
-        for node in due[: max(0, len(ready) - limits.least)]:
-            self._released = self._age
-            found += self.drain.release(node, f"it was idle for {text.duration(idle[node.id])}", only_if_idle=True)
+        is_backlog = demand.tasks > threads * len(working)
+        idle_limit = max(idle_limit, SHARING_OUT if is_backlog else 0, FIRST_TASK if sample and not sample.seen else 0)
+        due = [node for node in reversed(working) if idle.get(node.id, -1) >= idle_limit and self.drain.may_try(node)]
+        for node in due[: max(0, len(working) - limits.least)]:
+            self._released = self.clock.age
+            self.drain.release(node, f"it was idle for {text.duration(idle[node.id])}", only_if_idle=True)
             if is_backlog and node.id in self._on_trial:
-                found += self.requests.failed(f"{node.label} got none of the tasks that wait")
-        return found
+                self.requests.failed(f"{node.label} got none of the tasks that wait")
 
-    def _grow(self) -> list[Result]:
-        found = self.requests.ask()
-        if found and self._released is not None and self._age - self._released < REGRET:
+    def _grow(self) -> None:
+        if self.requests.ask() and self._released is not None and self.clock.since(self._released) < REGRET:
             self._patience, self._released = min(MAX_PATIENCE, max(REGRET, 2 * self._patience)), None
-        return [*found]

@@ -1,4 +1,4 @@
-"""The order of a job file's stages, and the account of every stage: the file's, and those of `cc.stage`."""
+"""The order of a job file's stages, and the record of every stage: the file's, and those of `cc.stage`."""
 
 from __future__ import annotations
 
@@ -8,36 +8,40 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from curator_cluster import text
+from curator_cluster.coordinator.rules.actions import Say
+from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.coordinator.rules.usage_meter import UsageMeter
 from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.jobdir.state import StageState
+from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.protocol.work import Work
 from curator_cluster.settings import Settings
-from curator_cluster.settings.stages import Stages
 
 
 class StageSequence:
-    def __init__(self, settings: Settings, usage: UsageMeter) -> None:
-        self.job, self.listed, self.usage = settings, settings.stages or Stages([]), usage
+    def __init__(self, job: JobContext, usage: UsageMeter) -> None:
+        self.job, self.listed, self.usage = job, job.job_settings.stages, usage
         self.index = -1  # of the file's stage that runs, among those of this allocation
         self.first_generation = 0  # of that stage. Each call of `cc.stage` in it makes another.
-        self._generations = itertools.count(0 if settings.stages else 1)
-        self.finished_before: Collection[str] = ()
+        self._generations = itertools.count(0 if self.listed else 1)
+        self._finished_before: Collection[str] = ()
         self._states = {0: StageState()}  # by generation
+        self._succeeded_at: float | None = None  # the last stage, while a signal may yet turn out to have ended it
 
     @property
     def name(self) -> str:
-        return self.listed.here[self.index].name if self.index >= 0 else ""
+        return self.listed[self.index].name if self.index >= 0 else ""
 
     @property
     def title(self) -> str:
-        return f"stage {self.name} ({self.listed.before + self.index + 1} of {self.listed.total})"
+        before, after = self.job.job_settings.stages_before, len(self.job.job_settings.stages_after)
+        return f"stage {self.name} ({before + self.index + 1} of {before + len(self.listed) + after})"
 
     @property
     def settings(self) -> Settings:
         """Those over which `cc.stage` lays its own."""
-        return self.job.of_stage(self.index) if self.index >= 0 else self.job
+        return self.listed[self.index].settings if self.index >= 0 else self.job.job_settings
 
     @property
     def generation(self) -> int:
@@ -46,11 +50,21 @@ class StageSequence:
 
     @property
     def has_finished_any(self) -> bool:
-        return any(state.has_succeeded for state in self._states.values())
+        return self.last_succeeded is not None
+
+    @property
+    def last_succeeded(self) -> str | None:
+        return next((state.name for state in reversed(self._states.values()) if state.has_succeeded), None)
+
+    def skip(self, finished: Collection[str]) -> None:
+        self._finished_before = finished
+        if finished:
+            names = text.some(stage.name for stage in self.listed if stage.name in finished)
+            self.job.out.info(f"skipping what an earlier attempt has finished: {names}")
 
     def next_index(self) -> int | None:
-        later = range(self.index + 1, len(self.listed.here))
-        return next((index for index in later if self.listed.here[index].name not in self.finished_before), None)
+        later = range(self.index + 1, len(self.listed))
+        return next((index for index in later if self.listed[index].name not in self._finished_before), None)
 
     def new_generation(self) -> int:
         return next(self._generations)
@@ -79,27 +93,24 @@ class StageSequence:
             self._states[generation].work = work
 
     def succeed(self) -> None:
-        self._states[self.first_generation].has_succeeded = True
+        self._states[self.first_generation].has_succeeded, self._succeeded_at = True, self.job.clock.age
+        self.job.out.add(Say(f"{self.title} has succeeded"))
 
-    def doubt_success(self) -> None:
-        """The stage that has just ended with code 0 did so because of a signal."""
-        if succeeded := [state for state in self._states.values() if state.has_succeeded]:
-            succeeded[-1].has_succeeded = False
+    def command_started(self) -> None:
+        self._succeeded_at = None
+
+    def signalled(self) -> None:
+        """A stage that ended with code 0 just before a signal may have done so because of it."""
+        if self._succeeded_at is not None and self.job.clock.since(self._succeeded_at) <= timeouts.SIGNAL_RACE:
+            next(state for state in reversed(self._states.values()) if state.has_succeeded).has_succeeded = False
+            self._succeeded_at = None
 
     def success(self) -> Outcome:
-        listed = self.listed
-        reason = f"the last stage, {listed.here[-1].name}, has succeeded."
-        if listed.after:
-            reason = f"stage {listed.here[-1].name} has succeeded, and {listed.after[0]} follows in its own allocation."
+        last, after = self.listed[-1].name, self.job.job_settings.stages_after
+        reason = f"the last stage, {last}, has succeeded."
+        if after:
+            reason = f"stage {last} has succeeded, and {after[0]} follows in its own allocation."
         return Outcome(State.SUCCEEDED, 0, reason, cause=Cause.COMMAND)
-
-    def named(self, outcome: Outcome) -> Outcome:
-        if not self.name or not outcome.exit_code:
-            return outcome
-        if not outcome.stage:
-            outcome = dataclasses.replace(outcome, reason=f"stage {self.name}: {outcome.reason}", stage=self.name)
-        succeeded = [state.name for state in self._states.values() if state.has_succeeded]
-        return dataclasses.replace(outcome, last_succeeded=succeeded[-1] if succeeded else None)
 
     def states(self) -> list[StageState]:
         if not self.name and len(self._states) <= 1:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.metadata
+import importlib.util
 from typing import TYPE_CHECKING
 
 from curator_cluster.engines.dask.patches import quick_tls
@@ -24,6 +26,13 @@ def security_for(live: AttemptFiles) -> Security:
     return Security(require_encryption=True, tls_max_version=None, **ours)
 
 
+def client_at(address: str) -> Client:
+    """For a process inside the job, whose variables hold the key."""
+    from distributed import Client
+
+    return Client(address)
+
+
 def client_for(live: AttemptFiles) -> Client:
     from distributed import Client
 
@@ -32,3 +41,13 @@ def client_for(live: AttemptFiles) -> Client:
         return Client(address, security=security_for(live))
     except OSError as error:
         raise Problem(f"the scheduler at {address} cannot be reached from here ({error}).") from None
+
+
+def temporary_directory() -> str | None:
+    """That of the user's Dask configuration."""
+    if not importlib.util.find_spec("dask"):
+        return None
+    import dask.config
+
+    configured: str | None = dask.config.get("temporary-directory", None)
+    return configured

@@ -27,7 +27,8 @@ from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.engine_messages import GpuSpec, Loaded, SchedulerUp, ServerSpec, WorkerSpec, WorkersUp
 from curator_cluster.protocol.messages import Note
-from curator_cluster.settings import STAGE, Settings
+from curator_cluster.settings import Settings
+from curator_cluster.settings.variables import STAGE
 
 # The working directory leaves the path, so that a user's own queue.py cannot shadow Python's.
 BOOT = (
@@ -149,11 +150,14 @@ class DaskProcesses:
     async def launch(self, plan: Plan) -> None:
         """Start the imports now. They run while the nodes find each other."""
         node, settings = self.node, self.node.settings
-        environ, spec = self._environ(node.environ), await off_loop(self._worker_spec, settings, plan, node.generation)
-        self.pool = await self._prepare_pool(spec, node.stage)
+        environ, spec = (
+            self._environ(node.environ),
+            await off_loop(self._worker_spec, settings, plan, node.stage.generation),
+        )
+        self.pool = await self._prepare_pool(spec, node.stage.name)
         if node.coordinator:
             log = node.layout.scheduler_log
-            self.scheduler = await ServiceProcess.prepare(node, "scheduler", log, spec.server, node.stage)
+            self.scheduler = await ServiceProcess.prepare(node, "scheduler", log, spec.server, node.stage.name)
         self.pool.spawn(environ, forks=self.scheduler if spec.forks_scheduler else None)
         if self.scheduler and not spec.forks_scheduler:
             self.scheduler.spawn({**environ, **variables.for_scheduler(settings, plan)})
@@ -266,15 +270,6 @@ class DaskProcesses:
             self.node.coordinator.forget_scheduler()
             seconds = timeouts.WORKERS_CLOSE
             await scheduler.discard(SchedulerUp, seconds + timeouts.SCHEDULER_CLOSE, workers_timeout=seconds)
-
-    async def stop_workers(self, seconds: float) -> None:
-        self.expect_end()
-        if self.pool:
-            await self.pool.stop(WorkersUp, seconds)
-
-    async def stop_scheduler(self, seconds: float) -> None:
-        if self.scheduler:
-            await self.scheduler.stop(SchedulerUp, seconds)
 
 
 def _gpu_specs(plan: Plan) -> list[GpuSpec]:

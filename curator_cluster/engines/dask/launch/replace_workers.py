@@ -33,10 +33,10 @@ class WorkerReplacement:
         self._candidate: ServiceProcess | None = None  # None too where the present pool can start the new workers
 
     async def follow_orders(self) -> None:
-        control, generation = self.node.control, self.node.generation
+        control, generation = self.node.control, self.node.stage.generation
         while True:
             order = await control.inbox.get(Prepare, generation + 1)
-            generation, settings = order.generation, self.node.stage_settings.changed(order.settings)
+            generation, settings = order.generation, self.node.stage.base_settings.changed(order.settings)
             preparing = self.node.tasks.start(self._prepare(order, settings))
             try:
                 switch = await control.inbox.get(Switch, generation)
@@ -57,7 +57,7 @@ class WorkerReplacement:
             plan = await self._plan(settings, free={pool.gpu.uuid: pool.gpu.free for pool in node.plan.pools})
             is_warm_enough = node.plan.workers > 1 or plan.workers == 1  # one worker's pool has imported less
             if has_new_modules or not (self.dask.pool and node.plan.fork and plan.fork and is_warm_enough):
-                environ = environment.with_device(node.stage_environ, settings, plan) | environment.for_stage(
+                environ = environment.with_device(node.stage.environ, settings, plan) | environment.for_stage(
                     order.name
                 )
                 self._candidate = await self.dask.launch_candidate(settings, plan, environ, order.generation)
@@ -71,7 +71,7 @@ class WorkerReplacement:
     async def _plan(self, settings: Settings, free: Mapping[str, int]) -> Plan:
         """`free` is what each GPU will have, at least, once the old workers are gone."""
         node = self.node
-        machine = await off_loop(planning.survey, settings, node.placement, node.stage_environ)
+        machine = await off_loop(planning.survey, settings, node.placement, node.stage.environ)
         devices = [dataclasses.replace(gpu, free=max(gpu.free, free.get(gpu.uuid, 0))) for gpu in machine.gpus]
         return planning.make(settings, node.placement, dataclasses.replace(machine, gpus=tuple(devices)))
 

@@ -21,7 +21,7 @@ from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
 from curator_cluster.engines.dask.scheduler.task_states import is_tied, refund_retry, set_taking
 from curator_cluster.engines.dask.scheduler.task_stats import PENDING, rank_of
 from curator_cluster.protocol.channel import Link
-from curator_cluster.protocol.engine_messages import Retire, Retired
+from curator_cluster.protocol.engine_messages import Retire, Retired, StayReason
 
 FULL = 0.7  # of a worker's memory limit. From there on, Dask spills.
 TIED_TIMEOUT = 3  # seconds for `map_shards` to take back a shard that it has just given to the node
@@ -30,7 +30,8 @@ STIMULUS = "curator-cluster-release"
 
 
 class Stays(Exception):
-    """With the reason, unless the node has only been given a task."""
+    def __init__(self, reason: StayReason, why: str = "") -> None:
+        self.reason, self.why = reason, why
 
 
 def in_shuffles(scheduler: Scheduler) -> set[str]:
@@ -57,38 +58,39 @@ class NodeRetirement:
         return [worker for worker in self.scheduler.workers.values() if rank_of(worker.name) == str(rank)]
 
     async def _retire(self, order: Retire) -> None:
-        answer = Retired(order.rank, stays=True, why="its workers cannot be retired")
+        answer = Retired(order.rank, StayReason.UNSUPPORTED, "its workers cannot be retired")
         with patches.LEAVING.tried(self.link.send):
             try:
                 await asyncio.wait_for(self._leave(order), max(0, order.seconds))
                 answer = Retired(order.rank)
-            except Stays as reason:
-                answer.why = str(reason)
+            except Stays as stays:
+                answer = Retired(order.rank, stays.reason, stays.why)
             except asyncio.TimeoutError:
-                answer.why = f"its tasks or shuffles have not ended within {text.duration(order.seconds)}"
+                late = f"its tasks or shuffles have not ended within {text.duration(order.seconds)}"
+                answer = Retired(order.rank, StayReason.TIMEOUT, late)
         if answer.stays and not order.is_forced:
             set_taking(self.scheduler, self._of(order.rank), is_taking=True)
         self.link.send(answer)
 
     async def _leave(self, order: Retire) -> None:
         pause, tied_since = FIRST_PAUSE, None
-        excused: set[Any] = set()
+        refunded: set[Any] = set()
         while workers := self._of(order.rank):
             is_shuffling = not order.is_forced and self._is_shuffling(workers)
             if order.only_if_idle and (is_shuffling or any(worker.processing for worker in workers)):
-                raise Stays
-            if not order.is_forced and (refusal := self._refusal(workers)):
-                raise Stays(refusal)
+                raise Stays(StayReason.NEW_TASK)
+            if not order.is_forced:
+                self._check_may_leave(workers)
             set_taking(self.scheduler, workers, is_taking=is_shuffling)
             if order.is_forced:  # Slurm may kill it at any moment
                 running = {ts for worker in workers for ts in worker.processing}
-                refund_retry(running - excused)
-                excused |= running
+                refund_retry(running - refunded)
+                refunded |= running
             is_drained = not is_shuffling and await self._are_drained(workers)
             if is_drained and not order.is_forced and (tied := self._tied_task()):
                 tied_since = tied_since or time.monotonic()
                 if time.monotonic() - tied_since > TIED_TIMEOUT:
-                    raise Stays(f"task {describe.key_in_short(tied.key)} can run nowhere else")
+                    raise Stays(StayReason.TIED_TASK, f"task {describe.key_in_short(tied.key)} can run nowhere else")
             elif is_drained or order.is_forced:
                 await self.monitor.refresh(workers if is_drained else [])  # their last account, for the bill
                 await self._hand_over(workers, order)
@@ -131,22 +133,22 @@ class NodeRetirement:
         staying = self.scheduler.running.difference(workers)
         return [ts for ts in {ts for worker in workers for ts in worker.has_what} if ts.who_has.isdisjoint(staying)]
 
-    def _refusal(self, workers: Collection[Any]) -> str:
+    def _check_may_leave(self, workers: Collection[Any]) -> None:
         if any(worker.actors for worker in workers):
-            return "it holds an actor, which cannot be moved"
+            raise Stays(StayReason.ACTOR, "it holds an actor, which cannot be moved")
         results, others = self._only_on(workers), self.scheduler.running.difference(workers)
         size = sum(ts.get_nbytes() for ts in results)
         if not results or any(not other.memory_limit for other in others):
-            return ""
+            return
         rooms = [max(0, FULL * other.memory_limit - max(other.memory.process, other.nbytes)) for other in others]
         if size > sum(rooms) or max(ts.get_nbytes() for ts in results) > max(rooms):
-            return f"its results ({text.size(size)}) do not fit into the other nodes' free memory"
-        return ""
+            why = f"its results ({text.size(size)}) do not fit into the other nodes' free memory"
+            raise Stays(StayReason.NO_ROOM, why)
 
     async def _hand_over(self, workers: Collection[Any], order: Retire) -> None:
         async with self._handing_over:
-            if not order.is_forced and (refusal := self._refusal(workers)):
-                raise Stays(refusal)
+            if not order.is_forced:
+                self._check_may_leave(workers)
             # Dask refuses a worker that holds an actor, and takes two copies on workers that both leave for safe.
             deadline = time.monotonic() + HAND_OVER_STEP
             while self._only_on(workers) and time.monotonic() < deadline:

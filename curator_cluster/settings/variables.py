@@ -1,0 +1,23 @@
+"""The variables of ours that are no settings. With them, `submit` and the batch script tell the nodes the rest."""
+
+from __future__ import annotations
+
+PREFIX = "CURATOR_CLUSTER_"
+PYTHON = PREFIX + "PYTHON"  # the user has named the nodes' Python, so it is the command's too
+ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's `activate`, and its exit code
+HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
+BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
+BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
+BROKER = PREFIX + "BROKER"  # the folder under LOGDIR in which the batch script takes rank 0's calls to Slurm
+JOIN = PREFIX + "JOIN"  # `run --join`
+STAGES = PREFIX + "STAGES"  # those of a job file, as JSON
+STAGE = PREFIX + "STAGE"  # for the command and the workers: the name of theirs
+PLAIN_TASK = PREFIX + "PLAIN_TASK"  # a job file with no `cluster` section: its `envs` are no aliases of our settings
+ENV_NAMES = PREFIX + "ENV_NAMES"  # those of a job file's variables that do not travel in `env`
+UPLOAD = PREFIX + "UPLOAD"  # on Vertex AI: the archive in `vertex.staging`
+SECRETS_UPLOAD = PREFIX + "SECRETS_UPLOAD"  # the file beside it, with the job's `secrets` and its key
+OTHER_VARIABLES = (
+    *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRETS_UPLOAD", "SECRET_NAMES"),
+    *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
+    *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
+)
