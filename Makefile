@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # Only the modules that are used get compiled, and that once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-gpu test-newest-slurm lint docs scripts
+.PHONY: demo test test-quick test-gpu test-newest-slurm lint docs
 
 demo: .venv/has-examples
 	"$(BIN)/curator-cluster" run -- "$(BIN)/python" examples/curate.py --output demo-output $(ARGS)
@@ -42,14 +42,11 @@ lint: .venv/has-dev
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
-	"$(BIN)/shellcheck" scripts/*.sh container/*.sh curator_cluster/platforms/slurm/*.sh \
+	"$(BIN)/shellcheck" scripts/*.sh container/*.sh curator_cluster/slurm/*.sh \
 		tests/testbed/testbed tests/testbed/enter_container .ci/run
 
 docs: .venv/has-dev
 	"$(BIN)/python" docs/make_settings.py > docs/settings.md
-
-scripts: .venv/has-dev
-	"$(BIN)/python" tools/make_scripts.py
 
 .venv/bin/uv:
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,6 @@ case ${1:-} in
   sh | bash | */sh | */bash | curator-cluster | *container-entrypoint.sh) exec "$@" ;;
 esac
 
-# --- copied by `make scripts` from image.sh ---
 # Runs in the container. enroot starts it through a login shell, whose profile may drop the image's
 # PATH and put ~/.local/bin first. It keeps the image's variables in /etc/environment.
 prefer_image() {
@@ -27,8 +26,6 @@ prefer_image() {
     fi 2>/dev/null
   done >&2
 }
-
-# --- end of the copy ---
 prefer_image
 
 if [[ -n ${CURATOR_CLUSTER_PYTHON:-} ]]; then

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from curator_cluster.node.scratch import Scratch
+from curator_cluster.slurm import library
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
@@ -174,6 +175,8 @@ class Sandbox:
     def copy(self, *folders):
         for folder in folders:
             shutil.copytree(ROOT / folder, self.dir / folder)
+        if "scripts" in folders:  # as `curator-cluster scripts` does
+            shutil.copy(library.FILE, self.dir / "scripts")
 
     def release(self):
         (self.dir / "release").touch()

@@ -148,7 +148,7 @@ def test_a_mapping_means_what_the_same_file_means(tmp_path):
         "slurm": {"time": datetime.timedelta(hours=2), "options": {"hold": True}},
     }
     typed = json.dumps(content, default=lambda value: "2h" if isinstance(value, datetime.timedelta) else str(value))
-    assert script_of(jobfile.from_mapping(content, {})) == script_of(jobfile.parse(typed, Path("job"), {}, {}))
+    assert script_of(jobfile.laid_over(content, {}, {})) == script_of(jobfile.parse(typed, Path("job"), {}, {}))
 
 
 CIRCLE = []

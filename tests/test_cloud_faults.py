@@ -9,9 +9,9 @@ import pytest
 from harness import until, until_exists
 from test_clouds import AS_LIST, job_file, no_cluster_is_billing
 
+from curator_cluster import pauses
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir.job import JobDirectory
-from curator_cluster.platforms import base
 from curator_cluster.platforms.skypilot import output, sky, supervisor
 
 # Its lines are numbered, and it goes on when the test says so.
@@ -105,7 +105,7 @@ def test_how_long_a_job_with_no_news_is_left_alone(monkeypatch, tmp_path, has_st
         return sky.Launch("id", "SUCCEEDED")
 
     monkeypatch.setattr(supervisor, "time", clock)
-    monkeypatch.setattr(base, "ticks", lambda _: itertools.repeat(None, 20_000))
+    monkeypatch.setattr(pauses, "polling", lambda _: itertools.repeat(None, 20_000))
     monkeypatch.setattr(sky, "launch_of", launch_of)
     monkeypatch.setattr(sky, "job_state", lambda _: sky.ERROR)
     monkeypatch.setattr(sky, "cluster_state", lambda _, refresh: listed_as)

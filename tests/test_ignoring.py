@@ -29,7 +29,7 @@ def make(root, lists, repositories=(), tracked=()):
 
 
 def left_out(root, name="work", **keys):
-    spec = jobfile.from_mapping({"run": "x", **(keys or {"workdir": root / "w"})}, {})
+    spec = jobfile.laid_over({"run": "x"}, keys or {"workdir": root / "w"}, {})
     with shipping.packed(spec, JOB, with_package=False) as path, tarfile.open(path) as archive:
         return [file for file in FILES if f"{name}/{file}" not in archive.getnames()]
 

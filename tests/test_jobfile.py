@@ -14,7 +14,6 @@ from curator_cluster import jobfile, platforms, settings
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.plan import ranks
-from curator_cluster.platforms.slurm import batch_script
 from curator_cluster.platforms.ssh import hosts
 from curator_cluster.platforms.ssh.hosts import Host
 
@@ -160,11 +159,7 @@ def test_the_batch_script_is_as_recorded(monkeypatch):
         "  partition: batch\n  gpu_type: a100\n  requeue: 2\n  options: {mail-type: END, comment: 'a \"b\" #c'}\n"
     )
     made = request("slurm", content)
-    shared = batch_script.shell_functions("step.sh", "broker.sh", "image.sh", "container.sh")
-    assert (
-        made.text.replace(shared, "# (the shell functions)\n")
-        == (Path(__file__).parent / "data/job.sbatch").read_text()
-    )
+    assert made.text == (Path(__file__).parent / "data/job.sbatch").read_text()
     assert made.warnings == []
 
 

@@ -36,7 +36,7 @@ BROWSER = """
             while True:
                 message = json.loads(await socket.read_message())
                 assert message["msg_type"] != "error", message
-                print(message["content"].get("text") or message["content"].get("data", {}).get("text/html", ""), end="")
+                print(message["content"].get("text", ""), end="")
                 answers = message["parent_header"].get("msg_id") == header["msg_id"]
                 if answers and message["content"].get("execution_state") == "idle":
                     break
@@ -122,7 +122,7 @@ def test_a_notebook_changes_its_workers_and_gets_a_progress_bar(box):
     job = box.cli("run", "--workers", 1).says("to end the job")
     book = box.cli("status", "--json").json()["notebook"]
     shown = box.start("python", box.script(BROWSER), book["port"], book["token"], "own.ipynb").exits(0).stdout
-    assert re.search(r'(?s)<progress max="2" value="0">.*<progress max="2" value="2"></progress> lambda: 2 of 2', shown)
+    assert re.search(r"(?s)lambda ░{30} 0 of 2.*\rlambda █{30} 2 of 2", shown)
     assert "2 2\n" in shown
     box.cli("stop").exits(0), job.exits(0)
 

@@ -93,7 +93,7 @@ def test_each_node_expands_the_paths_in_the_jobs_own_environment(slurm):
         num_nodes=2,
         activate="export LOCAL=/scratch",
         envs={"SHARED": str(slurm.dir / "shared")},
-        run=f"python {slurm.script(WHERE)}",
+        run=f"python {slurm.script(WHERE)} && ls -d $LOGDIR/.broker-*",
         cluster=cluster,
         slurm={"nodelist": "n1,n2"},
     )
@@ -104,7 +104,7 @@ def test_each_node_expands_the_paths_in_the_jobs_own_environment(slurm):
         job.says(f"/scratch/hpcuser/{number}_{node}/curator-")
     assert (status["state"], status["job_dir"].rpartition("/")[0]) == ("succeeded", str(slurm.dir / "shared/jobs"))
     assert json.loads((slurm.dir / f"shared/{number}/done.txt").read_text())["state"] == "succeeded"
-    assert (slurm.dir / f"shared/{number}/task-epilog.sh").exists()  # the batch script has found the same folder
+    job.says(f"/shared/{number}/.broker-{number}-")  # the batch script has found the same folder
     assert literal_folders(slurm) == []
 
 
@@ -126,10 +126,11 @@ def test_a_variable_that_is_not_set_fails_the_job(slurm, cluster, words):
 def test_the_job_scripts_expand_them_too(slurm):
     slurm.copy("scripts")
     environ = {"LOGDIR": "$SLURM_SUBMIT_DIR/logs-$SLURM_JOB_ID", "DASK_TEMPORARY_DIRECTORY": "/scratch/$SLURM_JOB_ID"}
-    code, number, output = slurm.sbatch("-N1", "scripts/start-slurm.sh", "python", slurm.script(WHERE), env=environ)
+    environ["SCRIPT_COMMAND"] = f"python {slurm.script(WHERE)} && ls -a $LOGDIR"
+    code, number, output = slurm.sbatch("-N1", "scripts/start-slurm.sh", env=environ)
     assert code == 0
     assert f"\n/scratch/{number}/curator-" in output
-    assert {"done.txt", "task-epilog.sh"} <= {path.name for path in (slurm.dir / f"logs-{number}").iterdir()}
+    assert (f"\n.broker-{number}-" in output, (slurm.dir / f"logs-{number}/done.txt").exists()) == (True, True)
     assert literal_folders(slurm) == []
 
 

@@ -12,7 +12,7 @@ from curator_cluster import plan
 from curator_cluster.errors import BadInput
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import rmm_pools
+from curator_cluster.plan import command, rmm_pools
 from curator_cluster.platforms import detect
 from curator_cluster.settings import SETTINGS, resolve, values
 from curator_cluster.settings.values import Size
@@ -63,10 +63,7 @@ MACHINE = plan.Machine("127.0.0.1", resources.Grant(8, "test", 64 * GIB, "test")
         ("CURATOR_CLUSTER_TASK_TIMEOUT", "20 min", "task_timeout", 1200),
         ("CURATOR_CLUSTER_TASK_TIMEOUT", "none", "task_timeout", None),
         ("JOB_DIR", '"/my jobs/1"\r', "job_dir", "/my jobs/1"),
-        ("SCRIPT_COMMAND", '"python a.py --x=1"\r', "command", "python a.py --x=1"),
         ("SCRIPT_COMMAND", "a\r\nb\r", "command", "a\nb"),
-        ("SCRIPT_COMMAND", '"my program" "x"', "command", '"my program" "x"'),
-        ("SCRIPT_COMMAND", '"$PROGRAM"', "command", '"$PROGRAM"'),
     ],
 )
 def test_values_read_like_clean_ones(variable, typed, name, meant):
@@ -342,3 +339,15 @@ def test_settings_that_cannot_work_are_refused(flags, words):
 )
 def test_a_stage_keeps_the_kind_of_pool_that_it_does_not_name(environ, change, is_async):
     assert rmm_pools.is_async(resolve({}, environ).changed(change)) == is_async
+
+
+@pytest.mark.parametrize(
+    ("typed", "run"),
+    [
+        ('"python a.py --x=1"\r', "python a.py --x=1"),
+        ('"my program" "x"', '"my program" "x"'),
+        ('"$PROGRAM"', '"$PROGRAM"'),
+    ],
+)
+def test_quotes_around_a_whole_command_go_unless_they_guard_a_program(typed, run):
+    assert command.shell(resolve({}, {"SCRIPT_COMMAND": typed}).command)[-1].endswith(f"; {run}")

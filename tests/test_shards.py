@@ -387,7 +387,7 @@ def test_a_terminal_gets_a_bar(box):
                 shown += chunk
     os.close(ours)
     assert run.returncode == 0
-    assert re.search(r"\r.*copy  \[-+\] +0% +0 of 60.*\r.*\[#+\] +100% +60 of 60", shown.decode(), re.DOTALL)
+    assert re.search(r"\rcopy ░{30} 0 of 60.*\rcopy █{30} 60 of 60", shown.decode(), re.DOTALL)
 
 
 @pytest.mark.extras

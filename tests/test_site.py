@@ -4,16 +4,15 @@ import json
 import os
 import re
 import subprocess
-import sys
 
+import environments
 import pytest
 from harness import ROOT
 from test_gpu import SHOW, rig
 from test_jobfile import request
 
 from curator_cluster.machine.placement import Holding, Placement
-from curator_cluster.platforms.slurm.batch_script import shell_functions
-from curator_cluster.slurm import allocation
+from curator_cluster.slurm import joiner_flags, library, scontrol
 
 CPUS = len(os.sched_getaffinity(0))  # each node has them all
 WHOLE = [(CPUS, ["0", "1"])] * 2
@@ -206,16 +205,33 @@ def test_the_users_own_task_epilog_still_runs(slurm):
     assert not list(slurm.job.rglob("exited_*"))
 
 
-def test_the_scripts_hold_the_current_shell_functions():
-    sys.path.insert(0, str(ROOT / "tools"))
-    from make_scripts import assembled
+def test_each_script_fits_a_screen_and_the_entrypoint_has_the_librarys_function():
+    assert max(len(script.read_text().splitlines()) for script in ROOT.glob("scripts/*")) <= 60
+    function = re.search(r"(?ms)^prefer_image\(\).*?^}", library.FILE.read_text())[0]
+    assert function in (ROOT / "scripts/container-entrypoint.sh").read_text()
 
-    for script in ROOT.glob("scripts/*.sh"):
-        assert script.read_text() == assembled(script), "run `make scripts`"
+
+@pytest.mark.parametrize("library_is", ["installed", "beside it", "nowhere"])
+def test_a_job_script_works_when_it_is_copied_alone(slurm, library_is):
+    """In the last two rows the batch host has no package, as where only the image has it."""
+    script = slurm.write("far away/start.sh", (ROOT / "scripts/start-slurm.sh").read_bytes())
+    program = slurm.write("entry.sh", f'exec {environments.build("bare")}/curator-cluster run "$@"')
+    environ = {**NO_DASK, **({} if library_is == "installed" else {"PATH": "/usr/bin:/bin"})}
+    if library_is == "beside it":
+        script = slurm.write("mine/start.sh", script.read_bytes())
+        slurm.write(f"mine/{library.NAME}", library.FILE.read_bytes())
+    code, _, output = slurm.sbatch(script, "echo", "ran", env={**environ, "CONTAINER_ENTRYPOINT": program})
+    assert (code, "copy curator-cluster-lib.sh" in output) == ((2, True) if library_is == "nowhere" else (0, False))
+
+
+def test_an_entrypoint_of_ones_own_that_fails_after_its_cluster_fails_the_job(slurm):
+    slurm.copy("scripts")
+    program = slurm.write("entry.sh", 'curator-cluster run "$@"; exit 9')
+    assert slurm.sbatch("scripts/start-slurm.sh", "true", env={**NO_DASK, "CONTAINER_ENTRYPOINT": program})[0] == 9
 
 
 def bash(commands, folder, **environ):
-    script = f"set -eu\n{shell_functions('step.sh', 'image.sh', 'container.sh')}\n{commands}"
+    script = f"set -eu\nsource {library.FILE}\n{commands}"
     environ = {"PATH": os.environ["PATH"], "HOME": str(folder), **environ}
     return subprocess.run(["bash", "-c", script], cwd=folder, env=environ, capture_output=True, text=True)
 
@@ -275,29 +291,66 @@ def node_line(nodes, resources):
 
 
 @pytest.mark.parametrize(
-    ("answer", "flag", "on_n1"),
+    ("fields", "exclusive", "nodes", "on_first", "flags"),
     [
-        (" JOB_GRES=gpu:a100:16" + node_line("n[1-2]", "gpu:a100:8(IDX:0-7)"), "--gres=gpu:8", 8),
-        (" JOB_GRES=gpu:3" + node_line("n1", "gpu:2(IDX:0,3)") + node_line("n2", "gpu:1(IDX:0)"), "--gpus=3", 2),
-        (" JOB_GRES=gpu:2" + node_line("n1", "") + node_line("n2", "gpu:2(IDX:0-1)"), "--gpus=2", 0),
-        (" JOB_GRES=gpu:1g.5gb:2,gpu:a:1" + node_line("n1", "gpu:1g.5gb:2(IDX:0,1),gpu:a:1(IDX:2)"), "--gres=gpu:3", 3),
-        (
-            " JOB_GRES=gpu:4,nic:2"
-            + node_line("n1", "gpu:4(IDX:0-3),nic:2(IDX:0-1)")
-            + " TresPerNode=gres/gpu:1,gres/nic:2",
-            "--gres=gpu:4,nic:2",
-            4,
-        ),
-        (" JOB_GRES=shard:2" + node_line("n1", "shard:2(1/4,1/4)"), "", 0),
-        (" JOB_GRES=(null)" + node_line("n1", ""), "", 0),
+        ("NO N/A N/A N/A 2", "", ["gpu:a100:8(S:0,1)"] * 2, 8, "--gres=gpu:8"),
+        ("NO N/A N/A N/A 2", "NODE|", ["gpu:1g.5gb:2,gpu:a:1"] * 2, 3, "--gres=gpu:3"),
+        ("NO N/A N/A N/A 2", "", ["gpu:2", "gpu:4"], 2, "--gpus=6"),
+        ("NO N/A N/A N/A 2", "", ["(null)", "gpu:2"], 0, "--gpus=2"),
+        ("NO N/A N/A N/A 2", "", ["shard:8", "(null)"], 0, ""),
+        ("NO gres/gpu:1,gres/nic:2 N/A N/A 2", "", ["gpu:4,nic:2"] * 2, 4, "--gres=gpu:4,nic:2"),
+        ("NO gres/gpu:1 N/A N/A 2", "NO|", ["gpu:2", "gpu:4"], 1, "--gres=gpu:1"),
+        ("OK gres:nic:1 gres:gpu:3 N/A 2", "", [], 2, "--gpus=3 --gres=nic:1"),
+        ("NO N/A N/A cpu=1,gres/gpu:a100=1 3", "NO|", [], 2, "--gpus=3"),
+        ("OK N/A N/A N/A 2", "", [], 0, ""),
+        ("'' '' '' '' ''", "", [], 2, "--gres=gpu:2"),  # squeue did not answer
     ],
-    ids=["even", "uneven", "one has none", "MIG", "other resources", "shards", "none"],
 )
-def test_scontrols_account_of_gpus_is_read_in_the_script_and_on_the_node(tmp_path, answer, flag, on_n1):
+def test_the_step_asks_for_every_gpu_of_the_job(tmp_path, fields, exclusive, nodes, on_first, flags):
+    """Slurm's answers are given, as the testbed's nodes are all alike."""
+    answers = 'job_fields() { echo "$EXCLUSIVE"; }; slurm() { echo "$NODES"; }'
+    environ = {"EXCLUSIVE": exclusive, "NODES": "\n".join(f"n{at} {gres}" for at, gres in enumerate(nodes))}
+    environ |= {"SLURM_GPUS_ON_NODE": str(on_first), "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "n[0-1]"}
+    done = bash(f'{answers}; srun=(srun); ask_for_gpus {fields}; echo "${{srun[@]:1}}"', tmp_path, **environ)
+    assert (done.stdout.strip(), done.stderr) == (flags, "")
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags"),
+    [
+        ("OverSubscribe=NO MinCPUsNode=4 MinMemoryNode=0", "--exclusive --mem=0 --mincpus=4"),
+        ("OverSubscribe=NO Exclusive=NODE MinCPUsNode=4", "--exclusive --mincpus=4"),
+        ("OverSubscribe=NO Exclusive=NO MinMemoryCPU=2G", "--mem-per-cpu=2G --cpus-per-task=3"),
+        ("MinMemoryNode=0 MemPerTres=gres/gpu:1024", "--mem-per-gpu=1024 --cpus-per-task=3"),
+        ("Partition=a Account=(null) WCKey=*b", "--partition=a --cpus-per-task=3"),
+        ("Features=[r1|r2]&ib", "--constraint=r2&ib --cpus-per-task=3"),
+        ("Comment=a B=c  StdErr=/x", "--comment=a B=c --cpus-per-task=3"),
+        ("JOB_GRES=gpu:4 GRES=gpu:a100:2(IDX:0,3),nic(CNT:1)", "--gres=gpu:a100:2,nic:1 --cpus-per-task=3"),
+        ("TimeLimit=00:30:00 EndTime=2800", "--cpus-per-task=3 --time=30"),
+        ("TimeLimit=UNLIMITED EndTime=99999", "--cpus-per-task=3"),
+    ],
+)
+def test_a_further_node_is_asked_for_like_the_first(fields, flags):
+    made = joiner_flags.of(scontrol.JobDescription("7", f"JobId=7 {fields} "), 3, ["r2", "ib"], now=1000)
+    assert " ".join(made) == f"--nodes=1 --ntasks=1 --no-requeue --export=ALL {flags}"
+
+
+@pytest.mark.parametrize(
+    ("answer", "on_n1"),
+    [
+        (node_line("n[1-2]", "gpu:a100:8(IDX:0-7)"), 8),
+        (node_line("n1", "gpu:2(IDX:0,3)") + node_line("n2", "gpu:1(IDX:0)"), 2),
+        (node_line("n1", "") + node_line("n2", "gpu:2(IDX:0-1)"), 0),
+        (node_line("n1", "gpu:1g.5gb:2(IDX:0,1),gpu:a:1(IDX:2)"), 3),
+        (node_line("n1", "gpu:4(IDX:0-3),nic:2(IDX:0-1)"), 4),
+        (node_line("n1", "shard:2(1/4,1/4)"), 0),
+    ],
+    ids=["even", "uneven", "one has none", "MIG", "other resources", "shards"],
+)
+def test_a_node_reads_what_the_job_holds_there(answer, on_n1):
     answer = f"JobId=7 JobName=x EndTime=1800000000 Deadline=N/A{answer} "
-    assert bash('srun=(srun); ask_for_gpus "$JOB"; echo "${srun[@]:1}"', tmp_path, JOB=answer).stdout.strip() == flag
     other_element = "JobId=70 JobName=x EndTime=5 " + node_line("n1", "gpu:9(IDX:0-8)")
-    place = allocation.with_answer(Placement("slurm", "7", "7.0.0", name="n1"), f"{other_element}\n{answer}\n")
+    place = scontrol.with_answer(Placement("slurm", "7", "7.0.0", name="n1"), f"{other_element}\n{answer}\n")
     assert (place.deadline, place.job_holds) == (1800000000, Holding(gpus=on_n1, memory=2**30))
 
 
@@ -312,4 +365,4 @@ def test_scontrols_account_of_gpus_is_read_in_the_script_and_on_the_node(tmp_pat
 )
 def test_an_image_is_spelled_as_apptainer_wants_it(typed, meant):
     content = json.dumps({"run": "x", "slurm": {"container": "apptainer", "image": typed}})
-    assert f"\nuse_apptainer {meant} " in request("slurm", content).text
+    assert f"\ncontainer=(use_apptainer {meant} " in request("slurm", content).text

@@ -408,14 +408,16 @@ def doctor(file: Path | None, on: str | None) -> int:
 
 @main.command()
 @click.argument("folder", default="scripts", type=click.Path(path_type=Path))
-def scripts(folder: Path) -> None:
-    """Write the Slurm job scripts and the container entrypoint into FOLDER.
+@click.option("--library", is_flag=True, help="Only print where the installed shell library of the scripts lies.")
+def scripts(folder: Path, library: bool) -> None:
+    """Write the Slurm job scripts, their shell library and the container entrypoint into FOLDER.
 
     \b
     Example:
       curator-cluster scripts && sbatch scripts/start-slurm.sh python pipeline.py
     """
     from curator_cluster.cli import scripts as copying
+    from curator_cluster.slurm.library import FILE
 
-    for path in copying.copy_to(folder):
+    for path in [FILE] if library else copying.copy_to(folder):
         click.echo(path)

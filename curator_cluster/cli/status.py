@@ -27,7 +27,6 @@ MAX_PARTS = 30  # rows of attempts or elements
 WATCH_EVERY = 2  # seconds
 STALE = 5  # seconds
 MAX_KINDS = 10
-BAR_WIDTH = 30
 
 
 def as_dict(ref: JobRef, status: JobStatus) -> Json:
@@ -214,11 +213,6 @@ def _size(snapshot: AttemptSnapshot) -> str:
     return "; ".join([text.count(len(nodes), "node"), *told]) if told else ""
 
 
-def _bar(ended: int, total: int) -> str:
-    filled = BAR_WIDTH * ended // (total or 1)
-    return "\N{FULL BLOCK}" * filled + "\N{LIGHT SHADE}" * (BAR_WIDTH - filled)
-
-
 def _stages_table(status: JobStatus) -> str:
     rows = [("stage", "Slurm job" if status.allocations else None, "time", "workers", "state")]
     for stage in status.stages:
@@ -230,7 +224,7 @@ def _stages_table(status: JobStatus) -> str:
 def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) -> str:
     rows, failures = [("function", "" if with_bars else None, "shards", "output")], []
     for call in calls:
-        bar = _bar(call.total - call.left, call.total) if with_bars else None
+        bar = task_text.bar(call.total - call.left, call.total) if with_bars else None
         rows.append((call.function, bar, task_text.shards_done(call), call.output))
         if with_failures:
             failures += task_text.failed_shards(call, task_text.TASKS_IN_A_VERDICT)
@@ -240,7 +234,7 @@ def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) ->
 
 def _work(work: Work, shards: Sequence[Shards], with_bars: bool) -> list[str]:
     def bar(kind: Kind) -> str | None:
-        return _bar(kind.done + kind.failed, kind.total) if with_bars else None
+        return task_text.bar(kind.done + kind.failed, kind.total) if with_bars else None
 
     own = [kind for kind in work.kinds if kind.name not in {call.function.strip("_") for call in shards}]
     kinds = sorted(own, key=lambda kind: bool(kind.pending))[-MAX_KINDS:]  # then the latest that are done

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from curator_cluster import __version__, text
 from curator_cluster.background import Inbox, Tasks, off_loop
+from curator_cluster.coordinator import slurm_actions
 from curator_cluster.coordinator.rules import actions, events
 from curator_cluster.coordinator.rules.actions import Action
 from curator_cluster.coordinator.rules.events import Event
@@ -37,7 +38,7 @@ from curator_cluster.protocol.messages import JoinReply, Report, Scaled
 from curator_cluster.protocol.work import TaskList
 from curator_cluster.render import bill_text, cluster_text
 from curator_cluster.settings import Settings
-from curator_cluster.slurm.broker import SlurmCalls
+from curator_cluster.slurm.broker import Broker
 
 MAX_NOTES = 200  # the last ones are kept, and all are counted
 
@@ -51,7 +52,7 @@ class CoordinatorService:
         self.rules = Coordinator(settings, placement, str(layout.log_dir), billed_before)
         self.writer = AttemptWriter(layout, placement)
         self.server = ControlServer(self.handle, self._answer, lambda: self.description.dashboard)
-        self.slurm = SlurmCalls(placement, layout)
+        self.slurm = Broker(placement, layout.log_dir, layout.attempt.directory)
         self._notebook_idle: Callable[[], float] | None = None
         self._reply: JoinReply | Scaled = Scaled()
         self._slurm_calls: set[asyncio.Task[None]] = set()
@@ -121,7 +122,7 @@ class CoordinatorService:
                 self.tell_scheduler(action)
 
     async def _call_slurm(self, action: actions.ForSlurm) -> None:
-        if answer := await off_loop(self.slurm.carry_out, action):
+        if answer := await off_loop(slurm_actions.carry_out, self.slurm, action):
             self.handle(answer)
 
     async def _until_slurm_has_answered(self) -> None:
@@ -351,7 +352,8 @@ class CoordinatorService:
                 self.handle(events.StopRequested("a done marker made by hand"))
 
     async def _check_deadline(self) -> None:
-        self.handle(events.DeadlineChecked(await off_loop(self.slurm.deadline, self.rules.time_limit.deadline)))
+        deadline = await off_loop(slurm_actions.deadline, self.slurm, self.rules.time_limit.deadline)
+        self.handle(events.DeadlineChecked(deadline))
 
     async def _check_notebook(self) -> None:
         assert self._notebook_idle

@@ -18,7 +18,7 @@ from curator_cluster.errors import BadInput, Outcome, Problem, State
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import FORMAT, Attempt, JobDirectory, Layout, marker_of, outcome_of
 from curator_cluster.jobdir.same_id import AttemptsWithOurId
-from curator_cluster.jobdir.state import AttemptSnapshot
+from curator_cluster.jobdir.state import AttemptSnapshot, Phase
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import channel, credentials
 from curator_cluster.protocol.engine_messages import SchedulerUp
@@ -34,7 +34,7 @@ class AttemptWriter:
         self.layout, self.placement = layout, placement
         self.attempts = AttemptsWithOurId(layout, placement)
         self._lock = threading.Lock()
-        self._has_begun = self._is_finished = False
+        self._has_begun = self._has_started = self._is_finished = False
         self._has_marked = False  # we alone may correct the marker that we wrote
 
     def make_directories(self) -> None:
@@ -140,6 +140,9 @@ class AttemptWriter:
         with self._lock:
             if self._is_finished:
                 return ""
+            if state.phase is not Phase.STARTING and not self._has_started:
+                self._has_started = True
+                self._tell_batch_script("started")
             try:
                 files.publish_json(self.layout.attempt.state, content)
                 if with_sample:
@@ -160,6 +163,14 @@ class AttemptWriter:
     def is_marked_by_hand(self) -> bool:
         path = self.layout.done_marker
         return files.is_listed(path) and "attempt" not in files.read_json(path) and path.exists()
+
+    def ask_epilog_to_cut_step(self) -> bool:
+        """For a job that has its verdict, while a frozen node keeps its step alive. Returns whether that is ours."""
+        if not self.placement.step or self.attempts.is_replaced():  # the next attempt's step has the same id
+            return False
+        with contextlib.suppress(OSError):
+            self.layout.attempt.cut_short.touch()
+        return True
 
     def verdict(self) -> Outcome | None:
         """What this attempt's marker says, if it has one yet."""
@@ -211,6 +222,9 @@ class AttemptWriter:
                 outcome, content = standing, first
         except OSError:
             pass  # DONE_MARKER may lie elsewhere, and matters more
+        self._tell_batch_script("exit_code", f"{outcome.exit_code}\n")
+        if outcome.out_of_time:
+            self._tell_batch_script("out_of_time")
         if self.attempts.is_replaced() or not (outcome.exit_code or self.layout.is_last_allocation):
             files.remove(self._reserved(shown))
             return outcome, ""
@@ -222,6 +236,12 @@ class AttemptWriter:
         if self.attempts.is_replaced() and self._is_ours(files.read_json(shown)):  # the next attempt began just now
             files.remove(shown)
         return outcome, ""
+
+    def _tell_batch_script(self, name: str, content: str = "") -> None:
+        """A shell reads no JSON, so it gets plain files."""
+        if self.placement.batch_folder:
+            with contextlib.suppress(OSError):
+                files.publish(self.layout.log_dir / self.placement.batch_folder / name, content.encode())
 
     def _reserved(self, marker: Path) -> Path:
         return marker.with_name(f".{marker.name}.{self.placement.attempt}")

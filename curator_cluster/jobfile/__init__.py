@@ -14,7 +14,7 @@ from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import JobFile
 from curator_cluster.settings import values
 
-__all__ = ["JobFile", "from_mapping", "laid_over", "parse", "read"]
+__all__ = ["JobFile", "laid_over", "parse", "read"]
 
 
 def read(
@@ -31,11 +31,6 @@ def parse(
     for entry in sets:
         root = changes.apply(root, entry)
     return _of(root, path, environ, overrides)
-
-
-def from_mapping(content: Mapping[str, Any], environ: Mapping[str, str]) -> JobFile:
-    """It is read like a file called `job` in the current directory."""
-    return _of(changes.from_python(content, "job"), Path("job"), environ, {})
 
 
 def laid_over(spec: object, keys: Mapping[str, Any], environ: Mapping[str, str]) -> JobFile:

@@ -16,39 +16,36 @@ from curator_cluster.jobfile import document
 from curator_cluster.jobfile.document import DEEPEST, YAML_TAG, Item, bare
 from curator_cluster.settings import values
 
-NOWHERE = yaml.Mark("", 0, -1, 0, None, 0)  # line 0, as an Item counts
 # Under these, a key is the user's own name, in which letter case and dots count.
 OWN_NAMES = ("envs", "secrets", "filemounts", "labels", "env")
 # Their values are text whatever they look like: `[ -f x ]` is a command, `[rack1|rack2]` a constraint, and no list.
 ALWAYS_TEXT = ("name", "run", "setup", "activate", "workdir", "command", *document.FEATURE_KEYS)
 
 
-def from_python(content: object, source: str, path: str = "") -> Item:
-    return document.from_node(_node(content, Item(source, 0, path, None), 0), source, path)
-
-
-def _node(value: object, place: Item, depth: int) -> yaml.Node:
-    def under(key: object) -> Item:
-        return dataclasses.replace(place, path=f"{place.path}.{key}".lstrip("."))
-
+def from_python(content: object, source: str, path: str = "", depth: int = 0) -> Item:
+    place = Item(source, 0, path, None)
     if depth > DEEPEST:
         raise place.error(f"this is nested deeper than the limit of {DEEPEST} levels.")
-    if isinstance(value, Mapping):
-        pairs = [(_node(key, place, depth + 1), _node(item, under(key), depth + 1)) for key, item in value.items()]
-        return yaml.MappingNode(YAML_TAG + "map", pairs, NOWHERE)
-    if isinstance(value, list | tuple | range):
-        return yaml.SequenceNode(YAML_TAG + "seq", [_node(item, place, depth + 1) for item in value], NOWHERE)
-    if value is None or isinstance(value, bool):
-        tag, typed = "null" if value is None else "bool", str(value).lower()
-    elif isinstance(value, numbers.Real):
-        tag, typed = "int" if isinstance(value, numbers.Integral) else "float", str(value)
-    elif isinstance(value, datetime.timedelta):
-        tag, typed = "str", f"{value.total_seconds():.0f}s"
-    elif isinstance(value, str | os.PathLike):
-        tag, typed = "str", os.fsdecode(value)
-    else:
-        raise place.error(f"{place.path} cannot be a {type(value).__name__}: use text, a number, a list or a mapping.")
-    return yaml.ScalarNode(YAML_TAG + tag, typed, NOWHERE)
+    match content:
+        case Mapping():
+            items: dict[str, Item] = {}
+            for key, value in content.items():
+                name = from_python(key, source, path).text()
+                item = from_python(value, source, f"{path}.{name}".lstrip("."), depth + 1)
+                if items.setdefault(name, item) is not item:
+                    raise item.twice(items[name])
+            return dataclasses.replace(place, value=items)
+        case list() | tuple() | range():
+            return dataclasses.replace(place, value=[from_python(one, source, path, depth + 1) for one in content])
+        case None | bool():
+            return place.holding(str(content).lower(), "null" if content is None else "bool")
+        case numbers.Real():
+            return place.holding(str(content), "int" if isinstance(content, numbers.Integral) else "float")
+        case datetime.timedelta():
+            return place.holding(f"{content.total_seconds():.0f}s", "str")
+        case str() | os.PathLike():
+            return place.holding(os.fsdecode(content), "str")
+    raise place.error(f"{path} cannot be a {type(content).__name__}: use text, a number, a list or a mapping.")
 
 
 def apply(root: Item, entry: str) -> Item:

@@ -5,8 +5,8 @@ Scalars stay text: YAML would make `4:00:00` a number and `no` a boolean.
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import io
 import json
 import re
 from collections.abc import Callable, Collection
@@ -51,6 +51,16 @@ class Item:
     @property
     def where(self) -> str:
         return f"{self.file}, line {self.line}: " if self.line else f"{self.file}: "
+
+    def holding(self, typed: str, tag: str) -> Item:
+        """This place with one value."""
+        try:  # JSON writes an emoji as two halves, which YAML leaves apart
+            value = typed.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            value = "\0"
+        if "\0" in value:
+            raise self.error(f"{self.path} holds a character that cannot be passed to a program.")
+        return replace(self, value=None if tag == "null" else value, tag=tag)
 
     def text(self) -> str:
         if isinstance(self.value, dict | list):
@@ -112,31 +122,32 @@ def read_text(path: Path) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > LARGEST_FILE:
         raise BadInput(f"{path} is over the limit of {text.size(LARGEST_FILE)}: move long scripts into files.")
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise BadInput(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
+class _Loader(yaml.SafeLoader):
+    def scan_to_next_token(self) -> None:
+        """YAML allows tabs inside braces, and JSON files have them. PyYAML does not know that."""
+        super().scan_to_next_token()
+        while self.flow_level and self.peek() == "\t":
+            self.forward()
+            super().scan_to_next_token()
+
+
 def load(content: str, file: str) -> Item:
-    with contextlib.suppress(ValueError, RecursionError):
-        json.loads(content)
-        content = content.replace("\t", " ")  # in JSON, a raw tab can only be indentation
     try:
-        documents = [node for node in yaml.compose_all(content, yaml.SafeLoader) if node.tag != YAML_TAG + "null"]
+        documents = [node for node in yaml.compose_all(content, _Loader) if node.tag != YAML_TAG + "null"]
     except RecursionError:
         raise BadInput(f"{file} is nested deeper than the limit of {DEEPEST} levels.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise _syntax_error(error, content, file) from None
     if not documents:
         raise BadInput(f"{file} is empty: a job file needs at least `run: COMMAND`.")
-    root, *others = (from_node(node, file, "") for node in documents[:3])
+    root, *others = (_Walk(file).item(node, "", node.start_mark.line + 1, 0) for node in documents[:3])
     if others and isinstance(root.value, dict) and {*map(bare, root.value)} in ({"name"}, {"name", "execution"}):
         name, (root, *others) = root.section(["name", "execution"]).get("name"), others  # SkyPilot's heading
         if name and "name" not in map(bare, root.mapping()):
@@ -144,10 +155,6 @@ def load(content: str, file: str) -> Item:
     if others:
         raise others[0].error("a second document. A file holds one job: for several commands in order, use `stages`.")
     return root
-
-
-def from_node(node: yaml.Node, file: str, path: str) -> Item:
-    return _Walk(file).item(node, path, node.start_mark.line + 1, 0)
 
 
 def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
@@ -204,14 +211,7 @@ class _Walk:
             return Item(
                 self.file, line, path, [self.item(n, path, n.start_mark.line + 1, depth + 1) for n in node.value]
             )
-        try:  # JSON writes an emoji as two halves, which YAML leaves apart
-            value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
-        except UnicodeError:
-            value = "\0"
-        if "\0" in value:
-            raise here.error(f"{path} holds a character that cannot be passed to a program.")
-        tag = node.tag.removeprefix(YAML_TAG)
-        return Item(self.file, line, path, None if tag == "null" else value, tag)
+        return here.holding(node.value, node.tag.removeprefix(YAML_TAG))
 
     def _mapping(self, node: yaml.MappingNode, here: Item, depth: int) -> dict[str, Item]:
         merged: dict[str, Item] = {}

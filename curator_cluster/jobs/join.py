@@ -14,7 +14,7 @@ from curator_cluster.protocol import credentials, messages
 from curator_cluster.protocol.messages import JoinReply, JoinRequest
 from curator_cluster.settings import SETTINGS, Settings, paths, values
 from curator_cluster.settings.stages import OF_WORKERS
-from curator_cluster.slurm import allocation
+from curator_cluster.slurm import scontrol
 
 # A joiner's flags may change these. Its variables count for the first group alone, and only where the job has no value.
 OF_A_MACHINE = ("interface", "ports", "scratch_dir", "deadline", "warn_before", "start_timeout")
@@ -41,7 +41,7 @@ def enter(
     if not name:
         raise BadInput("--join needs a job, and was given an empty name.")
     if placement.platform == "slurm" and placement.step and not (own.deadline or placement.deadline):
-        placement = allocation.ask_controller(placement, environ)
+        placement = scontrol.complete(placement, environ)
 
     try:
         job = live.named_by_path(name) or live.of(live.find(name), own.start_timeout)

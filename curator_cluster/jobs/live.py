@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from curator_cluster import text
+from curator_cluster import pauses, text
 from curator_cluster.engines import registry
 from curator_cluster.errors import BadInput, Problem, in_brief
 from curator_cluster.jobdir import attempts
@@ -24,7 +24,6 @@ from curator_cluster.jobs.status.watch import Watcher
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import hostname
 from curator_cluster.plan import scaling
-from curator_cluster.platforms import base
 from curator_cluster.protocol import channel, timeouts
 from curator_cluster.protocol.messages import Request, Scaled, ScaleRequest
 from curator_cluster.settings import values
@@ -82,8 +81,7 @@ def scale(ref: JobRef, request: ScaleRequest, timeout: float = WAIT_TIMEOUT) -> 
 
 
 def find(name: str | None, timeout: float = WAIT_TIMEOUT) -> JobRef:
-    deadline = time.monotonic() + min(timeout, APPEARS_WITHIN)
-    for _ in base.ticks(lambda: os.sep in (name or "") and time.monotonic() < deadline):
+    for _ in pauses.polling(lambda: os.sep in (name or ""), timeout=min(timeout, APPEARS_WITHIN)):
         with contextlib.suppress(BadInput):
             return Search(os.environ).find(name)
     return Search(os.environ).find(name)

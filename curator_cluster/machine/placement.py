@@ -74,6 +74,7 @@ class Placement:
 
     is_extra_task: bool = False  # a further task on a node that already has one: it only waits for the end
     is_joiner: bool = False  # it came to a live job, which gave it `attempt` and `rank`. The rest is its own.
+    batch_folder: str = ""  # under LOGDIR: where the nodes and a batch script of ours talk through plain files
     has_broker: bool = False  # Slurm can be called, by the batch script or by this node
     restarts_failures: bool = False  # the platform starts a failed node again under the same attempt
     prints_marker: bool = False  # the submitter sees our output, but none of our files

@@ -42,7 +42,7 @@ from curator_cluster.settings.variables import (
     STAGES,
     UPLOAD,
 )
-from curator_cluster.slurm import step
+from curator_cluster.slurm import scontrol
 
 MakeLauncher = Callable[[Node, Commands], Launcher]
 
@@ -75,7 +75,7 @@ class NodeAgent:
                 await node.tasks.within(timeouts.LEFT, off_loop(node.scratch.remove))
             ending = await node.control.close()
             if ending.nodes_left_behind:
-                await node.tasks.within(timeouts.SCONTROL, off_loop(step.cut_short, node.control.writer))
+                await node.tasks.within(timeouts.SCONTROL, off_loop(self._cut_step_short))
             if ending.outcome:
                 node.console.say(f"{ending.outcome} {ending.bill}".rstrip())
             await node.console.flush()
@@ -160,6 +160,11 @@ class NodeAgent:
         if stuck := processes.sweep():
             self.node.console.say(f"warning: processes {text.some(stuck)} on {self.node.label} would not die")
         await self.node.logs.catch_up(timeouts.DRAIN_OUTPUT)
+
+    def _cut_step_short(self) -> None:
+        """A container has no scontrol. There, the batch script's task epilog does the same."""
+        if self.node.control.writer.ask_epilog_to_cut_step():
+            scontrol.cut_step_short(self.node.placement, os.environ)
 
     def _from_guard(self, signals: int) -> None:
         received = os.read(signals, 64)

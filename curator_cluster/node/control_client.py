@@ -8,10 +8,10 @@ import secrets
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from curator_cluster import files, text
+from curator_cluster import files, pauses, text
 from curator_cluster.background import Inbox, Tasks, off_loop
 from curator_cluster.coordinator.rules import membership
 from curator_cluster.coordinator.rules.membership import Contact, DialFailed, Exit, LeaveNote, Looked, Membership
@@ -29,9 +29,9 @@ from curator_cluster.settings import Settings
 LONGEST_PAUSE = 2  # seconds
 
 
-def _pause(began: float) -> float:
+def _pauses() -> Iterator[float]:
     """Between tries. Each look loads a metadata server that the whole site shares."""
-    return min(LONGEST_PAUSE, max(0.02, (time.monotonic() - began) / 10))
+    return pauses.growing(0.02, LONGEST_PAUSE, 1.1)
 
 
 class ControlClient:
@@ -116,11 +116,11 @@ class ControlClient:
                 self.tasks.console.say(f"{label} has waited {text.duration(waited)} for {coordinator}")
 
     async def _watch_files(self) -> None:
-        began = time.monotonic()
+        waits = _pauses()
         while True:
             if not self.rules.wants_files:
                 await self._until(lambda: self.rules.wants_files)
-                began = time.monotonic()
+                waits = _pauses()
             looked, state = await off_loop(self._look)
             if not self.placement.leader and state.control and not looked.marker:
                 self._target = state.control
@@ -128,7 +128,7 @@ class ControlClient:
             self.handle(looked)
             # Many nodes may lose rank 0 at once, and only one has a reason to hurry.
             is_urgent = self.rules.contact is Contact.SEEKING or self.rules.is_backup_writer
-            await asyncio.sleep(_pause(began) if is_urgent else LONGEST_PAUSE)
+            await asyncio.sleep(next(waits) if is_urgent else LONGEST_PAUSE)
 
     def _look(self) -> tuple[Looked, AttemptSnapshot]:
         attempt = self.attempt
@@ -145,13 +145,14 @@ class ControlClient:
         return keys.keep(self.key_file, key, False)
 
     async def _keep_connected(self) -> None:
+        waits = _pauses()
         while True:
             await self._until(lambda: self.rules.wants_connection and self._target and self._tls)
             assert self._target and self._tls
             trying = self.tasks.start(self._try(*self._target, self._tls))
             if self.rules.contact is Contact.SEEKING:  # one at a time: all nodes arrive at once
                 await asyncio.wait([trying])
-                await asyncio.sleep(_pause(self._began))
+                await asyncio.sleep(next(waits))
             else:
                 await asyncio.sleep(timeouts.DIAL_EVERY)
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from curator_cluster.errors import KILLED_BY_WARNING
-from curator_cluster.settings import Settings
+from curator_cluster.settings import Settings, values
 
 
 def shell(script: str) -> list[str]:
@@ -19,7 +19,13 @@ def shell(script: str) -> list[str]:
     traps = "trap 'case $? in 0) ;; *) exit $? ;; esac' USR1; trap : USR2; "
     if bash:  # Slurm signals one process after another, so the program may die before this shell hears the warning
         traps += f"trap 'case $? in {KILLED_BY_WARNING}) exit $? ;; esac' ERR; "
-    return [*program, "-c", traps + script]
+    return [*program, "-c", traps + _unquoted(script)]
+
+
+def _unquoted(script: str) -> str:
+    """A file of variables may leave its quotes around a whole command. Those that guard a program's name stay."""
+    inner = values.clean(script)
+    return inner if inner != script.strip() and not inner.startswith("$") and not shutil.which(inner) else script
 
 
 def command_line(settings: Settings, scheduler_file: Path, device: str) -> list[str]:

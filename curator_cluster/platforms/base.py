@@ -8,8 +8,7 @@ import re
 import shlex
 import subprocess
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -207,13 +206,3 @@ def places(job: JobDirectory, workdir: Path | None) -> dict[str, str]:
 
 def exports(variables: Mapping[str, str]) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
-
-
-def ticks(wanted: Callable[[], bool] = lambda: True, longest: float = 10, first: float = 0.2) -> Iterator[None]:
-    """Paces the polling of a platform while `wanted`: quickly at first, then sparingly."""
-    pause = first
-    while wanted():
-        yield
-        if wanted():
-            time.sleep(pause)
-            pause = min(longest, pause * 1.2)

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from curator_cluster.errors import BadInput
 from curator_cluster.machine.placement import Placement, new_id
 from curator_cluster.settings import Settings
-from curator_cluster.settings.variables import BROKER, SECRETS_UPLOAD, UPLOAD
-from curator_cluster.slurm import allocation
+from curator_cluster.settings.variables import SECRETS_UPLOAD, UPLOAD
+from curator_cluster.slurm import scontrol
 from curator_cluster.slurm.variables import slurm
 
 Environ = Mapping[str, str]
@@ -48,8 +48,8 @@ def refine(placement: Placement, settings: Settings, environ: Environ) -> Placem
     # The controller is the whole site's, so the other ranks ask only if they have a command to warn.
     lacks_deadline = settings.warn_before and not (settings.has_cluster or settings.deadline or placement.deadline)
     if placement.platform == "slurm" and not placement.is_extra_task and (placement.rank == 0 or lacks_deadline):
-        has_broker = bool(placement.step and (environ.get(BROKER) or shutil.which("scontrol")))
-        return allocation.ask_controller(dataclasses.replace(placement, has_broker=has_broker), environ)
+        has_broker = bool(placement.step and (placement.batch_folder or shutil.which("scontrol")))
+        return scontrol.complete(dataclasses.replace(placement, has_broker=has_broker), environ)
     return placement
 
 

@@ -119,3 +119,11 @@ def failed_shards(shards: Shards, most: int) -> list[str]:
 
 def done_of_total(kind: Kind) -> str:
     return f"{kind.done:,} of {kind.total:,}" + (f" ({kind.failed:,} failed)" if kind.failed else "")
+
+
+BAR_WIDTH = 30
+
+
+def bar(ended: int, total: int) -> str:
+    filled = BAR_WIDTH * ended // (total or 1)
+    return "\N{FULL BLOCK}" * filled + "\N{LIGHT SHADE}" * (BAR_WIDTH - filled)

@@ -1,4 +1,4 @@
-"""Variables in paths, as in `$LOCAL/$USER`. `platforms/slurm/step.sh` reads them by the same rule."""
+"""Variables in paths, as in `$LOCAL/$USER`. The shell library reads them by the same rule."""
 
 from __future__ import annotations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ipaddress
 import json
 import re
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -76,10 +75,8 @@ def clean(value: str) -> str:
 
 
 def script(value: str) -> str:
-    """Shell text. Quotes around the whole of it go, unless they guard a program's name."""
-    value = value.lstrip("\ufeff").replace("\r\n", "\n").rstrip("\r")
-    inner = clean(value)
-    return inner if inner != value.strip() and "$" not in inner[:1] and not shutil.which(inner) else value
+    """Shell text, with the line ends that a shell takes."""
+    return value.lstrip("\ufeff").replace("\r\n", "\n").rstrip("\r")
 
 
 def boolean(value: str) -> bool:

@@ -8,7 +8,7 @@ ACTIVATE, ACTIVATED = PREFIX + "ACTIVATE", PREFIX + "ACTIVATED"  # a job file's 
 HOST_DIRS = PREFIX + "HOST_DIRS"  # folders of the host that a container has under /host
 BATCH_OUTPUTS = PREFIX + "BATCH_OUTPUTS"  # the files that a Slurm batch script writes to, one a line
 BATCH_STARTED = PREFIX + "BATCH_STARTED"  # when Slurm began to bill for it, in seconds since 1970
-BROKER = PREFIX + "BROKER"  # the folder under LOGDIR in which the batch script takes rank 0's calls to Slurm
+BROKER = PREFIX + "BROKER"  # the folder under LOGDIR through which the batch script and the nodes talk
 JOIN = PREFIX + "JOIN"  # `run --join`
 STAGES = PREFIX + "STAGES"  # those of a job file, as JSON
 STAGE = PREFIX + "STAGE"  # for the command and the workers: the name of theirs
@@ -20,4 +20,5 @@ OTHER_VARIABLES = (
     *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRETS_UPLOAD", "SECRET_NAMES"),
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
+    "LIBRARY",
 )

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import html
 import json
 import os
 import sys
 import time
-from typing import Any
 
-import click
 from distributed import Client
 
 from curator_cluster import records, text
@@ -27,8 +24,7 @@ class Display:
         self.shards = shards
         self._client: Client | None = None  # a dry run has none
         self._shown, self._said, self._told = 0.0, time.monotonic(), ""
-        self._bar: Any = None
-        self._cell: Any = None
+        self._bar = ""  # the line that it has drawn last
 
     def connect(self, client: Client) -> None:
         self._client, self.shards.client = client, client.id
@@ -41,8 +37,7 @@ class Display:
 
     def say(self, message: str) -> None:
         self.end_bar()
-        with contextlib.suppress(OSError, ValueError):  # a closed pipe must not end the run
-            print(f"{text.PREFIX}{self.shards.function}: {message}", file=sys.stderr, flush=True)
+        _write(f"{text.PREFIX}{self.shards.function}: {message}\n")
 
     def update(self, *, at_once: bool = False) -> None:
         now = time.monotonic()
@@ -53,39 +48,28 @@ class Display:
             with contextlib.suppress(OSError, AttributeError):  # the cluster is gone, which is for the run to find
                 self._client.log_event(SHARDS_TOPIC, content)
             self._told = content
-        if _is_in_notebook():
-            self._in_notebook(words)
-        elif sys.stderr.isatty():
-            self._in_terminal()
+        if _is_in_notebook() or sys.stderr.isatty():
+            self._draw_bar(words)
         elif INSIDE not in os.environ and now - self._said > LINE_EVERY:
             self._said = now
             self.say(words)
 
     def end_bar(self) -> None:
         if self._bar:
-            self._bar.render_finish()
-        self._bar = None
+            self._bar = ""
+            _write("\n")
 
-    def _in_terminal(self) -> None:
+    def _draw_bar(self, words: str) -> None:
         shards = self.shards
-        self._bar = self._bar or click.progressbar(
-            length=shards.total,
-            label=shards.function,
-            item_show_func=lambda _: task_text.shards_done(shards),
-            show_eta=False,
-            file=sys.stderr,
-        )
-        self._bar.update(shards.total - shards.left - self._bar.pos)
-        self._bar.render_progress()
+        line = f"{shards.function} {task_text.bar(shards.total - shards.left, shards.total)} {words}"
+        if line != self._bar:
+            _write(f"\r{line.ljust(len(self._bar))}")
+            self._bar = line
 
-    def _in_notebook(self, words: str) -> None:
-        shards, label = self.shards, f"{self.shards.function}: {words}"
-        bar = f'<progress max="{shards.total}" value="{shards.total - shards.left}"></progress>'
-        content = {"text/html": f"{bar} {html.escape(label)}", "text/plain": label}
-        if self._cell:
-            self._cell.update(content, raw=True)
-        else:
-            self._cell = sys.modules["IPython"].display.display(content, raw=True, display_id=True)
+
+def _write(words: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a closed pipe must not end the run
+        print(words, end="", file=sys.stderr, flush=True)
 
 
 def _is_in_notebook() -> bool:

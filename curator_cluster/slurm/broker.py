@@ -1,6 +1,6 @@
-"""Rank 0's calls to Slurm, each a verb of platforms/slurm/broker.sh. All of them block.
+"""Rank 0's calls to Slurm, each a verb of the broker in the shell library. All of them block.
 
-A container has no sbatch or scontrol, so the batch script answers them, through files. With no batch script of
+A container has no sbatch or scontrol, so the batch script relays them, through files. With no batch script of
 ours, rank 0 runs the same shell functions itself.
 """
 
@@ -15,145 +15,105 @@ import subprocess
 import sys
 import threading
 import time
-from importlib import resources
 from pathlib import Path
 
-from curator_cluster import files, text
-from curator_cluster.coordinator.rules import actions, events
-from curator_cluster.jobdir.job import Layout
+from curator_cluster import files, pauses, text
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import timeouts
-from curator_cluster.settings.variables import BROKER
-from curator_cluster.slurm import commands, hostlist, scontrol
-
-FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5  # seconds
+from curator_cluster.slurm import commands, hostlist, joiner_flags, library
+from curator_cluster.slurm.scontrol import JobDescription
 
 
 class Refused(Exception):
     """Slurm said no, or nothing."""
 
 
-def _functions(name: str) -> str:
-    return (resources.files("curator_cluster") / "platforms" / "slurm" / name).read_text()
-
-
-class SlurmCalls:
-    def __init__(self, placement: Placement, layout: Layout) -> None:
-        self.placement, self.layout = placement, layout
-        self._broker = layout.log_dir / os.environ[BROKER] if os.environ.get(BROKER) else None
+class Broker:
+    def __init__(self, placement: Placement, log_dir: Path, attempt: Path) -> None:
+        self.placement, self.log_dir, self.attempt = placement, log_dir, attempt
         self._numbers = itertools.count()
         self._resizing = threading.Lock()  # each new list of nodes must follow from the one before
         self._has_queued = False
 
-    def carry_out(self, action: actions.ForSlurm) -> events.FromSlurm | None:
-        try:
-            return self._carry_out(action)
-        except Refused as refusal:
-            match action:
-                case actions.CheckSite():
-                    return events.SiteChecked(can_shrink=True)  # the first try will tell
-                case actions.QueueNode():
-                    return events.NodeQueued("", str(refusal))
-                case actions.ListQueue():
-                    return events.QueueListed(None)
-                case actions.CheckNodes():
-                    return events.NodesChecked(None)
-                case actions.GiveBack(node):
-                    return events.GivenBack(node, str(refusal))
-            return None
+    def job(self, timeout: float = timeouts.SLURM_CALL) -> JobDescription:
+        return JobDescription(self.placement.job_id, self._call("show", timeout=timeout))
 
-    def _carry_out(self, action: actions.ForSlurm) -> events.FromSlurm | None:
-        match action:
-            case actions.CheckSite():
-                return events.SiteChecked("disable_job_shrink" not in self._call("site"), self._field("BatchHost"))
-            case actions.QueueNode():
-                self._has_queued = True
-                said = self._call("queue", str(self.layout.attempt.directory))
-                if not (found := re.search(r"^(\d+)(;\S+)?$", said, re.MULTILINE)):
-                    raise Refused(f"sbatch gave no id: {text.short(said, 200)}")
-                return events.NodeQueued(found[1])
-            case actions.ListQueue():
-                return events.QueueListed(dict(re.findall(r"^(\d+) (\w+)$", self._call("list"), re.MULTILINE)))
-            case actions.CancelJoiner(slurm_id):
-                self._call("cancel", slurm_id)
-            case actions.CheckNodes():
-                return events.NodesChecked(self._nodes(timeouts.SCONTROL))
-            case actions.GiveBack(node, name):
-                with self._resizing:
-                    if name in (held := self._nodes()):
-                        self._call("keep", ",".join(other for other in held if other != name))
-                return events.GivenBack(node)
-        return None
+    def nodes(self, timeout: float = timeouts.SLURM_CALL) -> list[str]:
+        """Those of the first allocation, as it is now."""
+        with contextlib.suppress(ValueError):
+            if listed := self.job(timeout)["NodeList"]:
+                return hostlist.expand(listed)
+        raise Refused("scontrol shows no list of nodes")
 
-    def deadline(self, otherwise: int | None) -> int | None:
-        """The job's time limit as it is now."""
-        with contextlib.suppress(Refused):
-            job = self._show(timeouts.SCONTROL)
-            return None if " TimeLimit=UNLIMITED " in job else scontrol.end_time(job) or otherwise
-        return otherwise
+    def allows_shrinking(self) -> bool:
+        return "disable_job_shrink" not in self._call("site")
+
+    def give_back(self, node: str) -> None:
+        with self._resizing:
+            if node in (held := self.nodes()):
+                self._call("keep", ",".join(other for other in held if other != node))
+
+    def queue_joiner(self) -> str:
+        """Returns its job's id."""
+        job, cpus = self.job(), self.placement.job_holds.cpus or self.placement.cpus or 1
+        features = re.split(r"[,\s]", self._call("features")) if "[" in job["Features"] else []
+        self._has_queued = True
+        said = self._call("queue", str(self.attempt), *joiner_flags.of(job, cpus, features, time.time()))
+        if not (queued := commands.JOB_ID.search(said)):
+            raise Refused(f"sbatch gave no id: {text.short(said, 200)}")
+        return queued["id"]
+
+    def list_joiners(self) -> dict[str, str]:
+        """The state of each one's job, by its id."""
+        return dict(re.findall(r"^(\d+) (\w+)$", self._call("list"), re.MULTILINE))
+
+    def cancel_joiner(self, job_id: str) -> None:
+        self._call("cancel", job_id)
 
     def end_joiners(self) -> None:
-        """The batch script does so too, for a rank 0 that is killed."""
+        """A batch script does so by itself, even for a rank 0 that is killed."""
         with contextlib.suppress(Refused):
-            if self._has_queued and not self._broker:
+            if self._has_queued and not self.placement.batch_folder:
                 self._call("end", timeout=timeouts.SCONTROL)
 
-    def _show(self, timeout: float) -> str:
-        return scontrol.line_on(self.placement.job_id, self._call("show", timeout=timeout))
-
-    def _field(self, name: str, timeout: float = timeouts.SLURM_CALL) -> str:
-        if found := re.search(rf" {name}=([^\s(]\S*)", self._show(timeout)):
-            return found[1]
-        raise Refused(f"scontrol shows no {name}")
-
-    def _nodes(self, timeout: float = timeouts.SLURM_CALL) -> list[str]:
+    def _call(self, *words: str, timeout: float = timeouts.SLURM_CALL) -> str:
         try:
-            return hostlist.expand(self._field("NodeList", timeout))
-        except ValueError as error:
-            raise Refused(str(error)) from None
-
-    def _call(self, verb: str, argument: str = "", timeout: float = timeouts.SLURM_CALL) -> str:
-        try:
-            ask = self._ask_batch_script if self._broker else self._ask_directly
-            said, _, code = ask(verb, argument, timeout).rstrip().rpartition("\n")
+            ask = self._ask_batch_script if self.placement.batch_folder else self._ask_directly
+            said, _, code = ask(words, timeout).rstrip().rpartition("\n")
         except (OSError, subprocess.TimeoutExpired) as error:
             raise Refused(getattr(error, "strerror", None) or "no answer in time") from None
         if code != "0":
             raise Refused(text.short(" ".join(re.sub(r"\w+: error: ", "", said).split()), 300) or "no answer")
         return said
 
-    def _ask_batch_script(self, verb: str, argument: str, timeout: float) -> str:
-        assert self._broker
-        name, deadline, pause = f"{os.getpid()}-{next(self._numbers)}", time.monotonic() + timeout, FIRST_PAUSE
-        question, answer = self._broker / f"{name}.ask", self._broker / f"{name}.answer"
-        files.publish(question, os.fsencode(f"{verb}\n{argument}\n"))
+    def _ask_batch_script(self, words: tuple[str, ...], timeout: float) -> str:
+        name = self.log_dir / self.placement.batch_folder / f"{os.getpid()}-{next(self._numbers)}"
+        question, answer = name.with_suffix(".ask"), name.with_suffix(".answer")
+        verb, *arguments = words
+        files.publish(question, os.fsencode("".join(f"{word}\n" for word in (verb, *(arguments or [""])))))
         try:
-            while not files.is_listed(answer):
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-                pause = min(LONGEST_PAUSE, 1.1 * pause)
-                time.sleep(pause)
-            return answer.read_text(errors="replace")
+            for _ in pauses.polling(first=0.02, longest=0.5, timeout=timeout):
+                if files.is_listed(answer):
+                    return answer.read_text(errors="replace")
+            raise TimeoutError
         finally:
             files.remove(question)
             files.remove(answer)
 
-    def _ask_directly(self, verb: str, argument: str, timeout: float) -> str:
-        folder = self.layout.attempt.directory
-        if verb == "queue":
-            files.publish(folder / "joiner.sbatch", os.fsencode(_joiner_script()))
-        program = f'{_functions("broker.sh")}\nbroker=$1 broker_logs=$2 joiner_name=$3; answer "$4" "$5"'
+    def _ask_directly(self, words: tuple[str, ...], timeout: float) -> str:
+        if words[0] == "queue":
+            files.publish(self.attempt / library.NAME, library.FILE.read_bytes())
+            files.publish(self.attempt / "joiner.sbatch", os.fsencode(self._joiner_script()))
+        program = f'{library.FILE.read_text()}\nbroker=$1 broker_logs=$2 joiner_name=$3; answer "${{@:4}}"'
         name = f"curator-joiner-{self.placement.attempt}"
-        argv = ["bash", "--norc", "-c", program, "broker", str(folder), str(self.layout.log_dir), name, verb, argument]
+        argv = ["bash", "--norc", "-c", program, "broker", str(self.attempt), str(self.log_dir), name, *words]
         environ = commands.environment(os.environ)
         done = subprocess.run(argv, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
         return done.stdout.decode(errors="replace")
 
-
-def _joiner_script() -> str:
-    """It runs this very Python on this very package."""
-    package = Path(__file__).parents[__name__.count(".")]
-    program = [str(package)] if package.is_file() else ["-m", "curator_cluster"]
-    run = [sys.executable, *program, "run"]
-    steps = ["exit_if_too_late", "prepare_step ''", f'exec "${{srun[@]}}" "${{before[@]}}" {shlex.join(run)}']
-    return "\n".join(["#!/bin/bash", _functions("step.sh"), _functions("broker.sh"), *steps, ""])
+    def _joiner_script(self) -> str:
+        """It runs this very Python on this very package."""
+        package = Path(__file__).parents[__name__.count(".")]
+        program = [str(package)] if package.is_file() else ["-m", "curator_cluster"]
+        run = shlex.join(["run_job", str(self.log_dir), sys.executable, *program, "run"])
+        return f"#!/bin/bash\nset -eu\nsource {shlex.quote(str(self.attempt / library.NAME))}\n{run}\n"

@@ -24,6 +24,7 @@ def environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 ANSWER_TIMEOUT = 30
+JOB_ID = re.compile(r"^(?P<id>\d+)(;(?P<cluster>\S+))?$", re.MULTILINE)  # as `sbatch --parsable` prints it
 
 
 class NoSlurm(Problem):

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from curator_cluster.machine.placement import Holding, Placement, hostname
 from curator_cluster.settings import values
-from curator_cluster.settings.variables import BATCH_OUTPUTS, BATCH_STARTED
+from curator_cluster.settings.variables import BATCH_OUTPUTS, BATCH_STARTED, BROKER
 from curator_cluster.slurm import hostlist
 
 Environ = Mapping[str, str]
@@ -31,6 +31,7 @@ def slurm(environ: Environ) -> Placement | None:
         cluster=given.get("CLUSTER_NAME", ""),
         array_size=_number(given, "ARRAY_TASK_COUNT") if given.get("ARRAY_TASK_ID") else 0,
         outputs=tuple(environ.get(BATCH_OUTPUTS, "").splitlines()),
+        batch_folder=environ.get(BROKER, ""),
         neighbour=given.get("LAUNCH_NODE_IPADDR"),
         login=given.get("SUBMIT_HOST"),
         deadline=_number(given, "JOB_END_TIME") or None,

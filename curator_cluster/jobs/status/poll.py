@@ -18,7 +18,7 @@ from curator_cluster.jobs.status.facts import Scope
 from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import base
 from curator_cluster.platforms.base import PlatformState, PlatformStatus, Traits
-from curator_cluster.platforms.slurm import sbatch
+from curator_cluster.platforms.slurm import delivery
 from curator_cluster.slurm import commands, queue
 from curator_cluster.slurm.queue import SlurmJob
 
@@ -106,7 +106,7 @@ def _prepare_later(first: JobRecord, own: JobRecord, sending: PlatformStatus | N
     record: JobRecord = {**first, "after": [], "later": [], "behind": [], **own}
     if not own.get("id") and "sent" in own and not sending and thorough:  # its submitter was killed at that moment
         with contextlib.suppress(Problem):
-            record |= sbatch.find(record)
+            record |= delivery.find(record)
     unsent = PlatformStatus(PlatformState.ENDED, outcome=cluster_failed("its submitter ended before it was sent."))
     return Answer(record, platform=sending or unsent, slurm_id=record.get("id"), cluster=record.get("cluster"))
 
@@ -134,11 +134,11 @@ def _unconfirmed(ref: JobRef, answer: Answer, thorough: bool) -> PlatformStatus:
     if "sent" not in record:
         who = "the process that waited to submit it" if record.get("is_deferred") else "its submitter"
         return PlatformStatus(PlatformState.ENDED, outcome=cluster_failed(f"{who} ended before the job was sent."))
-    ran = [attempt for attempt in ref.read(ref.job) if attempt.started > record["sent"] - sbatch.CLOCK_SKEW]
+    ran = [attempt for attempt in ref.read(ref.job) if attempt.started > record["sent"] - delivery.CLOCK_SKEW]
     if not ran and not thorough:
         return PlatformStatus(PlatformState.UNKNOWN, "Slurm has not confirmed it; `status` looks for it")
     try:
-        found: JobRecord = {"id": ran[0].job_id} if ran else sbatch.find(record)
+        found: JobRecord = {"id": ran[0].job_id} if ran else delivery.find(record)
     except Problem as trouble:
         return PlatformStatus(PlatformState.UNKNOWN, str(trouble))
     if found:

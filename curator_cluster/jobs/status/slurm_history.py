@@ -14,7 +14,7 @@ from curator_cluster.jobs.status import poll
 from curator_cluster.jobs.status.facts import Scope
 from curator_cluster.jobs.status.poll import Answer
 from curator_cluster.platforms.base import PlatformState
-from curator_cluster.platforms.slurm import sbatch
+from curator_cluster.platforms.slurm import delivery
 from curator_cluster.slurm import queue
 from curator_cluster.slurm.queue import SlurmJob
 
@@ -72,7 +72,7 @@ def of_older_job(answer: Answer, found: Sequence[AttemptFiles]) -> list[AttemptF
 def _is_ours(job: SlurmJob, ref: JobRef, answer: Answer, attempts: Sequence[AttemptFiles]) -> bool:
     """An id alone proves nothing: Slurm uses ids again, and each cluster has its own."""
     if ref.scope is Scope.SUBMITTED:
-        return sbatch.is_same_job(job, ref.job.directory, answer.record)
+        return delivery.is_same_job(job, ref.job.directory, answer.record)
     if not attempts:
         return True
     cluster = attempts[0].snapshot.cluster

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
-from curator_cluster import files, text
+from curator_cluster import files, pauses, text
 from curator_cluster.errors import Problem, StillRunning
 from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect, poll
@@ -28,7 +29,13 @@ class Watcher:
         self._answers: dict[int, Answer] = {}
         self._signs: dict[int, object] = {}
         self._heard = dict.fromkeys(range(len(refs)), time.monotonic())
-        self._ask_at, self._between_questions, self._between_looks = 0.0, FIRST_PAUSE, FIRST_PAUSE
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Something is about to happen."""
+        self._ask_at = 0.0
+        self._between_questions = pauses.growing(1.6 * FIRST_PAUSE, math.inf, 1.6)
+        self._between_looks = pauses.growing(FIRST_PAUSE, self.slowest_look, 1.1)
 
     def look(self, *, with_rank_0: bool = False) -> list[JobStatus]:
         """`with_rank_0` gets its newest account each time, and not only when the platform is asked."""
@@ -47,18 +54,12 @@ class Watcher:
             self.statuses.update(zip(live, collect.read_all(refs, [self._answers[i] for i in live]), strict=True))
         if is_due:
             slowest = min(map(self._slowest_poll, live), default=0)
-            self._between_questions = min(self._between_questions * 1.6, slowest)
-            self._ask_at = time.monotonic() + self._between_questions
+            self._ask_at = time.monotonic() + min(next(self._between_questions), slowest)
         self._check_heard(live)
         return [self.statuses[index] for index in range(len(self.refs))]
 
-    def hurry(self) -> None:
-        """Something is about to happen."""
-        self._ask_at, self._between_questions, self._between_looks = 0, FIRST_PAUSE, FIRST_PAUSE
-
     def pause(self, at_most: float = SLOWEST_LOOK) -> None:
-        time.sleep(max(0, min(self._between_looks, at_most, self._ask_at - time.monotonic())))
-        self._between_looks = min(self._between_looks * 1.1, self.slowest_look)
+        time.sleep(max(0, min(next(self._between_looks), at_most, self._ask_at - time.monotonic())))
 
     def _slowest_poll(self, index: int) -> float:
         answer = self._answers[index]

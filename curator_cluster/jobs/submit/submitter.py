@@ -31,6 +31,7 @@ from curator_cluster.platforms.base import NoCapacity, Request, Sending
 from curator_cluster.platforms.slurm import chain, options
 from curator_cluster.platforms.slurm.batch_script import Runtime
 from curator_cluster.settings import values
+from curator_cluster.slurm import library
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ def _move_aside(job: JobDirectory) -> None:
     earlier = job.directory / f"earlier-{new_id()}"
     earlier.mkdir()
     of_later = [path.name for path in job.directory.glob(LATER_SLURM_ENDING.format("*"))]
-    names = ("logs", SLURM_ENDING, *of_later, shipping.PACKAGE, skypilot.RESULT, vertex.LOG_CURSOR)
+    names = ("logs", SLURM_ENDING, *of_later, library.NAME, shipping.PACKAGE, skypilot.RESULT, vertex.LOG_CURSOR)
     for path in (job.output, job.stop_request, job.log_dir_note, *(job.directory / name for name in names), job.record):
         with contextlib.suppress(FileNotFoundError):
             path.rename(earlier / path.name)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from secrets import token_hex
 from typing import cast
 
-from curator_cluster import files, text
+from curator_cluster import files, pauses, text
 from curator_cluster.errors import BadInput, Outcome, State, cluster_failed
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobdir.state import JobRecord, SkyResult
@@ -45,7 +45,9 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
         if not (sending.wait or sending.has_fallback):
             return
         text.log.info(f"SkyPilot is looking for machines; its output is in {job.output}")
-        for _ in base.ticks(lambda: bool(base.running(sending.record)) and not output.has_started(job, offset), 1):
+        for _ in pauses.polling(
+            lambda: bool(base.running(sending.record)) and not output.has_started(job, offset), longest=1
+        ):
             pass
         result = _result(job, sending.record)
         if result and not result["billing"] and (why := _no_room(job, offset, result)):

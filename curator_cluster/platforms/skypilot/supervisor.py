@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from curator_cluster import files, masking, text
+from curator_cluster import files, masking, pauses, text
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobdir.state import SkyResult
@@ -54,7 +54,7 @@ class Supervisor:
 
     def _follow(self, status: int) -> int:
         """`sky launch` ends with its connection, which the launch and the job outlive. Returns how they ended."""
-        for _ in base.ticks(lambda: not self.is_stopped):
+        for _ in pauses.polling(lambda: not self.is_stopped):
             try:
                 if (ending := self._look(status or sky.ERROR)) is not None:
                     return ending
@@ -90,7 +90,7 @@ class Supervisor:
         process = subprocess.Popen(["sky", *argv], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         copying = threading.Thread(target=self._relay.copy, args=[process.stdout], daemon=True)
         copying.start()
-        for _ in base.ticks(lambda: process.poll() is None and not self.is_stopped, 0.5):
+        for _ in pauses.polling(lambda: process.poll() is None and not self.is_stopped, longest=0.5):
             pass
         if process.poll() is None:
             with contextlib.suppress(Problem, subprocess.TimeoutExpired):
@@ -112,7 +112,7 @@ def finish(job: JobDirectory, cluster: str, status: int, *, stopped: bool) -> No
 def _take_down(cluster: str) -> bool:
     deadline = time.monotonic() + DOWN_RETRY_TIMEOUT
     troubles: list[Problem] = []
-    for _ in base.ticks(lambda: len(troubles) < DOWN_TRIES or time.monotonic() < deadline, first=1):
+    for _ in pauses.polling(lambda: len(troubles) < DOWN_TRIES or time.monotonic() < deadline, first=1):
         try:
             sky.take_down(cluster)
             return True

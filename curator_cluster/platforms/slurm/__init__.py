@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from curator_cluster import files, programs, settings
+from curator_cluster import files, settings
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir import same_id
 from curator_cluster.jobdir.job import JobDirectory, Layout
@@ -15,8 +15,9 @@ from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import activation, base, shipping
 from curator_cluster.platforms.base import Request, Sending, Traits
-from curator_cluster.platforms.slurm import batch_script, options, sbatch, size
+from curator_cluster.platforms.slurm import batch_script, delivery, options, size
 from curator_cluster.settings import paths, values
+from curator_cluster.slurm import library, sbatch
 
 TRAITS = Traits(slowest_poll=30, has_queue=True)  # the whole site shares one controller
 HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
@@ -45,10 +46,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
     for_sbatch = options.environment(spec, asked, environ)
 
     def trial() -> str:
-        done = programs.call(["sbatch", "--test-only", *flags, "--wrap=true"], 60, env=for_sbatch)
-        if done.returncode:
-            raise BadInput("Slurm would refuse the job:", done.stderr)
-        opinion = done.stderr.strip().removeprefix("sbatch: ") or "Slurm would accept the job"
+        opinion = sbatch.opinion(flags, for_sbatch)
         if runtime.container != "none":
             return opinion
         python = os.path.expanduser(runtime.interpreter)
@@ -57,6 +55,8 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
     def send(sending: Sending) -> None:
         path = job.directory / (f"job-{number + 1}.sbatch" if number else "job.sbatch")
         files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
+        if not number:
+            files.publish(job.directory / library.NAME, library.FILE.read_bytes())
         if runtime.brings_package and not (number and files.is_listed(job.directory / shipping.PACKAGE)):
             files.publish(job.directory / shipping.PACKAGE, shipping.package())
         sending.note(
@@ -64,7 +64,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
         )
         behind = sending.record.get("behind", [])[-1:]
         chained = options.of(dataclasses.replace(spec, after=tuple(behind)), job, environ) if behind else asked
-        sbatch.send(path, options.flags(chained), for_sbatch, sending)
+        delivery.send(path, options.flags(chained), for_sbatch, sending)
         same_id.clear_id(layout.log_dir, str(sending.record["id"]), job.read_record()["submitted"])
 
     return Request(script, send, _warnings(spec, runtime.container, asked), trial)

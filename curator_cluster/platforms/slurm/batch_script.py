@@ -1,4 +1,4 @@
-"""The batch script of a job file: shell functions that the job scripts have too, and one `srun`."""
+"""The batch script of a job file: its options, its variables, and a few calls into the shell library."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 from curator_cluster.errors import BadInput
@@ -18,30 +17,7 @@ from curator_cluster.platforms import activation, base, shipping
 from curator_cluster.platforms.slurm.options import Options, flag
 from curator_cluster.settings import paths, values
 from curator_cluster.settings.variables import JOIN
-
-DEFAULT_WARNING = """\
-# Warn five minutes before the time limit, but no sooner than halfway.
-half=$(((${SLURM_JOB_END_TIME:-0} - $(date +%s)) / 2))
-export CURATOR_CLUSTER_WARN_BEFORE=$((half > 0 && half < 300 ? half : 300))"""
-VERDICT = """\
-# srun reports the highest code of any node. The marker has the job's own.
-marker=$log_dir/attempts/$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.0/done.json
-recorded=$(sed -n 's/^  "exit_code": \\([0-9]*\\),$/\\1/p' "$marker" 2>/dev/null)
-status=${recorded:-$status}"""
-REQUEUE = """\
-ran_out_of_time() {{ grep -qs '^  "out_of_time": true' "$1"; }}
-if ran_out_of_time "$marker"; then
-  used=0  # Slurm counts a preemption as a restart too
-  for ((restart = 0; restart < ${{SLURM_RESTART_COUNT:-0}}; restart++)); do
-    if ran_out_of_time "$log_dir/attempts/$SLURM_JOB_ID.$restart.0/done.json"; then used=$((used + 1)); fi
-  done
-  if ((used < {most})); then
-    echo "curator-cluster: out of time; requeueing" >&2
-    scontrol requeue "$SLURM_JOB_ID"
-  else
-    echo "curator-cluster: out of time, and not requeued: slurm.requeue allows {most}" >&2
-  fi
-fi"""
+from curator_cluster.slurm import library
 
 
 @dataclass(frozen=True)
@@ -72,11 +48,6 @@ class Runtime:
         return activation.variables(spec, self.python, sees_our_python=self.container == "none")
 
 
-def shell_functions(*names: str) -> str:
-    texts = [(resources.files(__package__) / name).read_text() for name in names]
-    return "".join(text.partition("\n")[2] + "\n" for text in texts)  # the first line is for shellcheck
-
-
 def render(
     spec: JobFile,
     job: JobDirectory,
@@ -90,37 +61,24 @@ def render(
     program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
     entrypoint = [*map(shlex.quote, activation.wrapper(spec)), shipping.quoted(runtime.interpreter)]
     entrypoint += map(shlex.quote, [*program, "run"])
-    no_kill = " --no-kill" if "no-kill" in options else ""
-    requeue = spec.option("slurm", "requeue", values.whole(0, 1000))
-    functions, preparation = ["step.sh", "broker.sh"], ['prepare_step "$log_dir"']
-    if runtime.container != "none":
-        functions += ["image.sh", "container.sh"]
-        preparation = _container(spec, job, layout, late, runtime)
-    if requeue and "CURATOR_CLUSTER_WARN_BEFORE" not in variables:
-        preparation.append(DEFAULT_WARNING)
+    requeues = spec.option("slurm", "requeue", values.whole(0, 1000))
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {flag(name, value, quoted=True)}" for name, value in options.items()),
+        "set -eu",
         "",
         *base.exports(variables),
         "",
-        shell_functions(*functions),
-        "exit_if_too_late",
-        *([f"if [[ -z ${{{JOIN}:-}} ]]; then {shlex.join(spec.after_check)} || exit; fi"] if spec.after_check else []),
+        f"source {shlex.quote(str(job.directory / library.NAME))}",
+        *([f"if [[ -z ${{{JOIN}:-}} ]]; then {shlex.join(spec.after_check)}; fi"] if spec.after_check else []),
         *([] if "log_dir" in late else [f"log_dir={shlex.quote(str(layout.log_dir))}"]),
-        *(f"{name}=$(whole_path {shlex.quote(path)}) || exit" for name, path in late.items()),
-        *preparation,
-        "trap : TERM USR1 USR2  # stay for srun, which needs a moment to stop the nodes in order",
-        'start_broker "$log_dir"',
-        f'"${{srun[@]}}"{no_kill} "${{before[@]}}" {" ".join(entrypoint)}',
-        "status=$?",
-        "stop_broker",
-        "",
-        VERDICT,
+        *(f"{name}=$(whole_path {shlex.quote(path)})" for name, path in late.items()),
+        *(_container(spec, job, layout, late, runtime) if runtime.container != "none" else []),
+        *(["survives_lost_nodes=1"] if "no-kill" in options else []),
+        *([f"max_requeues={requeues}"] if requeues else []),
+        f'run_job "$log_dir" {" ".join(entrypoint)}',
     ]
-    if requeue:
-        lines.append(REQUEUE.format(most=requeue))
-    return "\n".join([*lines, 'exit "$status"\n'])
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _container(
@@ -151,8 +109,7 @@ def _container(
         ),
         shlex.join(["mount_scratch", "/tmp", "/var/tmp", *scratch]),
         'log_dir=$(on_host "$log_dir")',
-        'prepare_step "$log_dir"',
-        shlex.join([f"use_{runtime.container}", _image(runtime), workdir]),
+        f"container=({shlex.join([f'use_{runtime.container}', _image(runtime), workdir])})",
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import random
 import re
@@ -15,6 +16,7 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
+from curator_cluster import pauses
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.platforms import shipping
 from curator_cluster.protocol import channel
@@ -47,7 +49,7 @@ class Connection:
         """`ssh` is the command up to and including the host."""
         self.name = name
         remote = f"exec {shipping.quoted(python)} {shlex.join(['-c', BOOT, str(len(package))])}"
-        for attempt in range(TRIES):
+        for attempt, pause in enumerate(pauses.growing(0.35, math.inf, 2)):
             try:
                 with HANDSHAKES:
                     self._open([*ssh, remote])
@@ -55,7 +57,7 @@ class Connection:
             except Problem as refusal:
                 if attempt == TRIES - 1 or not DROPPED.search(str(refusal)) or FINAL.search(str(refusal)):
                     raise
-                time.sleep(random.uniform(0.2, 0.5) * 2**attempt)  # back off, out of step with the others
+                time.sleep(pause * random.uniform(0.6, 1.4))  # out of step with the others
         self._write(package)
         self._line(60)
 

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Mapping
 
-from curator_cluster import files, text
+from curator_cluster import files, pauses, text
 from curator_cluster.errors import BadInput, Outcome, Problem, State, cluster_failed
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import JobDirectory
@@ -116,7 +116,7 @@ def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
 
     if is_readable or job.output.stat().st_size:  # else this account may never be allowed to read it
         deadline = time.monotonic() + _log_delay(job, record, found)
-        for _ in base.ticks(lambda: not base.printed_verdict(job) and time.monotonic() < deadline, first=1):
+        for _ in pauses.polling(lambda: not base.printed_verdict(job) and time.monotonic() < deadline, first=1):
             cloud_logging.fetch(api, job, record)
     outcome = base.printed_verdict(job)
     if not outcome or (outcome.exit_code == 0) != (found.state == "SUCCEEDED"):

@@ -7,9 +7,8 @@ import re
 import time
 from typing import Any
 
-from curator_cluster import text
+from curator_cluster import pauses, text
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.platforms import base
 from curator_cluster.platforms.base import NoCapacity
 from curator_cluster.platforms.vertex.api import Api, Job, Refused, Unanswered
 
@@ -32,7 +31,7 @@ def create(api: Api, region: str, job: Any) -> str:
         raise BadInput(f"Vertex AI refused the job in {region}: {refusal}") from None
     except Unanswered as silence:
         deadline = time.monotonic() + CREATE_SETTLES
-        for _ in base.ticks(lambda: time.monotonic() < deadline):
+        for _ in pauses.polling(lambda: time.monotonic() < deadline):
             with contextlib.suppress(Problem):
                 if found := api.labelled(region, LABEL, job.labels[LABEL]):
                     return found[0]
@@ -46,7 +45,7 @@ def wait(api: Api, name: str, timeout: float | None) -> None:
     """Return once the job has run, or has ended for a reason of its own. Raise NoCapacity if it never will."""
     began = heard = time.monotonic()
     cancelled, shown, early_start = None, "", None
-    for _ in base.ticks():
+    for _ in pauses.polling():
         if time.monotonic() - (cancelled or heard) > WAIT_TIMEOUT:
             break
         try:

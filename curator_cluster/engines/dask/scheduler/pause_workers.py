@@ -10,7 +10,7 @@ from typing import Any
 
 from distributed import Scheduler
 
-from curator_cluster import records, text
+from curator_cluster import pauses, records, text
 from curator_cluster.engines.dask import patches
 from curator_cluster.engines.dask.scheduler import describe
 from curator_cluster.engines.dask.scheduler.task_states import refund_retry, set_taking
@@ -85,7 +85,7 @@ class WorkerPause:
             self.link.send(WorkersPaused(order.generation, problem=str(problem)))
 
     async def _wait_for_tasks(self) -> None:
-        pause = FIRST_PAUSE
+        waits = pauses.growing(FIRST_PAUSE, LONGEST_PAUSE, 1.5)
         while True:
             workers = self._ours()
             # A task that has left its thread may be waiting for others, which must then be able to start.
@@ -93,8 +93,7 @@ class WorkerPause:
             set_taking(self.scheduler, workers, is_taking=has_subtasks)
             if not has_subtasks and await self._are_drained(workers):
                 return
-            await asyncio.sleep(pause)
-            pause = min(LONGEST_PAUSE, 1.5 * pause)
+            await asyncio.sleep(next(waits))
 
     async def _are_drained(self, workers: Collection[Any]) -> bool:
         question, addresses = {"op": "curator_cluster_is_drained"}, [worker.address for worker in workers]

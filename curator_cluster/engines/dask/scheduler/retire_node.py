@@ -13,7 +13,7 @@ from typing import Any
 
 from distributed import Scheduler
 
-from curator_cluster import text
+from curator_cluster import pauses, text
 from curator_cluster.engines.dask import patches
 from curator_cluster.engines.dask.scheduler import describe
 from curator_cluster.engines.dask.scheduler.pause_workers import ASK_TIMEOUT, FIRST_PAUSE, LONGEST_PAUSE
@@ -73,7 +73,7 @@ class NodeRetirement:
         self.link.send(answer)
 
     async def _leave(self, order: Retire) -> None:
-        pause, tied_since = FIRST_PAUSE, None
+        waits, tied_since = pauses.growing(FIRST_PAUSE, LONGEST_PAUSE, 1.5), None
         refunded: set[Any] = set()
         while workers := self._of(order.rank):
             is_shuffling = not order.is_forced and self._is_shuffling(workers)
@@ -98,8 +98,7 @@ class NodeRetirement:
                 if is_drained and is_clear:
                     await asyncio.shield(asyncio.gather(*map(self._remove, workers)))
                     continue
-            pause = min(LONGEST_PAUSE, 1.5 * pause)
-            await asyncio.sleep(pause)
+            await asyncio.sleep(next(waits))
 
     async def _remove(self, worker: Any) -> None:
         await self.scheduler.remove_worker(worker.address, stimulus_id=STIMULUS, expected=True)

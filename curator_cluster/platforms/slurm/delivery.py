@@ -4,51 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from curator_cluster import programs, text
-from curator_cluster.errors import BadInput, Problem
+from curator_cluster import pauses, text
+from curator_cluster.errors import Problem
 from curator_cluster.jobdir.state import JobRecord
-from curator_cluster.platforms import base
 from curator_cluster.platforms.base import Sending
-from curator_cluster.slurm import queue
+from curator_cluster.slurm import queue, sbatch
 from curator_cluster.slurm.queue import SlurmJob
 
-SBATCH_TIMEOUT = 120
 SEARCH_TIMEOUT = 60
 CLOCK_SKEW = 5  # seconds between this machine and the controller
-# After these the request may have arrived all the same, so sending it again could run the job twice.
-IN_DOUBT = re.compile(
-    r"timed out|Zero Bytes|(send|receive|shutdown) failure|Connection reset|Unexpected message|Transport endpoint"
-)
 
 
 def send(script: Path, flags: Sequence[str], environ: Mapping[str, str], sending: Sending) -> None:
     sending.note({"script": str(script), "sent": time.time()})
-    try:
-        done = programs.call(["sbatch", "--parsable", *flags, str(script)], SBATCH_TIMEOUT, env=environ)
-    except BadInput:
-        raise
-    except Problem as silence:
-        _look_for(sending, str(silence))
+    answer = sbatch.submit(script, flags, environ)
+    if not answer.job_id:
+        _look_for(sending, answer.remarks)
         return
-    if found := re.search(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE):
-        sending.note({"id": found[1], "cluster": found[2] if sending.record.get("cluster") else None})
-        if done.stderr.strip():
-            text.log.info(done.stderr.strip())
-    elif done.returncode <= 0 or IN_DOUBT.search(done.stderr):
-        _look_for(sending, (done.stderr or done.stdout).strip())
-    else:
-        raise BadInput(f"Slurm refused the job, whose script is {script}.", done.stderr or done.stdout)
+    sending.note({"id": answer.job_id, "cluster": answer.cluster if sending.record.get("cluster") else None})
+    if answer.remarks:
+        text.log.info(answer.remarks)
 
 
 def _look_for(sending: Sending, said: str) -> None:
     text.log.info(f"{said}\nSlurm may have taken the job all the same, so it is being looked for".strip())
-    deadline = time.monotonic() + SEARCH_TIMEOUT
-    for _ in base.ticks(lambda: time.monotonic() < deadline, first=1):
+    for _ in pauses.polling(first=1, timeout=SEARCH_TIMEOUT):
         with contextlib.suppress(Problem):
             if found := find(sending.record):
                 sending.note(found)
@@ -73,7 +57,7 @@ def is_same_job(job: SlurmJob, directory: Path, record: JobRecord) -> bool:
     """An id alone proves nothing: Slurm uses ids again, and each cluster has its own."""
     folder = Path(record["script"]).parent if "script" in record else directory
     waited = job.submitted - record.get("sent", record.get("submitted", 0))
-    is_timely = job.restarts > 0 or -CLOCK_SKEW <= waited <= SBATCH_TIMEOUT
+    is_timely = job.restarts > 0 or -CLOCK_SKEW <= waited <= sbatch.TIMEOUT
     is_alike = is_timely and job.name.split() == record.get("name", "").split()
     return _is_in(job, folder) or is_alike  # accounting keeps no paths
 

@@ -1,0 +1,48 @@
+"""Carries out the rules' actions for Slurm, and turns each answer into an event. All of it blocks."""
+
+from __future__ import annotations
+
+import contextlib
+
+from curator_cluster.coordinator.rules import actions, events
+from curator_cluster.protocol import timeouts
+from curator_cluster.slurm.broker import Broker, Refused
+
+
+def carry_out(slurm: Broker, action: actions.ForSlurm) -> events.FromSlurm | None:
+    match action:
+        case actions.CheckSite():
+            with contextlib.suppress(Refused):
+                return events.SiteChecked(slurm.allows_shrinking(), slurm.job()["BatchHost"])
+            return events.SiteChecked(can_shrink=True)  # the first try will tell
+        case actions.QueueNode():
+            try:
+                return events.NodeQueued(slurm.queue_joiner())
+            except Refused as refusal:
+                return events.NodeQueued("", str(refusal))
+        case actions.ListQueue():
+            with contextlib.suppress(Refused):
+                return events.QueueListed(slurm.list_joiners())
+            return events.QueueListed(None)
+        case actions.CheckNodes():
+            with contextlib.suppress(Refused):
+                return events.NodesChecked(slurm.nodes(timeouts.SCONTROL))
+            return events.NodesChecked(None)
+        case actions.GiveBack(node, name):
+            try:
+                slurm.give_back(name)
+            except Refused as refusal:
+                return events.GivenBack(node, str(refusal))
+            return events.GivenBack(node)
+        case actions.CancelJoiner(slurm_id):
+            with contextlib.suppress(Refused):
+                slurm.cancel_joiner(slurm_id)
+            return None
+
+
+def deadline(slurm: Broker, known: int | None) -> int | None:
+    """The job's time limit as it is now."""
+    with contextlib.suppress(Refused):
+        job = slurm.job(timeouts.SCONTROL)
+        return (job.end_time or known) if job.has_time_limit else None
+    return known
