@@ -11,9 +11,10 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import environments
 import yaml
-from harness import LoginSandbox, Testbed
+
+from support import environments
+from support.harness import LoginSandbox, Testbed
 
 # Rank 0 sends for five seconds, and rank 1 measures what arrives.
 STREAM = """

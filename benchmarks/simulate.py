@@ -1,4 +1,4 @@
-"""The real rules under many seeded schedules of faults: see tests/simulator.py.
+"""The real rules under many seeded schedules of faults: see tests/simulation/simulator.py.
 
     python benchmarks/simulate.py [--schedules 1000000] [--first 0] [--sizing]
 
@@ -13,8 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import simulator
-import simulator_sizing
+from simulation import simulator, simulator_sizing
 
 
 def play(run, seed):
@@ -29,7 +28,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--schedules", type=int, default=1_000_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--sizing", action="store_true", help="jobs that grow and shrink: tests/simulator_sizing.py")
+    parser.add_argument(
+        "--sizing", action="store_true", help="jobs that grow and shrink: tests/simulation/simulator_sizing.py"
+    )
     args = parser.parse_args()
     endings, changes, largest = Counter(), Counter(), 0
     one = functools.partial(play, (simulator_sizing if args.sizing else simulator).run)

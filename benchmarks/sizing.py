@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import environments
-from harness import LoginSandbox, Testbed, until
+from support import environments
+from support.harness import LoginSandbox, Testbed, until
 
 NODES, THREADS = 4, 2
 # Each step is (tasks, seconds of each), and begins when the one before has ended.

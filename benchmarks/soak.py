@@ -22,8 +22,8 @@ from queue import SimpleQueue
 import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import environments
-from harness import LoginSandbox, Testbed, until
+from support import environments
+from support.harness import LoginSandbox, Testbed, until
 
 SCRIPT = """
     client = Client()

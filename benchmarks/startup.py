@@ -64,7 +64,7 @@ def sizes(args):
 
 def release(args):
     """Against the last release, each installed from a wheel with the same extras."""
-    import environments
+    from support import environments
 
     bins = {"last release": environments.released(), "now": environments.build("site")}
 
@@ -102,8 +102,8 @@ def slurm(args):
     if os.getuid() or not shutil.which("srun"):
         print("\nslurm: skipped, as it needs root and `tests/testbed/testbed install`")
         return
-    import environments
-    from harness import Testbed
+    from support import environments
+    from support.harness import Testbed
 
     os.environ["TESTBED_NAME"] = f"bench{os.getpid()}"
     bed, site = Testbed(os.environ["TESTBED_NAME"]), environments.build("site")

@@ -31,7 +31,7 @@ MEASURES = {
 
 def start(launcher):
     """All run on the same build of Python, as two builds differ by more than we do."""
-    import environments
+    from support import environments
 
     return Cluster(launcher, 2, bin_dir=environments.build("site"), threads=2)
 

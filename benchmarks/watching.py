@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import environments
-from harness import LoginSandbox, Testbed
 from startup import medians, show
+
+from support import environments
+from support.harness import LoginSandbox, Testbed
 
 JOBS, ROUNDS = 3000, 3
 # Runs a command with its output thrown away, and prints the peak of its resident memory in MiB.

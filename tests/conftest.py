@@ -4,11 +4,13 @@ import shutil
 import signal
 import subprocess
 
-import environments
 import pytest
-from fakes.vertex import Vertex
-from harness import ROOT, LoginSandbox, Sandbox, Testbed, require
 from hypothesis import HealthCheck, settings
+
+from support import environments
+from support.container import image  # noqa: F401
+from support.fakes.vertex import Vertex
+from support.harness import ROOT, LoginSandbox, Sandbox, Testbed, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -96,7 +98,7 @@ def cloud(box):
     require(os.getuid() == 0, "root, to give the fake nodes a /gcs")
     on_nodes = f"{environments.build('dependencies')}:/usr/bin:/bin"
     box.vertex = Vertex(box.dir / "vertex", {"PATH": on_nodes, "TEST_TAG": box.environ["TEST_TAG"]})
-    program = (ROOT / "tests/fakes/sky.py").read_text()
+    program = (ROOT / "tests/support/fakes/sky.py").read_text()
     box.write("bin/sky", f"#!{environments.build('skypilot')}/python\n{program}").chmod(0o755)
     box.use(environments.OWN_BIN)  # it has Google's client
     box.use(box.dir / "bin")

@@ -1,0 +1,1 @@
+from support.sharding import client, here, nannies_stay, shared  # noqa: F401

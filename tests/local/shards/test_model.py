@@ -1,0 +1,290 @@
+"""Random histories over a chain of three calls of `map_shards`, on real files and a real cluster, against a model.
+
+After each step the outputs equal a first run's, or the call has refused for a reason that the manual gives, and no
+shard has run that need not. A kill is simulated: from a random write on, the script can write nothing. test_shards.py
+has real ones. MODEL_SEEDS=200 runs more histories.
+"""
+
+import contextlib
+import functools
+import os
+import random
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from distributed import Client
+
+import curator_cluster as cc
+from curator_cluster.shards import folder, plan, publishing, storage, survey, upstream
+from curator_cluster.shards.record import Recipe
+from support.sharding import cluster, shards_command
+
+SEEDS, STEPS = range(int(os.environ.get("MODEL_SEEDS", 4))), 30
+NAMES = ["a.txt", "b.txt", "c.txt", "d.txt", "e.txt", "de/a.txt", "de/f.txt"]
+FOLDERS = ["raw", "filtered", "marked", "counted"]
+
+
+def files_of(stage, setting, name, text):
+    """Each stage's function. Many edits leave its bytes as they were."""
+    if stage == 0:  # it writes a sidecar too, or nothing
+        kept = " ".join(word for word in text.split() if len(word) >= setting)
+        return {name: kept, f"{name}.idx": str(len(kept))} if kept else {}
+    return {name: text.replace("x" * setting, "*") if stage == 1 else str(len(text) // setting)}
+
+
+def work(source, target, stage, setting, notes):
+    name = "/".join(source.parts[source.parts.index(FOLDERS[stage]) + 1 :])
+    with open(f"{notes}/starts", "a") as log:
+        log.write(f"{name}\n")
+    assert f"{stage}:{name}" not in Path(f"{notes}/failing").read_text().split()
+    for file, text in files_of(stage, setting, target.name, source.read_text()).items():
+        target.with_name(file).write_text(text)
+    return {"shards": 1}
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def killed_at(write):
+    left, script = [write], threading.current_thread()
+
+    def mortal(function):
+        def call(*arguments, **options):
+            if threading.current_thread() is script:
+                left[0] -= 1
+                if left[0] < 0:
+                    raise Killed
+            return function(*arguments, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+        for name in ("create", "move", "remove"):
+            patch.setattr(storage, name, mortal(getattr(storage, name)))
+        yield
+
+
+class History:
+    def __init__(self, seed, client, home):
+        self.dice, self.client, self.notes = random.Random(seed), client, home
+        self.project, self.steps = home / "project", []
+        self.settings, self.versions, self.failing = [2, 2, 2], [0, 0, 0], set()
+        self.made = [{}, {}, {}]  # for each stage: what each current output was made from
+        self.has_takedown = False
+        (self.project / "raw").mkdir(parents=True)
+        for name in NAMES[:4]:
+            self.write(name)
+
+    def on_disk(self, index):
+        top = self.project / FOLDERS[index]
+        paths = [path for path in top.rglob("*") if path.is_file() and ".shards" not in path.parts]
+        return {str(path.relative_to(top)): path.read_text() for path in paths}
+
+    def first_run(self, stage):
+        inputs = [(name, text) for name, text in self.on_disk(stage).items() if (stage, name) not in self.failing]
+        return dict(file for one in inputs for file in files_of(stage, self.settings[stage], *one).items())
+
+    def origins(self, stage):
+        return {name: (text, self.settings[stage], self.versions[stage]) for name, text in self.on_disk(stage).items()}
+
+    def call(self, stage, pattern="", **options):
+        function = functools.partial(work, stage=stage, setting=self.settings[stage], notes=str(self.notes))
+        inputs, output = self.project / FOLDERS[stage] / pattern, self.project / FOLDERS[stage + 1]
+        options = {"retries": 0, "max_failed": 99, "client": self.client, **options}
+        return cc.map_shards(function, inputs, output, self.versions[stage], **options)
+
+    @contextlib.contextmanager
+    def watching(self, stage):
+        """No shard may start that is current, and none twice."""
+        (self.notes / "failing").write_text(" ".join(f"{stage}:{name}" for stage, name in self.failing))
+        (self.notes / "starts").write_text("")
+        current = {name for name, origin in self.origins(stage).items() if self.made[stage].get(name) == origin}
+        self.failing -= {(stage, name) for name in current}  # a fault in a shard that does not run goes unseen
+        started = []
+        yield started
+        started += (self.notes / "starts").read_text().split()
+        assert not current & set(started), f"needless shards in stage {stage}"
+        for name in started:
+            self.made[stage].pop(name, None)
+
+    def note_made(self, stage, names):
+        origins = self.origins(stage)
+        self.made[stage].update({name: origins[name] for name in names if (stage, name) not in self.failing})
+
+    def run_stage(self, stage):
+        options = {}
+        if stage == 0 and self.has_takedown:
+            before, self.has_takedown = self.on_disk(1), False
+            if {name.removesuffix(".idx") for name in before} - self.on_disk(0).keys():
+                with pytest.raises(cc.Problem, match="gone"):
+                    self.call(0)
+                assert self.on_disk(1) == before
+            options["orphans"] = "remove"
+        with self.watching(stage) as started:
+            foreseen = self.call(stage, dry_run=True, **options).todo
+            result = self.call(stage, **options)
+        assert sorted(started) == sorted(one.name for one in foreseen)
+        self.made[stage] = {name: origin for name, origin in self.made[stage].items() if name in self.on_disk(stage)}
+        self.note_made(stage, started)
+        assert self.on_disk(stage + 1) == self.first_run(stage), f"wrong outputs in stage {stage}"
+        assert {str(path.relative_to(self.project / FOLDERS[stage + 1])) for path in result.outputs} == {
+            *self.on_disk(stage + 1)
+        }
+        shown = shards_command(str(self.project / FOLDERS[stage + 1]))
+        assert (shown["done"], shown["outdated"]) == (result.counters.get("shards", 0), 0)
+
+    def check_next_stage_is_not_misled(self, stage, before):
+        """It refuses, unless its inputs are all that a finished call has left."""
+        if stage < 2:
+            with contextlib.suppress(cc.Problem):
+                self.call(stage + 1, dry_run=True)
+                assert self.on_disk(stage + 1) in (before, self.first_run(stage)), "half a corpus is taken as input"
+
+    # The steps
+
+    def write(self, name):
+        (path := self.project / "raw" / name).parent.mkdir(exist_ok=True)
+        path.write_text(" ".join(self.dice.choice("xy") * self.dice.randint(1, 3) for _ in range(3)))
+
+    def some_input(self):
+        return self.project / "raw" / self.dice.choice(sorted(self.on_disk(0)))
+
+    def add_or_replace(self):
+        self.write(self.dice.choice(NAMES))
+
+    def edit_in_place(self):
+        status = (path := self.some_input()).stat()
+        path.write_text(path.read_text().translate(str.maketrans("xy", "yx")))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def remove(self):
+        if len(self.on_disk(0)) > 1:
+            self.some_input().unlink()
+            self.has_takedown = True
+
+    def touch(self):
+        os.utime(self.some_input(), (self.dice.randrange(10**9),) * 2)
+
+    def copy(self):
+        old, self.project = self.project, self.notes / f"copy-{len(self.steps)}" / "project"
+        shutil.copytree(old, self.project, copy_function=shutil.copyfile)
+        if self.dice.random() < 0.5:
+            shutil.rmtree(old)
+
+    def edit_function(self):
+        self.settings[stage := self.dice.randrange(3)] = self.dice.randint(1, 3)
+        return stage
+
+    def raise_version(self):
+        self.versions[stage := self.dice.randrange(3)] += 1
+        return stage
+
+    def damage_output(self):
+        stage = self.dice.randrange(3)
+        if names := sorted(self.on_disk(stage + 1)):
+            path = self.project / FOLDERS[stage + 1] / (name := self.dice.choice(names))
+            path.unlink() if self.dice.random() < 0.5 else path.write_text("cut" * 9)
+            self.made[stage].pop(name if stage else name.removesuffix(".idx"), None)
+
+    def fail(self):
+        stage = self.raise_version()
+        self.failing = {(stage, name) for name in self.dice.sample(NAMES, 2)}
+
+    def mend(self):
+        self.failing = set()
+
+    def kill(self):
+        self.mend(), self.run_all()
+        stage = self.dice.choice([self.raise_version, self.edit_function, lambda: self.add_or_replace() or 0])()
+        before = self.on_disk(stage + 1)
+        with self.watching(stage), killed_at(self.dice.randrange(3, 22)):
+            self.call(stage)
+        self.wait_for_workers(stage)
+        self.check_next_stage_is_not_misled(stage, before)
+
+    def wait_for_workers(self, stage):
+        """The tasks of a killed script are still running."""
+        self.client.gather([self.client.submit(int, workers=[one], pure=False) for one in self.client.nthreads()])
+        for name in (self.notes / "starts").read_text().split():
+            self.made[stage].pop(name, None)
+
+    def sample(self):
+        stage = self.edit_function()
+        before, lacked_none = self.on_disk(stage + 1), not self.failing
+        with self.watching(stage) as started:
+            self.call(stage, limit=1)
+        self.note_made(stage, started)
+        if lacked_none:
+            self.check_next_stage_is_not_misled(stage, before)
+
+    def two_at_once(self):
+        self.versions[0] += 1
+        patterns = self.dice.choice([["**/[ab].txt", "**/[c-z].txt"], ["**/*.txt", "**/[a-d].txt"]])
+        with self.watching(0) as started, ThreadPoolExecutor() as threads:
+            errors = [call.exception() for call in [threads.submit(self.call, 0, one) for one in patterns]]
+        reasons = ("there are no inputs", *["another run"] * ("*.txt" in patterns[0]))
+        assert all(error is None or str(error).startswith(reasons) for error in errors), errors
+        assert self.failing or len(started) == len(set(started))
+        self.note_made(0, started)
+
+    def run_all(self):
+        for stage in range(3):
+            self.run_stage(stage)
+
+    def play(self):
+        edits = [self.add_or_replace, self.edit_in_place, self.remove, self.touch, self.copy, self.edit_function]
+        upsets = [self.raise_version, self.damage_output, self.fail, self.mend, self.sample, self.two_at_once]
+        self.run_all()
+        for _ in range(STEPS):
+            step = self.dice.choice([*edits, *upsets, self.kill, self.kill])
+            self.steps.append(step.__name__)
+            print("step:", step.__name__)
+            step()
+            self.run_all()
+
+
+@pytest.fixture(scope="module")
+def threads_client():
+    with cluster(n_workers=2, threads_per_worker=1, processes=False) as made, Client(made) as client:
+        yield client
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_after_any_history_the_outputs_are_a_first_runs_and_no_shard_has_run_in_vain(threads_client, tmp_path, seed):
+    History(seed, threads_client, tmp_path).play()
+
+
+def without_intent(publish):
+    def broken(self, finished):
+        with pytest.MonkeyPatch.context() as patch:
+            add = self.state.add
+            patch.setattr(self.state, "add", lambda changed, **_: add([one for one in changed if one.recipe]))
+            publish(self, finished)
+
+    return broken
+
+
+BROKEN_RULES = {
+    "size and time decide": (plan, "has_same_input", lambda shard, record, _: shard.stamp[0] == record.stamp[0]),
+    "no digest is taken": (plan, "needs_digest", lambda *_: False),
+    "functions are not compared": (Recipe, "has_same_function", lambda *_: True),
+    "outputs are not looked at": (survey, "is_damaged", lambda *_: False),
+    "nothing is withdrawn": (publishing.Publisher, "_withdraw_file", lambda *_: None),
+    "a withdrawal stops at one stage": (folder.OutputFolders, "was_withdrawn", lambda *_: False),
+    "an orphan is passed over": (plan, "_decide_on_orphans", lambda *_: None),
+    "any folder is taken as input": (upstream, "check", lambda *_: []),
+    "a file appears before its record": (publishing.Publisher, "publish", without_intent(publishing.Publisher.publish)),
+}
+
+
+@pytest.mark.parametrize(("owner", "name", "broken"), BROKEN_RULES.values(), ids=BROKEN_RULES)
+def test_the_model_catches_a_rule_that_is_broken_on_purpose(threads_client, tmp_path, monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises((AssertionError, cc.Problem, pytest.fail.Exception)):
+        for seed in range(20):
+            History(seed, threads_client, tmp_path / str(seed)).play()

@@ -1,0 +1,12 @@
+"""What the tests of several folders share on this subject: faults."""
+
+GRACEFUL = """
+    client = Client()
+    def save(number, _):
+        print("saved", number, client.submit(sum, [20, 22]).result(), flush=True)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGINT, save)
+    print("holding", flush=True)
+    hold()
+"""

@@ -1,0 +1,8 @@
+"""What the tests of several folders share on this subject: slurm faults."""
+
+TWO = ["srun", "-N2"]
+
+
+def on_rank(rank, shell):
+    """A launcher that runs `shell` on one rank before the entrypoint."""
+    return [*TWO, "bash", "-c", f'if [ $SLURM_NODEID = {rank} ]; then {shell}; fi; exec "$@"', "-"]
