@@ -14,28 +14,20 @@ demo: .venv/has-examples
 test: .venv/has-dev
 	"$(BIN)/pytest" -n 5 --dist worksteal $(ARGS)
 
-# The rules, the parsers and a few real jobs on this machine. It needs no root.
+# The rules and the parsers. They start no job and need no root.
 test-quick: .venv/has-dev
-	"$(BIN)/pytest" -n 2 --dist worksteal -q $(ARGS) tests/test_rules.py tests/test_simulated.py tests/test_settings.py \
-		tests/test_jobfile.py tests/test_judgement.py tests/test_work_rules.py tests/test_report.py \
-		tests/test_stage_rules.py tests/test_sizing_rules.py tests/test_shards_order.py $(QUICK_JOBS)
-QUICK_JOBS = tests/test_run.py::test_every_way_to_make_a_client_joins_over_tls \
-	tests/test_run.py::test_input_output_and_status_pass_through \
-	tests/test_faults.py::test_a_killed_part_fails_the_job_and_is_named \
-	tests/test_submit.py::test_setup_runs_first_and_its_failure_fails_the_job
+	"$(BIN)/pytest" -n 2 --dist worksteal -q tests/unit $(ARGS)
 
 # The Slurm tests on the newest Slurm that Debian has. It is unpacked, not installed.
 NEWEST_SLURM ?= /var/tmp/curator-cluster-slurm-sid
 test-newest-slurm: .venv/has-dev
 	[ -d "$(NEWEST_SLURM)/usr" ] || tests/testbed/testbed fetch sid "$(NEWEST_SLURM)"
-	TESTBED_SLURM="$(NEWEST_SLURM)" "$(BIN)/pytest" -n 3 --dist worksteal $(ARGS) \
-		tests/test_slurm.py tests/test_site.py tests/test_submit.py tests/test_container.py tests/test_activate.py \
-		tests/test_partitions.py tests/test_status_slurm.py tests/test_pipeline.py tests/test_scale.py
+	TESTBED_SLURM="$(NEWEST_SLURM)" "$(BIN)/pytest" -n 3 --dist worksteal tests/slurm $(ARGS)
 
 # In an environment that has pytest, its two plugins, and the cuda12 or cuda13 extra.
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
 test-gpu:
-	$(PYTHON) -m pytest -m hardware tests/test_gpu_hardware.py
+	$(PYTHON) -m pytest -m hardware tests/local/test_gpu_hardware.py
 
 lint: .venv/has-dev
 	"$(BIN)/ruff" check .

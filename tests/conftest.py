@@ -1,6 +1,5 @@
 import gc
 import os
-import shutil
 import signal
 import subprocess
 
@@ -10,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from support import environments
 from support.container import image  # noqa: F401
 from support.fakes.vertex import Vertex
-from support.harness import ROOT, LoginSandbox, Sandbox, Testbed, require
+from support.harness import ROOT, LoginSandbox, Sandbox, Testbed, require, require_programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -68,7 +67,7 @@ def tmpfs(box):
 @pytest.fixture(scope="session")
 def machines():
     require(os.getuid() == 0, "root, to make the testbed's hosts")
-    require(shutil.which("slurmctld", path="/usr/sbin"), "Slurm: run `tests/testbed/testbed install`")
+    require_programs("slurmctld", "sshd", "iptables", "curl")
     bed = Testbed(f"t{os.getpid()}")
     bed("up", 3)
     yield bed

@@ -1,4 +1,4 @@
-"""Vertex AI and SkyPilot: Google's real client and SkyPilot's real parser, against the fakes in fakes/."""
+"""Vertex AI and SkyPilot: Google's real client and SkyPilot's real parser, against the fakes in support/fakes/."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""A job file means the same on every platform, or says where it does not."""
+"""One job file on the fake clouds: its command sees what it sees on any other platform."""
 
 import json
 

@@ -22,6 +22,7 @@ from curator_cluster.jobs.submit import submitter
 from curator_cluster.settings.stages import OF_A_STAGE
 from support.harness import ROOT
 
+COMMANDS = cli.main.commands
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
@@ -58,7 +59,7 @@ def test_shell_commands_parse(block):
             assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
         if "curator-cluster" in words and words[0] in ("curator-cluster", "srun"):
             name, *rest = words[words.index("curator-cluster") + 1 :]
-            parsed = cli.main.commands[name].make_context(name, rest).params
+            parsed = COMMANDS[name].make_context(name, rest).params
             flags = {key: value for key, value in parsed.items() if name == "run" and key in settings.SETTINGS}
             assert not settings.resolve(commands.read_flags(flags), {}).errors
 
@@ -101,15 +102,17 @@ def test_links_and_paths_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
     for path in re.findall(r"\b(?:examples|scripts|benchmarks|container|tests)/[\w/.-]*\w", content):
         assert (ROOT / path).exists(), path
-    for path in re.findall(
-        r"`((?:api|node|workers|platforms|jobfile|control|coordinator|plan|jobdir|shards)/\w+\.py)`", content
-    ):
-        assert (ROOT / "curator_cluster" / path).exists(), path
+    source = [f"/{path.relative_to(ROOT)}{'/' * path.is_dir()}" for path in ROOT.glob("curator_cluster/**/*")]
+    for path in re.findall(r"`([a-z_]+/[\w/-]*\.(?:py|sh|html))`", content):
+        assert (ROOT / path).exists() or any(file.endswith(f"/{path}") for file in source), path
 
 
 @each_page
 def test_flags_in_the_text_exist(page):
-    ours = {flag for command in cli.main.commands.values() for option in command.params for flag in option.opts}
+    flags_of = {name: {flag for one in command.params for flag in one.opts} for name, command in COMMANDS.items()}
+    for name, rest in re.findall(rf"`(?:curator-cluster )?({'|'.join(COMMANDS)}) ([^`]*)`", page.read_text()):
+        assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= flags_of[name], f"{name} {rest}"
+    ours = set().union(*flags_of.values())  # for a flag that stands alone
     of_other_programs = {"--exclusive", "--cpus-per-task", "--no-kill", "--down", "--gres", "--only", "--nworkers"}
     of_other_programs |= {"--mem-per-cpu", "--mem-per-gpu", "--hint", "--export", "--nv", "--testbeds", "--sizing"}
     assert set(re.findall(r"(?<=[ (|]`)--[a-z-]+", page.read_text())) <= ours | of_other_programs
@@ -123,10 +126,9 @@ def test_every_key_of_a_platforms_section_is_described():
 
 
 def test_every_key_and_setting_that_a_stage_may_have_is_described():
-    assert [key for key in (*stages.KEYS, *OF_A_STAGE) if f"`{key}`" not in manual("pipelines.md")] == [
-        "command",
-        "env",
-    ]
+    in_a_job_file = {"command": "run", "env": "envs"}
+    keys = [in_a_job_file.get(key, key) for key in (*stages.KEYS, *OF_A_STAGE)]
+    assert [key for key in keys if f"`{key}`" not in manual("pipelines.md")] == []
 
 
 def test_every_state_and_every_key_of_status_is_described(box):

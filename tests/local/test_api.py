@@ -1,4 +1,4 @@
-"""The Python API, and the keys that come from a mapping or from --set."""
+"""The Python API, with jobs on this machine."""
 
 import inspect
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 
 from curator_cluster.platforms.detect import PLACEMENT
 from support.faults import GRACEFUL
-from support.harness import HOLDING, ROOT, require, until
+from support.harness import HOLDING, ROOT, require_programs, until
 
 ONE = ("--workers", 1)  # starts in half the time, where the workers are not the point
 
@@ -285,6 +284,7 @@ def test_a_reader_that_goes_away_does_not_change_the_verdict(box):
 
 def test_a_hidden_no_such_file_cache_does_not_hold_up_a_node(box):
     """As on NFS: a name that was once missing stays missing until its directory is listed."""
+    require_programs("gcc")
     library = box.dir / "cache.so"
     subprocess.run(
         ["gcc", "-shared", "-fPIC", "-o", library, ROOT / "tests/support/fakes/negative_cache.c", "-ldl"], check=True
@@ -340,7 +340,7 @@ def test_the_last_of_many_events_are_kept_and_all_are_counted(box):
 @pytest.mark.parametrize("mode", ["dask", "per-node", pytest.param("notebook", marks=pytest.mark.extras)])
 def test_the_loop_that_answers_pings_touches_no_shared_file(box, mode):
     """All but scratch, /proc and /dev counts as shared, the Python installation included."""
-    require(shutil.which("strace"), "strace")
+    require_programs("strace")
     (box.dir / "work").mkdir()
     flags = ["--workers", 1, "--workdir", "work", "--setup", "true", "--secret-file", box.write("secret", "x" * 40)]
     flags += ["--idle-timeout", 1] if mode == "notebook" else ["--mode", mode, "--command", "sleep 3; exit 3"]

@@ -1,4 +1,4 @@
-"""A job file's stages, and `map_shards` inside jobs: on this machine and on real Slurm."""
+"""A job file's stages, and `map_shards` inside jobs on this machine."""
 
 import re
 import signal
@@ -167,28 +167,19 @@ def test_the_verdict_names_the_shard_that_failed(box, fault):
     ("body", "after", "code", "is_requeued"),
     [
         ("if source.stem >= '10': hold()", "", 75, True),
-        ("hold(); 1 / 0", "", 1, False),  # past max_failed
-        (
-            "if source.stem >= '10': hold(); os.kill(int(open('pid').read()), 9)",
-            "",
-            137,
-            False,
-        ),
         ("if source.stem == '59': hold()", "1 / 0", 1, False),
         ("if source.stem == '59': hold()", "cc.map_shards(clean, 'out', 'next')", 75, True),
-        ("if source.stem == '59': hold()", "", 0, False),
-        ("hold('never')", "", 143, False),
         ("if source.stem >= '10': hold('never')", "", 143, True),
     ],
-    ids=["drains", "fails", "is killed", "crashes later", "next call", "finishes", "finishes nothing", "is cut off"],
+    ids=["drains", "crashes later", "next call", "is cut off"],
 )
 def test_which_endings_after_the_warning_earn_a_requeue(box, body, after, code, is_requeued):
-    script = box.script("    open('pid', 'w').write(str(os.getpid()))" + shards(body, "retries=0", after))
+    """The endings in which `map_shards` behaves differently. The rules' table in test_health.py has the verdicts."""
+    script = box.script(shards(body, "retries=0", after))
     line = 'curator-cluster run --workers 1 --deadline $(($(date +%s) + 44)) --warn-before 24 -- python "$0"'
     job = box.start("bash", "-c", line, script).says("so no more shards start")
     box.release(), job.exits(code)
     assert box.marker()["out_of_time"] == is_requeued
-    assert ("finished no shard, so it is not requeued" in job.stderr) == (body == "hold('never')")
     assert not (box.dir / "next/00.txt").exists()
 
 

@@ -9,7 +9,7 @@ import pytest
 from curator_cluster.engines.dask import variables
 from curator_cluster.protocol import credentials
 from support import environments
-from support.harness import HOLDING, until
+from support.harness import HOLDING, require_programs, until
 
 PROJECT = """
     import helper
@@ -91,6 +91,7 @@ def test_tls_keys_in_the_users_dask_configuration_do_not_stop_the_job(box):
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.extras
 def test_jupyters_own_base_url_and_certificate_are_followed(box, secure):
+    require_programs("curl")
     config = "c.ServerApp.base_url = '/user/me'\n"
     if secure:
         config += f"c.ServerApp.certfile = '{box.write('cert.pem', credentials.derive('x', 'y'))}'\n"

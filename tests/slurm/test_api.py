@@ -1,4 +1,4 @@
-"""The Python API, and the keys that come from a mapping or from --set."""
+"""The Python API, with a job on Slurm."""
 
 
 def test_a_refusal_raises_what_the_command_line_says(slurm):

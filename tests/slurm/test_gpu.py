@@ -1,4 +1,4 @@
-"""Real dask-cuda and the real RMM pool, on the fake driver in fakes/. No test here meets a GPU."""
+"""Real dask-cuda and the real RMM pool, on the fake driver in support/fakes/. No test here meets a GPU."""
 
 from support.gpu import SHOW, rig
 

@@ -1,4 +1,4 @@
-"""Working with a live or finished job from outside."""
+"""Reaching a live Slurm job from the login host."""
 
 import re
 

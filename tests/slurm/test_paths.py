@@ -1,4 +1,4 @@
-"""Variables in the paths of settings."""
+"""Variables in the paths of settings are expanded on the nodes of real jobs."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""A job file's stages, and `map_shards` inside jobs: on this machine and on real Slurm."""
+"""A job file's stages, requeues and `map_shards` on real Slurm."""
 
 import collections
 import json
@@ -168,7 +168,7 @@ def read(shard, field):
 @pytest.mark.parametrize("is_killed", [False, True], ids=["only requeues", "a worker and the whole job are killed"])
 @pytest.mark.waits
 @pytest.mark.extras
-def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, testbed, is_killed):
+def test_the_examples_filter_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, testbed, is_killed):
     slurm.copy("examples")
     submit = ["submit", "examples/jobs/pipeline.yaml", "--wait", "--set", "slurm.cpus=2"]
     generate = "import sys; sys.path[:0] = ['examples']; import pipeline as p; p.generate(p.Path('in'), 12)"
@@ -198,7 +198,8 @@ def test_the_example_outlasts_a_one_minute_limit_and_a_corrupt_shard(slurm, test
     if job.popen.poll() is None:
         testbed("run", "scontrol", "update", f"JobId={job_id}", "TimeLimit=30")
     job.exits(0, LONG_PATIENCE)
-    assert is_killed or "out of time; requeueing" in job.stdout
+    during_filter = job.stdout.partition("stage dedup")[0]
+    assert is_killed or "out of time; requeueing" in during_filter
     calm, rough = (pd.read_parquet(slurm.dir / name / "scored") for name in ("calm", "rough"))
     assert len(calm) == 12 * 10 + 10 and calm.equals(rough)
     started = collections.Counter(logged(slurm, "starts"))

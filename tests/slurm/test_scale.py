@@ -1,4 +1,4 @@
-"""Growing and shrinking on real Slurm. Slurm's own queue is the witness."""
+"""Growing and shrinking on real Slurm, checked against Slurm's own queue."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""`submit` on this machine and on real Slurm, and the modes with no Dask."""
+"""`submit` on real Slurm."""
 
 import json
 import re

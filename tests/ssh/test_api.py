@@ -1,4 +1,4 @@
-"""The Python API, and the keys that come from a mapping or from --set."""
+"""The Python API, with a job on SSH hosts."""
 
 from support.api import run
 

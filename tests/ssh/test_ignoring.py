@@ -1,4 +1,4 @@
-"""Which files are copied to SSH hosts and to Vertex AI."""
+"""Ignored files do not reach SSH hosts."""
 
 import json
 

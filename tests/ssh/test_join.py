@@ -1,4 +1,4 @@
-"""`run --join`, and how a node leaves, with real Dask on this machine and on SSH hosts."""
+"""`run --join` on SSH hosts."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: activate."""
+"""A script that reports which environment the command and the workers run in."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: api."""
+"""Runs a Python snippet that uses the API."""
 
 
 def run(box, body):

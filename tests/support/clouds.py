@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: clouds."""
+"""Job files for the fake clouds, and a check that nothing still bills."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: cluster."""
+"""Runs a Python snippet that makes a `cc.Cluster`."""
 
 IMPORTS = """
     import curator_cluster as cc, distributed, urllib.request

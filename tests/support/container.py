@@ -1,7 +1,6 @@
-"""What the tests of several folders share on this subject: container."""
+"""The `image` fixture: the Dockerfile, built on plain Debian and unpacked for Apptainer."""
 
 import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 
 from support import environments
 from support.environments import CACHE
-from support.harness import ROOT, require
+from support.harness import ROOT, require_programs
 
 APPTAINER = Path("/opt/apptainer/bin")
 
@@ -50,9 +49,7 @@ def build(image, work):
 
 @pytest.fixture(scope="session")
 def image(machines):
-    require(
-        all(map(shutil.which, ["buildah", "mmdebstrap"])) and APPTAINER.exists(), "buildah, mmdebstrap and Apptainer"
-    )
+    require_programs("buildah", "mmdebstrap", APPTAINER)
     with (
         environments.locked("image"),
         environments.stale(CACHE / "image.stamp", environments.source_digest()) as needed,

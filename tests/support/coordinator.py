@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: coordinator."""
+"""Drives the coordinator's rules with events, with no process and no clock."""
 
 import signal
 

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: faults."""
+"""A script that handles SIGTERM."""
 
 GRACEFUL = """
     client = Client()

@@ -1,10 +1,10 @@
-"""What the tests of several folders share on this subject: gpu."""
+"""Builds the fake GPU driver, and a script that reports each worker's GPU."""
 
 import shutil
 import subprocess
 
 from support import environments
-from support.harness import ROOT, require
+from support.harness import ROOT, require_programs
 
 REPORT = """
     def report(dask_worker):
@@ -30,7 +30,7 @@ SHOW = REPORT + "    print(json.dumps(workers))"
 
 
 def rig(sandbox, release="rapids", libraries=("libnvidia-ml.so.1", "libcuda.so.1")):
-    require(shutil.which("gcc"), "gcc, to build the fake driver")
+    require_programs("gcc")
     sandbox.use(environments.build(release))
     folder = sandbox.dir / "rig"
     folder.mkdir()

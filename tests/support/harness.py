@@ -78,6 +78,13 @@ def require(present, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
+def require_programs(*names):
+    """`testbed install` has the one list of what the tests need."""
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    for name in names:
+        require(shutil.which(name, path=path), f"{name}: run `tests/testbed/testbed install`")
+
+
 class Process:
     def __init__(self, words, folder, environ, stdin=None, **options):
         self.files = [tempfile.TemporaryFile(), tempfile.TemporaryFile()]  # noqa: SIM115

@@ -1,6 +1,8 @@
-"""What the tests of several folders share on this subject: ignoring."""
+"""A workdir with ignored files."""
 
 import subprocess
+
+from support.harness import require_programs
 
 DATA = ["data/a.jsonl", "data/b.jsonl"]
 FILES = ["main.py", ".env", *DATA, "src/data/keep.py", "src/x.log", "src/.hidden", "x.log"]
@@ -11,6 +13,7 @@ def make(root, lists, repositories=(), tracked=()):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content.encode())
     for folder in repositories:
+        require_programs("git")
         subprocess.run(["git", "init", "--quiet", "--template=", root / folder], check=True)
     for name in tracked:
         subprocess.run(["git", "add", "--force", name], cwd=root / "w", check=True)

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: job commands."""
+"""A script that connects to a live job."""
 
 from html.parser import HTMLParser
 

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: job files."""
+"""Parses a job file's text, and makes a platform's request of it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: join."""
+"""Helper functions for scripts that wait for nodes to join and leave."""
 
 # The test tells it what to do through files. `step(name)` says that it has got there, and waits to go on.
 TOOLS = """

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: log limit."""
+"""A script that floods a log, and a check of what the log keeps."""
 
 import re
 

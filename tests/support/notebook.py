@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: notebook."""
+"""A script that uses JupyterLab as a browser does."""
 
 # Talks to JupyterLab as a browser would: argv is the port, the token and what to do.
 BROWSER = """

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: pipeline."""
+"""Stages and `map_shards` scripts for the tests of pipelines."""
 
 import textwrap
 

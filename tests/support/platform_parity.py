@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: platform parity."""
+"""One job file with a section for each platform."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: report."""
+"""Made-up attempts for the tests of the report."""
 
 from curator_cluster.jobdir.bill import Bill, NodeBill
 from curator_cluster.jobdir.state import AttemptSnapshot, Phase

@@ -1,3 +1,3 @@
-"""What the tests of several folders share on this subject: same id."""
+"""Two stages, for the tests of reused job ids."""
 
 STAGES = [{"name": name, "run": f"echo {name} >> ran"} for name in ("one", "two")]

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: scale."""
+"""The nodes that Slurm bills, and its queue."""
 
 
 def held(slurm):

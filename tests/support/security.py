@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: security."""
+"""Finds a job's open ports, and a script that shows that its cluster still works."""
 
 import re
 

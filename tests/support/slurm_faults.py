@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: slurm faults."""
+"""Launchers that bring about a fault on one rank of two."""
 
 TWO = ["srun", "-N2"]
 

@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: stage."""
+"""Scripts that call `cc.stage`, on the fake GPU driver."""
 
 import textwrap
 

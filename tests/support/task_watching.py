@@ -1,4 +1,4 @@
-"""What the tests of several folders share on this subject: task watching."""
+"""A script with failing tasks, and a filter for our own lines."""
 
 import textwrap
 

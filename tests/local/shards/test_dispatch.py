@@ -1,4 +1,4 @@
-"""How `map_shards` runs shards on stock Dask clusters, which know nothing of us. test_pipeline.py has it in jobs."""
+"""How `map_shards` runs shards on stock Dask clusters. ../test_pipeline.py has it in jobs."""
 
 import contextlib
 import os

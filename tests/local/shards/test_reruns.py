@@ -1,4 +1,4 @@
-"""What a rerun of `map_shards` does again, skips, withdraws or refuses. test_shards_model.py has random histories."""
+"""What a rerun of `map_shards` does again, skips, withdraws or refuses. test_model.py has random histories."""
 
 import functools
 import gzip

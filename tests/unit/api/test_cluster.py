@@ -1,4 +1,4 @@
-"""`cc.Cluster`, used as by someone who comes from dask-jobqueue."""
+"""The arguments of `cc.Cluster`."""
 
 import pytest
 

@@ -286,6 +286,34 @@ def test_a_failed_call_that_the_script_has_caught_does_not_explain_its_death_by_
     )
 
 
+@pytest.mark.parametrize(
+    ("done", "call", "status", "code", "is_requeued"),
+    [
+        (10, ShardsState.OUT_OF_TIME, 75, 75, True),
+        (10, ShardsState.FAILED, 1, 1, False),
+        (10, ShardsState.RUNNING, -signal.SIGKILL, 137, False),
+        (60, ShardsState.FINISHED, 1, 1, False),
+        (60, ShardsState.FINISHED, 0, 0, False),
+        (0, ShardsState.RUNNING, None, 143, False),
+        (10, ShardsState.RUNNING, None, 143, True),
+    ],
+    ids=["drains", "fails", "is killed", "crashes later", "finishes", "finishes nothing", "is cut off"],
+)
+def test_which_endings_after_the_warning_earn_a_requeue(done, call, status, code, is_requeued):
+    job = Job(deadline=120, warn_before=60)
+    job(Shards("clean", "/out", 60))
+    job.wait(70, BUSY, work())
+    job(Shards("clean", "/out", 60, done, state=call, took_warning=True))
+    if status is None:
+        job.wait(45, BUSY, work())
+    else:
+        job.tell(0, Ended(command_ended("it", status)))
+    job(events.Finished())
+    verdict = job.rules.verdict
+    assert (verdict.exit_code, verdict.out_of_time) == (code, is_requeued)
+    assert ("finished no shard, so it is not requeued" in verdict.reason) == (done == 0)
+
+
 def test_a_call_that_has_stopped_for_the_time_limit_ends_the_job_once_no_other_call_runs():
     job, running = Job(), Shards("other", "/other", 9, done=1)
     job(running), job(Shards("clean", "/out", 9, done=4, state=ShardsState.OUT_OF_TIME))

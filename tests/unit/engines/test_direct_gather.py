@@ -1,4 +1,4 @@
-"""Results go from the workers to the job's command without the scheduler, and a lost worker holds nothing up."""
+"""When a client gathers straight from the workers."""
 
 import types
 

@@ -1,4 +1,4 @@
-"""Seeing the work, on real jobs: which input failed, what runs, and why nothing moves."""
+"""Which exits of a worker count as its death."""
 
 import inspect
 import logging

@@ -1,4 +1,4 @@
-"""A job goes by its own attempts, and a chain by our verdict, whatever else has the id or Slurm says."""
+"""Which attempts in a job directory belong to a job, when others have the same id."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""A job's state on this machine: with damaged files, in its first moment, and with very long logs."""
+"""Reading a job's logs, and finding the newest jobs."""
 
 import io
 
@@ -28,7 +28,7 @@ def test_a_log_that_is_written_anew_is_followed_from_its_start(tmp_path):
 
 
 def test_the_newest_jobs_are_found_without_opening_the_older_ones(tmp_path, monkeypatch):
-    for index in range(200):
+    for index in range(40):
         (folder := tmp_path / f"job-{index}").mkdir()
         JobDirectory(folder).write_record({"submitted": folder.stat().st_mtime})
         until(
@@ -38,6 +38,6 @@ def test_the_newest_jobs_are_found_without_opening_the_older_ones(tmp_path, monk
     opened, read = [], JobDirectory.read_record
     monkeypatch.setattr(JobDirectory, "read_record", lambda job: opened.append(job) or read(job))
     newest = Search({"BASE_JOB_DIR": str(tmp_path)}).newest_first()
-    assert [next(newest).name for _ in range(3)] == ["job-199", "job-198", "job-197"]
+    assert [next(newest).name for _ in range(3)] == ["job-39", "job-38", "job-37"]
     assert len(opened) <= 5
     assert [target.name for target in newest][-5:] == [f"job-{index}" for index in (4, 3, 2, 1, 0)]

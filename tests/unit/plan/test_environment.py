@@ -1,4 +1,4 @@
-"""The user's own surroundings: their directories, their Dask and Jupyter configuration, their site's network."""
+"""A node's scratch, caches, interface and ports."""
 
 import pytest
 

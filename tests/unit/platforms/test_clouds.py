@@ -1,4 +1,4 @@
-"""Vertex AI and SkyPilot: Google's real client and SkyPilot's real parser, against the fakes in fakes/."""
+"""The requests for Vertex AI and SkyPilot, and the states that they report."""
 
 import base64
 import re

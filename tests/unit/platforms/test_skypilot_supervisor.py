@@ -1,4 +1,4 @@
-"""A cloud job is never lost, run twice or left billing, whatever happens to the way there."""
+"""How long the supervisor of a SkyPilot job waits with no news."""
 
 import itertools
 import types

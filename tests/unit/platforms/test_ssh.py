@@ -1,4 +1,4 @@
-"""SSH fleets, over the testbed's real sshd. Each host's /scratch is its own."""
+"""The commands that delay traffic between SSH hosts."""
 
 from curator_cluster.remote import shaping
 

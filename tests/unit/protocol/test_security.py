@@ -1,4 +1,4 @@
-"""Who can reach a job, and where its secrets go."""
+"""The job's key, and who may use a port."""
 
 import dataclasses
 import os

@@ -1,4 +1,4 @@
-"""The report: its sums, what it says to ask for next time, and its page."""
+"""The report's sums, and what it says to ask for next time."""
 
 import pytest
 

@@ -56,7 +56,7 @@ def test_a_literal_path_stays_and_filling_in_early_changes_nothing(typed):
 @example("${{A}")
 def test_the_batch_script_reads_a_path_as_the_nodes_do(typed):
     script = '. "$0"; expand "$1"'
-    words = ["bash", "-c", script, ROOT / "curator_cluster/platforms/slurm/step.sh", typed]
+    words = ["bash", "-c", script, ROOT / "curator_cluster/slurm/curator-cluster-lib.sh", typed]
     done = subprocess.run(words, env={**ENVIRON, "PATH": "/usr/bin:/bin"}, capture_output=True, text=True)
     assert (None if done.returncode else done.stdout) == attempt(typed)
 

@@ -1,4 +1,4 @@
-"""A job file's `activate` and `python`: the workers and the command share the user's own environment."""
+"""What is recognised in a job file's shell text: an activation, or a second cluster."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Flags and variables that real Slurm sites add. All that was granted is used, and nothing else."""
+"""Functions of the batch scripts' shell library, each run by a real bash."""
 
 import json
 import os
