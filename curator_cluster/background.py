@@ -1,4 +1,4 @@
-"""Work beside the loop that answers pings: tasks whose errors are seen, blocking calls, and printing."""
+"""Helpers for a node's event loop: tasks whose errors are reported, blocking calls in threads, and printing."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class Inbox:
         return kind in self._newest and _generation(self._newest[kind]) >= generation
 
     async def get(self, kind: type[T], generation: int = 0) -> T:
-        """That of this generation, or of a later one."""
+        """The message of this generation, or of a later one."""
         await self.until(lambda: self.has(kind, generation))
         message: T = self._newest[kind]
         return message

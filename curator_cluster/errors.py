@@ -1,4 +1,4 @@
-"""How a job ends. Whose fault it is decides the exit code.
+"""Outcomes, causes and expected errors. Whose fault an end is decides the exit code.
 
 - The command's: its own code, or 128 + the signal that killed it.
 - The settings': 2, found before anything starts.

@@ -44,7 +44,7 @@ class Mask:
 
 @functools.cache
 def own() -> Mask:
-    """That of this process's variables."""
+    """The mask for this process's variables."""
     return Mask(os.environ)
 
 
@@ -90,7 +90,7 @@ def _start_of_unfinished(secret: bytes, data: bytes) -> int:
 
 
 def _spellings(value: str, shortest: int) -> set[str]:
-    """As it shows in a message, a `repr`, JSON or a URL. Dask logs the `repr` of an exception's `repr`."""
+    """A secret as it shows in a message, a `repr`, JSON or a URL. Dask logs the `repr` of an exception's `repr`."""
     lines = [line for line in map(str.strip, value.splitlines()) if len(line) >= SHORTEST_GUESSED]
     parts = {part for part in (value.strip(), *lines, *URL_PASSWORD.findall(value)) if len(part) >= shortest}
     found = set(parts)

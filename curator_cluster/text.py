@@ -43,7 +43,7 @@ def extended(sentence: str, clause: str) -> str:
 
 
 def resources(amounts: Mapping[str, float]) -> str:
-    """As --resources takes them."""
+    """Resources as --resources takes them."""
     return ",".join(f"{name}={amount:g}" for name, amount in amounts.items())
 
 

@@ -1,5 +1,1 @@
-"""Working with a job from outside. It prints nothing: the command line renders what this returns.
-
-`target` finds what a name stands for, `gather` collects the facts about it, and `judgement` turns those into
-the one answer that all else goes by.
-"""
+"""The public face of the package: `submit`, `Job`, `Cluster`, `stage` and `connect`. It runs in the user's Python."""

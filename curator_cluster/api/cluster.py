@@ -235,7 +235,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             self._tunnel.close()
         await super()._close()
         if self._lease_holder:
-            await asyncio.to_thread(self.job.stop)  # if this raises, the keeper tries again at our end
+            await asyncio.to_thread(self.job.stop)  # if this raises, the lease holder tries again at our end
             self._lease_holder.terminate()
 
     def close(self, timeout: float | None = None) -> Any:

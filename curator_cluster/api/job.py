@@ -46,12 +46,12 @@ class Job:
 
     @property
     def id(self) -> str:
-        """Its platform's id, such as Slurm's job id. Until it has one, its name."""
+        """The job's id on its platform, such as Slurm's job id. Until it has one, the job's name."""
         return self._ref.find_id()
 
     @property
     def directory(self) -> Path:
-        """Its job directory."""
+        """The job directory."""
         return self._ref.job.directory
 
     def status(self) -> JobStatus:
@@ -77,7 +77,7 @@ class Job:
         return log_reader.follow(self._ref, reader, lambda log: log.role == "output", timeout)
 
     def logs(self, *, role: str | None = None, node: str | int | None = None, lines: int | None = None) -> str:
-        """Its logs so far, as `curator-cluster logs` prints them. A single log comes with no heading.
+        """The job's logs so far, as `curator-cluster logs` prints them. A single log comes with no heading.
 
         `role` is output, scheduler, worker, rank, setup, jupyter or joiner, and `node` a name or a number.
         `lines` keeps only the end of each log; without it, all is read into memory.
@@ -144,7 +144,7 @@ def submit(
 
 
 def as_list(on: str | Sequence[str] | None) -> str | None:
-    """As --on takes it."""
+    """Platforms as the comma-separated text that --on takes."""
     return on if on is None or isinstance(on, str) else ",".join(on)
 
 

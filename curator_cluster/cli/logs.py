@@ -1,4 +1,4 @@
-"""`logs`: printing them."""
+"""`logs`: prints a job's logs."""
 
 from __future__ import annotations
 

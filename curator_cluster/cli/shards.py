@@ -59,7 +59,7 @@ def as_dict(folder: OutputFolder) -> Json:
 
 
 def _jobs(folder: OutputFolder, records: Sequence[Record]) -> list[Json]:
-    """Those that made these outputs, oldest first. A call outside any job stands for itself."""
+    """The jobs that made these outputs, oldest first. A call outside any job stands for itself."""
     made = Counter(record.made_by for record in records)
     jobs: dict[object, Json] = {}
     for run in sorted(folder.state.runs.values(), key=lambda run: run.started):

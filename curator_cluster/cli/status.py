@@ -254,7 +254,7 @@ def _attempts_table(status: JobStatus) -> str:
 
 
 def _parts_table(kind: str, parts: Mapping[str, JobStatus]) -> str:
-    """Of many, those that have not succeeded come first."""
+    """A table of a job's attempts or elements. Of many, those that have not succeeded come first."""
     kept = set(
         sorted(parts, key=lambda name: (parts[name].exit_code == 0, parts[name].state is JobState.QUEUED))[:MAX_PARTS]
     )

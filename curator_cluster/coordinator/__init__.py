@@ -1,1 +1,1 @@
-"""The one owner of a job's state, on rank 0. Start reading at rules.py."""
+"""The one owner of a job's state. It runs in rank 0's agent. Start reading at rules/job.py."""

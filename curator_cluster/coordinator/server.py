@@ -27,7 +27,7 @@ class ControlServer:
         self._server: asyncio.Server | None = None
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext) -> int:
-        """It listens until the process ends: a port that is closed means that rank 0 is gone."""
+        """Listens until the process ends: a port that is closed means that rank 0 is gone."""
         self._server = await asyncio.start_server(
             self._serve, host, port, ssl=tls, ssl_handshake_timeout=timeouts.HANDSHAKE, backlog=4096, limit=LONGEST_LINE
         )
@@ -72,7 +72,7 @@ class ControlServer:
         self.handle(hello)
         while link in self._extra_tasks or self._links.get(hello.rank) is link:
             report = await link.receive(Report)
-            if self._links.get(hello.rank) is not link:  # a spare, or a connection that a newer one has replaced
+            if self._links.get(hello.rank) is not link:  # an extra task, or a connection that a newer one has replaced
                 if not report:
                     self._extra_tasks.discard(link)
             elif report:

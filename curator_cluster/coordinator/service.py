@@ -1,4 +1,4 @@
-"""The coordinator at work: it feeds the rules from timers and files, and carries out their actions."""
+"""Runs the coordinator: feeds the rules from timers and files, and carries out their actions."""
 
 from __future__ import annotations
 
@@ -327,7 +327,7 @@ class CoordinatorService:
             self.handle(Tick(timeouts.TICK, time.time()))
 
     async def _keep_state(self) -> None:
-        """It goes on while the job stops: to a node that has lost us, a changing state.json shows that we live."""
+        """Writes state.json, even while the job stops: a changing file shows a cut-off node that rank 0 lives."""
         next_sample = 2.0
         for age in itertools.count(1):
             await asyncio.sleep(1)

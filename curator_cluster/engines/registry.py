@@ -1,4 +1,4 @@
-"""What the rest of the program may know of each engine. To add an engine, give it a folder and a record here."""
+"""The capabilities of each engine. To add an engine, give it a folder and a record here."""
 
 from __future__ import annotations
 

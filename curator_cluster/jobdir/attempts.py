@@ -1,4 +1,4 @@
-"""Reading what an attempt has left. Each file is read by itself, so a damaged one hides no other."""
+"""Reads the files of an attempt. Each is read by itself, so a damaged one hides no other."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class AttemptFiles:
 
     @property
     def element(self) -> str | None:
-        """Its name in a Slurm array, as in 4711_3."""
+        """The attempt's name in a Slurm array, as in 4711_3."""
         return self.snapshot.aliases[0] if self.step and self.snapshot.aliases else None
 
     @property

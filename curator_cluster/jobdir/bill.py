@@ -1,4 +1,4 @@
-"""What a job has held and what it has used of that, as counters that only grow."""
+"""A job's bill: the resources that it has held and used, as counters that only grow."""
 
 from __future__ import annotations
 

@@ -63,7 +63,7 @@ class Attempt:
 
     @property
     def client_preloads(self) -> dict[str, Path]:
-        """By the file in engines/dask that each is a copy of."""
+        """The preloads' paths, by the file in engines/dask that each is a copy of."""
         return {
             "client/script_preload.py": self.directory / "curator_cluster_preload.py",
             "client/direct_gather.py": self.directory / "curator_cluster_gather.py",
@@ -130,7 +130,7 @@ class Layout:
         return self.log_dir / f"worker_{rank}-0.log"  # NeMo Curator's name: node id, then task id
 
     def paths(self) -> dict[str, Path]:
-        """By the name of the setting behind each."""
+        """The paths, by the name of the setting behind each."""
         return {name: path for name, path in vars(self).items() if isinstance(path, Path)}
 
 
@@ -168,12 +168,12 @@ class JobDirectory:
 
     @property
     def stop_request(self) -> Path:
-        """From `stop`, for a submitter that has not sent the job yet."""
+        """The file from `stop`, for a submitter that has not sent the job yet."""
         return self.directory / "stop_requested"
 
     @property
     def log_dir_note(self) -> Path:
-        """From rank 0, if LOGDIR is elsewhere."""
+        """The file in which rank 0 names LOGDIR, if that is elsewhere."""
         return self.directory / "log_dir.json"
 
     @property

@@ -27,7 +27,7 @@ def log_dirs_in(output: Path) -> set[Path]:
 
 
 def markers_in(output: Path, start: int = 0) -> list[Json]:
-    """Those that rank 0 printed, because its files are out of reach or could not be written. The last comes first."""
+    """The markers that rank 0 printed, as its files are out of reach or could not be written. Newest first."""
     markers = []
     for line in re.findall(re.escape(text.PREFIX + MARKER_LINE) + r"(\{.*\})", files.read_end(output, SEARCHED, start)):
         with contextlib.suppress(ValueError):

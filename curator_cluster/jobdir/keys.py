@@ -1,4 +1,4 @@
-"""How a node gets the job's key.
+"""Gets the job's key for a node.
 
 Where the platform names rank 0 and a port, each node derives the key from a secret. Otherwise rank 0
 makes a key, and leaves it with its address in the attempt's directory.

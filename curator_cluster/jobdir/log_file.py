@@ -38,7 +38,7 @@ class LogFile:
         os.close(self.descriptor)
 
     def _cut(self) -> None:
-        """In place, since another attempt or step may have the file open, and the disk may be full."""
+        """Cuts the file in place, since another attempt or step may have the file open, and the disk may be full."""
         size, kept = os.fstat(self.descriptor).st_size, (self.limit - START) // 2
         if size <= START + NOTE_SIZE + kept:
             return

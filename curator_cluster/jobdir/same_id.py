@@ -18,7 +18,7 @@ from curator_cluster.machine.placement import Placement, new_id
 
 
 class AttemptsWithOurId:
-    """For one attempt. All of it may block."""
+    """The other attempts that have one attempt's job id. Every method may block."""
 
     def __init__(self, layout: Layout, placement: Placement) -> None:
         self.layout, self.placement = layout, placement
@@ -79,7 +79,7 @@ def _with_id(log_dir: Path, job_id: str) -> list[AttemptFiles]:
 
 
 def _set_aside(older: list[AttemptFiles]) -> None:
-    """Only the files that tell how it went. Nodes of this job may have left notes beside them already."""
+    """Moves only the files that tell how an attempt went. Nodes of this job may have left notes beside them already."""
     name = f"earlier-{new_id()}"
     for attempt in (one.attempt for one in older):
         target = attempt.log_dir / name / "attempts" / attempt.directory.name

@@ -1,4 +1,4 @@
-"""What state.json, samples.jsonl and job.json hold."""
+"""The types of state.json, samples.jsonl and job.json."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class SizeState:
 
 @dataclass
 class AttemptSnapshot:
-    """Rank 0's account of the job. With no `phase`, there is none yet."""
+    """The job's state, as rank 0 last wrote it. With no `phase`, there is none yet."""
 
     job_id: str = ""
     attempt: str = ""
@@ -114,12 +114,12 @@ class AttemptSnapshot:
 
     @property
     def works(self) -> list[Work]:
-        """That of each scheduler that the attempt has had."""
+        """The task figures of each scheduler that the attempt has had."""
         return [work for work in (*(stage.work for stage in self.stages), self.work) if work]
 
     @property
     def all_nodes(self) -> list[NodeInfo]:
-        """With those that have left."""
+        """All nodes, with those that have left."""
         return sorted([*(self.nodes or []), *self.left], key=lambda node: node.rank)
 
     def count(self, kind: NoteKind) -> int:
@@ -197,5 +197,5 @@ class JobRecord(Process, total=False):
 
 
 def slurm_ids(record: JobRecord) -> list[str | None]:
-    """That of each allocation. Other platforms have one."""
+    """The id of each allocation. Other platforms have one."""
     return [one.get("id") for one in (record, *record.get("later", []))]

@@ -1,4 +1,4 @@
-"""How an attempt has ended, as data: its first cause, and what else the job knew. render/verdict_text.py words it."""
+"""The verdict of an attempt, as data: its first cause and the evidence. render/verdict_text.py puts it in words."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a job writes into its directory. All of it may block, so callers keep it off the event loop."""
+"""Writes a job's files. Every call may block, so callers keep it off the event loop."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class AttemptWriter:
             os.utime(layout.job_dir)  # `list` looks first at the directories that changed last
 
     def share_key(self, key: bytes, is_needed: bool) -> None:
-        """For the other nodes and for `connect`; but never where the file system ignores 0600."""
+        """Writes the key for the other nodes and for `connect`, but never where the file system ignores 0600."""
         shared = self.layout.attempt.key
         try:
             with self._lock:
@@ -127,7 +127,7 @@ class AttemptWriter:
         return paths[-1]
 
     def publish_client_preloads(self) -> bool:
-        """They stay, because what the command has queued may inherit the variable that names them."""
+        """Copies the clients' preloads. The copies stay, as a job that the command queues may inherit their names."""
         with contextlib.suppress(OSError):
             for source, copy in self.layout.attempt.client_preloads.items():
                 files.publish(copy, (resources.files("curator_cluster") / "engines" / "dask" / source).read_bytes())
@@ -178,7 +178,7 @@ class AttemptWriter:
         return outcome_of(files.read_json(marker)) if files.is_listed(marker) else None
 
     def verdict_of_another(self) -> Outcome | None:
-        """From a node that lost us. DONE_MARKER may be the only file that the nodes share."""
+        """The verdict of a node that lost us. DONE_MARKER may be the only file that the nodes share."""
         with self._lock:
             path = self.layout.done_marker
             marker = files.read_json(path) if files.is_listed(path) else {}

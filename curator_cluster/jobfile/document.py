@@ -53,7 +53,7 @@ class Item:
         return f"{self.file}, line {self.line}: " if self.line else f"{self.file}: "
 
     def holding(self, typed: str, tag: str) -> Item:
-        """This place with one value."""
+        """An item at this line, with one value."""
         try:  # JSON writes an emoji as two halves, which YAML leaves apart
             value = typed.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
@@ -99,7 +99,7 @@ class Item:
         return {name: item for name, item in found.items() if item.value not in (None, "")}
 
     def plain(self) -> Any:
-        """As YAML means it, for the parts that another program reads."""
+        """The value as YAML means it, for the parts that another program reads."""
         if isinstance(self.value, dict):
             return {key: item.plain() for key, item in self.value.items()}
         if isinstance(self.value, list):
@@ -176,7 +176,7 @@ def _syntax_error(error: Exception, content: str, file: str) -> BadInput:
 
 
 def _is_expression_in_brackets(node: yaml.SequenceNode) -> bool:
-    """As in `[rack1|rack2]` with no quotes, which YAML takes for a list of one."""
+    """Whether this is like `[rack1|rack2]` with no quotes, which YAML takes for a list of one."""
     if not node.flow_style or len(node.value) != 1:
         return False
     (only,) = node.value

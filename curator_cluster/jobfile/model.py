@@ -120,7 +120,7 @@ class JobFile:
         return item.parse(parser) if item else None
 
     def options(self, platform: str, key: str, parser: Callable[[str], Iterable[T]]) -> list[T]:
-        """Of a key that takes a list, each of whose entries may hold several values."""
+        """The values of a key that takes a list, each of whose entries may hold several values."""
         item = self.item(platform, key)
         return [value for entry in item.items() for value in entry.parse(parser)] if item else []
 
@@ -141,13 +141,13 @@ class JobFile:
 
     @functools.cached_property
     def own_settings(self) -> settings.Settings:
-        """Those that the file itself gives."""
+        """The settings that the file itself gives."""
         return settings.resolve(self.cluster, {})
 
     def settings_on_nodes(
         self, environ: Mapping[str, str], added: Mapping[str, str] | None = None
     ) -> settings.Settings:
-        """As nodes read them that inherit `environ`. `added` are the platform's own variables."""
+        """The settings on nodes that inherit `environ`. `added` are the platform's own variables."""
         return settings.resolve({}, {**environ, **self.variables(), **(added or {})})
 
     def secret_variables(self) -> dict[str, str]:
@@ -155,7 +155,7 @@ class JobFile:
         return {masking.SECRET_ENV: json.dumps(self.secrets)} if self.secrets else {}
 
     def warnings(self) -> list[str]:
-        """Those that hold on every platform."""
+        """The warnings that hold on every platform."""
         if self.stages:
             return [warning for stage in self.stages[self.first_stage :] for warning in stage.whole.warnings()]
         found = [] if self.activate else shell_text.lost_activation(self.setup, self.run)

@@ -27,7 +27,7 @@ def section(item: Item) -> Section:
 
 
 def first_choice(keys: Section) -> Section:
-    """For a platform that cannot choose."""
+    """The first alternative, for a platform that cannot choose."""
     chosen = {key: item for key, item in keys.items() if key not in ALTERNATIVES}
     for alternatives in filter(None, map(keys.get, ALTERNATIVES)):
         for first in alternatives.items()[:1]:

@@ -102,7 +102,7 @@ def allocations(job: JobFile) -> list[JobFile]:
 
 
 def refusal(first: JobFile, second: JobFile, platform: str) -> BadInput:
-    """For a platform that gives a job one allocation."""
+    """Why a platform that gives a job one allocation cannot run these stages."""
     earlier, stage = first.stages[-1], second.stages[0]
     before, now = _machines(earlier.whole), _machines(stage.whole)
     keys = ", ".join(key for key in {**before, **now} if before.get(key) != now.get(key))

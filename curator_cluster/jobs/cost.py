@@ -32,11 +32,11 @@ class Cost:
 
     @property
     def total(self) -> Bill:
-        """It has a node once for each attempt."""
+        """The bill of all attempts. It lists a node once for each attempt."""
         return Bill([node for bill in self.bills.values() for node in bill.nodes])
 
     def by_node(self) -> list[NodeBill]:
-        """By place in the job. A requeue may give a place to another machine, and then both are listed."""
+        """The bills by place in the job. A requeue may give a place to another machine, and then both are listed."""
         merged: dict[tuple[int, str], NodeBill] = {}
         for node in self.total.nodes:
             before = merged.get((node.rank, node.name))
@@ -95,7 +95,7 @@ def samples(attempt: AttemptFiles) -> list[Sample]:
 
 
 def estimate(snapshot: AttemptSnapshot, samples: Sequence[Sample], ended: float) -> Bill:
-    """For the first release. Its samples thin out as a job ages, so each counts for the time since the one before."""
+    """The bill of a job of 0.1.0. Samples thin out as a job ages, so each counts for the time since the last."""
     started = snapshot.started or ended
     given = next((value for name, value, _ in snapshot.settings or [] if name == "threads"), "1")
     threads, seconds = int(given) if given.isdecimal() else 1, max(0, ended - started)

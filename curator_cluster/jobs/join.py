@@ -1,4 +1,4 @@
-"""`run --join`: what a node needs from a live job before it can run as one of its nodes."""
+"""`run --join`: gets the settings and the key that a new node needs from a live job."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Putting a request to a live job's rank 0."""
+"""Sends a request to a live job's rank 0."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def named_by_path(name: str) -> AttemptFiles | None:
 
 
 def of(ref: JobRef, timeout: float) -> AttemptFiles:
-    """Its cluster, once that is up. Many nodes may join at once, so the files come before the platform."""
+    """The job's cluster, once that is up. Many nodes may join at once, so the files come before the platform."""
     platform = ref.read_record().get("platform") or "slurm"
     if why_not := scaling.platform_refusal(platform, needs_slurm=False):
         raise BadInput(why_not)
@@ -109,7 +109,7 @@ def ready(ref: JobRef, timeout: float = WAIT_TIMEOUT, say: Callable[[str], None]
 
 
 def _cluster_of(ref: JobRef, status: JobStatus) -> AttemptFiles | None:
-    """None if one may still come."""
+    """The job's live attempt, or None if one may still come."""
     may_come_again = ref.scope is not Scope.CLUSTER and status.facts.platform.may_requeue
     if status.outcome or (status.state is JobState.STOPPING and not may_come_again):
         raise Problem(f"job {ref.name} has ended: {status}")

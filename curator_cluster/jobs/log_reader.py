@@ -39,7 +39,7 @@ def fetch(ref: JobRef) -> JobStatus:
 
 
 def of(ref: JobRef, status: JobStatus) -> list[Log]:
-    """Those that exist. The output comes last, because it ends with the verdict."""
+    """The job's logs that exist. The output comes last, because it ends with the verdict."""
     parts = list(status.elements.values()) or [status]
     snapshots = {attempt.log_dir: attempt.snapshot for part in parts for attempt in part.facts.attempts}
     snapshots = snapshots or {ref.job.log_dir: AttemptSnapshot()}

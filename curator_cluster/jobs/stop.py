@@ -1,4 +1,4 @@
-"""Ending a job from outside. Each look at the job says what is still to be done, until it has ended for good."""
+"""Stops a job from outside. It acts on each new status, until the job has ended for good."""
 
 from __future__ import annotations
 

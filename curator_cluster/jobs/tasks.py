@@ -1,4 +1,4 @@
-"""What a job's tasks are doing, and how they have failed."""
+"""Gets a job's running tasks and its failed ones."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _running_in(live: AttemptFiles, with_stacks: bool) -> TaskList:
 
 
 def failed_shards(calls: Sequence[Shards]) -> list[ErrorGroup]:
-    """To Dask their tasks have succeeded, so `errors` lacks them."""
+    """The failed shards. To Dask their tasks have succeeded, so `errors` lacks them."""
     groups: dict[tuple[str, str], ErrorGroup] = {}
     for call in calls:
         for source, cause in call.failures:
@@ -53,7 +53,7 @@ def failed_shards(calls: Sequence[Shards]) -> list[ErrorGroup]:
 
 
 def errors(attempts: Sequence[AttemptFiles]) -> list[ErrorGroup]:
-    """Those of all attempts together. The group that grew last comes last."""
+    """The groups of errors of all attempts together. The group that grew last comes last."""
     merged: dict[tuple[str, str, str], ErrorGroup] = {}
     for group in (group for attempt in attempts for work in attempt.snapshot.works for group in work.errors):
         before = merged.pop(group.name, ErrorGroup())

@@ -1,1 +1,1 @@
-"""What this machine is and has: its place in the job, its CPUs, memory, GPUs and network."""
+"""Facts about this machine: its place in the job, its CPUs, memory, GPUs and network."""

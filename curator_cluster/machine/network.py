@@ -1,4 +1,4 @@
-"""Which of this machine's addresses the cluster uses."""
+"""Chooses the address of this machine that the cluster uses."""
 
 from __future__ import annotations
 

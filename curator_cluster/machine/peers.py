@@ -1,4 +1,4 @@
-"""Whose process is at the other end of a connection on loopback. A shared machine has other users."""
+"""Checks which user is at the other end of a connection on loopback. A shared machine has other users."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_our_users(port: int, our_port: int) -> bool:
 
 
 def _by_socket_table(port: int, our_port: int) -> bool:
-    """It also knows the sockets of processes that we may not look into, such as the sshd of our own tunnel."""
+    """The kernel's table also has the sockets of processes that we may not inspect, such as our tunnel's sshd."""
     tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
     rows = (line.split() for table in tables for line in table.splitlines()[1:])
     ends = (f"{LOOPBACK_IN_PROC}:{port:04X}", f"{LOOPBACK_IN_PROC}:{our_port:04X}")

@@ -1,4 +1,4 @@
-"""What a platform tells a node: who am I, how many are we, who leads."""
+"""A node's placement: its rank, the number of nodes, and the address of rank 0."""
 
 from __future__ import annotations
 

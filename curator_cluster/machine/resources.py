@@ -68,7 +68,7 @@ def birth_of(pid: int) -> float | None:
 
 
 def is_running(pid: int, birth: float | None) -> bool:
-    """Its id alone might be a stranger's by now."""
+    """Compares the start time too, because the id may be another process's by now."""
     found = birth_of(pid)
     return found is not None and birth is not None and abs(found - birth) < 1
 

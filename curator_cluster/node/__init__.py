@@ -1,1 +1,1 @@
-"""What runs on each node. Nothing here imports Dask or CUDA. Start reading at agent.py."""
+"""The code that runs on each node, in the guard and the agent. It imports no Dask or CUDA. Start at agent.py."""

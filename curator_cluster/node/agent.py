@@ -1,4 +1,4 @@
-"""A node's life: join the coordinator, start the workers, run the command, and stop in order."""
+"""A node's agent: joins the coordinator, starts the workers, runs the command, and stops in order."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ class Commands:
 
 
 def _streams_to_mask(mask: Mask) -> list[list[int]]:
-    """Those of the command, grouped by the file that they lead to.
+    """The command's streams, grouped by the file that they lead to.
 
     A terminal is no log. Standard output by itself may be data, so only a job with `secrets` has that masked.
     """
@@ -143,7 +143,7 @@ def _streams_to_mask(mask: Mask) -> list[list[int]]:
 
 
 class _Copier:
-    """To a log and to one of our streams. With a prefix, whole lines only, so that those of ranks do not mix."""
+    """Copies output to a log and a stream. With a prefix it copies whole lines, so that ranks do not mix."""
 
     def __init__(self, log: Log, stream: int, prefix: bytes) -> None:
         self.log, self.stream, self.prefix = log, stream, prefix

@@ -1,4 +1,4 @@
-"""What the parts of a node share: who we are, and the way to the coordinator."""
+"""The state that the parts of a node share: its placement, its stage, and its link to the coordinator."""
 
 from __future__ import annotations
 

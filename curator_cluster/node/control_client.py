@@ -1,4 +1,4 @@
-"""The way to the coordinator of every node but rank 0: the sockets, timers and files for `Membership`."""
+"""Connects every node but rank 0 to the coordinator: the sockets, timers and files for `Membership`."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ class Log:
         self._lock = threading.Lock()
 
     def begin_part(self, stage: str) -> None:
-        """It may block, like `write`."""
+        """Starts the part of a new attempt or stage. It may block, like `write`."""
         if self._file.size:
             about = f"attempt {self._writer.placement.attempt}" + (f", stage {stage}" if stage else "")
             self.write(f"\n--- {about}, {time.ctime()} ---\n".encode(errors="replace"))

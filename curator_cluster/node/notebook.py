@@ -65,7 +65,7 @@ class Jupyter:
         self.base_url, self.secure = "/", False
 
     def has_started(self, runtime: Path) -> bool:
-        """Its file appears once the port is its own. Before that, the token could go to a stranger."""
+        """JupyterLab writes its file once it holds the port. Before that, the token could go to a stranger."""
         for file in runtime.glob("jpserver-*.json"):
             if server := files.read_json(file):
                 self.base_url, self.secure = server["base_url"], server["secure"]
@@ -75,7 +75,7 @@ class Jupyter:
         return False
 
     def get(self, path: str) -> Any:
-        """None if it does not answer. Not urllib, which would send the token through the site's proxy."""
+        """None if JupyterLab does not answer. urllib would send the token through the site's proxy."""
         connection = http.client.HTTPConnection(self.host, self.port, timeout=5)
         if self.secure:  # the user's certificate is for some other name than our own child's address
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

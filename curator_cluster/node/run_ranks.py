@@ -1,4 +1,4 @@
-"""From a node's plan to the end of the command: with Dask, or with one command per rank."""
+"""Runs one stage on a node with no cluster: one command per node, or per GPU."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class Scratch:
 
     @property
     def tag(self) -> str:
-        """In the name of each of the workers' semaphores, so that those left by a kill can be told apart."""
+        """A part of the names of the workers' semaphores, by which those left by a kill are found."""
         return "mp" + self.short.name.removeprefix("curator")
 
     def for_spilling(

@@ -47,7 +47,7 @@ def _listeners(command: Child, number: int) -> list[psutil.Process]:
 
 
 def _listens(process: psutil.Process, number: int) -> bool:
-    """It catches the signal, or has blocked it to collect it later. Only Linux tells."""
+    """Whether the process catches the signal, or has blocked it to collect it later. Only Linux tells."""
     masks = re.findall(
         r"^Sig(?:Cgt|Blk):\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text("latin-1"), re.MULTILINE
     )

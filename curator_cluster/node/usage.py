@@ -1,4 +1,4 @@
-"""What this node's processes use, sampled cheaply for `status` and the report."""
+"""Samples the CPU and memory that this node's processes use, for `status` and the report."""
 
 from __future__ import annotations
 

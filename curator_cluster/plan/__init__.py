@@ -1,4 +1,4 @@
-"""What a node will do. `survey` looks at the machine; `make` decides, and touches nothing."""
+"""A node's plan: its workers, their GPUs and their memory. `survey` looks at the machine, and `make` is pure."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def variables_for_setup(settings: Settings, placement: Placement, environ: Mappi
 
 
 def _gpus(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> tuple[tuple[str, ...], int, bool]:
-    """Those to use, how many of the machine's were not granted, and whether there is a driver."""
+    """The GPUs to use, how many of the machine's were not granted, and whether there is a driver."""
     wanted = settings.device != "cpu" or not settings.has_cluster
     ids = gpus.granted(environ) if wanted else ()
     not_granted = 0
@@ -113,7 +113,7 @@ def check(settings: Settings, placement: Placement) -> None:
 
 
 def check_stages(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> None:
-    """So that the last stage does not find out after hours that it cannot run here."""
+    """Plans every stage at the start, so that the last does not find out after hours that it cannot run here."""
     for name, stage in ((stage.name, stage.settings) for stage in settings.stages):
         if stage.setup:  # it may bring what this stage and the later ones need
             return
@@ -207,7 +207,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
 
 
 def left_on_rank_0(memory: int) -> int:
-    """For its workers, because it also holds the scheduler and the command."""
+    """What rank 0 has left for its workers, because it also holds the scheduler and the command."""
     return memory - min(memory // 4, max(2**31, memory // 10))
 
 

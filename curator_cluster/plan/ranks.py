@@ -1,4 +1,4 @@
-"""Which process gets which rank in per-node and per-gpu mode, and the variables that tell it so."""
+"""Assigns the ranks in per-node and per-gpu mode, and makes each rank's variables."""
 
 from __future__ import annotations
 

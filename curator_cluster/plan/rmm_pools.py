@@ -1,4 +1,4 @@
-"""How much of each GPU its worker takes, in bytes.
+"""Computes each GPU worker's memory pool, in bytes.
 
 dask-cuda takes every fraction of NVML device 0, visible or not, and of the parent of a MIG slice. So
 fractions become bytes here, each of its own device, and dask-cuda never sees one.

@@ -1,4 +1,4 @@
-"""Which jobs can change their size, and what the others are told."""
+"""Decides whether a job can change its size, and words the refusal if it cannot."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Warnings for a Slurm step that holds clearly less than its job, each with the flag that cures it."""
+"""Warns of a Slurm step that holds clearly less than its job, and names the flag that fixes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a job can run.
+"""The platforms on which a job can run.
 
 `detect` serves `run`. For `submit`, each platform is one module that answers `base.Platform`. The
 larger ones are packages, whose parts nothing else imports.

@@ -1,4 +1,4 @@
-"""How a job file's `activate` runs before our entrypoint, on every platform."""
+"""Runs a job file's `activate` before our entrypoint, on every platform."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `submit` and the commands ask of a platform's module, and what such modules share."""
+"""The interface of a platform's module, and the helpers that such modules share."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class NoCapacity(Problem):
 
 
 class Platform(Protocol):
-    """Slurm has no `poll` or `cancel`: it is asked about many jobs at once, in `slurm/queue.py`."""
+    """A platform's module. Slurm has no `poll` or `cancel`: `slurm/queue.py` asks about many jobs at once."""
 
     TRAITS: Traits
 
@@ -141,7 +141,7 @@ def identify(pid: int) -> JobRecord:
 
 
 def running(noted: Process) -> psutil.Process | None:
-    """That process, if it still runs here."""
+    """The recorded process, if it still runs here."""
     with contextlib.suppress(psutil.Error, KeyError):
         if noted["host"] == hostname() and resources.is_running(noted["pid"], noted["pid_age"]):
             return psutil.Process(noted["pid"])

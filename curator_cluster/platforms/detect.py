@@ -1,4 +1,4 @@
-"""Who am I, how many are we, who leads: each platform's answer, read from its variables.
+"""Reads a node's placement from its platform's variables.
 
 These live apart from the platforms' `submit` halves because every node runs them as it starts.
 """
@@ -54,7 +54,7 @@ def refine(placement: Placement, settings: Settings, environ: Environ) -> Placem
 
 
 def as_text(placement: Placement) -> str:
-    """For `submitted` to read. What is at its default is left out."""
+    """A placement as text, for `submitted` to read. What is at its default is left out."""
     defaults = vars(Placement("", "", "", name=""))
     return json.dumps({name: value for name, value in vars(placement).items() if value != defaults[name]})
 

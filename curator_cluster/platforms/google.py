@@ -1,4 +1,4 @@
-"""What a job file asks of Google Cloud, whether Vertex AI or SkyPilot is to get it there."""
+"""A job file's machines and GPUs on Google Cloud, for both Vertex AI and SkyPilot."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from curator_cluster.settings import values
 
 
 def gpus(spec: JobFile, machine: str | None) -> tuple[Accelerator | None, int]:
-    """Those that the file names; else those that come with the machine."""
+    """The GPUs that the file names; else those that come with the machine."""
     if spec.accelerator and spec.gpus:
         item = spec.resources["accelerators"]
         return item.parse(lambda typed: accelerators.named(typed, spec.gpus), spec.accelerator), spec.gpus

@@ -1,4 +1,4 @@
-"""Which of the user's files are copied to the nodes: all but what `.skyignore` names, or else what git ignores."""
+"""Chooses the files to copy to the nodes: all but what `.skyignore` names, or else what git ignores."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Patterns:
-    """Those of one file, which hold for its folder."""
+    """The patterns of one ignore file, which hold for its folder."""
 
     folder: Path
     patterns: GitIgnoreSpec
@@ -80,7 +80,7 @@ def _ask_git(folder: Path) -> set[Path] | None:
 
 
 def _patterns_above(folder: Path) -> list[Patterns]:
-    """Those of the repository around it, less any that would ignore all of it: the user has asked for this folder."""
+    """The patterns of the enclosing repository, less any that ignores the whole folder, which the user asked for."""
     root = next((one for one in (folder, *folder.parents) if (one / ".git").exists()), folder)
     found = []
     for parent in (parent for parent in reversed(folder.parents) if parent.is_relative_to(root)):

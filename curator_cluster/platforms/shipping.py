@@ -1,4 +1,4 @@
-"""What travels to nodes that do not see the submitter's files: our package, and the user's."""
+"""Packs our package and the user's files, for nodes that do not see the submitter's."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def needs(spec: JobFile, *, after_setup: bool = False) -> dict[str, str]:
 
 
 def quoted(program: str) -> str:
-    """For a shell on the node, which alone knows where `~` is."""
+    """A path, quoted for a shell on the node, which alone knows where `~` is."""
     return "~/" + shlex.quote(program[2:]) if program.startswith("~/") else shlex.quote(program)
 
 
@@ -73,7 +73,7 @@ def packed(spec: JobFile, job: JobDirectory, *, with_package: bool) -> Iterator[
 
 
 def as_comments(spec: JobFile, job: JobDirectory) -> str:
-    """For a dry run."""
+    """What would be copied, as comments for a dry run."""
     targets = {"work": ".", **{str(index): mount.target for index, mount in enumerate(spec.local_mounts)}}
     lines = []
     for name, source in _sources(spec).items():

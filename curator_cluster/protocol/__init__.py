@@ -1,1 +1,1 @@
-"""How nodes talk to the coordinator: the key, the messages, and the deadlines of both sides."""
+"""The protocol between nodes and the coordinator: the key, the messages, and the deadlines of both sides."""

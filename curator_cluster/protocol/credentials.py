@@ -1,4 +1,4 @@
-"""One secret, one identity: every process of an attempt shows and demands the same certificate."""
+"""Derives an attempt's TLS identity from one secret. All its processes show and require the same certificate."""
 
 from __future__ import annotations
 

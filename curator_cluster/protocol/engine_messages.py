@@ -1,4 +1,4 @@
-"""Between a node's agent and its Dask processes, over a socket pair. The first message is a spec."""
+"""The messages between a node's agent and its engine's processes, over a socket pair. The first is a spec."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class BinPack:
 
 @dataclass
 class RestartWorker:
-    """Its tasks run again elsewhere, and lose none of their lives."""
+    """The worker's tasks run again elsewhere, and Dask does not count that as a death against them."""
 
     worker: str
     can_hand_over: bool = False  # it answers, so its results can move to other workers first

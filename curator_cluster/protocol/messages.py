@@ -40,7 +40,7 @@ class Alive:
 
 @dataclass
 class Joined:
-    """It has made its plan, and waits for `Start`."""
+    """The node has made its plan, and waits for `Start`."""
 
     info: NodeInfo
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
@@ -64,14 +64,14 @@ class Running:
 
 @dataclass
 class Done:
-    """Each of its commands has exited with code 0. With Dask, only a stage ends so."""
+    """Each of the node's commands has exited with code 0. With Dask, only a stage ends so."""
 
     generation: int = 0
 
 
 @dataclass
 class Prepared:
-    """It could start the workers that `Prepare` asks for, unless there is a problem."""
+    """The node could start the workers that `Prepare` asks for, unless there is a problem."""
 
     generation: int
     problem: Outcome | None = None
@@ -79,7 +79,7 @@ class Prepared:
 
 @dataclass
 class Switched:
-    """Its old workers are gone. The new ones are ready, unless there is a problem."""
+    """The node's old workers are gone. The new ones are ready, unless there is a problem."""
 
     generation: int
     problem: Outcome | None = None
@@ -185,7 +185,7 @@ Order = Ping | Begin | Start | Run | Prepare | Switch | Warn | Stop
 
 @dataclass
 class StatusRequest:
-    """Its reply is the attempt's state."""
+    """The reply is the attempt's state."""
 
     OP: ClassVar[str] = "status"
 
@@ -197,7 +197,7 @@ class StopRequest:
 
 @dataclass
 class TasksRequest:
-    """Its reply is a `TaskList`."""
+    """The reply is a `TaskList`."""
 
     OP: ClassVar[str] = "tasks"
     with_stacks: bool = False
@@ -205,7 +205,7 @@ class TasksRequest:
 
 @dataclass
 class JoinRequest:
-    """Its reply is an `JoinReply`. The node then says `Hello` like any other."""
+    """The reply is a `JoinReply`. The node then says `Hello` like any other."""
 
     OP: ClassVar[str] = "join"
     name: str
@@ -227,7 +227,7 @@ class JoinReply:
 
 @dataclass
 class ScaleRequest:
-    """Its reply is a `Scaled`. With neither `nodes` nor `most`, the job keeps the nodes that it has."""
+    """The reply is a `Scaled`. With neither `nodes` nor `most`, the job keeps the nodes that it has."""
 
     OP: ClassVar[str] = "scale"
     nodes: int | None = None
@@ -251,7 +251,7 @@ class RenewRequest:
 
 @dataclass
 class DashboardRequest:
-    """It has no reply. From then on, the connection leads to Dask's dashboard."""
+    """There is no reply. From then on, the connection leads to Dask's dashboard."""
 
     OP: ClassVar[str] = "dashboard"
 

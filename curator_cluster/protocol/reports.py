@@ -1,4 +1,4 @@
-"""What nodes and the scheduler say of themselves. It travels in messages, and is kept in state.json."""
+"""The reports of nodes and of the scheduler. They travel in messages, and are kept in state.json."""
 
 from __future__ import annotations
 

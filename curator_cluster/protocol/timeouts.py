@@ -1,4 +1,4 @@
-"""Every time budget of a node that is not a setting, in seconds."""
+"""The timeouts of a node's connection and shutdown, in seconds. Other timeouts stand beside their code."""
 
 TICK = 0.25  # the rules' clock. Ticks stop while a job is suspended, so a suspension counts as no time
 PING = 1

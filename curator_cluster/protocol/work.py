@@ -1,4 +1,4 @@
-"""What the scheduler knows of the user's tasks. Every list here is bounded, however many tasks a job runs."""
+"""The scheduler's figures on the user's tasks. Every list here is bounded, however many tasks a job runs."""
 
 from __future__ import annotations
 
@@ -154,7 +154,7 @@ class ShardsState(StringEnum):
 
 @dataclass
 class Shards:
-    """One call of `map_shards`, by its own account."""
+    """What one call of `map_shards` reports."""
 
     function: str = ""
     output: str = ""

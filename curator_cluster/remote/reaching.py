@@ -1,4 +1,4 @@
-"""Whether one host reaches another: this one's addresses, a listener, and a caller."""
+"""Checks that one host reaches another: this host's addresses, a listener, and a caller."""
 
 from __future__ import annotations
 

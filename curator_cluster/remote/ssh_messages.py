@@ -1,4 +1,4 @@
-"""What the submitter asks of its agent on an SSH host, in the order of a job's life, and the agent's replies.
+"""The requests of the submitter to its agent on an SSH host, in the order of a job's life, and the replies.
 
 Both ends are always of one release, because each connection brings the package.
 """

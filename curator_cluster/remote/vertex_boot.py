@@ -15,7 +15,7 @@ from typing import TypedDict
 
 
 class BootSpec(TypedDict):
-    """It comes in CURATOR_CLUSTER_PACKED, as JSON in base64."""
+    """What to run. It comes in CURATOR_CLUSTER_PACKED, as JSON in base64."""
 
     name: str
     variables: dict[str, str]  # those that Vertex AI would change or refuse

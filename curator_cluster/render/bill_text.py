@@ -7,7 +7,7 @@ from curator_cluster.jobdir.bill import Bill
 
 
 def hours(seconds: float) -> str:
-    """With three digits that mean something, and never an exponent."""
+    """Hours with three significant digits, and never an exponent."""
     value = seconds / 3600
     decimals = next((count for count, least in enumerate((100, 10, 1, 0.1, 0.01)) if value >= least), 5)
     return f"{value:,.{decimals}f}" if value else "0"

@@ -35,7 +35,7 @@ def heading(group: ErrorGroup) -> str:
 
 
 def what_happened(group: ErrorGroup, failure: Failure) -> str:
-    """It follows the task's name in a sentence."""
+    """The words that follow the task's name in a sentence."""
     if group.fate is Fate.KILLED_WORKER:
         again = f", {failure.times} times" if failure.times > 1 else ""
         return f"was running when its worker {group.error}{again}"
@@ -54,10 +54,10 @@ def by_blame(groups: Sequence[ErrorGroup]) -> list[ErrorGroup]:
     return sorted(latest_first, key=lambda group: (not group.examples, group.fate is Fate.GIVEN_UP))
 
 
-def failures(groups: Sequence[ErrorGroup], most_groups: int, most_tasks: int) -> list[str]:
+def failures(groups: Sequence[ErrorGroup], max_groups: int, max_tasks: int) -> list[str]:
     lines = []
-    for group in by_blame(groups)[:most_groups]:
-        shown = group.examples[:most_tasks]
+    for group in by_blame(groups)[:max_groups]:
+        shown = group.examples[:max_tasks]
         lines += [sentence(group, failure) for failure in shown]
         if not shown:
             lines.append(heading(group))
@@ -65,7 +65,7 @@ def failures(groups: Sequence[ErrorGroup], most_groups: int, most_tasks: int) ->
             lines.append(f"  and {text.count(group.count - len(shown), 'more task')} of {group.function} like that")
         if group.where:
             lines.append(f"  at {group.where}")
-    if rest := by_blame(groups)[most_groups:]:
+    if rest := by_blame(groups)[max_groups:]:
         lines.append(f"and {sum(group.count for group in rest)} more: `curator-cluster tasks --errors` lists them")
     return lines
 
@@ -108,7 +108,7 @@ def set_aside(calls: Iterable[Shards]) -> str:
 
 
 def failed_shards(shards: Shards, most: int) -> list[str]:
-    """And the nodes that have failed good ones."""
+    """Lines for the failed shards, and for the nodes on which good shards have failed."""
     lines = [f"shard {source} failed: {cause}" for source, cause in shards.failures[:most]]
     if shards.failed > len(lines):
         lines.append(f"  and {shards.failed - len(lines):,} more of {shards.function}")

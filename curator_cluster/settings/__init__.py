@@ -253,7 +253,7 @@ class Settings:
 
     @property
     def fewest_nodes(self) -> int | None:
-        """With which the job survives a loss. None if it needs all of its first allocation."""
+        """The fewest nodes with which the job survives a loss. None if it needs all of its first allocation."""
         return 1 if self.sizes_itself else self.min_nodes
 
     @property
@@ -266,11 +266,11 @@ class Settings:
         return self.origins.get(name, SETTINGS[name].flag)
 
     def time_in_words(self, name: str) -> str:
-        """As in "2 min (--stall-timeout)"."""
+        """A time setting with its name, as in "2 min (--stall-timeout)"."""
         return f"{text.duration(getattr(self, name))} ({self.named(name)})"
 
     def expanded(self, environ: Mapping[str, str], only: Sequence[str] = (*PATHS, "preload")) -> Settings:
-        """With the variables in its paths replaced, from `environ` and `env`. A path that lacks one is an error."""
+        """These settings with the variables of `environ` and `env` in their paths. An unset variable is an error."""
         own = self.env or {}
         variables = {**own, **environ} if ACTIVATED in environ else {**environ, **own}  # `activate` comes after `env`
         chosen: dict[str, Any] = {}
@@ -292,7 +292,7 @@ class Settings:
         return dataclasses.replace(self, **chosen, origins=origins, errors=tuple(errors), path_variables=variables)
 
     def changed(self, given: Mapping[str, str]) -> Settings:
-        """With those of a job file's stage, or of a call of `cc.stage`, laid over these."""
+        """These settings, with those of a job file's stage or of `cc.stage` laid over them."""
         own = resolve(given, {PLAIN_TASK: given.get("plain_task", "")})
         if self.path_variables is not None:
             own = own.expanded({**self.path_variables, **(own.env or {})})

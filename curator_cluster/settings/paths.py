@@ -24,7 +24,7 @@ def expand(path: str, environ: Mapping[str, str]) -> str:
 
 
 def fill_in(path: str, environ: Mapping[str, str]) -> str:
-    """With those variables that `environ` has. The rest stay, for a later `expand`."""
+    """Replaces the variables that `environ` has. The rest stay, for a later `expand`."""
     return VARIABLE.sub(lambda found: literal(environ.get(_name(found), "")) or found[0], path)
 
 

@@ -1,4 +1,4 @@
-"""Two mistakes in users' shell text that would otherwise pass in silence."""
+"""Finds two mistakes in users' shell text that would otherwise pass in silence."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ def log_limit(value: str) -> int:
 
 
 def resources(value: str) -> dict[str, float]:
-    """As `dask worker --resources` takes them: separated by commas or spaces."""
+    """Resources as `dask worker --resources` takes them: separated by commas or spaces."""
     amounts: dict[str, float] = {}
     for pair in filter(None, map(clean, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", clean(value))))):
         name, _, amount = map(clean, pair.partition("="))

@@ -1,4 +1,4 @@
-"""`map_shards`: a function over files, in which a rerun does only what has changed. See docs/pipelines.md.
+"""`map_shards`: a function over files, in which a rerun does only what has changed. See docs/shards.md.
 
     call.py        checks the arguments, and takes the steps below in order
     fingerprint/   what the function is: its code, and the values that it holds

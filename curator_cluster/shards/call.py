@@ -104,7 +104,7 @@ def map_shards(
             return call.run(client or _current_client(stack), job, taken.libraries)
         except OSError as error:
             raise Problem(
-                f"map_shards cannot go on in {layout.output} ({error}): mend that, and run it again."
+                f"map_shards cannot go on in {layout.output} ({error}): fix that, and run it again."
             ) from error
 
 

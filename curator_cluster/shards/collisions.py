@@ -111,7 +111,7 @@ class Names:
         )
 
     def _check_own_folders(self, record: Record) -> None:
-        """These are about to be replaced or withdrawn."""
+        """Checks the folders of a record, which are about to be replaced or withdrawn."""
         for name, recorded in record.files.items():
             path = self.layout.path_of(name)
             found = storage.sizes(path) if record.is_whole and storage.is_folder(path) else None

@@ -1,4 +1,4 @@
-"""What a folder that `map_shards` wrote holds, for `curator-cluster shards` and for a call that takes it as input."""
+"""Reads a folder that `map_shards` wrote, for `curator-cluster shards` and for a call that takes it as input."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class OutputFolder:
 
     @functools.cached_property
     def _owners(self) -> dict[str, Record]:
-        """By the path of each file that a shard has, or has had."""
+        """The shards, by the path of each file that a shard has, or has had."""
         records = self.state.records.values()
         owners = {self.layout.path_of(name): record for record in records for name in record.withdrawn}
         return owners | {self.layout.path_of(name): record for record in records for name in record.files}
@@ -87,7 +87,7 @@ class OutputFolders:
         return self._opened[state_folder]
 
     def around(self, folders: Iterable[str]) -> list[OutputFolder]:
-        """Those that are, or hold, one of these real folders."""
+        """The outputs that are, or hold, one of these real folders."""
         places = {place for folder in folders for place in (folder, *parents_of(folder))}
         states = {state for place in places for state in self._states_of(place)} - {self._own_state}
         return [self.open(state) for state in sorted(states) if storage.is_readable(os.path.join(state, RECORDS))]
@@ -98,7 +98,7 @@ class OutputFolders:
         return any(one.has_withdrawn(os.path.join(real, name)) for one in self.around([real]))
 
     def named(self, given: str) -> OutputFolder:
-        """By an output, a side folder or a state folder."""
+        """The output that a path names: itself, or one of its side folders or its state folder."""
         real = storage.real_path(given)
         if storage.exists(os.path.join(real, migration.JOURNAL)):
             layout = Layout(real, default_state(real))

@@ -83,7 +83,7 @@ def is_inside(path: str, folder: str) -> bool:
 
 
 def parents_of(path: str) -> list[str]:
-    """Of an absolute or a relative path, the nearest first."""
+    """The parents of an absolute or a relative path, the nearest first."""
     parents = []
     while path := path.rpartition(os.sep)[0]:
         parents.append(path)

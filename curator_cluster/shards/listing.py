@@ -1,4 +1,4 @@
-"""From a folder, a pattern or a list to shards, each with the name of its output."""
+"""Lists a folder, a pattern or a list as shards, each with the name of its output."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def read_into(state: State, layout: Layout, today: Recipe) -> bool:
 
 
 def unrecorded(layout: Layout, names: Iterable[str]) -> Iterator[Record]:
-    """That release dropped a shard's line before it did the shard again, so a file with no line may be its output."""
+    """0.2.0 dropped a shard's line before it did the shard again, so a file with no line may be its output."""
     for name in names:
         if isinstance(size := _sizes(layout.path_of(name)), int):
             yield Record(name, status=Status.TO_DO, files={name: size})

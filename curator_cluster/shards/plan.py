@@ -33,12 +33,12 @@ class Shard(NamedTuple):
 
     @property
     def weight(self) -> int:
-        """Its share of the work. An empty input takes some time too."""
+        """The shard's share of the work. An empty input takes some time too."""
         return self.stamp[0] + 1
 
 
 class Whereabouts(enum.Enum):
-    """Of a record's input, if this call does not list it under that name."""
+    """Where a record's input is, if this call does not list it under that name."""
 
     PRESENT = enum.auto()
     LISTED = enum.auto()  # the call reaches the same file by another path

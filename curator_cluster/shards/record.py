@@ -1,4 +1,4 @@
-"""What the state holds: a record for each shard, an entry for each run, and the recipes that they name."""
+"""The types of the state: a record for each shard, an entry for each run, and the recipes that they name."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `map_shards` returns or raises."""
+"""The results and errors of `map_shards`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MAX_NAMED = 10
 
 @dataclass(frozen=True)
 class NamedInput:
-    """It serves as a path, so a list of them can be given to `map_shards`, where each keeps its output's name."""
+    """A path that keeps its output's name, when a list of them is given to `map_shards`."""
 
     source: Path
     name: str = field(repr=False)

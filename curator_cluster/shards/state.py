@@ -90,7 +90,7 @@ class State:
             raise Problem(f"a later release of curator-cluster has written {self.folder}: upgrade this one.")
 
     def keep(self, record: Record) -> None:
-        """In memory only."""
+        """Keeps records in memory only."""
         known = self.records.get(record.name)
         if not known or (known.serial, known.run) <= (record.serial, record.run):
             self.records[record.name] = record
@@ -101,7 +101,7 @@ class State:
         self._write([*self._header([run], [run.recipe]), *map(self._supersede, to_do)], is_durable=False)
 
     def add(self, changed: Sequence[Record], *, is_durable: bool = False) -> None:
-        """Each takes the place of its shard's record, so the caller must hold the claim on that shard."""
+        """Each record takes the place of its shard's record, so the caller must hold the claim on that shard."""
         if changed:
             self._write(list(map(self._supersede, changed)), is_durable=is_durable)
 

@@ -144,7 +144,7 @@ def remove_if_empty(folder: str) -> bool:
 
 
 def remove_empty_parents(path: str, roots: Collection[str]) -> None:
-    """Those that lie inside one of `roots`."""
+    """Removes the empty parents that lie inside one of `roots`."""
     inside = tuple(root + os.sep for root in roots)
     folder = os.path.dirname(path)
     while folder.startswith(inside) and folder not in roots and remove_if_empty(folder):

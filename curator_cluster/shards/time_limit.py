@@ -1,4 +1,4 @@
-"""The two ways in which a job is told to stop: SIGUSR1 before its time limit, and SIGTERM, as at preemption."""
+"""Handles the two signals that stop a job: SIGUSR1 before its time limit, and SIGTERM, as at preemption."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class TimeLimit:
 
     @contextlib.contextmanager
     def delaying_sigterm(self) -> Iterator[None]:
-        """Unless the script has its own use for the signal."""
+        """Delays SIGTERM, unless the script has its own use for the signal."""
 
         def terminated() -> None:
             self.terminated = self.terminated or time.monotonic()
@@ -85,7 +85,7 @@ class TimeLimit:
             with _listening(signal.SIGTERM, terminated) if is_free else contextlib.nullcontext():
                 yield
         except Exception:
-            if not self.terminated:  # else the cluster is going too, and the error is an echo of that
+            if not self.terminated:  # else the cluster is going too, and the error only follows from that
                 raise
         if self.terminated:
             raise Terminated

@@ -39,7 +39,7 @@ class Broker:
         return JobDescription(self.placement.job_id, self._call("show", timeout=timeout))
 
     def nodes(self, timeout: float = timeouts.SLURM_CALL) -> list[str]:
-        """Those of the first allocation, as it is now."""
+        """The nodes of the first allocation, as it is now."""
         with contextlib.suppress(ValueError):
             if listed := self.job(timeout)["NodeList"]:
                 return hostlist.expand(listed)
@@ -112,7 +112,7 @@ class Broker:
         return done.stdout.decode(errors="replace")
 
     def _joiner_script(self) -> str:
-        """It runs this very Python on this very package."""
+        """A batch script that runs the same Python and package as this process."""
         package = Path(__file__).parents[__name__.count(".")]
         program = [str(package)] if package.is_file() else ["-m", "curator_cluster"]
         run = shlex.join(["run_job", str(self.log_dir), sys.executable, *program, "run"])

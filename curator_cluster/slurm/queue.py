@@ -82,7 +82,7 @@ class SlurmJob:
         return list(dict.fromkeys(Path(self.workdir, self._expand(pattern)) for pattern in patterns))
 
     def _expand(self, pattern: str) -> str:
-        """As "filename pattern" in sbatch(1) has it."""
+        """Expands a "filename pattern", as sbatch(1) describes it."""
         if "\\" in pattern:
             return pattern.replace("\\", "")
         array, _, index = self.element.partition("_")
@@ -98,14 +98,14 @@ class SlurmJob:
 
 
 def list_jobs(ids: Collection[str], cluster: str | None = None) -> list[SlurmJob]:
-    """From the controller, which knows a job until a few minutes after its end. An array's id gives its elements."""
+    """Asks the controller, which knows a job until a few minutes after its end. An array's id gives its elements."""
     ordered = sorted(ids)
     batches = [ordered[start : start + MAX_IDS] for start in range(0, len(ordered), MAX_IDS)]
     return [job for batch in batches for job in _squeue(f"--jobs={','.join(batch)}", cluster)]
 
 
 def with_id(jobs: Iterable[SlurmJob], job_id: str) -> list[SlurmJob]:
-    """That job or element, or all the elements of that array."""
+    """The job or element with this id, or all the elements of the array with it."""
     return [job for job in jobs if job_id in job.names]
 
 
@@ -216,7 +216,7 @@ def _number(cell: str) -> int:
 
 
 def _status(cell: str) -> int:
-    """From CODE:SIGNAL, or from the status word of wait(2), which older releases of squeue print."""
+    """An exit status from CODE:SIGNAL, or from the status word of wait(2), which older releases of squeue print."""
     code, colon, number = cell.partition(":")
     if not colon:
         code, number = str(_number(cell) >> 8 & 0xFF), str(_number(cell) & 0x7F)

@@ -105,7 +105,7 @@ def _memory(given: Environ, cpus: int) -> int:
 
 
 def _cpus_of_all_tasks(bind_list: str) -> frozenset[int]:
-    """From one mask for each task on this node, as in `0x03,0x0C`."""
+    """The CPUs in one mask for each task on this node, as in `0x03,0x0C`."""
     masks = re.findall(r"0x[0-9A-Fa-f]+", bind_list)
     if len(masks) < 2:
         return frozenset()

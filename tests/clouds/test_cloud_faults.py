@@ -26,7 +26,7 @@ def calls(cloud):
 
 
 def go_offline(cloud):
-    """Returns once the keeper has lost its stream, and has asked twice in vain."""
+    """Returns once the supervisor has lost its stream, and has asked twice in vain."""
     before = len(calls(cloud))
     switch = cloud.write("sky-server/offline", "")
     until(lambda: len(calls(cloud)) >= before + 2, "two calls")

@@ -62,7 +62,7 @@ def test_the_job_ends_with_the_python_that_made_it(box, end):
     until(lambda: box.state()["updated"] > started + 10)  # past one lease
     assert box.status()["state"] == "running"
     if end == "its machine":
-        box.processes("api.keeper")[0].kill()
+        box.processes("jobs.lease_holder")[0].kill()
     box.release() if end == "exit" else user.popen.kill()
     box.cli("wait").exits(0)
     box.ended("succeeded", 0, "silence from the Python" if end == "its machine" else "`curator-cluster stop`")

@@ -1,4 +1,4 @@
-"""What the coordinator's rules ask for. The service carries each out."""
+"""The actions that the coordinator's rules ask for. service.py carries each out."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From the first cause until the other nodes have stopped.
+"""Ends a job: from the first cause until the other nodes have stopped.
 
     a verdict --rank 0's command has stopped--> all are told to `Stop` --they hang up, or time is up--> `OthersGone`
 

@@ -1,4 +1,4 @@
-"""What the coordinator's rules are told."""
+"""The events that the coordinator's rules handle."""
 
 from __future__ import annotations
 

@@ -129,7 +129,7 @@ class Coordinator:
         return any(node.id and not (node.has_exited or node.joiner) for node in self.roster.nodes.values())
 
     def _in_turn(self, *rules: Callable[[], None]) -> None:
-        """Each may end the job, and then the rest do not run."""
+        """Runs rules in order. Each may end the job, and then the rest do not run."""
         for rule in rules:
             if not self.job.is_ending:
                 rule()

@@ -196,7 +196,7 @@ class Membership:
         if is_first_signal:
             self._signalled = self._age
         if self.contact is Contact.ORPHANED or (self._own_end and not is_first_signal):
-            return []  # an echo
+            return []  # this end only follows from the first
         self._reports.append(report)
         if self._own_end:
             return [report]  # the signal may be what killed the command
@@ -257,7 +257,7 @@ class Membership:
         return []
 
     def _time_to_report(self, outcome: Outcome) -> float:
-        """Unless it hears of our failure, rank 0 waits out its whole deadline for us."""
+        """Unless rank 0 hears of our failure, it waits out its whole deadline for us."""
         if not self.placement.leader:
             return timeouts.REPORT_BY_NOTE
         if not self._has_key:
@@ -276,7 +276,7 @@ class Membership:
         was_seeking = self.contact is Contact.SEEKING
         self.contact, self._orphaned = Contact.ORPHANED, self._age
         self._loss = cluster_failed(reason)
-        # Our own end was the first cause only if it would have ended the job, and is no echo of rank 0's.
+        # Our own end was the first cause only if it would have ended the job, and was not caused by rank 0's.
         if self._own_end and not self.settings.fewest_nodes:
             came_first = self._heard > self._ended or self._own_end.cause is Cause.SIGNAL
             self._loss = self._own_end if came_first else self._loss

@@ -1,4 +1,4 @@
-"""When the job's time limit is near, and when the job must end so that there is still time to requeue it."""
+"""Decides when to warn of the time limit, and when to end the job so that there is still time to requeue it."""
 
 from __future__ import annotations
 

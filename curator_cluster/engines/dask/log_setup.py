@@ -1,4 +1,4 @@
-"""What reaches the logs of Dask's processes: all that tasks log, and none of the chatter of an orderly end."""
+"""Sets up logging in Dask's processes: keeps all that tasks log, and drops Dask's warnings at an orderly end."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each of our Dask processes needs as a process: its socket to the agent, its name and its signals."""
+"""The basics of the scheduler's and the pool's process: the socket to the agent, the name and the signals."""
 
 from __future__ import annotations
 

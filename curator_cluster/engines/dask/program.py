@@ -1,6 +1,6 @@
 """The processes that import Dask's servers: the scheduler, and each node's pool of workers.
 
-The node's agent starts them through `main`, with a socket that carries control/service_messages.py. They
+The node's agent starts them through `main`, with a socket that carries protocol/engine_messages.py. They
 exit only when it says `Close`, so to the agent any other exit is a failure.
 """
 
@@ -31,7 +31,7 @@ def main(role: str) -> None:
 
 
 def _fork_scheduler(pools_agent: AgentSocket) -> None:
-    """Spare the scheduler its own import of Dask.
+    """Saves the scheduler its own import of Dask.
 
     It is forked twice and the process in between exits, so that the agent adopts it and learns how it ends.
     """

@@ -1,4 +1,4 @@
-"""Where our servers differ from Dask's defaults. The user's own Dask configuration beats all of it."""
+"""Our changes to Dask's defaults. The user's own Dask configuration beats all of them."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ def for_dashboard(port: int | None, environ: Mapping[str, str]) -> dict[str, str
 
 
 def for_client(address: str, scheduler_file: Path, key_file: Path) -> dict[str, str]:
-    """With these, Client(), Client(scheduler_file=...) and Client(address) all join."""
+    """The variables with which Client(), Client(scheduler_file=...) and Client(address) all join."""
     return {
         "SCHEDULER_FILE": str(scheduler_file),
         "SCHEDULER_ADDRESS": address,

@@ -1,1 +1,1 @@
-"""From the name that a user gives to the job that it stands for, and that job's attempts on disk."""
+"""Finds the job that a user's name stands for, and that job's attempts on disk."""

@@ -1,4 +1,4 @@
-"""What a job's name stands for, and which attempts on disk are that job's."""
+"""A reference to one job, and the attempts on disk that belong to it."""
 
 from __future__ import annotations
 

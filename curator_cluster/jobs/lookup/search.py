@@ -101,7 +101,7 @@ class Search:
         return ref
 
     def _called(self, name: str) -> JobRef | None:
-        """By the name in its file or by an id, for which every directory has to be opened."""
+        """Finds a job by the name in its file or by an id, for which every directory has to be opened."""
         matches = []
         for path in self.directories():
             if SLURM_NAME.fullmatch(name) and SLURM_NAME.fullmatch(path.name):

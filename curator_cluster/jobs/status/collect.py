@@ -1,4 +1,4 @@
-"""Collecting the facts about a job from its platform, its files and its rank 0, in that order.
+"""Collects the facts about a job from its platform, its files and its rank 0, in that order.
 
 The order matters: a platform that says "ended" must not be set against files that were read while the job ran.
 """
@@ -175,7 +175,7 @@ def _look_for_life(
 
 
 def _reread(attempt: AttemptFiles) -> AttemptFiles:
-    """It may have ended in good order since its files were read."""
+    """The attempt may have ended in good order since its files were read."""
     return attempts.read(attempt.job, attempt.attempt) or attempt
 
 

@@ -1,7 +1,7 @@
-"""The one answer to "how does this job stand, and has it ended?". It reads no file, socket or clock.
+"""Decides a job's status from the facts. It reads no file, socket or clock.
 
 A job is a list of attempts. Each is judged by its own files; then the platform says whether more may follow.
-Only the attempts since the last requeue decide, and among those the first failure. `tests/test_judgement.py`
+Only the attempts since the last requeue decide, and among those the first failure. `tests/unit/jobs/test_evaluate.py`
 is the table of cases.
 """
 
@@ -123,7 +123,7 @@ def _job(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
 
 
 def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
-    """All of `current` have ended."""
+    """The job's status, once all the attempts in `current` have ended."""
     platform, last = facts.platform, current[-1]
     failures = [attempt for attempt in current if attempt.exit_code]
     if not failures:
@@ -148,7 +148,7 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
 
 
 def _with_no_attempt(facts: Facts) -> JobStatus:
-    """None since the last requeue, that is."""
+    """The status of a job that has no attempt since its last requeue."""
     platform = facts.platform
     match platform.state:
         case PlatformState.RUNNING:

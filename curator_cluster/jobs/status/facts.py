@@ -1,4 +1,4 @@
-"""All that is known of a job at one moment, and the status that follows from it."""
+"""The types of a job's facts, and of the status that follows from them."""
 
 from __future__ import annotations
 

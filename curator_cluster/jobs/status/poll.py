@@ -1,4 +1,4 @@
-"""Putting the question to the platforms: to Slurm once for all its jobs, to the others once for each."""
+"""Asks the platforms about jobs: Slurm once for all its jobs, the others once for each."""
 
 from __future__ import annotations
 

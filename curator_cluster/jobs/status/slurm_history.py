@@ -1,4 +1,4 @@
-"""What Slurm said of a job that it no longer lists, and whether one that it lists is ours at all."""
+"""Keeps Slurm's last answer about a job that it no longer lists, and checks that a listed job is ours."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def complete(ref: JobRef, answer: Answer, found: Sequence[AttemptFiles], *, thor
 
 
 def of_older_job(answer: Answer, found: Sequence[AttemptFiles]) -> list[AttemptFiles]:
-    """Those whose id Slurm has since given to a job of the same user and folder. That job is the one meant."""
+    """The attempts whose id Slurm has since given to a job of the same user and folder. That job is the one meant."""
     listed = {job.id: job for job in answer.listed}
     return [
         one

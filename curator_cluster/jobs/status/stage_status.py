@@ -1,4 +1,4 @@
-"""How each stage of a job file stands, and how a job of several allocations does. Pure, like `judgement.py`."""
+"""Decides the status of each stage of a job file, and of a job of several allocations. Pure, like evaluate.py."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def judge_chain(allocations: Sequence[JobStatus]) -> JobStatus:
 
 
 def _has_succeeded(allocation: JobStatus) -> bool:
-    """Or is only stopping after its last stage."""
+    """Whether the allocation has succeeded, or is only stopping after its last stage."""
     if allocation.outcome or allocation.state is not JobState.STOPPING:
         return allocation.exit_code == 0
     marker = allocation.files.marker if allocation.files else None

@@ -1,4 +1,4 @@
-"""Following jobs until they end, at little cost to the controller and the file system that a site shares."""
+"""Follows jobs until they end, at little cost to the controller and the file system that a site shares."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """SkyPilot, through its `sky` program.
 
 A cluster bills until it is taken down, and `--down` misses a failed setup. So `sky launch` runs under
-a keeper, which outlives the submitter, follows the job through lost connections, and ends with `sky down`.
+a supervisor, which outlives the submitter, follows the job through lost connections, and ends with `sky down`.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ def poll(job: JobDirectory, record: JobRecord) -> PlatformStatus:
         return PlatformStatus(PlatformState.UNKNOWN, f"it was submitted from {record.get('host')}")
     if not result:
         return PlatformStatus(
-            PlatformState.UNKNOWN, f"its keeper was killed, and cluster {record['id']} may be billing: run `stop`"
+            PlatformState.UNKNOWN, f"its supervisor was killed, and cluster {record['id']} may be billing: run `stop`"
         )
     outcome = base.printed_verdict(job, offset)
     if not outcome or (result["status"] in sky.ENDED and (outcome.exit_code == 0) != (result["status"] == 0)):

@@ -1,4 +1,4 @@
-"""The questions that we put to the `sky` program. Each raises `Problem` if it gets no good answer."""
+"""Calls the `sky` program. Each call raises `Problem` if it gets no good answer."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def cluster_state(cluster: str, *, refresh: bool = False) -> str | None:
 
 
 def job_state(cluster: str) -> int:
-    """As one of the exit codes."""
+    """The job's state, as an exit code of `sky logs --status`."""
     return programs.call(["sky", "logs", "--status", cluster], ANSWER_TIMEOUT).returncode
 
 

@@ -19,7 +19,7 @@ from curator_cluster.platforms import base
 from curator_cluster.platforms.skypilot import output, sky
 
 TASK = "task.yaml"
-RESULT = "sky.json"  # written once the keeper is done
+RESULT = "sky.json"  # written once the supervisor is done
 # Seconds without news of the job. One that was running is left alone for long: most likely our network is down.
 BROKEN_TIMEOUT, UNREACHABLE_TIMEOUT = 300, 7 * 86400
 GRACE = 60  # seconds for a cancelled job's output to end

@@ -126,7 +126,7 @@ def _refuse_missing_buckets(spec: JobFile, workdir: str, mounts: Sequence[str]) 
 
 
 def _in_container(target: str, workdir: str) -> str:
-    """Both runtimes keep the user's home directory."""
+    """A mount's target as an absolute path. Both runtimes keep the user's home directory."""
     return os.path.normpath(os.path.join(workdir, os.path.expanduser(target)))
 
 

@@ -1,4 +1,4 @@
-"""Slurm's word on a job, in the terms that all platforms share."""
+"""Translates Slurm's state of a job into the states that all platforms share."""
 
 from __future__ import annotations
 

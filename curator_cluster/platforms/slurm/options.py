@@ -142,7 +142,7 @@ def flag(name: str, value: str | None, *, quoted: bool = False) -> str:
 
 
 def environment(spec: JobFile, options: Options, environ: Mapping[str, str]) -> dict[str, str]:
-    """For sbatch itself, and so for the job."""
+    """The variables for sbatch itself, and so for the job."""
     given = {*options, "gres"} if "gpus" in spec.sections.get("slurm", {}) else set(options)  # `gpus: 0` too
     dropped = {*NEVER_FROM_VARIABLES}
     for ours, rivals in RIVALS.items():

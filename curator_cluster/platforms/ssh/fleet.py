@@ -1,4 +1,4 @@
-"""The connections to a job's hosts, and what is asked over them once the job runs."""
+"""The connections to a job's hosts, and the requests that go over them while the job runs."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ BARE_COMMAND = re.compile(r"""\w*command[ =]+[^"' =]""", re.IGNORECASE)  # such 
 
 
 def of(given: Item) -> list[str]:
-    """Each as it follows one -o."""
+    """The options, each as it follows one -o."""
     if isinstance(given.value, dict):
         return [f"{name}={item.text()}" for name, item in given.value.items()]
     return [one for item in given.items() for line in item.text().splitlines() for one in item.parse(_split, line)]

@@ -92,7 +92,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
 
 
 def _heading(around: Json) -> str:
-    """As comments, so that the text is a file for `gcloud ai custom-jobs create --config`."""
+    """The fields around the spec. They are comments, so that `gcloud ai custom-jobs create` takes the text."""
     return "".join(f"# {key}: {json.dumps(value)}\n" for key, value in around.items())
 
 

@@ -89,7 +89,7 @@ def warnings(spec: JobFile) -> list[str]:
 
 
 def _apply_section(spec: JobFile, pool: Json) -> None:
-    """To a pool of a file that is otherwise sent as it is."""
+    """Applies the `vertex` section to a pool of a file that is otherwise sent as it is."""
     if image := spec.option("vertex", "image", values.clean):
         kind, key = PYTHON_PACKAGE if PYTHON_PACKAGE[0] in pool else CONTAINER
         pool.setdefault(kind, {})[key] = image

@@ -1,4 +1,4 @@
-"""Getting a job started in one region, or learning for certain that it will not run there."""
+"""Starts a job in one region, or learns for certain that it will not run there."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a job's figures say that its owner should change, beyond the sizes of `next_time`."""
+"""Advice from a job's figures, beyond the sizes in recommendations.py."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What to ask for next time: lines for the job file, each with its reason."""
+"""Recommends what to ask for next time: lines for the job file, each with its reason."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ def _span(seconds: float) -> str:
 
 
 def _stages(cost: Cost, stages: Sequence[StageStatus]) -> Table:
-    """Those of the job file, each followed by its calls of `cc.stage`."""
+    """The stages of the job file, each followed by its calls of `cc.stage`."""
 
     def figures_of(one: StageState) -> Row:
         bill = one.cost

@@ -1,4 +1,4 @@
-"""What the dispatcher knows of each worker, and of the batches that it has sent there."""
+"""The dispatcher's records of each worker, and of the batches that it has sent there."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `map_shards` asks of the scheduler, the workers and the Nannies, besides running shards."""
+"""The requests of `map_shards` to the scheduler, the workers and the Nannies, besides running shards."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Cluster:
             raise Problem("the client has lost its cluster. What has finished is kept, so run it again.")
 
     def threads(self) -> dict[str, int]:
-        """Of each worker. One that takes no task, as when Dask has paused it, has 0."""
+        """The threads of each worker. A worker that takes no task, as when Dask has paused it, has 0."""
         self.check()
         alive, taking = self.client.nthreads(), self.client.sync(self.client.scheduler.ncores_running)
         return {address: taking.get(address, 0) for address in alive}

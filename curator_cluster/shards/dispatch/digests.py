@@ -18,7 +18,7 @@ MAX_FILES, MAX_BYTES = 500, 2**28  # of one task
 
 
 def take(cluster: Cluster, shards: Sequence[Shard], must_stop: Callable[[], bool]) -> dict[str, Identity | None]:
-    """By the name of the output. After `must_stop`, some are lacking."""
+    """The digests, by the name of the output. After `must_stop`, some are lacking."""
     groups = list(_groups(shards))
     found: dict[str, Identity | None] = {}
     paths = [[shard.path for shard in group] for group in groups]

@@ -151,7 +151,7 @@ class Dispatcher:
             batch.shards, batch.is_in_last_shard = batch.shards[: batch.started], True
 
     def _is_better_elsewhere(self, batch: Batch) -> bool:
-        """Its worker is busy with someone else's tasks, while another has nothing to do."""
+        """Whether the batch's worker is busy with someone else's tasks, while another has nothing to do."""
         if self.sent.age - batch.since < MOVE_AFTER or self.waiting.untried:
             return False
         return any(worker.is_in_service and not worker.batches for worker in self.sent.workers.values())

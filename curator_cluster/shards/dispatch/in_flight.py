@@ -142,7 +142,7 @@ class InFlight:
     def failed(
         self, shard: Shard, worker: Worker, cause: str, traceback: str = "", *, is_excused: bool = False
     ) -> None:
-        if (is_excused and self.tries.excuse(shard.name)) or self.tries.failed(shard.name, worker.place):
+        if (is_excused and self.tries.refund_retry(shard.name)) or self.tries.failed(shard.name, worker.place):
             self.waiting.try_again(shard, time.monotonic() + pause_before(self.tries.count_all(shard.name)))
         else:
             failure = Failure(cause=cause, tries=self.tries.count(shard.name), traceback=traceback)

@@ -47,7 +47,7 @@ class Losses:
         return True
 
     def _blame(self, running: Sequence[tuple[Shard, Batch]], cause: str) -> None:
-        """Of several shards that were running, none is blamed."""
+        """Blames the one shard that was running. If several were, they are only suspects."""
         if len(running) == 1:
             self.sent.failed(running[0][0], running[0][1].worker, cause)
         else:

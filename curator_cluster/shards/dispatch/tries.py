@@ -11,7 +11,7 @@ MAX_STRIKES = 3  # shards that a node has failed and another has finished, with 
 
 
 class Place(NamedTuple):
-    """Both are addresses. A single worker may be bad too, as when its GPU is."""
+    """The addresses of a worker and its node. A single worker may be bad too, as when its GPU is."""
 
     node: str
     worker: str
@@ -36,7 +36,7 @@ class Tries:
     def is_barred(self, place: Place) -> bool:
         return not self.barred.isdisjoint(place)
 
-    def excuse(self, shard: str) -> bool:
+    def refund_retry(self, shard: str) -> bool:
         """For a try that has ended through no fault of the shard. Returns False if it has to count all the same."""
         self._excused[shard] += 1
         return self._excused[shard] <= MAX_EXCUSED

@@ -52,7 +52,7 @@ class Waiting:
         heapq.heappush(self._pausing, (at, shard))
 
     def advance(self, now: float) -> None:
-        """So that a function which fails on every shard is found out early, the first to fail is the first again."""
+        """Ends the pauses that are over. The first shard to fail goes first, so a broken function shows early."""
         while self._pausing and self._pausing[0][0] <= now:
             bisect.insort(
                 self.due, heapq.heappop(self._pausing)[1], key=lambda one: (-one.size, self._places[one.name])

@@ -92,7 +92,7 @@ def _describe(code: CodeType, reading: Reading, closure: set[str]) -> str:
 
 
 def _steps(code: CodeType) -> tuple[list[Step], list[tuple[int, ...]]]:
-    """Its instructions, and its table of exception handlers. Both count instructions, not bytes."""
+    """The code's instructions, and its table of exception handlers. Both count instructions, not bytes."""
     bytecode = dis.Bytecode(code)
     kept = [one for one in bytecode if one.opname not in LAYOUT_ONLY]
     dropped = {

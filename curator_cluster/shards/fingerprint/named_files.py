@@ -47,7 +47,7 @@ class NamedFiles:
             self._texts[None, name].add(str(value))
 
     def read(self) -> list[str]:
-        """Their absolute paths."""
+        """The absolute paths of the files that the code reads."""
         for _ in range(PASSES):
             self._assign()
         found: list[str] = []
@@ -75,7 +75,7 @@ class NamedFiles:
         return [_absolute(text) for one in expressions for text in sorted(self._values(one, scope))]
 
     def _values(self, expression: ast.expr, scope: Scope) -> set[str]:
-        """Each text that it may come to."""
+        """Each text that an expression may evaluate to."""
 
         def combined(parts: Sequence[ast.expr]) -> Iterator[tuple[str, ...]]:
             choices = itertools.product(*(sorted(self._values(part, scope)) for part in parts))

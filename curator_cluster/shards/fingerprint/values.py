@@ -139,7 +139,7 @@ def without_cached(state: dict[Any, Any], kind: type) -> dict[Any, Any]:
 
 
 def _name_in_library(value: object) -> str | None:
-    """Of an object that a library makes for itself, such as loguru's logger or the generator behind `random.choice`."""
+    """The name of an object that a library makes for itself, such as loguru's logger."""
     for name in sources.with_packages(type(value).__module__):
         namespace = getattr(sys.modules.get(name), "__dict__", {})
         if name == "builtins" or sources.is_users_namespace(namespace):
@@ -150,7 +150,7 @@ def _name_in_library(value: object) -> str | None:
 
 
 def _code_inside(value: Any) -> list[object] | None:
-    """Of a wrapper around functions, such as a method, a property or a cache."""
+    """The functions inside a wrapper, such as a method, a property or a cache."""
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, BuiltinFunctionType):
@@ -167,7 +167,7 @@ def _code_inside(value: Any) -> list[object] | None:
 
 
 def _shortened(words: str) -> str:
-    """Or a value that is held in many places would grow without bound. Paths have to stay legible, as they may move."""
+    """Long text as its digest, which bounds a value that is held in many places. Paths stay, as they may move."""
     if len(words) < 1000 or "'/" in words:
         return words
     return hashlib.sha256(variables.without_credentials(words).encode(errors="surrogatepass")).hexdigest()

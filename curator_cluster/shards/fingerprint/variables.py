@@ -1,4 +1,4 @@
-"""Which environment variables count for a fingerprint, and which values may be shown."""
+"""Decides which environment variables count for a fingerprint, and which values may be shown."""
 
 from __future__ import annotations
 

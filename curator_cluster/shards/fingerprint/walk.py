@@ -204,7 +204,7 @@ class Walk:
             self.imported_inside += [module for words in named for module in sources.with_packages(words)]
 
     def _follow(self, name: Name, value: Any, use: Use, origin: tuple[dict[str, Any], str] | None = None) -> None:
-        """Of a module or of an object such as `args`, only the attribute that the code names counts."""
+        """Follows a name. In a module or an object such as `args`, only the attribute that the code names counts."""
         for attribute in use.attributes:
             if isinstance(value, ModuleType) and self._enter(value):
                 self._bind(*(origin := (vars(value), attribute)))
@@ -315,7 +315,7 @@ def _closure_of(function: FunctionType) -> dict[str, object]:
 
 
 def _fields_of(value: Any, most: int = MAX_FIELDS) -> dict[str, object] | None:
-    """Of a value that is nothing but named fields: a small dict, a namespace, or a plain object of the user's."""
+    """The fields of a value that has nothing else: a small dict, a namespace, or a plain object of the user's."""
     kind = type(value)
     if kind is dict:
         fields = value

@@ -254,7 +254,7 @@ def _files_in(folder: str, target: str) -> dict[str, int | dict[str, int]]:
 
 
 def _sync(folders: Sequence[str]) -> None:
-    """So that the outputs are whole after the loss of this node, too."""
+    """Flushes the outputs to storage, so that they are whole even if this node is lost."""
     for _, entry in (found for folder in folders for found in walk(folder)):
         if entry.is_file(follow_symlinks=False):
             with open(entry.path, "rb") as file:

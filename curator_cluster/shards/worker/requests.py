@@ -1,4 +1,4 @@
-"""What the script asks of a worker or of its Nanny, outside any task."""
+"""The script's requests to a worker or its Nanny, outside any task."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _marked(mark: str) -> list[psutil.Process]:
 
 
 def _end(processes: Iterable[psutil.Process]) -> None:
-    """Each is stopped before its children are listed, so none can start another unseen."""
+    """Each process is stopped before its children are listed, so none can start another unseen."""
     found = list(processes)
     for process in found:
         with contextlib.suppress(psutil.Error):

@@ -29,7 +29,7 @@ class Source(TypedDict):
 
 
 class UserCode:
-    """It is also the finder and the loader of its modules."""
+    """The user's modules as they were sent, and their finder and loader."""
 
     def __init__(self, pickled: bytes, sources: dict[str, Source], variables: dict[str, str | None]) -> None:
         self.pickled, self.sources, self.variables = pickled, sources, variables
@@ -94,7 +94,7 @@ class UserCode:
         setattr(module, AS_IMPORTED, dict(vars(module)))
 
     def get_resource_reader(self, name: str) -> Any:
-        """So that `importlib.resources` finds a package's data."""
+        """Lets `importlib.resources` find a package's data."""
         return SourceFileLoader(name, self.sources[name]["file"] or "").get_resource_reader()
 
 

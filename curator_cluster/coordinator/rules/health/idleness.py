@@ -1,4 +1,4 @@
-"""When a job with no command ends by itself: it is idle, a client has shut it down, or its lease has run out."""
+"""Decides when a job with no command ends: it is idle, a client has shut it down, or its lease has run out."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ ASK_EVERY = 1  # seconds between two questions to JupyterLab
 
 
 class Idleness:
-    """Its checks return what ends the job, in words, or nothing."""
+    """Each check returns what ends the job, in words, or nothing."""
 
     def __init__(self, job: JobContext) -> None:
         self.job, self.clock = job, job.clock

@@ -113,7 +113,7 @@ class ShardProgress(Progress):
 
 
 def _kinds(work: Work) -> str:
-    """Those that are under way come before those that have not begun."""
+    """The kinds of task that have work left, in words. Those under way come first."""
     pending = sorted((kind for kind in work.kinds if kind.pending), key=lambda kind: (not kind.done, -kind.total))
     shown = [f"{kind.name} {task_text.done_of_total(kind)}" for kind in pending[:MAX_KINDS]]
     rest = pending[MAX_KINDS:]

@@ -1,4 +1,4 @@
-"""What the command's calls of `map_shards` say of themselves, and what follows for a requeue."""
+"""Tracks the command's calls of `map_shards`, and decides whether a failure was caused by the time limit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the job says of one stage's tasks while they run: progress, the first failures, and stalls."""
+"""Prints what one stage's tasks are doing: progress, the first failures, and stalls."""
 
 from __future__ import annotations
 

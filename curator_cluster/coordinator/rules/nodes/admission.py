@@ -1,4 +1,4 @@
-"""How a joiner enters a live job, and when it must leave for its own time limit.
+"""Admits a joiner to a live job, and makes it leave before its own time limit.
 
 Admitted --`Hello`--> Arriving, told to `Begin` --`Joined`, and no swap under way--> Starting --`Ready`--> Working
 """

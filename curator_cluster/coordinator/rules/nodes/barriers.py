@@ -24,7 +24,7 @@ LONGEST_PAUSE = 120
 
 
 class Barriers:
-    """Those of one stage."""
+    """The barriers of one stage."""
 
     def __init__(self, job: JobContext, generation: int, log_dir: str) -> None:
         self.roster, self.clock, self.out, self.settings = job.roster, job.clock, job.out, job.settings

@@ -1,4 +1,4 @@
-"""Which nodes are in touch, and what a node is told when it dials. A connection that breaks may be made again."""
+"""Tracks which nodes are connected, and repeats a node's orders when it dials again."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a node leaves a job that goes on.
+"""Drains a node, so that it can leave a job that goes on.
 
     Draining --the scheduler has `Retired` its workers--> Stopping --it hangs up--> Left, and given back to Slurm
 

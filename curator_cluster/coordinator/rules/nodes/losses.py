@@ -1,4 +1,4 @@
-"""What follows when a node fails or is lost: the job goes on without it, or ends with that as its first cause."""
+"""Decides what follows when a node fails or is lost: the job goes on without it, or ends with that cause."""
 
 from __future__ import annotations
 

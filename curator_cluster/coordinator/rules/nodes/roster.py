@@ -90,15 +90,15 @@ class Roster:
         return [node for node in self.nodes.values() if type(node.state) in kinds]
 
     def active(self) -> list[RosterEntry]:
-        """Those that a barrier waits for."""
+        """The nodes that a barrier waits for."""
         return self.in_state(*(kind for kind in ACTIVE if kind not in JOINING))
 
     def staying(self) -> list[RosterEntry]:
-        """Those that are joining too."""
+        """The nodes that are not on their way out, including those that are joining."""
         return self.in_state(*(kind for kind in ACTIVE if kind is not states.Draining))
 
     def others_present(self) -> list[RosterEntry]:
-        """Those that the coordinator talks to over the network."""
+        """The nodes that the coordinator talks to over the network."""
         return [node for node in self.in_state(*PRESENT) if node.id]
 
     def infos(self) -> list[NodeInfo]:

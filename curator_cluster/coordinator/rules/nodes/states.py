@@ -34,12 +34,12 @@ class Arriving:
 
 @dataclass
 class Planning:
-    """It is connected, and has not yet reported its plan for this stage."""
+    """The node is connected, and has not yet reported its plan for this stage."""
 
 
 @dataclass
 class Starting:
-    """It has reported its plan. It waits for `Start`, or starts its workers. With no cluster, its commands run."""
+    """The node has reported its plan, and waits for `Start` or starts its workers. With no cluster, it works."""
 
 
 @dataclass
@@ -49,12 +49,12 @@ class Working:
 
 @dataclass
 class Finished:
-    """Its commands of this stage have all exited with code 0."""
+    """The node's commands of this stage have all exited with code 0."""
 
 
 @dataclass
 class Draining:
-    """Its workers finish their tasks and hand their results over, and then it leaves."""
+    """The node's workers finish their tasks and hand their results over, and then it leaves."""
 
     why: str
     deadline: float | None = None  # on the clock's age, if it cannot stay
@@ -62,7 +62,7 @@ class Draining:
 
 @dataclass
 class Stopping:
-    """It has been told to stop: for good with the job, or alone if the order is a release."""
+    """The node has been told to stop: for good with the job, or alone if the order is a release."""
 
     order: Stop
     since: float
@@ -70,7 +70,7 @@ class Stopping:
 
 @dataclass
 class Left:
-    """It has hung up after that order, or has had its time to do so."""
+    """The node has hung up after `Stop`, or has had its time to do so."""
 
     order: Stop
     has_exited: bool

@@ -129,7 +129,7 @@ class Autoscaler:
         self._on_trial.add(node.id)
 
     def lost(self, node: RosterEntry) -> None:
-        """One that fails before it has worked would probably fail again."""
+        """A joiner that fails before it has worked would probably fail again."""
         self.requests.cancel_later(node.slurm_id)
         if node.id in self._on_trial and self.has_goal and self.placement.has_broker:
             self.requests.failed(f"{node.label} was lost before it ran a task")
@@ -154,7 +154,7 @@ class Autoscaler:
             return
         if self.planned < target and self.requests.failures >= MAX_FAILURES:
             self.target = None
-            gave_up = f"warning: the job has given up growing to {target} nodes: cure the cause, and scale it again."
+            gave_up = f"warning: the job has given up growing to {target} nodes: fix the cause, and scale it again."
             self.out.note(Note(NoteKind.WARNING, gave_up))
         elif self.planned < target:
             if may_grow and self.placement.has_broker:

@@ -1,4 +1,4 @@
-"""How many nodes the work that is known could keep busy."""
+"""Estimates how many nodes the known work could keep busy."""
 
 from __future__ import annotations
 

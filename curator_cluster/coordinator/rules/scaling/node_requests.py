@@ -70,7 +70,7 @@ class NodeRequests:
         self.out.info(f"cancelled Slurm job {slurm_id}, whose node is not needed")
 
     def cancel_later(self, slurm_id: str) -> None:
-        """Its node is out of the job, but may be frozen. Only a job that we have queued is ever cancelled."""
+        """Cancels a joiner's Slurm job after a delay, in case its node is frozen. Only jobs that we queued."""
         if slurm_id:
             self._to_cancel[slurm_id] = self.clock.age + CANCEL_AFTER
 

@@ -40,12 +40,12 @@ class StageSequence:
 
     @property
     def settings(self) -> Settings:
-        """Those over which `cc.stage` lays its own."""
+        """The settings over which `cc.stage` lays its own."""
         return self.listed[self.index].settings if self.index >= 0 else self.job.job_settings
 
     @property
     def generation(self) -> int:
-        """That of the workers which are running or starting."""
+        """The generation of the workers which are running or starting."""
         return max(self._states)
 
     @property
@@ -88,7 +88,7 @@ class StageSequence:
         return words
 
     def keep_work(self, generation: int, work: Work | None) -> None:
-        """Each stage of the file has a scheduler of its own, whose account ends with it."""
+        """Each stage of the file has a scheduler of its own, whose figures end with it."""
         if work and generation in self._states:
             self._states[generation].work = work
 

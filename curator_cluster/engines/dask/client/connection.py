@@ -44,7 +44,7 @@ def client_for(live: AttemptFiles) -> Client:
 
 
 def temporary_directory() -> str | None:
-    """That of the user's Dask configuration."""
+    """The temporary directory in the user's Dask configuration."""
     if not importlib.util.find_spec("dask"):
         return None
     import dask.config

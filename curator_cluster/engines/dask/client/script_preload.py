@@ -28,7 +28,7 @@ def _is_the_users(folder: Path) -> bool:
 
 
 def _own_modules(folders: list[Path], script: str | None) -> dict[str, str]:
-    """Those that it has imported, or that its functions will. Each one's file, by its path below its folder."""
+    """The files of the modules that the script has imported or will, by their paths below their folder."""
     names = set(sys.modules)
     with contextlib.suppress(OSError):
         names.update(map(bytes.decode, IMPORT.findall(Path(script or "").read_bytes())))

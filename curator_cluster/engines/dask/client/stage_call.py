@@ -1,4 +1,4 @@
-"""The script's part in `cc.stage`: it hands the request to the job's scheduler, and waits for the answer."""
+"""Sends the request of `cc.stage` to the job's scheduler, and waits for the answer."""
 
 from __future__ import annotations
 

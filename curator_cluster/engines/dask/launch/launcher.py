@@ -1,4 +1,4 @@
-"""One stage on a node with Dask: from its plan, through the barriers, to the end of the command."""
+"""Runs one stage on a node with Dask: from its plan, through the barriers, to the end of the command."""
 
 from __future__ import annotations
 

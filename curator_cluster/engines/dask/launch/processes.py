@@ -1,4 +1,4 @@
-"""A node's Dask processes, seen from outside: the scheduler on rank 0, and the pool of workers."""
+"""Starts and stops a node's Dask processes: the scheduler on rank 0, and the pool of workers."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ TITLES = {"pool": "worker pool", "scheduler": "scheduler"}
 
 
 class ServiceProcess:
-    """A process from `curator_cluster.workers`. It never exits before it is told to.
+    """The scheduler's process or the pool's. It never exits before it is told to.
 
     Its failure ends the node, unless it is dispensable: a pool that is being tried, or one that has been replaced.
     """
@@ -82,7 +82,7 @@ class ServiceProcess:
             raise await self.inbox.get(Problem)
 
     async def stop(self, up: type, seconds: float, workers_timeout: float = 0) -> None:
-        """One that never reported `up` has nothing to close, and is left to the sweep."""
+        """Closes the process. A process that never reported `up` has nothing to close, and is left to the sweep."""
         if self._child and self.inbox.has(up):
             self.link.send(messages.Close(workers_timeout))
             await self.node.tasks.within(seconds, asyncio.gather(self._child.wait(), asyncio.shield(self._listening)))
@@ -208,7 +208,7 @@ class DaskProcesses:
             scratch=str(node.scratch.spill),
             ports=(settings.ports.low, settings.ports.high) if settings.ports else None,
             workers_per_cpu=1 if plan.pools else plan.workers / plan.grant.cpus,
-            workers_in_all=plan.workers * scheduler_limits.most_nodes(settings, node.placement),
+            workers_in_all=plan.workers * scheduler_limits.max_nodes(settings, node.placement),
             dashboard=settings.serves_notebook if settings.dashboard is None else settings.dashboard,
             serves_notebook=settings.serves_notebook,
             generation=generation,
@@ -234,7 +234,7 @@ class DaskProcesses:
         )
 
     async def start_scheduler(self, address: str) -> SchedulerUp:
-        """It takes no order before this one. Until then it has no workers, so the coordinator's would do nothing."""
+        """The scheduler's first order. Before it there are no workers, so no other order would have an effect."""
         assert self.scheduler and self.node.coordinator
         self.scheduler.link.send(messages.StartScheduler(address))
         self.node.coordinator.tell_scheduler = self.scheduler.link.send
@@ -259,7 +259,7 @@ class DaskProcesses:
             self.scheduler.link.send(messages.Ending())
 
     async def end_pool(self) -> None:
-        """This and `end_scheduler` are for a job that goes on."""
+        """Ends the pool while the job goes on, as `end_scheduler` does the scheduler."""
         pool, self.pool = self.pool, None
         if pool:
             await pool.discard(WorkersUp, timeouts.WORKERS_CLOSE)

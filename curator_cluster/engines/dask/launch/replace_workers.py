@@ -1,4 +1,4 @@
-"""A node's part in `cc.stage`: try the new settings, and at the coordinator's word replace the workers."""
+"""Replaces a node's workers for `cc.stage`: checks the new settings, and switches when the coordinator says so."""
 
 from __future__ import annotations
 

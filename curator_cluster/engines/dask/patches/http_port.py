@@ -1,4 +1,4 @@
-"""Dask opens an HTTP port on loopback even with the dashboard off. We close it, or keep it for the job's owner."""
+"""Closes the HTTP port that Dask opens even with the dashboard off, or restricts it to the job's owner."""
 
 from __future__ import annotations
 

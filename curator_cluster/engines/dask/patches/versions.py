@@ -1,4 +1,4 @@
-"""Dask compares each new worker's packages with those of every other worker, which takes a minute for 5,000.
+"""Speeds up Dask's comparison of each new worker's packages with all others', which takes a minute for 5,000.
 
 It only asks which versions there are, so one worker of each kind gives the same warnings.
 """

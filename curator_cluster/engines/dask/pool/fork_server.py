@@ -1,4 +1,4 @@
-"""Import once per node, and fork the rest.
+"""Imports Dask once per node, and forks the workers from that process.
 
 The pool, which has imported `distributed`, forks multiprocessing's fork server. That imports the data
 stack while the pool sets up its Nannies, and the Nannies fork their workers from it. So one import

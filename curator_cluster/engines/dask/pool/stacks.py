@@ -1,4 +1,4 @@
-"""Where a worker's threads stand. Python's faulthandler writes that without the GIL, to a pipe of the pool's."""
+"""Gets the stacks of a worker's threads. Python's faulthandler writes them to a pipe, without the GIL."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Frame = tuple[str, str, str]  # the file, the line and the function
 
 
 async def of_threads(nanny: Nanny, dumps: Connection, main_thread: int) -> dict[int, list[Frame]]:
-    """By thread, outermost frame first. Empty if the worker is frozen."""
+    """The stacks by thread, outermost frame first. Empty if the worker is frozen."""
     descriptor, loop = dumps.fileno(), asyncio.get_running_loop()
     with contextlib.suppress(BlockingIOError):  # what is left of an earlier dump
         os.read(descriptor, PIPE_BYTES)
@@ -68,7 +68,7 @@ def parse(dump: str) -> dict[int, list[Frame]]:
 
 
 def in_words(frame: Frame, script: str | None) -> tuple[str, str]:
-    """Its place, and its source line if it is the user's own. `script` holds the functions that came by value."""
+    """A frame's place, and its source line if it is the user's own. `script` holds the functions that came by value."""
     file, line, function = frame
     file = (
         script

@@ -1,4 +1,4 @@
-"""The pool's look at its workers' boards, once a second. The scheduler gets each `NodeReport` that differs."""
+"""Reads the workers' task slots once a second, and sends the scheduler each `NodeReport` that differs."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class NodeReport:
 
 
 class WorkerHandle:
-    """One worker's place. It outlasts the worker's restarts."""
+    """What the pool keeps for one worker. It outlasts the worker's restarts."""
 
     def __init__(self, nanny: Nanny, threads: int) -> None:
         self.nanny, self.task_slots = nanny, TaskSlots(threads)

@@ -1,4 +1,4 @@
-"""The scheduler's side of client_preload.py: each script's tasks get that script's directory and modules.
+"""Gives each script's tasks that script's directory and modules, as client/script_preload.py reports them.
 
 A script that finds the cluster free gives it its usual working directory, and the front of its import path. One that
 comes while others are at work changes nothing for them: its tasks name their own folder, and its paths come last.

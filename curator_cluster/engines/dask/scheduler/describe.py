@@ -1,4 +1,4 @@
-"""A task in its user's words: its function, the files that it reads, and its arguments in short.
+"""Describes a task for its user: its function, the files that it reads, and its arguments in short.
 
 This runs in the scheduler, on the user's objects. So it looks at a bounded number of them, and calls none of
 their code, not even `repr`.

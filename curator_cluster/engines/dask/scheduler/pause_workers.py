@@ -1,4 +1,4 @@
-"""The scheduler's part in `cc.stage`: it takes the request, lets the old workers run dry, and counts what is lost."""
+"""Pauses the workers for `cc.stage`: lets their running tasks finish, and counts the results that will be lost."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _only_on(workers: Collection[Any]) -> Iterator[Any]:
 
 
 def _irreplaceable(workers: Collection[Any]) -> list[Any]:
-    """Of the results that would be lost, and of the released ones from which they would be made again."""
+    """The tasks that cannot be run again, among the results that would be lost and their released inputs."""
     needed = list(_only_on(workers))
     seen = set(needed)
     for ts in needed:

@@ -1,4 +1,4 @@
-"""The scheduler's part when a node leaves: its tasks finish, its results move, and its workers close.
+"""Retires a node's workers: their tasks finish, their results move, and they close.
 
 Dask's `retire_workers` alone would cut the running tasks, restart a shuffle, and fill the other workers' disks.
 """
@@ -121,7 +121,7 @@ class NodeRetirement:
         return not any(worker.processing for worker in workers)
 
     def _tied_task(self) -> Any:
-        """One that no worker which stays may run."""
+        """A task that only the leaving workers may run, if there is one."""
         for ts in self.scheduler.tasks.values():
             is_due = ts.state in PENDING and not ts.processing_on
             if is_tied(ts) and is_due and not ts.loose_restrictions and self.scheduler.valid_workers(ts) == set():

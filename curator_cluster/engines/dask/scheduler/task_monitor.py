@@ -1,4 +1,4 @@
-"""The scheduler's part in watching the work: it gathers what the pools see, and restarts a worker when told to."""
+"""Collects the pools' reports of running tasks, and restarts a worker when the coordinator says so."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What we read and change in the scheduler's own books when workers go on purpose."""
+"""Reads and changes the scheduler's task and worker states, when workers are stopped on purpose."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ STIMULUS = "curator-cluster"
 
 
 def set_taking(scheduler: Scheduler, workers: Collection[Any], *, is_taking: bool) -> None:
-    """As `retire_workers` does it, which would go on at once to move their results, and wait for no task."""
+    """Sets whether workers take new tasks. `retire_workers` would also move their results, and wait for no task."""
     status = Status.running if is_taking else Status.closing_gracefully
     for worker in workers:
         if worker.status in ((Status.closing_gracefully,) if is_taking else (Status.running, Status.paused)):

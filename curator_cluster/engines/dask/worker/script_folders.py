@@ -1,4 +1,4 @@
-"""In each worker: the working directory and the import path of the scripts that are connected.
+"""Sets a worker's working directory and import path for each connected script.
 
 A process has one working directory. While tasks of one folder run, those of another wait or go back to the scheduler.
 """

@@ -1,7 +1,7 @@
-"""Shared memory on which a worker notes what it runs, for its node's pool to read.
+"""Shared memory in which a worker notes what it runs, for its node's pool to read.
 
-A worker cannot be asked when it matters most: while a task holds the GIL, or once a task has killed it. The
-board needs no answer, and costs a task two writes to memory.
+A worker cannot be asked when it matters most: while a task holds the GIL, or once a task has killed it. Shared
+memory needs no answer, and costs a task two writes to memory.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Entry:
 
 
 class TaskSlots:
-    """It can be pickled only as an argument of a new process."""
+    """One worker's slots, one for each running task. They can be pickled only as an argument of a new process."""
 
     def __init__(self, threads: int) -> None:
         self.header: Any = RawValue(Header)
@@ -62,7 +62,7 @@ class TaskSlots:
         return found
 
     def task_seconds(self, now: float) -> float:
-        """Of finished and running tasks. A reading that meets a task's end may miss that task, but never doubles it."""
+        """The time of finished and running tasks. It may miss a task that is just ending, but never doubles it."""
         total = 0.0
         for slot in self.slots:
             finished, started = slot.finished, slot.started
@@ -70,7 +70,7 @@ class TaskSlots:
         return total
 
     def clear(self) -> None:
-        """Once its worker has died."""
+        """Frees the slots of a worker that has died."""
         for slot in self.slots:
             if slot.started:
                 leave(slot)

@@ -1,4 +1,4 @@
-"""The plugin in each worker that shows its tasks to the outside: what runs, where it stands, and why it failed."""
+"""The worker plugin that notes each running task in its task slot, and reports why a task failed."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def task_runners() -> tuple[Any, Any]:
 
 
 class TaskTracker(WorkerPlugin):
-    name = "curator-cluster-witness"
+    name = "curator-cluster-task-tracker"
 
     def __init__(
         self, own_slots: TaskSlots, dumps: Connection, scratch: str, log_level: str, *, sees_tasks: bool
@@ -95,7 +95,7 @@ class TaskTracker(WorkerPlugin):
             self._wrap(*task_runners())
 
     def _wrap(self, run: Callable[..., Any], run_async: Callable[..., Any]) -> None:
-        # There is no `finally`: these raise only for sys.exit(), and the board must then show whose it was.
+        # There is no `finally`: these raise only for sys.exit(), and the slot must then show which task called it.
         @functools.wraps(run)
         def run_task(task: Any, data: Any, state: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
             slot = self._enter(key)
@@ -141,7 +141,7 @@ class TaskTracker(WorkerPlugin):
         return True
 
     def _tell(self, raised: Raised) -> None:
-        """It takes the same stream as the task's end, and arrives before it."""
+        """Sends the error to the scheduler, on the same stream as the task's end and ahead of it."""
         self.worker.log_event(TOPIC, records.to_json(raised))
 
 
@@ -176,7 +176,7 @@ def is_the_users(file: str) -> bool:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """It, and the first few that lie behind it. A chain may be a ring."""
+    """An exception and its first few causes. A chain may be a ring."""
     for _ in range(10):
         yield error
         if not (behind := error.__cause__ or error.__context__):
