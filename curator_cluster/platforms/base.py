@@ -35,7 +35,7 @@ NOT_A_GPU = re.compile("tpu|inferentia|trainium|gaudi", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Traits:
-    """What the rest of the program may know of a platform. Nothing outside it goes by its name."""
+    """What `submit` and the commands that follow a job need to know of a platform."""
 
     slowest_poll: float  # seconds between two questions, once a job has run for a while
     is_remote: bool = False  # its nodes do not write to the job directory, and its rank 0 is not ours to dial

@@ -1,4 +1,4 @@
-"""Every use of a private part of Dask, dask-cuda or multiprocessing, by name and with its reason.
+"""The servers' uses of private parts of Dask, dask-cuda and multiprocessing, each with its name and reason.
 
 Any release may move such a part. An optional patch that no longer fits gives one warning, and the job takes
 the stock path. A protection checks its result, and fails the job.
