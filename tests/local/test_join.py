@@ -311,7 +311,7 @@ def test_a_broken_joiner_says_why_and_harms_nothing(box):
 @pytest.mark.parametrize(
     ("pretence", "why"),
     [
-        ("from curator_cluster.control import messages; messages.VERSION += 1", "another release of curator-cluster"),
+        ("from curator_cluster.protocol import messages; messages.VERSION += 1", "another release of curator-cluster"),
         ("import dask; dask.__version__ = '2001.1.1'", "differ in their Python or Dask version"),
     ],
     ids=["ours", "Dask's"],

@@ -38,8 +38,8 @@ def test_no_one_damaged_file_hides_the_verdict(box, capfd, name, damage):
     seen = job.wait(60)
     assert (seen.state, seen.exit_code) == ("failed", 7)
     assert "the task gave 3" in job.logs()
-    assert "Failed, exit code 7" in report.write(job._target).read_text()
-    is_named = name in status.as_text(job._target, seen)
+    assert "Failed, exit code 7" in report.write(job._ref).read_text()
+    is_named = name in status.as_text(job._ref, seen)
     assert is_named == (name in ("state.json", "done.json", "job.json") and damage != "wrong types")
     assert capfd.readouterr() == ("", "")
 

@@ -149,7 +149,7 @@ def test_min_nodes_survives_a_node_whose_driver_or_setup_fails(slurm, fault):
 
 LATE_SCHEDULER = """
 import asyncio, os
-from curator_cluster.node.dask_processes import DaskProcesses
+from curator_cluster.engines.dask.launch.processes import DaskProcesses
 start = DaskProcesses.start_scheduler
 async def late(self, address):
     open("launched", "w").close()

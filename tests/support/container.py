@@ -49,7 +49,7 @@ def build(image, work):
 
 @pytest.fixture(scope="session")
 def image(machines):
-    require_programs("buildah", "mmdebstrap", APPTAINER)
+    require_programs("buildah", "mmdebstrap", APPTAINER / "apptainer")
     with (
         environments.locked("image"),
         environments.stale(CACHE / "image.stamp", environments.source_digest()) as needed,

@@ -82,16 +82,20 @@ def starts():
 
 
 def upper(**misbehaving):
-    """It notes each start, and writes half before it misbehaves. How it does is in a file, and so no part of it."""
-    log, faults = Path("starts").absolute(), str(Path("faults.json").absolute())
-    Path(faults).write_text(json.dumps(misbehaving))
+    """It notes each start, and writes half before it misbehaves.
+
+    How it does is in a file that it finds by listing a folder, so that the fingerprint leaves that out.
+    """
+    log = Path("starts").absolute()
+    Path("faults.json").write_text(json.dumps(misbehaving))
 
     def shout(source, target):
         with log.open("a") as file:
             file.write(f"{source.name}\n")
         text = source.read_text()
         target.write_text("half")
-        fault = json.loads(Path(faults).read_text()).get(f"on_{source.stem}", "")
+        (faults,) = log.parent.glob("faults.*")
+        fault = json.loads(faults.read_text()).get(f"on_{source.stem}", "")
         exec(fault, {"os": os, "time": time, "sys": sys, "source": source, "target": target, "Path": Path})
         target.write_text(text.upper())
         return {"files": 1, "bytes": len(text)}
@@ -101,7 +105,7 @@ def upper(**misbehaving):
 
 def waiting_until(condition):
     """A line of Python for a worker to run. It finds the harness, as it was started with this process's path."""
-    return f"from harness import until; import glob, os; until(lambda: {condition}, {condition!r})\n"
+    return f"from support.harness import until; import glob, os; until(lambda: {condition}, {condition!r})\n"
 
 
 def waiting_for_file(name):

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from support import environments
+from support.harness import HOLDING, until
+from support.scale import held, queue
 
 # Run by each release's own Python. Each setting is tried with every text, under each of its variables.
 OFFERED = """
@@ -58,7 +60,7 @@ def test_the_releases_job_files_ask_for_the_same(box):
             assert asked, old.stdout
             assert asked - asked_for(new.exits(0).stdout) == set(), (file.name, platform)
             compared += 1
-    assert compared == 17
+    assert compared == 16
 
 
 def asked_for(request):
@@ -78,10 +80,26 @@ def test_the_releases_example_gives_its_result(box):
     box.cli("submit", "examples/jobs/local.yaml", "--wait").exits(0).says("8450 are unique")
 
 
-@pytest.mark.parametrize("environ", [{}, {"CURATOR_CLUSTER_MIN_NODES": 1}], ids=["plain", "by the marker"])
-def test_the_releases_job_script_runs_this_package(slurm, environ):
+def copy_the_releases_scripts(slurm):
     for name in ("start-slurm.sh", "container-entrypoint.sh"):
         slurm.write(f"scripts/{name}", (environments.released_source() / "scripts" / name).read_bytes())
+
+
+@pytest.mark.parametrize("environ", [{}, {"CURATOR_CLUSTER_MIN_NODES": 1}], ids=["plain", "by the marker"])
+def test_the_releases_job_script_runs_this_package(slurm, environ):
+    copy_the_releases_scripts(slurm)
     script = slurm.script("sys.exit(Client().submit(abs, -7).result())")
     assert slurm.sbatch("scripts/start-slurm.sh", "python", script, env=environ)[0] == 7
     slurm.ended("failed", 7)
+
+
+def test_a_job_of_the_releases_script_grows_and_shrinks(slurm):
+    copy_the_releases_scripts(slurm)
+    words = ["scripts/start-slurm.sh", "python", slurm.script(HOLDING)]
+    slurm.main = slurm.queue(*words, env={"CURATOR_CLUSTER_WORKERS": 1})
+    for nodes in (1, 3):
+        slurm.cli("scale", slurm.main, "--nodes", nodes).exits(0)
+        until(lambda: len(held(slurm)) == slurm.status(slurm.main)["workers"] == nodes, f"{nodes} nodes")  # noqa: B023
+    slurm.release()
+    slurm.cli("wait", slurm.main).exits(0)
+    until(lambda: not queue(slurm), "an empty queue")

@@ -195,7 +195,7 @@ def test_only_a_closed_connection_loses_its_traceback_in_the_logs(box, error, ha
     script = f"""
         import logging
         from distributed.comm import CommClosedError
-        from curator_cluster.workers import tuning
+        from curator_cluster.engines.dask import tuning
 
         tuning.shorten_closed_connections()
         try:
