@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import sys
 from typing import Any
 
 import dask
@@ -43,11 +42,6 @@ def apply(spec: ServerSpec, *, polls_gpus: bool) -> None:
     dask.config.update_defaults({"distributed": defaults})
     if spec.protocol == "tls":
         dask.config.set({"distributed.comm.require-encryption": True})
-
-
-def find_user_modules(spec: ServerSpec) -> None:
-    """Called after our own imports, which a user's file of the same name must not replace."""
-    sys.path[:0] = spec.import_paths
 
 
 @functools.cache

@@ -26,7 +26,7 @@ import distributed
 import psutil
 
 from curator_cluster import text
-from curator_cluster.engines.dask import patches, tuning
+from curator_cluster.engines.dask import patches, user_modules
 from curator_cluster.engines.dask.patches import http_port, shared_tls
 from curator_cluster.engines.dask.process import AgentSocket, set_title, shield
 from curator_cluster.errors import in_brief
@@ -77,7 +77,7 @@ def _warm_up(spec: WorkerSpec, agent: AgentSocket, *pipe: Connection) -> None:
     for name in _usual(spec):
         with contextlib.suppress(Exception):  # a broken pandas is for the script that needs it to report
             importlib.import_module(name)
-    tuning.find_user_modules(spec.server)
+    user_modules.add_import_paths(spec.server.import_paths)
     for name in spec.warm_imports:
         _import_users_module(name, spec.server.node, agent)
     resident, limit = psutil.Process().memory_info().rss, spec.memory_limit

@@ -19,7 +19,7 @@ import distributed
 from distributed import Nanny
 
 from curator_cluster import __version__
-from curator_cluster.engines.dask import log_setup, patches, tuning
+from curator_cluster.engines.dask import log_setup, patches, tuning, user_modules
 from curator_cluster.engines.dask.client import client_variables
 from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tls
 from curator_cluster.engines.dask.pool import fork_server
@@ -52,7 +52,7 @@ def main(agent: AgentSocket, spec: WorkerSpec) -> None:
     fork_server.up(spec, agent)
     if spec.gpus:
         importlib.import_module("curator_cluster.engines.dask.pool.cuda")
-    tuning.find_user_modules(spec.server)
+    user_modules.add_import_paths(spec.server.import_paths)
     if spec.is_candidate and (missing := _missing_preload(spec)):
         agent.send(Failed(missing))
     versions = {

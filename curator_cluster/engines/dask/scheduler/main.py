@@ -17,7 +17,7 @@ from collections import Counter, defaultdict
 import dask
 from distributed import Scheduler, Status
 
-from curator_cluster.engines.dask import log_setup, patches, tuning
+from curator_cluster.engines.dask import log_setup, patches, tuning, user_modules
 from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tls
 from curator_cluster.engines.dask.patches.versions import DistinctVersions
 from curator_cluster.engines.dask.process import AgentSocket
@@ -68,7 +68,7 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
         link.send(messages.Failed(str(error) if isinstance(error, Problem) else reason))
         await link.receive(messages.Close)
         return
-    tuning.find_user_modules(spec)
+    user_modules.add_import_paths(spec.import_paths)
     with patches.VERSIONS.tried(link.send):
         DistinctVersions().install(scheduler)
     follower = client_scripts.ScriptFollower(scheduler, spec, link.send)

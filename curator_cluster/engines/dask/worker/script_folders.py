@@ -13,16 +13,15 @@ import logging
 import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from typing import Any
 
 import dask
 import distributed
 from distributed import Reschedule, Worker, WorkerPlugin
 
+from curator_cluster.engines.dask import user_modules
 from curator_cluster.engines.dask.worker import task_tracker
 from curator_cluster.errors import Problem
 
@@ -31,9 +30,6 @@ FOLDER, REFUSAL = "curator_cluster_folder", "curator_cluster_refusal"
 START = os.getcwd()  # the job's working directory, whose path may differ from node to node
 NOWHERE = "/proc"  # for a folder that this node lacks. Not even root can make a file there, so none goes astray.
 WAIT_FOR_FOLDER = 1  # seconds. After that the thread is freed, as the tasks that hold the folder may need it.
-NEVER_FORGOTTEN = ("curator_cluster", "dask", "distributed")
-
-_modules_checked = time.time()
 
 
 class WorkingDirectory:
@@ -93,7 +89,7 @@ class ScriptFolders(WorkerPlugin):
         sys.path[:] = dict.fromkeys([*first, *sys.path, *last])
         importlib.invalidate_caches()
         if self.forgets:
-            _forget_outdated_modules([*first, *last])
+            user_modules.forget_outdated([*first, *last])
         _working_directory.set_usual(self.directory)
 
 
@@ -116,28 +112,6 @@ def _change_directory(folder: str) -> None:
 @functools.cache
 def _warn_once(message: str) -> None:
     logging.getLogger("distributed.worker").warning(message)
-
-
-def _forget_outdated_modules(folders: Sequence[str]) -> None:
-    """If one has been edited, or its name now leads to another file, all go: they hold each other's functions."""
-    global _modules_checked
-    since, _modules_checked = _modules_checked, time.time()
-    own = {}
-    for name, module in list(sys.modules.items()):
-        file, stem = getattr(module, "__dict__", {}).get("__file__"), name.replace(".", os.sep)
-        is_own = any(file in (f"{folder}/{stem}.py", f"{folder}/{stem}/__init__.py") for folder in folders)
-        if is_own and name.partition(".")[0] not in NEVER_FORGOTTEN:
-            own[name] = str(file)
-
-    def is_outdated(name: str, file: str) -> bool:
-        if not os.path.exists(file) or os.stat(file).st_ctime > since:
-            return True
-        spec = None if "." in name else PathFinder.find_spec(name)
-        return bool(spec and spec.origin != file)
-
-    if any(is_outdated(name, file) for name, file in own.items()):
-        for name in own:
-            sys.modules.pop(name, None)
 
 
 def run_tasks_in_their_folders(worker: Worker) -> None:
