@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
 import sys
@@ -32,6 +33,8 @@ def forget_outdated(folders: Sequence[str]) -> None:
         is_own = any(file in (f"{folder}/{stem}.py", f"{folder}/{stem}/__init__.py") for folder in folders)
         if is_own and name.partition(".")[0] not in NEVER_FORGOTTEN:
             own[name] = str(file)
+    if own:
+        importlib.invalidate_caches()  # the listings of their packages
 
     def is_outdated(name: str, file: str) -> bool:
         if not os.path.exists(file) or os.stat(file).st_ctime > since:

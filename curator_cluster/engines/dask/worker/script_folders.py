@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import importlib
 import logging
 import os
 import sys
@@ -87,7 +86,8 @@ class ScriptFolders(WorkerPlugin):
     def setup(self, worker: object) -> None:
         first, last = list(map(_on_this_node, self.first_paths)), list(map(_on_this_node, self.last_paths))
         sys.path[:] = dict.fromkeys([*first, *sys.path, *last])
-        importlib.invalidate_caches()
+        for folder in (*first, *last):
+            sys.path_importer_cache.pop(folder, None)  # its listing may be out of date
         if self.forgets:
             user_modules.forget_outdated([*first, *last])
         _working_directory.set_usual(self.directory)
