@@ -111,6 +111,7 @@ def test_the_notebook_script_with_no_flags_uses_each_gpu_and_spills_to_the_hosts
     slurm.copy("scripts")
     rapids, driver = environments.build("rapids").parent, slurm.environ.pop("LD_LIBRARY_PATH")
     environ = {"CONTAINER_IMAGE": image, "MOUNTS": rapids, "CURATOR_CLUSTER_PYTHON": rapids / "bin/python"}
+    before = [testbed("on", node, "ls", "/scratch") for node in ("n1", "n2")]  # earlier tests share these hosts
     environ |= {"TESTBED_DRIVER": driver, "TMPDIR": "/scratch", "CURATOR_CLUSTER_MEMORY_LIMIT": "1500MB"}
     number = slurm.queue("scripts/start-distributed-notebook.sh", env=environ)
     slurm.batch_says("to end the job")
@@ -130,7 +131,7 @@ def test_the_notebook_script_with_no_flags_uses_each_gpu_and_spills_to_the_hosts
     assert "warning" not in slurm.batch_output
     slurm.cli("stop", number).exits(0)
     assert testbed.ended_job(number) == ("COMPLETED", 0)
-    assert [testbed("on", node, "ls", "/scratch") for node in ("n1", "n2")] == ["", ""]
+    assert [testbed("on", node, "ls", "/scratch") for node in ("n1", "n2")] == before
 
 
 def test_scratch_in_the_containers_memory_gets_a_warning(slurm, image):
