@@ -45,6 +45,58 @@ def test_each_scripts_relative_paths_lead_to_its_own_folder(any_dask, threads, b
     assert "does not fit" not in job.stderr
 
 
+# Each script has a task that keeps its worker in the script's folder, until one more task has run.
+WAITER = """
+    from distributed import worker_client
+    def through_a_client():
+        pathlib.Path(f"../{me}-holds").touch()
+        hold("../all-are-queued")
+        with worker_client() as inner:
+            inner.gather(inner.map(finish, range(5), workers=others, allow_other_workers=bool(others), pure=False))
+    def for_a_file():
+        pathlib.Path(f"../{me}-holds").touch()
+        hold("finished")
+    def finish(*_):
+        pathlib.Path("finished").touch()
+    me, way, urgent, client = *sys.argv[1:], Client()
+    workers = sorted(client.nthreads(), reverse=me == "second")
+    others, futures = workers[1:] or None, []
+    if way != "none":
+        futures.append(client.submit(globals()[way], workers=workers[0], pure=False))
+        hold(f"../{me}-holds")
+    pathlib.Path(f"../{me}-is-in").touch()
+    hold("../first-is-in"), hold("../second-is-in")
+    futures += client.map(abs, range(int(urgent)), priority=10, pure=False)
+    if me == "second":
+        hold("../first-has-queued")
+    if way == "for_a_file":
+        futures += client.map(finish, range(5), pure=False)
+    last = futures[-1].key
+    while not client.run_on_scheduler(lambda dask_scheduler: last in dask_scheduler.tasks):
+        time.sleep(0.05)
+    pathlib.Path("../all-are-queued" if me == "second" else "../first-has-queued").touch()
+    client.gather(futures)
+"""
+
+
+@pytest.mark.parametrize(
+    ("workers", "threads", "first", "second"),
+    [
+        (1, 1, "none 2000", "through_a_client 0"),
+        (1, 2, "none 4", "for_a_file 0"),
+        (1, 2, "none 8", "for_a_file 0"),
+        (2, 1, "through_a_client 2000", "through_a_client 2000"),
+    ],
+    ids=["its own task", "a task of its script", "the same in the queue", "each on the other's worker"],
+)
+def test_a_task_that_waits_for_another_is_not_starved_by_a_second_script(any_dask, workers, threads, first, second):
+    box, script = any_dask, any_dask.script(WAITER)
+    box.write("a/x", ""), box.write("b/x", "")
+    command = side_by_side(f"python {script} first {first}", f"python {script} second {second}")
+    box.cli("run", "--workers", workers, "--threads", threads, "--command", command).exits(0)
+    assert [(box.dir / folder / "finished").exists() for folder in "ab"] == ["none" not in first, True]
+
+
 @pytest.mark.extras
 def test_dasks_own_readers_and_writers_use_each_scripts_folder(box):
     script = """

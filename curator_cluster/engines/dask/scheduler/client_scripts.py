@@ -22,6 +22,7 @@ import dask
 from distributed import Scheduler, SchedulerPlugin
 
 from curator_cluster.engines.dask import patches
+from curator_cluster.engines.dask.scheduler.folder_turns import FolderTurns
 from curator_cluster.engines.dask.worker import task_tracker
 from curator_cluster.engines.dask.worker.script_folders import FOLDER, REFUSAL, ScriptFolders, for_all_nodes
 from curator_cluster.errors import Problem
@@ -49,6 +50,7 @@ class ScriptFollower(SchedulerPlugin):
         self._scripts: dict[str, Script] = {}  # by their client's id
         self._modules: dict[str, bytes | None] = {}  # as the workers may have imported them
         self._following: asyncio.Future[None] | None = None
+        self._turns: FolderTurns | None = None  # once two scripts have had different folders
         self._is_unused = True
 
     def install(self) -> None:
@@ -84,12 +86,14 @@ class ScriptFollower(SchedulerPlugin):
             self._follow(ScriptFolders(folder, _merged(paths, old.first_paths), old.last_paths, forgets=True))
         self._is_unused = False
         if self._refusal(script) or script.folder:
-            self._require_task_wrapper()
+            self._keep_apart(script)
         if self._following:
             await asyncio.wait([self._following], timeout=FOLLOW_TIMEOUT)
 
     def update_graph(self, scheduler: Scheduler, *, client: str, tasks: Iterable[Any], **_: Any) -> None:
         self._is_unused = False
+        if self._turns and client.startswith(WORKERS_CLIENT):
+            self._turns.put_first(tasks)
         if not (script := self._scripts.get(client)):
             return
         notes = {name: value for name, value in ((FOLDER, script.folder), (REFUSAL, self._refusal(script))) if value}
@@ -145,10 +149,12 @@ class ScriptFollower(SchedulerPlugin):
         self.report(warning("script's versions", f"{differ}, so tasks may fail: {hint}"))
         return "" if list(versions[:2]) == ours[:2] else f"{differ}: {hint}"
 
-    def _require_task_wrapper(self) -> None:
+    def _keep_apart(self, script: Script) -> None:
         try:
             with patches.SCRIPTS_APART.required():
                 task_tracker.task_runners()
+                if script.folder and not self._turns:
+                    self._turns = FolderTurns(self.scheduler)
         except Problem as problem:
             self.report(Failed(str(problem), quote_log=False))
 
