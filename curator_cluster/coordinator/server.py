@@ -46,8 +46,8 @@ class ControlServer:
 
     def send(self, node: int, order: Order) -> None:
         if node == EXTRA_TASKS:
-            for is_extra_task in self._extra_tasks:
-                is_extra_task.send(order)
+            for extra_task in self._extra_tasks:
+                extra_task.send(order)
         elif link := self._links.get(node):
             link.send(order)
 

@@ -72,5 +72,5 @@ def guard(node: Callable[[int], int], held: set[signal.Signals], timeout: float)
                 ending = True
                 signal.alarm(math.ceil(timeout))
     signal.alarm(0)
-    processes.sweep(is_extra_task=strangers)
+    processes.sweep(kept=strangers)
     return status

@@ -64,11 +64,11 @@ def run(settings: Settings, placement: Placement, environ: Mapping[str, str]) ->
         held,
         settings.grace_period + timeouts.LAST_RESORT + (timeouts.FORCED_LEAVE if placement.is_joiner else 0),
     )
+    guard.die_after(timeouts.REMOVE_SCRATCH)
     if status < 0:
-        guard.die_after(timeouts.REMOVE_SCRATCH)
         how = "did not end in time" if status == -signal.SIGALRM else how_ended(status)
         status = _last_word(cluster_failed(f"the agent of {placement.label} {how}."), writer)
-        scratch.remove()
+    scratch.remove()  # the agent may have been killed, or one of its threads may have written there at the last moment
     if placement.upload and placement.leads:
         guard.die_after(timeouts.REMOVE_SCRATCH)
         _remove_uploads(placement, status)

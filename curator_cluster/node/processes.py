@@ -125,13 +125,13 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-def sweep(is_extra_task: Collection[psutil.Process] = ()) -> list[int]:
+def sweep(kept: Collection[psutil.Process] = ()) -> list[int]:
     """Kill and reap all descendants. Returns those that would not die, as in a hung file system."""
     deadline = time.monotonic() + timeouts.SWEEP
     trackers_until = None
     while True:
         list(reap())
-        alive = list(filter(_is_alive, all_but(is_extra_task)))
+        alive = list(filter(_is_alive, all_but(kept)))
         if not alive or time.monotonic() > deadline:
             list(reap())
             return [process.pid for process in alive]
@@ -172,9 +172,9 @@ def with_children(pid: int) -> list[psutil.Process]:
     return []
 
 
-def all_but(is_extra_task: Collection[psutil.Process]) -> list[psutil.Process]:
-    kept = {*is_extra_task, *(child for process in is_extra_task for child in _family(process))}
-    return [process for process in descendants() if process not in kept]
+def all_but(kept: Collection[psutil.Process]) -> list[psutil.Process]:
+    families = {*kept, *(child for process in kept for child in _family(process))}
+    return [process for process in descendants() if process not in families]
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

@@ -376,3 +376,22 @@ def test_a_scheduler_that_is_closed_while_a_preload_runs_ends_the_job(box, when)
     flags = ["--preload", "slow.py"] if when == "at the start" else []
     box.run(script, "--workers", 1, *flags, env=environ).exits(125)
     box.ended("failed", 125, "the scheduler was closed while workers were starting")
+
+
+LATE_WRITE = """
+import os
+from curator_cluster.node.scratch import Scratch
+remove = Scratch.remove
+def remove_and_write_once_more(self):
+    remove(self)
+    if not os.path.exists("written"):
+        self.spill.mkdir(), open("written", "w").close()
+Scratch.remove = remove_and_write_once_more
+"""
+
+
+def test_what_the_agent_writes_to_scratch_at_its_last_moment_is_removed_too(box):
+    box.write("late/sitecustomize.py", LATE_WRITE)
+    box.run("pass", "--workers", 1, env={"PYTHONPATH": box.dir / "late"}).exits(0)
+    assert (box.dir / "written").exists()
+    box.ended("succeeded", 0)
