@@ -44,7 +44,8 @@ PEER = """
     cluster.adapt(maximum_jobs={nodes}, **{adapt})
     client = Client(cluster)
 """
-OURS = {"fixed": {}, "ours": {"max_nodes": NODES, "release_idle": 0.1}}
+SIZING = {"max_nodes": NODES, "release_idle": 0.1}
+OURS = {"fixed": (NODES, {}), "ours": (1, SIZING), "ours-from-four": (NODES, SIZING)}  # the first nodes, and settings
 # Its scheduler and its script run on the login host, which is not billed. Ours are on the first node, which is.
 PEERS = {
     "adapt": {"nanny": True, "adapt": {}},
@@ -61,8 +62,8 @@ def start(box, way, steps):
     if way in PEERS:
         cluster = PEER.format(threads=THREADS, nodes=NODES, **PEERS[way])
         return box.start("python", box.script(cluster + work + "    cluster.close()\n"))
-    nodes = NODES if way == "fixed" else 1
-    cluster = {"workers": 1, "threads": THREADS, **OURS[way]}
+    nodes, settings = OURS[way]
+    cluster = {"workers": 1, "threads": THREADS, **settings}
     script = box.script("\n    client = Client()" + work)
     return box.cli("submit", box.job_file(num_nodes=nodes, run=f"python {script}", cluster=cluster, slurm={"time": 20}))
 

@@ -88,11 +88,17 @@ def cluster_failed(reason: str, detail: str = "") -> Outcome:
     return Outcome(State.FAILED, CLUSTER_FAILED, reason, detail)
 
 
-def exited_early(node: str) -> Outcome:
-    return cluster_failed(
-        f"the task on {node} ended before it joined the job, as when its container or its Python does not start: "
-        "see the messages above."
-    )
+def memory_advice(usual: str, *, cudf_spill: bool) -> str:
+    """For workers that are out of host memory."""
+    to_disk = "cuDF spills frames only to host memory, so pass --cudf-spill=off to let them reach the scratch disk; or "
+    return to_disk + usual if cudf_spill else usual
+
+
+def exited_early(node: str, container_error: str) -> Outcome:
+    why = "as when its container or its Python does not start: see the messages above"
+    if container_error:
+        why = f"as its container did not start: {container_error}"
+    return cluster_failed(f"the task on {node} ended before it joined the job, {why}.")
 
 
 def interrupted(number: int, node: str) -> Outcome:

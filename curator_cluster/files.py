@@ -43,9 +43,10 @@ def _linked(temporary: Path, path: Path) -> bool:
     try:
         os.link(temporary, path)
     except OSError:
-        if is_listed(path):
+        if not is_listed(path):
+            return False
+        if not os.path.samefile(temporary, path):  # NFS may repeat a call that has worked, and report that failure
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
-        return False
     return True
 
 

@@ -203,7 +203,7 @@ def _size(snapshot: AttemptSnapshot) -> str:
     parts = [
         (sizing.target, f"going to {sizing.target}"),
         (sizing.most, f"sizes itself from {sizing.least} to {sizing.most}"),
-        (sizing.queued, f"queued: Slurm job {text.some(sizing.queued)}"),
+        (sizing.queued, cluster_text.queued_nodes(sizing)),
         (sizing.arriving, f"arriving: {text.some(sizing.arriving)}"),
         (sizing.leaving, f"leaving: {text.some(sizing.leaving)}"),
         (snapshot.left, f"left: {text.some(node.name for node in snapshot.left)}"),
@@ -225,7 +225,7 @@ def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) ->
     rows, failures = [("function", "" if with_bars else None, "shards", "output")], []
     for call in calls:
         bar = task_text.bar(call.total - call.left, call.total) if with_bars else None
-        rows.append((call.function, bar, task_text.shards_done(call), call.output))
+        rows.append((call.function, bar, task_text.shards_done(call), text.short(call.output, 300)))
         if with_failures:
             failures += task_text.failed_shards(call, task_text.TASKS_IN_A_VERDICT)
     counters = [f"{call.function} counted: {task_text.counters(call.counters)}" for call in calls if call.counters]

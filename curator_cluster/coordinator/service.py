@@ -15,7 +15,7 @@ from pathlib import Path
 
 from curator_cluster import __version__, text
 from curator_cluster.background import Inbox, Tasks, off_loop
-from curator_cluster.coordinator import slurm_actions
+from curator_cluster.coordinator import next_allocation, slurm_actions
 from curator_cluster.coordinator.rules import actions, events
 from curator_cluster.coordinator.rules.actions import Action
 from curator_cluster.coordinator.rules.events import Event
@@ -38,6 +38,7 @@ from curator_cluster.protocol.messages import JoinReply, Report, Scaled
 from curator_cluster.protocol.work import TaskList
 from curator_cluster.render import bill_text, cluster_text
 from curator_cluster.settings import Settings
+from curator_cluster.slurm import container_errors
 from curator_cluster.slurm.broker import Broker
 
 MAX_NOTES = 200  # the last ones are kept, and all are counted
@@ -215,6 +216,9 @@ class CoordinatorService:
             await self.tasks.within(timeouts.SCONTROL, off_loop(self.slurm.end_joiners))
         verdict, placement = self.rules.verdict, self.placement
         assert verdict
+        if self.settings.stages_after and not verdict.exit_code:
+            checking = off_loop(next_allocation.mark_if_cancelled, self.slurm, self.layout, self.settings)
+            await self.tasks.within(timeouts.SCONTROL, checking)
         if placement.prints_marker or (self._is_writable and not is_marked):
             marker = marker_of(verdict, placement.job_id, placement.attempt, placement.name)
             self.console.say(job_output.MARKER_LINE + json.dumps(marker))
@@ -342,7 +346,8 @@ class CoordinatorService:
             await asyncio.sleep(timeouts.FILE_POLL)
             if self.rules.phase is Phase.STARTING:
                 for rank, outcome in (await off_loop(self.layout.attempt.exit_notes)).items():
-                    self.handle(events.NoteFound(rank, outcome))
+                    error = "" if outcome else await off_loop(container_errors.reason_in_files, self.placement.outputs)
+                    self.handle(events.NoteFound(rank, outcome, error))
             if await off_loop(self.writer.attempts.is_replaced):
                 self.tasks.hurry.set()  # in a grace period, the command would save its work over the next attempt's
                 self.report(messages.Ended(REPLACED))

@@ -11,10 +11,6 @@ from curator_cluster.slurm.broker import Broker, Refused
 
 def carry_out(slurm: Broker, action: actions.ForSlurm) -> events.FromSlurm | None:
     match action:
-        case actions.CheckSite():
-            with contextlib.suppress(Refused):
-                return events.SiteChecked(slurm.allows_shrinking(), slurm.job()["BatchHost"])
-            return events.SiteChecked(can_shrink=True)  # the first try will tell
         case actions.QueueNode():
             try:
                 return events.NodeQueued(slurm.queue_joiner())
@@ -22,18 +18,18 @@ def carry_out(slurm: Broker, action: actions.ForSlurm) -> events.FromSlurm | Non
                 return events.NodeQueued("", str(refusal))
         case actions.ListQueue():
             with contextlib.suppress(Refused):
-                return events.QueueListed(slurm.list_joiners())
+                states, reasons = slurm.list_joiners()
+                return events.QueueListed(states, reasons, slurm.never_starting(reasons))
             return events.QueueListed(None)
         case actions.CheckNodes():
             with contextlib.suppress(Refused):
                 return events.NodesChecked(slurm.nodes(timeouts.SCONTROL))
             return events.NodesChecked(None)
-        case actions.GiveBack(node, name):
+        case actions.GiveBack(names):
             try:
-                slurm.give_back(name)
+                return events.GivenBack(batch_host=slurm.give_back(names))
             except Refused as refusal:
-                return events.GivenBack(node, str(refusal))
-            return events.GivenBack(node)
+                return events.GivenBack(str(refusal), refusal.will_pass)
         case actions.CancelJoiner(slurm_id):
             with contextlib.suppress(Refused):
                 slurm.cancel_joiner(slurm_id)

@@ -59,6 +59,7 @@ class SizeState:
     most: int | None = None
     release_idle: float | None = None
     queued: list[str] = field(default_factory=list)  # the Slurm jobs of the nodes that it has asked for
+    reasons: dict[str, str] = field(default_factory=dict)  # why Slurm has not started them, by their ids
     arriving: list[str] = field(default_factory=list)  # names of nodes
     leaving: list[str] = field(default_factory=list)
     refusal: str = ""  # Slurm's answer to the last request, if that failed
@@ -173,6 +174,7 @@ class JobRecord(Process, total=False):
     stages: list[PlannedStage]
     # Slurm:
     cluster: str | None
+    done_marker: str  # relative to LOGDIR, if the job has one of its own
     script: str
     sent: float
     later: list[JobRecord]  # each allocation after the first, with its `id` and the three keys above

@@ -222,6 +222,8 @@ class AttemptWriter:
                 outcome, content = standing, first
         except OSError:
             pass  # DONE_MARKER may lie elsewhere, and matters more
+        if self.placement.is_whole_task:
+            self._tell_batch_script("is_whole_task")
         self._tell_batch_script("exit_code", f"{outcome.exit_code}\n")
         if outcome.out_of_time:
             self._tell_batch_script("out_of_time")

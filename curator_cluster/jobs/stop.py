@@ -9,6 +9,7 @@ import time
 from curator_cluster import platforms, text
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.attempts import AttemptFiles
+from curator_cluster.jobs import leftovers
 from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import poll
 from curator_cluster.jobs.status.facts import JobState, JobStatus, Scope
@@ -29,6 +30,7 @@ def stop(ref: JobRef) -> tuple[JobStatus, bool]:
     watcher, deadline = Watcher([ref], slowest_look=0.5), time.monotonic() + WAIT_TIMEOUT
     (status,) = watcher.look()
     if status.has_ended:
+        leftovers.clear(status)
         return status, True
     stopper = _Stopper(ref, status)
     while not status.has_ended:
@@ -39,6 +41,7 @@ def stop(ref: JobRef) -> tuple[JobStatus, bool]:
             watcher.hurry()
         watcher.pause()
         (status,) = watcher.look(with_rank_0=stopper.is_too_early)
+    leftovers.clear(status)
     return status, False
 
 

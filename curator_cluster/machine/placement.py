@@ -72,6 +72,7 @@ class Placement:
     deadline: int | None = None
     billed_since: int | None = None  # if the allocation began before us, and is ours alone
 
+    is_whole_task: bool = False  # Slurm's task is this very process, so nothing of the user's runs after it
     is_extra_task: bool = False  # a further task on a node that already has one: it only waits for the end
     is_joiner: bool = False  # it came to a live job, which gave it `attempt` and `rank`. The rest is its own.
     batch_folder: str = ""  # under LOGDIR: where the nodes and a batch script of ours talk through plain files

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ class Grant:
 
 def granted(placement: Placement, root: Path = Path("/")) -> Grant:
     cpus = [(len(placement.cpu_set or allowed_cpus()), "CPU affinity")]
-    memory = [(psutil.virtual_memory().total, "the machine")]
+    memory = [(psutil.virtual_memory().total - _memory_of_devices(root), "the machine")]
     if placement.cpus:
         cpus.append((placement.cpus, placement.platform))
     if placement.memory:
@@ -71,6 +72,16 @@ def is_running(pid: int, birth: float | None) -> bool:
     """Compares the start time too, because the id may be another process's by now."""
     found = birth_of(pid)
     return found is not None and birth is not None and abs(found - birth) < 1
+
+
+def _memory_of_devices(root: Path) -> int:
+    """The kernel counts the GPUs of a GH200 or GB200 among its NUMA nodes, as nodes with no CPUs."""
+    total = 0
+    for node in root.glob("sys/devices/system/node/node[0-9]*"):
+        with contextlib.suppress(OSError):
+            if not (node / "cpulist").read_text().strip():
+                total += 1024 * sum(map(int, re.findall(r"MemTotal: +(\d+) kB", (node / "meminfo").read_text())))
+    return total
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

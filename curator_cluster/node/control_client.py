@@ -25,6 +25,7 @@ from curator_cluster.protocol import credentials, timeouts
 from curator_cluster.protocol.channel import LONGEST_LINE, Link
 from curator_cluster.protocol.messages import Order, Report
 from curator_cluster.settings import Settings
+from curator_cluster.slurm import container_errors
 
 LONGEST_PAUSE = 2  # seconds
 
@@ -135,7 +136,8 @@ class ControlClient:
         state = attempt.read_state() if files.is_listed(attempt.state) else AttemptSnapshot()
         has_exited = files.is_listed(attempt.exit_note(0))
         is_dropped = self.placement.rank in (*state.lost, *(node.rank for node in state.left))
-        return Looked(self.writer.verdict(), state.updated, is_dropped, has_exited), state
+        error = container_errors.reason_in_files(self.placement.outputs) if has_exited else ""
+        return Looked(self.writer.verdict(), state.updated, is_dropped, has_exited, error), state
 
     def _fetch_key(self) -> ssl.SSLContext | None:
         try:

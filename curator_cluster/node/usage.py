@@ -38,6 +38,6 @@ class Meter:
         return Usage(
             cpus,
             memory,
-            gpu_memory=sum(gpu.total - gpu.free for gpu in devices) if devices else None,
+            gpu_memory=sum(gpu.total - gpu.free for gpu in devices) if devices and not devices[0].is_unified else None,
             gpu_busy=round(sum(busy) / len(busy)) if busy else None,
         )

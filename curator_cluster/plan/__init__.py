@@ -44,6 +44,7 @@ class Plan:
     memory_limit: int = 0
     pools: tuple[rmm_pools.Pool, ...] = ()
     rmm_async: bool = False
+    cudf_spill: bool = False
     fork: bool = False
     warnings: dict[str, str] = field(default_factory=dict)  # by topic: a job shows one node's for each
 
@@ -179,6 +180,8 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"unset {settings.named('workers')} for one per CPU."
         )
     warnings |= scheduler_limits.warnings(settings, placement, workers, machine.open_files, on_gpu)
+    if on_gpu:
+        warnings |= rmm_pools.warnings(settings, machine.gpus, placement.name, placement.rank == 0)
     if limit * workers > grant.memory:
         warnings["memory limit"] = (
             f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "
@@ -201,6 +204,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
         memory_limit=limit,
         pools=rmm_pools.size_pools(settings, machine.gpus, placement.name, placement.rank == 0) if on_gpu else (),
         rmm_async=on_gpu and rmm_pools.is_async(settings),
+        cudf_spill=on_gpu and settings.cudf_spill and not machine.gpus[0].is_unified,
         fork=not on_gpu and (sys.platform == "linux" if settings.fork is None else settings.fork),
         warnings=warnings,
     )

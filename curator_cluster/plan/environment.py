@@ -31,6 +31,7 @@ from curator_cluster.settings.variables import (
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
 STEP = "CURATOR_CLUSTER_STEP"
 OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_NODE_", "SKYPILOT_NUM_")
+WAY_TO_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
     *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES, SECRET_NAMES),
@@ -85,7 +86,7 @@ def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:
     if INSIDE not in environ and "SLURM_JOB_ID" not in environ:
         return kept
     of_platform = {name for name in kept if name.startswith(OUTER_JOB_PREFIXES)} | set(OUTER_JOB_NAMES)
-    return _without(kept, (of_platform | _variables_of(SETTINGS)) - {"SLURM_CONF", "BASE_JOB_DIR"})
+    return _without(kept, (of_platform | _variables_of(SETTINGS)) - {*WAY_TO_SLURM, "BASE_JOB_DIR"})
 
 
 def for_nested_run(environ: Mapping[str, str]) -> dict[str, str]:
@@ -166,15 +167,15 @@ def nested_run_warnings(environ: Mapping[str, str]) -> list[str]:
 def with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> dict[str, str]:
     """What the command, the scheduler and the workers must agree on."""
     tasks_own = {name: value for name, value in environ.items() if name in settings.untouchable}
-    return _with_device(environ, settings, plan) | tasks_own
+    return _with_device(environ, plan) | tasks_own
 
 
-def _with_device(environ: Mapping[str, str], settings: Settings, plan: Plan) -> dict[str, str]:
+def _with_device(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
     result = {**environ, "DEVICE": plan.device}
     if plan.device != "gpu":
         return result
     result["CUDA_VISIBLE_DEVICES"] = ",".join(plan.gpu_ids)
-    result["CUDF_SPILL"] = "on" if settings.cudf_spill else "off"
+    result["CUDF_SPILL"] = "on" if plan.cudf_spill else "off"
     result.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # CUDA then counts GPUs as NVML and Slurm do
     no_initialize = values.clean(result.pop("RAPIDS_NO_INITIALIZE", "")).lower()
     if no_initialize not in ("0", "false", "off", "no"):

@@ -24,7 +24,7 @@ class Pool:
     gpu: Gpu
     size: int  # 0: no pool
     maximum: int | None
-    spill_at: int
+    spill_at: int  # 0: never
 
 
 def is_async(settings: Settings) -> bool:
@@ -46,7 +46,8 @@ def _pool(settings: Settings, gpu: Gpu, share: float, node: str) -> Pool:
     asked, name = settings.rmm_pool_size, settings.named("rmm_pool_size")
     where = f"GPU {gpu.id} of {node}"
     maximum = settings.rmm_maximum_pool_size.of(gpu.total) if settings.rmm_maximum_pool_size else 0
-    size = asked.of(gpu.total) if asked else min(int(gpu.free * share), maximum or gpu.free)
+    default = 0 if gpu.is_unified else min(int(gpu.free * share), maximum or gpu.free)  # a pool would starve the host
+    size = asked.of(gpu.total) if asked else default
     if not settings.rmm_managed_memory:  # managed memory may exceed the GPU
         fitting = int(gpu.free * SHARE_OF_FREE)
         fits = f"{fitting // 2**30}GiB" if fitting >= 2**31 else f"{max(1, fitting // 2**20)}MiB"
@@ -68,4 +69,21 @@ def _pool(settings: Settings, gpu: Gpu, share: float, node: str) -> Pool:
         )
     limit = settings.device_memory_limit
     spill_at = limit.of(gpu.total) if limit else int((maximum or gpu.total) * SHARE_BEFORE_SPILL)
-    return Pool(gpu, size // 256 * 256, maximum // 256 * 256 or None, spill_at)  # RMM's alignment
+    size, maximum = size // 256 * 256, maximum // 256 * 256  # RMM's alignment
+    return Pool(gpu, size, maximum or None, 0 if gpu.is_unified else spill_at)
+
+
+def warnings(settings: Settings, gpus: Sequence[Gpu], node: str, leads: bool) -> dict[str, str]:
+    found = {}
+    if leads and gpus[0].is_exclusive:
+        found["exclusive mode"] = (
+            f"GPU {gpus[0].id} of {node} is in exclusive-process mode, and a worker holds it. So cuDF will fail in "
+            "the script and the scheduler, where dask-cuDF calls it too: keep cuDF inside tasks, as with map_shards, "
+            "or start CUDA MPS (nvidia-cuda-mps-control -d) in `setup`."
+        )
+    if settings.device_memory_limit and gpus[0].is_unified:
+        found["unified memory"] = (
+            f"{settings.named('device_memory_limit')} is ignored, as the GPU of {node} shares the host's memory: "
+            "--memory-limit covers both."
+        )
+    return found

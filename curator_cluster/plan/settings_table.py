@@ -35,6 +35,7 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
     if plan.pools:
         sizes = ", ".join(f"GPU {pool.gpu.id}: {text.size(pool.size)}" for pool in plan.pools)
         decided["rmm_pool_size"] = (sizes, f"default: {SETTINGS['rmm_pool_size'].shown_default}")
+        decided["cudf_spill"] = (plan.cudf_spill, "default")
         decided["rmm_async"] = (plan.rmm_async, f"default: {SETTINGS['rmm_async'].shown_default}")
     listed = [("node", f"{placement.name}, rank {placement.rank} of {placement.size}", placement.platform)]
     for name, declared in SETTINGS.items():

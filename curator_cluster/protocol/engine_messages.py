@@ -33,7 +33,7 @@ class ServerSpec:
 class GpuSpec:
     id: str
     uuid: str
-    memory: int
+    memory: int | None  # None if it shares the host's
     cpus: list[int]  # those nearest to it
     pool: int  # 0: none
     maximum_pool: int | None
@@ -56,6 +56,7 @@ class WorkerSpec:
     gpus: list[GpuSpec]
     rmm_async: bool
     rmm_managed_memory: bool
+    limits_cudf: bool  # the user has set `spill_at`, so cuDF does not wait until the GPU is full
     cudf_spill: bool
     resources: dict[str, float]
     log_level: str
@@ -142,6 +143,7 @@ class StageAnswer:
     problem: Outcome | None = None
     aftermath: Aftermath | None = None
     warnings: list[str] = field(default_factory=list)
+    cudf_spill: bool | None = None  # of the new workers, if they have GPUs
 
 
 @dataclass
@@ -219,6 +221,7 @@ class WorkersPaused:
 class StayReason(StringEnum):
     NEW_TASK = "new task"  # it was idle, and has been given one meanwhile
     ACTOR = "actor"
+    QUERY_ENGINE = "query engine"
     NO_ROOM = "no room"
     TIED_TASK = "tied task"
     TIMEOUT = "timeout"

@@ -46,6 +46,7 @@ class NodeInfo:
     versions: dict[str, str] | None = field(default=None, metadata=OMIT_NONE)
     scratch_free: int | None = field(default=None, metadata=OMIT_NONE)
     threads: int | None = field(default=None, metadata=OMIT_NONE)  # of all its workers
+    cudf_spill: bool | None = field(default=None, metadata=OMIT_NONE)  # None for CPU workers
     # With one command for each node or GPU:
     processes: int | None = field(default=None, metadata=OMIT_NONE)
     port: int | None = field(default=None, metadata=OMIT_NONE)  # MASTER_PORT, should rank 0 land here

@@ -6,6 +6,7 @@ FILE_POLL = 1  # between rank 0's looks for a marker or a note
 MEASURE = 2  # between a node's readings of what it uses
 LIST_TASKS = 10  # for the scheduler to say what runs, with stacks
 GPU_FREE = 15  # for the driver to count the memory of workers that have ended as free
+GPU_SETTLED = 5  # in which no more has become free, after which the rest is someone else's
 HEARTBEAT = 5  # between writes of state.json, at most
 
 # Growing and shrinking.
@@ -53,7 +54,7 @@ LAST_RESORT = 120  # beyond the grace period, after which a node that is ending 
 REMOVE_SCRATCH = 600  # after the verdict; much may have been spilled
 
 _STOPPING = max(LINGER, WORKERS_CLOSE + PING) + SCHEDULER_CLOSE + SWEEP + DRAIN_OUTPUT
-assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + 3 * SCONTROL + FLUSH_OUTPUT < LAST_RESORT
+assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + 4 * SCONTROL + FLUSH_OUTPUT < LAST_RESORT
 assert 2 * HEARTBEAT < HEARTBEAT_STALE_AFTER
 assert HEARTBEAT_STALE_AFTER + MAX_STAGGER < WATCH_FILES
 

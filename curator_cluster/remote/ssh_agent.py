@@ -152,7 +152,8 @@ class Agent:
     def _start(self, request: messages.Start) -> None:
         self.logs.mkdir()
         alive = self.cleanup.enter_context((self.logs / "alive").open("w"))
-        fcntl.flock(alive, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # `_running` can do without
+            fcntl.flock(alive, fcntl.LOCK_EX)
         places = {"JOB_DIR": self.home, "LOG_DIR": self.logs, "WORKDIR": self.home / "work"}
         environ = {**os.environ, **request.variables}
         environ.update({f"CURATOR_CLUSTER_{name}": paths.literal(path) for name, path in places.items()})
@@ -212,6 +213,10 @@ def _running(logs: Path) -> int:
             fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return int(alive.read() or 0)
+        except OSError:  # Lustre may be mounted with no locks. The process's variables then show whose the id is.
+            pid, own = int(alive.read() or 0), os.fsencode(f"CURATOR_CLUSTER_LOG_DIR={paths.literal(logs)}")
+            with contextlib.suppress(OSError):
+                return pid if own in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0") else 0
     return 0
 
 

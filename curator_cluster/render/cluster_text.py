@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from curator_cluster import text
-from curator_cluster.jobdir.state import AttemptSnapshot
+from curator_cluster.jobdir.state import AttemptSnapshot, SizeState
 from curator_cluster.protocol.reports import NodeInfo
 
 MAX_ROWS = 16
@@ -75,3 +75,8 @@ def how_to_connect(state: AttemptSnapshot, job: str, token: str | None) -> str:
     lines.append(f"from Python: client = curator_cluster.connect({job!r})")
     lines.append(f"to end the job: curator-cluster stop {quoted}")
     return "\n".join(lines)
+
+
+def queued_nodes(sizing: SizeState) -> str:
+    reasons = dict.fromkeys(sizing.reasons[job] for job in sizing.queued if job in sizing.reasons)
+    return f"queued: Slurm job {text.some(sizing.queued)}" + (f" ({text.some(reasons)})" if reasons else "")

@@ -34,6 +34,8 @@ def _clauses(verdict: Verdict) -> Iterator[str]:
         yield f"; that leaves fewer than the {verdict.min_nodes} nodes of --min-nodes"
     if verdict.memory_kills:
         yield f", after workers had passed their memory limit {text.count(verdict.memory_kills, 'time')}"
+    if verdict.memory_kills and any(node.cudf_spill for node in tasks.nodes):
+        yield " (cuDF's frames reach the scratch disk only with --cudf-spill=off)"
     if verdict.follows_warning:
         yield " after the warning that the time limit is near"
     if shards:

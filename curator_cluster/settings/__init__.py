@@ -136,9 +136,11 @@ class Settings:
         or_auto(boolean), "Use CUDA's asynchronous pool.", shown="on if RMM_WORKER_POOL_SIZE sets the pool")
     rmm_managed_memory: bool = setting(boolean, "Use CUDA managed memory.", False)
     device_memory_limit: Size | None = setting(
-        or_auto(size), "GPU memory at which Dask moves results to the host; 0 for never.",
-        shown="80% of the maximum pool")
-    cudf_spill: bool = setting(boolean, "Let cuDF spill to host memory.", True, alias="CUDF_SPILL")
+        or_auto(size), "GPU memory at which results move to the host; 0 for never.",
+        shown="80% of the maximum pool; for cuDF's own spilling, a full GPU")
+    cudf_spill: bool = setting(
+        boolean, "Let cuDF spill to host memory, also within a task. With off, frames go on to the scratch disk.",
+        True, alias="CUDF_SPILL")
     rmm_scheduler_pool_size: Size | None = setting(
         size, "The scheduler's RMM pool. Only UCX makes one.", alias="RMM_SCHEDULER_POOL_SIZE")
 

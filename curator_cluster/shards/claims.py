@@ -113,7 +113,7 @@ class Claim:
 
     def check(self) -> None:
         try:
-            storage.stamp_of(self._path(self.run, CLAIM))
+            storage.fresh_stamp_of(self._path(self.run, CLAIM))
         except FileNotFoundError:
             output = self.layout.output
             raise Problem(
@@ -140,9 +140,22 @@ class Claim:
             if beat and (beat != first or is_fresh) and (beat.is_granted or rival.run < self.run or is_late):
                 raise self._taken(rival)
             if is_late:
+                self._refuse_if_unreadable(rival)
                 break
             time.sleep(HEARTBEAT / 4)
         self._clear(rival)
+
+    def _refuse_if_unreadable(self, rival: Rival) -> None:
+        """A beat that cannot be read may well be changing."""
+        try:
+            storage.read(path := self._path(rival.run, BEAT))
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise Problem(
+                f"another run (process {rival.owner.pid} on {rival.owner.host}) has some of these shards, and {path} "
+                f"cannot be read ({error.strerror}): if that run has ended, delete this file."
+            ) from None
 
     def _is_on_this_host(self, rival: Rival) -> bool:
         return (rival.owner.host, rival.owner.namespace) == (self.owner.host, self.owner.namespace)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from curator_cluster import files
 from curator_cluster.shards.worker import content
+from curator_cluster.shards.worker.content import fresh_stamp_of as fresh_stamp_of
 from curator_cluster.shards.worker.content import identify as identify
 from curator_cluster.shards.worker.content import stamp_of as stamp_of
 

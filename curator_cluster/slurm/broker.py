@@ -13,26 +13,36 @@ import re
 import shlex
 import subprocess
 import sys
-import threading
 import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from curator_cluster import files, pauses, text
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import timeouts
-from curator_cluster.slurm import commands, hostlist, joiner_flags, library
+from curator_cluster.slurm import commands, hostlist, joiner_flags, library, pending, sbatch
 from curator_cluster.slurm.scontrol import JobDescription
+
+NO_NODE = "curator-cluster-trial"
+NO_ANSWER = "no answer"
+WILL_PASS = re.compile(
+    f"{NO_ANSWER}|try again|temporarily|Unable to contact|backup controller|{sbatch.IN_DOUBT.pattern}"
+)
 
 
 class Refused(Exception):
     """Slurm said no, or nothing."""
+
+    @property
+    def will_pass(self) -> bool:
+        """Whether Slurm is only busy or out of reach, as against a site's rule."""
+        return bool(WILL_PASS.search(str(self)))
 
 
 class Broker:
     def __init__(self, placement: Placement, log_dir: Path, attempt: Path) -> None:
         self.placement, self.log_dir, self.attempt = placement, log_dir, attempt
         self._numbers = itertools.count()
-        self._resizing = threading.Lock()  # each new list of nodes must follow from the one before
         self._has_queued = False
 
     def job(self, timeout: float = timeouts.SLURM_CALL) -> JobDescription:
@@ -40,32 +50,57 @@ class Broker:
 
     def nodes(self, timeout: float = timeouts.SLURM_CALL) -> list[str]:
         """The nodes of the first allocation, as it is now."""
-        with contextlib.suppress(ValueError):
-            if listed := self.job(timeout)["NodeList"]:
-                return hostlist.expand(listed)
-        raise Refused("scontrol shows no list of nodes")
+        return _nodes_of(self.job(timeout))
 
-    def allows_shrinking(self) -> bool:
-        return "disable_job_shrink" not in self._call("site")
+    def give_back(self, nodes: Collection[str]) -> str:
+        """With no nodes, it only tries whether the job may be resized. Returns the host of the batch script."""
+        job = self.job()
+        if nodes:
+            self._call("keep", ",".join(held for held in _nodes_of(job) if held not in nodes))
+        else:
+            self._try_resizing()
+        return job["BatchHost"]
 
-    def give_back(self, node: str) -> None:
-        with self._resizing:
-            if node in (held := self.nodes()):
-                self._call("keep", ",".join(other for other in held if other != node))
+    def _try_resizing(self) -> None:
+        """Slurm reads the list of nodes last of all. Even an unchanged one would count as a change."""
+        try:
+            self._call("keep", NO_NODE)
+        except Refused as refusal:
+            if "Invalid node name" not in str(refusal):
+                raise
+
+    def state_of(self, job_id: str) -> str:
+        """Of another job. Empty if Slurm has forgotten that job."""
+        try:
+            return self._call("state", job_id, timeout=timeouts.SCONTROL).strip()
+        except Refused as refusal:
+            if "Invalid job id" in str(refusal):
+                return ""
+            raise
 
     def queue_joiner(self) -> str:
         """Returns its job's id."""
         job, cpus = self.job(), self.placement.job_holds.cpus or self.placement.cpus or 1
         features = re.split(r"[,\s]", self._call("features")) if "[" in job["Features"] else []
         self._has_queued = True
-        said = self._call("queue", str(self.attempt), *joiner_flags.of(job, cpus, features, time.time()))
+        flags = joiner_flags.of(job, cpus, features, self.placement.cluster, time.time())
+        said = self._call("queue", str(self.attempt), *flags)
         if not (queued := commands.JOB_ID.search(said)):
             raise Refused(f"sbatch gave no id: {text.short(said, 200)}")
         return queued["id"]
 
-    def list_joiners(self) -> dict[str, str]:
-        """The state of each one's job, by its id."""
-        return dict(re.findall(r"^(\d+) (\w+)$", self._call("list"), re.MULTILINE))
+    def list_joiners(self) -> tuple[dict[str, str], dict[str, str]]:
+        """By the id of each one's job: its state; and, if Slurm has a reason to keep it queued, that reason."""
+        rows = re.findall(r"^(\d+) (\w+) ?(.*)$", self._call("list"), re.MULTILINE)
+        reasons = {job: reason for job, state, reason in rows if state == "PENDING" and reason not in ("", "None")}
+        return {job: state for job, state, _ in rows}, reasons
+
+    def never_starting(self, reasons: Mapping[str, str]) -> set[str]:
+        """Those of the queued joiners that cannot start for as long as this job runs."""
+        never = {job for job, reason in reasons.items() if pending.NEVER_PASSES.fullmatch(reason)}
+        limited = {job for job, reason in reasons.items() if pending.PER_USER.fullmatch(reason)}
+        is_only_job = limited and self._call("running").split() == [self.placement.job_id]
+        return never | limited if is_only_job else never
 
     def cancel_joiner(self, job_id: str) -> None:
         self._call("cancel", job_id)
@@ -81,9 +116,9 @@ class Broker:
             ask = self._ask_batch_script if self.placement.batch_folder else self._ask_directly
             said, _, code = ask(words, timeout).rstrip().rpartition("\n")
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise Refused(getattr(error, "strerror", None) or "no answer in time") from None
+            raise Refused(f"{NO_ANSWER} ({getattr(error, 'strerror', None) or 'not in time'})") from None
         if code != "0":
-            raise Refused(text.short(" ".join(re.sub(r"\w+: error: ", "", said).split()), 300) or "no answer")
+            raise Refused(text.short(" ".join(re.sub(r"\w+: error: ", "", said).split()), 300) or NO_ANSWER)
         return said
 
     def _ask_batch_script(self, words: tuple[str, ...], timeout: float) -> str:
@@ -117,3 +152,10 @@ class Broker:
         program = [str(package)] if package.is_file() else ["-m", "curator_cluster"]
         run = shlex.join(["run_job", str(self.log_dir), sys.executable, *program, "run"])
         return f"#!/bin/bash\nset -eu\nsource {shlex.quote(str(self.attempt / library.NAME))}\n{run}\n"
+
+
+def _nodes_of(job: JobDescription) -> list[str]:
+    with contextlib.suppress(ValueError):
+        if job["NodeList"]:
+            return hostlist.expand(job["NodeList"])
+    raise Refused("scontrol shows no list of nodes")

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # What every batch script of curator-cluster runs: the job scripts, the script of `submit`, and that of a further node.
-# It holds only what must happen outside the container. It needs bash 4, Slurm's commands and coreutils, but no Python.
+# It holds only what must happen outside the container. It needs bash 4, Slurm's commands, coreutils and setsid.
 #
 # A script sources this file, sets any of these variables, and ends with run_job.
 
@@ -23,32 +23,66 @@ run_job() {
   if ((survives_lost_nodes)); then srun+=(--no-kill); fi
   if ((max_requeues)); then warn_by_default; fi
   start_broker "$log_dir"
-  pass_signals_to "${srun[@]}" "${before[@]}" "$@" || status=$?
+  run_step "${srun[@]}" "${before[@]}" "$@" || status=$?
 
-  # srun reports the highest code of any node, even of one that the job did without. The job leaves its own.
+  # srun reports the highest code of any node, even of one that the job did without, and 1 if the kernel has killed a
+  # worker for its memory. The job leaves its own.
   if [[ -n $broker && -e $broker/exit_code ]] && read -r recorded <"$broker/exit_code"; then
+    if [[ -e $broker/is_whole_task ]]; then has_own_entrypoint=0; fi # it has handed over to us with exec
     if ((recorded || survives_lost_nodes || !has_own_entrypoint || status == 137)); then status=$recorded; fi
     if [[ -e $broker/out_of_time ]]; then is_out_of_time=1; fi
   fi
   stop_broker
-  if ((max_requeues && is_out_of_time)); then requeue "$log_dir/requeues_$SLURM_JOB_ID"; fi
+  if ((status)) && is_preempted_for_requeue; then
+    echo "curator-cluster: preempted; requeueing" >&2
+    slurm scontrol requeue "$(own_job)" || true
+  elif ((max_requeues && is_out_of_time)); then
+    requeue "$log_dir/requeues_$SLURM_JOB_ID"
+  fi
   exit "$status"
 }
 
-# Runs a command, which gets the signals that are sent to this script, as by sbatch --signal=B:USR1.
-pass_signals_to() {
+# Prints the name of this job alone. One element of an array has the id of the whole array.
+own_job() {
+  if [[ ${SLURM_ARRAY_JOB_ID:-} == "$SLURM_JOB_ID" ]]; then
+    echo "${SLURM_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+  else
+    echo "$SLURM_JOB_ID"
+  fi
+}
+
+# run_step SRUN...: its tasks get the signals that are sent to this script, as by sbatch --signal=B:USR1. srun itself
+# must not, as it answers SIGTERM by killing them. So it leaves our process group, which scancel --full signals.
+run_step() {
   local name child status=0 was_signalled=1
-  "$@" <&0 &
+  setsid "$@" <&0 &
   child=$!
-  for name in USR1 USR2 INT TERM; do
+  for name in USR1 USR2 HUP INT TERM; do
     # shellcheck disable=SC2064 # with these values
-    trap "was_signalled=1; kill -$name $child 2>/dev/null || true" "$name"
+    trap "was_signalled=1; signal_step $name 2>/dev/null || kill -$name $child 2>/dev/null || true" "$name"
   done
   while ((was_signalled)); do
     was_signalled=0 status=0
     wait "$child" || status=$?
   done
   return "$status"
+}
+
+# Fails if the step has not started yet.
+signal_step() {
+  local step
+  step=$(slurm squeue --noheader --all --steps --jobs="$SLURM_JOB_ID" --format='%i %j' | sed -n "s/ $step_name\$//p")
+  [[ -n $step ]] && slurm scancel --signal="$1" "$step"
+}
+
+# A grace time begins with SIGTERM. Before 24.05, Slurm requeues only a job that still runs when that time is over.
+is_preempted_for_requeue() {
+  local state preempted may_requeue partition qos mode
+  IFS='|' read -r state preempted may_requeue partition qos _ < <(job_fields State PreemptTime Requeue Partition QOS)
+  if [[ $state != RUNNING || $preempted != [0-9]* || $may_requeue != 1 ]]; then return 1; fi
+  mode=$(timeout 10 sacctmgr --noheader --parsable2 show qos name="$qos" format=PreemptMode 2>/dev/null)
+  if [[ ${mode:-cluster} == cluster ]]; then mode=$(slurm sinfo --noheader --partition="$partition" --format=%M); fi
+  ((max_requeues)) || [[ ${mode^^} == *REQUEUE* ]]
 }
 
 # Five minutes before the time limit, but no sooner than halfway.
@@ -64,7 +98,7 @@ requeue() {
   if ((used < max_requeues)); then
     echo $((used + 1)) >"$1" || true
     echo "curator-cluster: out of time; requeueing" >&2
-    slurm scontrol requeue "$SLURM_JOB_ID" || true
+    slurm scontrol requeue "$(own_job)" || true
   else
     echo "curator-cluster: out of time, and not requeued: slurm.requeue allows $max_requeues" >&2
   fi
@@ -159,7 +193,9 @@ prepare_step() {
 
   # Sites change srun's defaults, so each one that matters is spelled out. The nodes end each other in good order.
   srun=(srun --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 --cpu-bind=none)
-  srun+=(--export=ALL --kill-on-bad-exit=0 --wait=0)
+  step_name=curator-cluster-$SLURM_JOB_ID-$$
+  srun+=(--job-name="$step_name" --export=ALL --kill-on-bad-exit=0 --wait=0)
+  export SLURM_OOM_KILL_STEP=0 # a worker that runs out of memory restarts. Before 24.11, srun would refuse the flag.
   hide_from_srun
   if [[ -n $memory ]]; then drop_inherited_memory "$memory" "$per_gpu"; fi
   ask_for_gpus "$sharing" "$per_node" "$per_job" "$per_task" "$tasks"
@@ -168,8 +204,8 @@ prepare_step() {
 # srun reads these as if they were flags. They would shrink the step, refuse it or divert its output.
 hide_from_srun() {
   local name
-  before=(env) # programs read these five, so the task gets them back
-  for name in SLURM_{CPUS_PER_{TASK,GPU},GPUS{,_PER_NODE,_PER_TASK}}; do
+  before=(env) # programs read these six, so the task gets them back
+  for name in SLURM_{JOB_NAME,CPUS_PER_{TASK,GPU},GPUS{,_PER_NODE,_PER_TASK}}; do
     if [[ -n ${!name:-} ]]; then before+=("$name=${!name}"); fi
     unset "$name"
   done
@@ -274,7 +310,7 @@ start_broker() {
 
 # A question is a file with a verb and its arguments, one on each line.
 take_calls() {
-  local question words quiet=0
+  local question words milliseconds=50 seconds
   set +eu
   trap '' USR1 USR2
   trap 'kill $! 2>/dev/null; exit' TERM
@@ -283,9 +319,12 @@ take_calls() {
       mapfile -t words <"$question" || continue
       rm -f "$question"
       answer "${words[@]}" >"$broker/.answer" && mv "$broker/.answer" "${question%.ask}.answer"
-      quiet=0
+      milliseconds=50
     done
-    if ((quiet++ < 40)); then sleep 0.05; else sleep 0.25; fi & # one call is often followed by another
+    # One call is often followed by another, but most jobs make none, and the whole site shares the file server.
+    milliseconds=$((milliseconds < 2000 ? milliseconds * 102 / 100 : milliseconds))
+    printf -v seconds %d.%03d $((milliseconds / 1000)) $((milliseconds % 1000))
+    sleep "$seconds" &
     wait $!
   done
 }
@@ -303,11 +342,12 @@ answer() {
   local code=0
   case $1 in
     show) slurm scontrol --oneliner --details show job "$SLURM_JOB_ID" ;;
-    site) slurm scontrol show config ;;
     features) slurm sinfo --all --noheader --Node --nodes="$SLURMD_NODENAME" --format=%b ;;
-    keep) (cd "$broker" && slurm scontrol update JobId="$SLURM_JOB_ID" NodeList="$2" && rm -f slurm_job_*_resize.*sh) ;;
+    keep) (cd "$broker" && slurm scontrol update JobId="$(own_job)" NodeList="$2" && rm -f slurm_job_*_resize.*sh) ;;
     queue) (queue_joiner "${@:2}") ;;
-    list) list_joiners --format='%i %T' ;;
+    list) list_joiners --format='%i %T %r' ;;
+    running) slurm squeue --noheader --all --user="$UID" --states=RUNNING,COMPLETING,SUSPENDED --format=%A ;;
+    state) slurm squeue --noheader --all --states=all --jobs="$2" --format=%T ;;
     cancel) if list_joiners --format=%i | grep -xF -e "$2"; then slurm scancel "$2"; fi ;;
     end) end_joiners ;;
     *) false ;;
@@ -331,13 +371,18 @@ end_joiners() {
 
 # queue_joiner ATTEMPT FLAG...
 queue_joiner() {
-  local name
-  export CURATOR_CLUSTER_JOIN=$1 CURATOR_CLUSTER_ASKED_BY=$SLURM_JOB_ID
+  local name output=${broker_logs//%/%%}/joiner_%j.log
+  CURATOR_CLUSTER_ASKED_BY=$(own_job)
+  export CURATOR_CLUSTER_JOIN=$1 CURATOR_CLUSTER_ASKED_BY
+  # Slurm expands no pattern in a name that has a backslash, so there the joiners share one file.
+  if [[ $broker_logs == *\\* ]]; then output=${broker_logs//\\/\\\\}/joiner_0.log; fi
   if [[ ${TMPDIR:-} == *"$SLURM_JOB_ID"* ]]; then unset TMPDIR; fi
-  for name in "${!SLURM@}"; do if [[ $name != SLURM_CONF ]]; then unset "$name"; fi; done
+  for name in "${!SLURM@}"; do
+    case $name in SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;; *) unset "$name" ;; esac
+  done
   unset {CUDA,ROCR}_VISIBLE_DEVICES GPU_DEVICE_ORDINAL CURATOR_CLUSTER_{BROKER,BATCH_STARTED,WARN_BEFORE}
   touch "$broker/has_queued"
-  slurm sbatch --parsable "${@:2}" --job-name="$joiner_name" --output="${broker_logs//%/%%}/joiner_%j.log" \
+  slurm sbatch --parsable "${@:2}" --job-name="$joiner_name" --output="$output" --open-mode=append \
     "$broker/joiner.sbatch" ${script_arguments[@]+"${script_arguments[@]}"}
 }
 

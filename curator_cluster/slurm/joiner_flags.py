@@ -20,17 +20,19 @@ COPIED = {
 ONE_OF = re.compile(r"\[([^]*&]+)\]")  # [rack1|rack2] keeps all nodes in one rack
 
 
-def of(job: JobDescription, cpus: int, features: Collection[str], now: float) -> list[str]:
-    """`cpus` and `features` are those of rank 0's node."""
+def of(job: JobDescription, cpus: int, features: Collection[str], cluster: str, now: float) -> list[str]:
+    """`cpus`, `features` and `cluster` are those of rank 0's node."""
     options = {flag: job[field] for field, flag in COPIED.items() if not job[field].startswith("*")}  # * is a default
     options["constraint"] = ONE_OF.sub(
         lambda choice: next((one for one in choice[1].split("|") if one in features), choice[0]), job["Features"]
     )
     options["comment"] = job.comment
-    if job["MemPerTres"]:  # as in gres/gpu:1024
-        options["mem-per-gpu"] = re.split("[:=]", job["MemPerTres"])[-1]
+    if job["FedOrigin"]:  # in a federation, sbatch offers a job to every cluster
+        options["clusters"] = cluster
+    if job.memory_per_gpu:
+        options["mem-per-gpu"] = job.memory_per_gpu
     else:
-        options |= {"mem": job["MinMemoryNode"], "mem-per-cpu": job["MinMemoryCPU"]}
+        options |= {"mem": _in_mib(job["MinMemoryNode"]), "mem-per-cpu": _in_mib(job["MinMemoryCPU"])}
     # As in gpu:a100:2(IDX:0,3),nic(CNT:1).
     options["gres"] = re.sub(r"\([^)]*\)", "", re.sub(r"\(CNT:([^)]*)\)", r":\1", job["GRES"]))
     options |= {"mincpus": job["MinCPUsNode"]} if job.has_whole_nodes else {"cpus-per-task": str(cpus)}
@@ -38,3 +40,10 @@ def of(job: JobDescription, cpus: int, features: Collection[str], now: float) ->
         options["time"] = str(max(1, math.ceil((job.end_time - now) / 60)))
     flags = ["--nodes=1", "--ntasks=1", "--no-requeue", "--export=ALL", *["--exclusive"] * job.has_whole_nodes]
     return [*flags, *(f"--{name}={value}" for name, value in options.items() if value)]
+
+
+def _in_mib(size: str) -> str:
+    """scontrol prints 2560 MiB as 2.50G, and sbatch takes only whole numbers."""
+    if found := re.fullmatch(r"([\d.]+)([MGTP])", size):
+        return str(round(float(found[1]) * 1024 ** "MGTP".index(found[2])))
+    return size

@@ -11,11 +11,12 @@ from pathlib import Path
 from curator_cluster.errors import Problem
 from curator_cluster.slurm.commands import ANSWER_TIMEOUT, ask, call
 
-WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+REQUEUED = ("REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "EXPEDITING")
+WAITING = (*REQUEUED, "PENDING", "CONFIGURING", "RESV_DEL_HOLD")
 PAUSED = ("SUSPENDED", "STOPPED")
 STOPPED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
 ENDED = (*STOPPED, "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL")
-OUT_OF_MEMORY = 253  # from srun, if the kernel killed any process of the step, even one that was replaced
+FEW_IDS = 4  # that are asked for one by one
 MAX_IDS = 5000  # in one call, because an argument holds 128 KiB
 FIELD, ROW = "\x1f", "\x1e"  # names and paths may hold any printable character
 SQUEUE_FIELDS = (
@@ -84,7 +85,7 @@ class SlurmJob:
     def _expand(self, pattern: str) -> str:
         """Expands a "filename pattern", as sbatch(1) describes it."""
         if "\\" in pattern:
-            return pattern.replace("\\", "")
+            return re.sub(r"\\(\\?)", r"\1", pattern)
         array, _, index = self.element.partition("_")
         numbers = {"j": self.id, "J": self.id, "A": array or self.id, "a": index or "4294967294", "n": "0", "t": "0"}
         numbers["b"] = str(int(numbers["a"]) % 10)
@@ -99,9 +100,12 @@ class SlurmJob:
 
 def list_jobs(ids: Collection[str], cluster: str | None = None) -> list[SlurmJob]:
     """Asks the controller, which knows a job until a few minutes after its end. An array's id gives its elements."""
-    ordered = sorted(ids)
-    batches = [ordered[start : start + MAX_IDS] for start in range(0, len(ordered), MAX_IDS)]
-    return [job for batch in batches for job in _squeue(f"--jobs={','.join(batch)}", cluster)]
+    # For two ids or more, squeue fetches all the jobs of the site. For one id or one user, it fetches only those.
+    own = [job for job in jobs_of(os.getuid(), cluster) if not job.names.isdisjoint(ids)] if len(ids) > 1 else []
+    others = sorted(set(ids).difference(*(job.names for job in own)))  # a colleague's, or forgotten
+    size = 1 if len(others) <= FEW_IDS else MAX_IDS
+    batches = [others[start : start + size] for start in range(0, len(others), size)]
+    return own + [job for batch in batches for job in _squeue(f"--jobs={','.join(batch)}", cluster)]
 
 
 def with_id(jobs: Iterable[SlurmJob], job_id: str) -> list[SlurmJob]:
@@ -203,6 +207,12 @@ def cancel(label: str, cluster: str | None) -> None:
     complaint = done.stderr if done.returncode or "error" in done.stderr else ""
     if complaint and not re.search("Invalid job id|already complet|already finished", complaint):
         raise Problem("Slurm refused to cancel the job.", complaint)
+
+
+def own_cluster_in_federation() -> str | None:
+    """The name of this machine's cluster, if sbatch would offer a job to other clusters too."""
+    found = re.search(r"(?m)^Self: +([^:\s]+):", ask(["scontrol", "show", "federation"], None))
+    return found[1] if found else None
 
 
 def node_sizes(cluster: str | None) -> list[tuple[int, int, str]]:

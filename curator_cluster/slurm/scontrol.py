@@ -19,10 +19,13 @@ class JobDescription:
 
     def __init__(self, job_id: str, answer: str) -> None:
         """The id of an array, or of a heterogeneous job, also lists its other parts."""
-        self._line = next((line for line in answer.splitlines() if line.startswith(f"JobId={job_id} ")), "")
+        line = next((line for line in re.split(r"\n(?=JobId=)", answer) if line.startswith(f"JobId={job_id} ")), "")
+        # The user's own words may look like fields. They are the name, and all from the command on.
+        self._line = re.sub(r"(?s) JobName=.*?(?= UserId=\S+ GroupId=\S+ MCS_label=)", "", line).rstrip("\n")
+        self._fields = self._line.partition(" Command=")[0]
 
     def __getitem__(self, name: str) -> str:
-        found = re.search(rf" {name}=(\S+)", self._line)
+        found = re.search(rf" {name}=(\S+)", self._fields)
         return found[1] if found and found[1] != "(null)" else ""
 
     @property
@@ -40,8 +43,14 @@ class JobDescription:
 
     @property
     def comment(self) -> str:
-        found = re.search(r" Comment=(.*?) +(?:Extra|StdErr|Power)=", self._line)
-        return found[1] if found else self["Comment"]
+        found = re.search(r" Comment=(.*?) *(?: Extra=| StdErr=| Power=|$)", self._line)
+        return found[1] if found else ""
+
+    @property
+    def memory_per_gpu(self) -> str:
+        """In MiB."""
+        found = re.search(r" MemPerTres=gres.gpu[:=](\d+)", self._line.rpartition(" StdIn=")[2])
+        return found[1] if found else ""
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -50,7 +59,7 @@ class JobDescription:
 
     def held_on(self, node: str) -> tuple[int, int] | None:
         """The job's GPUs and its bytes of memory there."""
-        for nodes, megabytes, resources in re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", self._line):
+        for nodes, megabytes, resources in re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", self._fields):
             with contextlib.suppress(ValueError):
                 if node in hostlist.expand(nodes):
                     gpus = re.findall(r"(?:^|,)gpu:(?:[^:(,]+:)?(\d+)(?=[(,]|$)", resources)

@@ -70,6 +70,7 @@ def _in_step(job: Placement, given: Environ, visible_gpus: str) -> Placement:
         memory=_memory(given, cpus),
         gpu_ids=values.names(given.get("STEP_GPUS", "")),
         job_holds=holding,
+        is_whole_task=given.get("TASK_PID") == str(os.getpid()),
         is_extra_task=bool(_number(given, "LOCALID")),
         warnings=tuple(warnings),
     )

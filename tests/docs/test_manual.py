@@ -64,7 +64,8 @@ def test_shell_commands_parse(block):
             assert not settings.resolve(commands.read_flags(flags), {}).errors
 
 
-@pytest.mark.parametrize("block", blocks("python"))
+# test_gpu_hardware.py runs the one that needs a GPU.
+@pytest.mark.parametrize("block", [one for one in blocks("python") if "cudf_polars" not in one.values[0]])
 def test_python_snippets_run_in_a_job(box, block):
     environ = {"SLURM_JOB_ID": 4711, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 1, "INTERFACE": "lo"}
     box.run(block, "--workers", 1, env=environ).exits(0)
@@ -115,6 +116,7 @@ def test_flags_in_the_text_exist(page):
     ours = set().union(*flags_of.values())  # for a flag that stands alone
     of_other_programs = {"--exclusive", "--cpus-per-task", "--no-kill", "--down", "--gres", "--only", "--nworkers"}
     of_other_programs |= {"--mem-per-cpu", "--mem-per-gpu", "--hint", "--export", "--nv", "--testbeds", "--sizing"}
+    of_other_programs |= {"--signal", "--oom-kill-step"}
     assert set(re.findall(r"(?<=[ (|]`)--[a-z-]+", page.read_text())) <= ours | of_other_programs
 
 

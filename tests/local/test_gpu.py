@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support.gpu import SHOW, rig
+from support.gpu import SHOW, pass_on_real_gpus, rig
 from support.harness import require
 
 MIB = 2**20
@@ -61,7 +61,8 @@ def test_eight_gpus_on_one_node(box):
 def test_uuids_and_mig_slices_pass_through_and_are_sized_by_their_own_memory(box):
     rig(box)
     ids = [f"GPU{UUID}2", f"MIG{UUID}1"]  # NVML knows no CPUs for these, which alone makes dask-cuda raise
-    workers = box.run(SHOW, "--rmm-pool-size", "0.5", env={"CUDA_VISIBLE_DEVICES": ",".join(ids)}).json()
+    environ = {"CUDA_VISIBLE_DEVICES": ",".join(ids), "FAKE_GPUS_MIG": "0,1"}
+    workers = box.run(SHOW, "--rmm-pool-size", "0.5", env=environ).json()
     assert [(w["gpu"], w["pool"], w["spill_at"]) for w in workers] == [(ids[0], 1500, 2400), (ids[1], 250, 400)]
 
 
@@ -161,3 +162,135 @@ def test_doctor_and_status_show_the_gpus(box):
     watch = box.cli("status", "--watch").says("1, 3% busy")
     box.cli("stop").exits(0)
     job.exits(0), watch.exits(0)
+
+
+SLICE = "MIG-0000000{}-0000-0000-0000-00000000000{}".format
+
+
+@pytest.mark.parametrize(
+    ("visible", "used"), [(None, ["0", SLICE(0, 1), SLICE(1, 1)]), ("1", [SLICE(0, 1)])], ids=["unset", "the parent"]
+)
+def test_of_a_gpu_that_mig_splits_only_the_slices_are_used(box, visible, used):
+    rig(box)
+    environ = {"FAKE_GPUS": "500,2000", "FAKE_GPUS_MIG": "0,2", "CUDA_VISIBLE_DEVICES": visible}
+    workers = box.run(SHOW, "--rmm-pool-size", "0.5", env=environ).json()
+    assert [(worker["gpu"], worker["pool"]) for worker in workers] == [(name, 250) for name in used]
+
+
+def test_a_gpu_that_shares_the_hosts_memory_gets_no_pool_and_only_dasks_spilling(box):
+    rig(box)
+    script = """
+        def report(dask_worker):
+            import cudf
+            return [dask_worker.rmm_asked, cudf.get_option("spill"), type(dask_worker.data).__name__]
+        print(json.dumps([os.environ["DEVICE"], os.environ["CUDF_SPILL"], *Client().run(report).values()]))
+    """
+    job = box.run(script, env={"FAKE_GPUS": 1, "FAKE_GPUS_UNIFIED": 1})
+    assert job.json() == ["gpu", "off", [{}, False, "SpillBuffer"]]
+    assert "Traceback" not in box.logs()
+    box.cli("doctor", env={"FAKE_GPUS_UNIFIED": 1, "CURATOR_CLUSTER_DEVICE_MEMORY_LIMIT": "1GB"}).says("is ignored")
+
+
+@pytest.mark.parametrize(("used", "code", "words"), [(0, 0, "700 MiB"), (100, 0, "630 MiB"), (600, 125, "is busy")])
+def test_cached_files_do_not_make_a_gpu_busy_that_is_a_numa_node(box, used, code, words):
+    rig(box)
+    environ = {"FAKE_GPUS": 1000, "FAKE_GPUS_CACHED": 900 - used, "FAKE_GPUS_USED": used}
+    box.cli("run", "--dry-run", env=environ).exits(code).says(words)
+
+
+def test_exclusive_mode_runs_tasks_and_says_beforehand_that_the_script_gets_no_context(box):
+    rig(box)
+    script = """
+        from cuda.bindings import driver
+        driver.cuInit(0)
+        print(json.dumps([Client().submit(abs, -1).result(), driver.cuDevicePrimaryCtxRetain(0)[0].name]))
+    """
+    job = box.run(script, "--gpus", 2, env={"FAKE_GPUS_EXCLUSIVE": box.dir})
+    assert job.json() == [1, "CUDA_ERROR_DEVICE_UNAVAILABLE"]
+    assert job.stderr.count("exclusive-process mode") == 1
+
+
+@pytest.mark.parametrize("release", ["rapids", "rapids-25.4"])
+def test_a_script_that_has_not_imported_dask_cuda_scatters_a_frame(box, release):
+    rig(box, release)
+    script = """
+        import cudf
+        client = Client()
+        doubled = client.submit(lambda frame: cudf.DataFrame(frame.content * 2), client.scatter(cudf.DataFrame(b"ab")))
+        print(json.dumps([doubled.result().content.decode(), "dask_cuda" in sys.modules]))
+    """
+    assert box.run(script, "--gpus", 1).json() == ["abab", False]
+
+
+@pytest.mark.parametrize(("flags", "limits"), [((), [None, None]), (("--device-memory-limit", "0.5"), [500, 1000])])
+def test_the_device_memory_limit_reaches_cudfs_own_spilling(box, flags, limits):
+    rig(box)
+    script = """
+        def limit():
+            import cudf
+            return os.environ["CUDA_VISIBLE_DEVICES"], cudf.get_option("spill_device_limit")
+        print(json.dumps([size and size >> 20 for _, size in sorted(Client().run(limit).values())]))
+    """
+    assert box.run(script, "--gpus", 2, *flags).json() == limits
+
+
+@pytest.mark.parametrize("spill", ["on", "off"])
+def test_frames_beyond_the_gpu_and_the_host_reach_the_disk_or_the_verdict_names_the_way_there(box, spill):
+    rig(box)
+    script = """
+        from distributed import wait
+        def frame(number):
+            import cudf
+            time.sleep(0.1)
+            return cudf.DataFrame(os.urandom(2**24))
+        client = Client()
+        wait(frames := client.map(frame, range(64)))
+        assert all(one.status == "finished" for one in frames)
+        print(*client.run(lambda dask_worker: len(dask_worker.data.disk)).values())
+    """
+    flags = ["--gpus", 1, "--memory-limit", "900MiB", "--device-memory-limit", "50MiB", "--stall-timeout", 3]
+    job = box.run(script, *flags, *["--cudf-spill=off"] * (spill == "off"))
+    if spill == "off":
+        assert job.json() > 0
+    else:
+        assert job.code
+        assert "--cudf-spill=off" in box.marker()["reason"]
+
+
+def test_a_gpu_stage_of_a_cpu_job_makes_the_script_and_the_scheduler_spill_as_its_workers_do(box):
+    rig(box)
+    script = """
+        import cudf, curator_cluster as cc
+        client, seen = Client(), []
+        for settings in ({}, {"cudf_spill": False}):
+            cc.stage("gpu", device="gpu", gpus=1, **settings)
+            on_scheduler = client.run_on_scheduler(lambda: os.environ.get("CUDF_SPILL"))
+            seen.append([os.environ.get("CUDF_SPILL"), cudf.get_option("spill"), on_scheduler])
+        print(json.dumps(seen))
+    """
+    assert box.run(script, "--device", "cpu", "--workers", 1).json() == [["on", True, "on"], ["off", False, "off"]]
+
+
+@pytest.mark.parametrize("pool", [0, "10%"], ids=["no pool", "a pool that grows"])
+def test_a_stage_waits_for_what_the_last_one_took_beyond_its_pool(box, pool):
+    rig(box)
+    script = """
+        import curator_cluster as cc
+        client = Client()
+        client.submit(lambda: pathlib.Path(f"ledger/0-{os.getpid()}-850").touch()).result()
+        cc.stage("next", rmm_pool_size=None)
+        print(client.submit(lambda: __import__("rmm").mr.get_current_device_resource().pool_size() >> 20).result())
+    """
+    (box.dir / "ledger").mkdir()
+    assert (
+        box.run(script, "--gpus", 1, "--rmm-pool-size", pool, env={"FAKE_GPUS_LEDGER": box.dir / "ledger"}).json()
+        == 700
+    )
+
+
+def test_the_hardware_tests_keep_to_the_granted_gpus_and_find_the_driver(box, monkeypatch):
+    rig(box)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(box.environ.pop("LD_LIBRARY_PATH")))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    pass_on_real_gpus(box)
+    assert re.findall(r"GPU (\d) \(Fake GPU\)", box.cli("doctor").exits(0).stdout) == ["2"]

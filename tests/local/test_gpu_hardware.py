@@ -1,11 +1,19 @@
 """What only a real GPU can show. Run with `make test-gpu`."""
 
+import re
+
 import pandas as pd
 import pytest
 
+from support.gpu import pass_on_real_gpus
 from support.harness import ROOT
 
 pytestmark = [pytest.mark.hardware, pytest.mark.extras]
+
+
+@pytest.fixture(autouse=True)
+def granted_gpus(box):
+    pass_on_real_gpus(box)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +73,21 @@ def test_stages_take_most_of_the_gpu_one_after_the_other(box):
     """
     first, second = box.run(script, "--device", "cpu", "--workers", 1).json()
     assert first / second == pytest.approx(80 / 60, 0.01)
+
+
+def test_a_script_scatters_a_frame(box):
+    script = """
+        import cudf
+        client = Client()
+        print(client.submit(len, client.scatter(cudf.DataFrame({"a": [1, 2, 3]}))).result())
+    """
+    assert box.run(script, "--device", "gpu").json() == 3
+
+
+def test_cudf_polars_runs_a_query_as_the_manual_shows(box):
+    pytest.importorskip("cudf_polars.engine.dask")
+    (example,) = re.findall(r"(?s)```python\n(.*?DaskEngine.*?)```", (ROOT / "docs/gpus.md").read_text())
+    (box.dir / "curated").mkdir()
+    pd.DataFrame({"text": ["a", "b", "a"]}).to_parquet(box.dir / "curated/0.parquet")
+    flags = ["--device", "gpu", "--rmm-pool-size", 0]
+    assert box.cli("run", *flags, "--", "python", box.write("query.py", example)).json() == 2

@@ -253,3 +253,11 @@ def test_a_job_files_secret_is_no_part_of_the_function(box):
         (box.dir / "in/00.txt").touch()  # which the workers then compare, for a script that makes no Client
     assert len(logged(box, "starts")) == 60
     assert not any("first" in path.read_text() for path in box.dir.glob("out/.shards/records/*"))
+
+
+def test_the_name_of_an_output_cannot_steer_the_terminal_of_status(box):
+    box.write("in/a.txt", "a")
+    box.run("import curator_cluster as cc; cc.map_shards(lambda a, b: b.touch(), 'in', 'o\\x1b[2J\\nut')").exits(0)
+    assert "o\\x1b[2J ut" in box.cli("status").exits(0).stdout
+    box.cli("report").exits(0)
+    assert "o\\x1b[2J ut" in next(box.job.rglob("report.html")).read_text()

@@ -84,7 +84,7 @@ class Slurm:
         self.world, self.requests, self.answers = world, {}, []
         self.held = list(world.names)
         self.can_shrink, self.wait = world.random.random() < 0.8, world.random.choice([0, 0, 5, 40, NEVER])
-        self.refuses_until = self.broken_until = self.billed = 0
+        self.refuses_until = self.broken_until = self.billed = self.busy_calls = 0
         self.refused_at = -NEVER
 
     def answer(self, event):
@@ -96,8 +96,6 @@ class Slurm:
     def carry_out(self, action):
         world = self.world
         match action:
-            case actions.CheckSite():
-                self.answer(events.SiteChecked(self.can_shrink, "n0"))
             case actions.QueueNode() if world.now < self.refuses_until:
                 self.refused_at = world.now
                 world.failures += 1
@@ -118,12 +116,25 @@ class Slurm:
                     world.inject("kill", request.node)
             case actions.CheckNodes():
                 self.answer(events.NodesChecked(list(self.held)))
-            case actions.GiveBack(rank, name):
-                node = world.nodes[rank]
-                assert rank and self.can_shrink, "Slurm was asked for what it forbids"
-                assert node.has_stopped or not world.is_undisturbed(node), "a node was given back while it worked"
+            case actions.GiveBack(names):
+                self.give_back(names)
+
+    def give_back(self, names):
+        world = self.world
+        assert "n0" not in names, "rank 0 was given back"
+        assert self.can_shrink or not names, "a node was emptied that Slurm would never take"
+        for node in (world.nodes[world.names.index(name)] for name in names):
+            assert node.has_stopped or not world.is_undisturbed(node), "a node was given back while it worked"
+        if not self.can_shrink:
+            self.answer(events.GivenBack("disabled"))
+        elif self.busy_calls:
+            self.busy_calls -= 1
+            self.answer(events.GivenBack("try again in a bit", will_pass=True))
+        else:
+            self.busy_calls = world.random.choice([0, 0, 1, 2])  # its database is catching up
+            for name in names:
                 self.take(name)
-                self.answer(events.GivenBack(rank))
+            self.answer(events.GivenBack(batch_host="n0"))
 
     def take(self, name):
         self.held = [other for other in self.held if other != name]

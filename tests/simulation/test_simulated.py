@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from curator_cluster.coordinator.rules import ending, job
-from curator_cluster.coordinator.rules.nodes import admission, barriers, connections, drain, roster, states
+from curator_cluster.coordinator.rules.nodes import admission, barriers, connections, drain, roster, shrinking, states
 from curator_cluster.coordinator.rules.scaling import autoscaler, demand, node_requests
 from curator_cluster.coordinator.rules.stages import sequence, worker_swap
 from curator_cluster.protocol import timeouts
@@ -70,7 +70,8 @@ def release_at_once(self, node, why, **_):
         (node_requests.NodeRequests, "cancel_later", lambda *_: None, "still billed"),
         (drain.Drain, "release", release_at_once, "a task was cut"),
         (drain.Drain, "may_try", lambda *_: False, "idle node is kept|not scaled"),
-        (drain.Drain, "could_go", lambda _, node: node.id, "what it forbids"),
+        (drain.Drain, "may_try", lambda _, node: node.id, "Slurm would never take|not given back"),
+        (shrinking, "BACK_OFF", (simulator.NEVER,), "not given back|idle node is kept|not scaled"),
         (roster.RosterEntry, "is_dispensable", False, "did not survive"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",

@@ -102,7 +102,7 @@ def test_the_stand_in_behaves_as_pyxis_and_enroot_do(slurm, image):
     assert (kind, path.split(":")[0]) == ("tmpfs", f"{slurm.dir}/home/.local/bin")
     assert "/opt/curator-cluster/bin" not in path
     assert kept == ["PATH=/opt/curator-cluster/bin:/usr/local/bin:/usr/bin:/bin"]
-    slurm.start("srun", "--container-image=image.sqsh", "true").exits(1).says("docker://image.sqsh")
+    slurm.start("srun", "--container-image=image.sqsh", "true").exits(1).says("docker image: image.sqsh")
     slurm.start(*srun, "--container-mounts=tmp:/mnt", "true").exits(1).says("must be absolute")
 
 
@@ -188,7 +188,7 @@ def test_directories_may_be_given_as_the_container_sees_them(slurm, image):
 def test_a_container_that_fails_on_one_node_ends_the_job_at_once(slurm, image, broken, writer):
     code, _, output = in_image(slurm, image, "true", TESTBED_BROKEN_NODES=broken)
     assert (code, "failed to create container" in output, slurm.marker()["written_by"]) == (125, True, writer)
-    slurm.ended("failed", 125, f"the task on {broken}", "its container")
+    slurm.ended("failed", 125, f"the task on {broken}", "its container did not start: mkdir: cannot create")
 
 
 def test_a_job_may_go_on_without_a_node_whose_container_fails(slurm, image):
@@ -227,3 +227,25 @@ def test_a_dask_in_the_home_directory_does_not_replace_the_images(slurm, image):
     )
     assert "ignoring the packages in ~/.local" in output
     assert "succeeded (exit code 0)" in output
+
+
+@pytest.mark.parametrize(
+    ("section", "words"),
+    [
+        ({"image": "example.com/team/none:1"}, "team/none/manifests/1 returned error code: 404"),
+        ({"mounts": ["/no/such:/data"]}, "failed to mount: /no/such at"),
+        ({"mounts": ["/no/such:/data"], "container": "apptainer"}, "/no/such"),
+        ({"image": "/no/such.sqsh"}, "there is no image /no/such.sqsh"),
+    ],
+    ids=["registry", "mount", "apptainer", "file"],
+)
+def test_a_container_that_starts_on_no_node_gives_the_runtimes_reason(slurm, image, section, words):
+    file = slurm.job_file(num_nodes=2, run="true", slurm={"image": str(image), **section})
+    slurm.cli("submit", file, "--wait").exits(125)
+    assert re.match(f"the container did not start: .*{words}", slurm.status()["reason"])
+    slurm.ended("failed", 125, words)
+
+
+def test_so_does_that_of_the_job_script(slurm, image):
+    _, job_id, _ = in_image(slurm, image, "true", MOUNTS="/no/such:/data")
+    assert "the container did not start: enroot-mount: failed to mount: /no/such" in slurm.status(job_id)["reason"]

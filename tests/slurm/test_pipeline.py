@@ -160,7 +160,7 @@ def read(shard, field):
     with open("starts", "a") as log:
         log.write(f"{shard.stem}\\n")
     documents = list(quickly(shard, field))
-    time.sleep(5.5)  # so 12 shards on two workers outlast the warning, which comes after 30 s
+    time.sleep(7)  # so on two workers the last of 12 shards cannot start before the warning, which comes after 30 s
     return documents
 """
 
@@ -208,3 +208,31 @@ def test_the_examples_filter_outlasts_a_one_minute_limit_and_a_corrupt_shard(slu
     assert "corrupt.jsonl failed: BadShard" in slurm.cli("status").exits(0).stdout
     assert re.search(r"1 shard set aside: \S+/corrupt.jsonl", slurm.status()["reason"])
     assert json.loads(slurm.cli("report", "--json").exits(0).stdout)["shards"][0]["done"] == 12
+
+
+@pytest.mark.parametrize(("ending", "words"), [("stop", "was stopped before it started"), ("scancel", "CANCELLED")])
+def test_a_job_that_is_ended_between_two_allocations_gets_its_marker(slurm, testbed, ending, words):
+    stages = [step("one"), step("two", slurm={"options": ["--hold"]})]
+    file = slurm.job_file(cluster={"mode": "per-node", "done_marker": "done.json"}, slurm={"cpus": 1}, stages=stages)
+    first, second = (stage["job_id"] for stage in slurm.cli("submit", file, "--json").json()["stages"])
+    assert testbed.ended_job(first) == ("COMPLETED", 0)
+    assert not (slurm.dir / "done.json").exists()
+    slurm.start(*(["scancel", second] if ending == "scancel" else ["curator-cluster", "stop"])).exits(0)
+    if ending == "scancel":
+        slurm.cli("wait").exits(143)
+    marker = json.loads((slurm.dir / "done.json").read_text())
+    assert (marker["state"], marker["stage"], words in marker["reason"]) == ("interrupted", "two", True)
+
+
+def test_a_job_whose_later_allocation_is_cancelled_says_so_and_writes_its_marker_unwatched(slurm, testbed):
+    stages = [step("one", HOLD), step("two", num_nodes=2), step("three")]
+    file = slurm.job_file(cluster={"mode": "per-node"}, slurm={"cpus": 1}, stages=stages)
+    first, second, _ = (stage["job_id"] for stage in slurm.cli("submit", file, "--json").json()["stages"])
+    until(lambda: logged(slurm))
+    slurm.start("scancel", second).exits(0)
+    until(lambda: list(states(slurm).values()) == ["running", "not run", "not run"])
+    assert f"Slurm job {second} was cancelled" in slurm.status()["reason"]
+    slurm.release()
+    assert testbed.ended_job(first) == ("COMPLETED", 0)
+    slurm.ended("interrupted", 143, f"stage two: its Slurm job, {second}, was cancelled")
+    slurm.cli("wait").exits(143)

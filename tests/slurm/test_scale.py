@@ -5,44 +5,7 @@ import re
 import pytest
 
 from support.harness import HOLDING, kill_at_once, until
-from support.scale import held, queue
-
-ONE_WORKER = {"CURATOR_CLUSTER_WORKERS": 1}
-WORKS_EVERYWHERE = HOLDING + '    print("hosts", sorted(client.run(lambda: os.uname()[1]).values()))\n'
-
-
-def has_workers(slurm, count):
-    return until(lambda: slurm.status(slurm.main)["workers"] == count, f"{count} workers")
-
-
-def by_script(slurm, script, *flags, name="start-slurm.sh", **environ):
-    slurm.copy("scripts")
-    words = [*flags, f"scripts/{name}", "python", slurm.script(script)]
-    slurm.main = slurm.queue(*words, env={**ONE_WORKER, **environ})
-    return slurm.main
-
-
-def by_submit(slurm, script, nodes, section=None, **cluster):
-    content = {"num_nodes": nodes, "run": f"python {slurm.script(script)}", "cluster": {"workers": 1, **cluster}}
-    slurm.main = slurm.cli("submit", slurm.job_file(**content, slurm=section or {}), "--json").json()["job_id"]
-    return slurm.main
-
-
-def scale(slurm, nodes):
-    return slurm.cli("scale", slurm.main, "--nodes", nodes)
-
-
-def ends_well(slurm):
-    slurm.release()
-    slurm.cli("wait", slurm.main).exits(0)
-    assert slurm.testbed.ended_job(slurm.main) == ("COMPLETED", 0)
-    until(lambda: not queue(slurm), "an empty queue")
-    slurm.ended("succeeded", 0)
-    assert not [*slurm.dir.rglob(".broker*"), *slurm.dir.rglob("slurm_job_*")]
-
-
-def output(slurm):
-    return slurm.cli("logs", slurm.main, "--role", "output").exits(0).stdout
+from support.scale import WORKS_EVERYWHERE, by_script, by_submit, ends_well, has_workers, held, output, queue, scale
 
 
 @pytest.mark.parametrize("way", ["submit", "job script", "notebook script", "own srun", "submit image", "script image"])
@@ -247,7 +210,12 @@ def test_a_constraint_in_brackets_keeps_a_job_and_its_joiners_in_one_rack(slurm,
     file = slurm.write("job.yaml", "num_nodes: 2\nrun: echo on $SLURMD_NODENAME\nslurm:\n  constraint: [rack1|rack2]")
     slurm.cli("submit", file, "--wait").exits(0).says("on n2").says("on n3")
 
-    script = slurm.script("import curator_cluster as cc; cc.open_job().scale(2); Client().wait_for_workers(2)")
+    script = slurm.script("""
+        import curator_cluster as cc
+        (job := cc.open_job()).scale(2)
+        while len(job.status().snapshot.nodes) < 2:
+            time.sleep(0.2)
+    """)
     keys = ["num_nodes=1", "slurm.options.nodelist=n3", "cluster.workers=1", f"run=python {script}"]
     job = slurm.cli("submit", file, "--wait", "--json", *(f"--set={key}" for key in keys)).json()
     assert [node["name"] for node in job["nodes"]] == ["n3", "n2"]

@@ -207,7 +207,7 @@ def test_no_variable_of_the_users_changes_what_slurm_is_asked(slurm, testbed):
     assert status(slurm, job, env=environ)["state"] == "queued"
     testbed("run", "scontrol", "release", job)
     waiting.exits(7)
-    slurm.cli("stop", slurm.cli("submit", file, "--json").json()["job_id"], env=environ).exits(0).says("CANCELLED")
+    slurm.cli("stop", slurm.cli("submit", file, "--json").json()["job_id"], env=environ).exits(0).says("interrupted")
     assert queued(testbed) == []
 
 
@@ -330,10 +330,10 @@ def test_many_jobs_cost_one_question_and_waiting_costs_ever_fewer(slurm, testbed
     assert names == [plain, *(job["name"] for job in jobs[::-1]), *(f"old-{index}" for index in range(46))]
     assert re.search(rf"^{jobs[2]['name']} +slurm +{jobs[2]['job_id']} .* queued", listed.stdout, re.MULTILINE)
     assert len(slurm.cli("list", "--json").json()) == 3004
-    assert calls() == ["squeue", "squeue"]
+    assert calls() == ["squeue"] * 4  # for each: our own jobs, and then the ids that were not among them
 
     slurm.cli("wait", *(job["name"] for job in jobs), "--timeout", 20).exits(124).says("and 2 others too")
-    assert len(calls()) <= 2 + 10
+    assert len(calls()) <= 4 + 10
 
 
 def test_a_chain_runs_in_order_and_a_failure_ends_all_that_wait_for_it(slurm, testbed):

@@ -91,7 +91,7 @@ def test_a_queued_job_shows_its_reason_survives_ctrl_c_and_can_be_stopped(slurm,
     seen = slurm.cli("status", "--json").json()
     assert seen["state"] == "queued"
     slurm.cli("logs", seen["job_id"]).exits(0).says("no such logs")
-    slurm.cli("stop", seen["job_id"]).exits(0).says("CANCELLED")
+    slurm.cli("stop", seen["job_id"]).exits(0).says("stopped before it started")
     assert testbed("run", "squeue", "--noheader") == ""
 
 

@@ -1,5 +1,6 @@
 """Builds the fake GPU driver, and a script that reports each worker's GPU."""
 
+import os
 import shutil
 import subprocess
 
@@ -36,8 +37,14 @@ def rig(sandbox, release="rapids", libraries=("libnvidia-ml.so.1", "libcuda.so.1
     folder.mkdir()
     for name in libraries:
         subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / name, ROOT / "tests/support/fakes/gpu.c"], check=True)
-    for name in ("host_rmm.py", "cudf.py"):
-        shutil.copy(ROOT / "tests/support/fakes" / name, folder)
+    shutil.copy(ROOT / "tests/support/fakes/host_rmm.py", folder)
+    shutil.copytree(ROOT / "tests/support/fakes/cudf", folder / "cudf")
     sandbox.environ.update(
         LD_LIBRARY_PATH=folder, PYTHONPATH=folder, CURATOR_CLUSTER_PRELOAD="host_rmm", FAKE_GPUS="1000,2000,3000"
     )
+
+
+def pass_on_real_gpus(sandbox):
+    """The sandbox starts with few variables. Without these it would take other users' GPUs, or miss the driver."""
+    prefixes = ("CUDA_", "NVIDIA_", "LD_LIBRARY_PATH")
+    sandbox.environ.update({name: value for name, value in os.environ.items() if name.startswith(prefixes)})

@@ -79,11 +79,6 @@ class CheckNotebook:
 
 
 @dataclass
-class CheckSite:
-    """`SiteChecked` must follow."""
-
-
-@dataclass
 class QueueNode:
     """Ask Slurm for one more node like rank 0's. `NodeQueued` must follow."""
 
@@ -105,13 +100,12 @@ class CheckNodes:
 
 @dataclass
 class GiveBack:
-    """Take a node out of the first allocation. `GivenBack` must follow."""
+    """Take these nodes out of the first allocation; with none, only try to. `GivenBack` must follow."""
 
-    node: int
-    name: str
+    names: list[str]
 
 
-ForSlurm = CheckSite | QueueNode | ListQueue | CancelJoiner | CheckNodes | GiveBack
+ForSlurm = QueueNode | ListQueue | CancelJoiner | CheckNodes | GiveBack
 ForScheduler = RemoveWorkers | Retire | BinPack | RestartWorker | PauseWorkers | StageAnswer
 Reply = JoinReply | Scaled  # to the request that is being handled
 Action = (

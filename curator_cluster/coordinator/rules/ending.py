@@ -67,7 +67,7 @@ class Ending:
     def _in_stage(self, verdict: Verdict) -> Verdict:
         if not self.stages.name or not verdict.cause.exit_code:
             return verdict
-        stage = "" if verdict.cause.stage else self.stages.name
+        stage = "" if verdict.cause.stage else self.stages.doubted or self.stages.name
         return replace(verdict, stage=stage, last_succeeded=self.stages.last_succeeded)
 
     def _decide(self, verdict: Verdict) -> None:
@@ -79,7 +79,8 @@ class Ending:
         """Where Slurm signals every process, the command may be gone before its node hears the signal."""
         was_process = self._verdict and self._verdict.cause.cause in (Cause.COMMAND, Cause.SETUP)
         is_soon = self.job.phase is Phase.STOPPING and self.clock.since(self._began) <= timeouts.SIGNAL_RACE
-        if was_process and is_soon and self._reported_by == node.id:
+        is_about_later_stage = self._verdict and self.stages.doubted not in ("", self._verdict.stage)
+        if (was_process and is_soon and self._reported_by == node.id) or is_about_later_stage:
             self._decide(self._in_stage(Verdict(signal)))
 
     def marker_found(self, outcome: Outcome) -> None:

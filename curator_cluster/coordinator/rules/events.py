@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.errors import Outcome
@@ -38,6 +38,7 @@ class NoteFound:
 
     node: int
     outcome: Outcome | None  # None if only Slurm's epilog could say so
+    container_error: str = ""  # from the job's output, in that case
 
 
 @dataclass
@@ -101,12 +102,6 @@ class ScaleSettled:
 
 
 @dataclass
-class SiteChecked:
-    can_shrink: bool
-    batch_host: str = ""  # which Slurm never takes back
-
-
-@dataclass
 class NodeQueued:
     slurm_id: str  # empty if Slurm has refused
     refusal: str = ""
@@ -115,6 +110,8 @@ class NodeQueued:
 @dataclass
 class QueueListed:
     states: dict[str, str] | None  # of the joiners' jobs, by id. None if Slurm did not answer.
+    reasons: dict[str, str] = field(default_factory=dict)  # for which some are still queued
+    never_starting: set[str] = field(default_factory=set)  # those whose reason cannot pass
 
 
 @dataclass
@@ -124,11 +121,12 @@ class NodesChecked:
 
 @dataclass
 class GivenBack:
-    node: int
     refusal: str = ""
+    will_pass: bool = False  # Slurm is only busy, or out of reach
+    batch_host: str = ""  # which Slurm never takes back
 
 
-FromSlurm = SiteChecked | NodeQueued | QueueListed | NodesChecked | GivenBack
+FromSlurm = NodeQueued | QueueListed | NodesChecked | GivenBack
 
 Event = (
     Tick

@@ -82,7 +82,7 @@ class Coordinator:
             messages.ScaleRequest: self._scale_requested,
             events.ScaleSettled: lambda event: self.autoscaler.settled(event.answer),
             events.NodeQueued: self._node_queued,
-            events.GivenBack: self.drain.given_back,
+            events.GivenBack: self._given_back,
             events.VerdictFound: lambda event: self.ending.marker_found(event.outcome),
             events.CommandStopped: lambda _: self.ending.stop_others(),
             events.Finished: self._finished,
@@ -93,7 +93,6 @@ class Coordinator:
             events.NoteFound: self._note_found,
             events.NodesChecked: self._nodes_checked,
             engine_messages.Retired: self.drain.retired,
-            events.SiteChecked: self._site_checked,
             events.QueueListed: self.autoscaler.requests.listed,
             events.StagesRead: self._stages_read,
             engine_messages.StageRequested: self.swap.requested,
@@ -185,7 +184,8 @@ class Coordinator:
         if node and isinstance(node.state, states.Lost) and event.outcome:
             self.roster.move(node, states.Lost(node.state.outcome, has_exited=True))
         elif node and node.id and (event.outcome or node.is_in(*states.ABSENT)):
-            self.losses.lose([Loss([node], event.outcome or exited_early(node.label), have_exited=True)])
+            outcome = event.outcome or exited_early(node.label, event.container_error)
+            self.losses.lose([Loss([node], outcome, have_exited=True)])
 
     # What the nodes report
 
@@ -296,8 +296,8 @@ class Coordinator:
             self.autoscaler.requested(request)
             self._resize()
 
-    def _site_checked(self, site: events.SiteChecked) -> None:
-        self.autoscaler.site_checked(site)
+    def _given_back(self, answer: events.GivenBack) -> None:
+        self.drain.shrinking.answered(answer)
         self._resize()
 
     def _node_queued(self, answer: events.NodeQueued) -> None:

@@ -56,6 +56,7 @@ class Looked:
     heartbeat: float | None = None  # when state.json was written, by rank 0's clock; None if there is none
     lists_us_as_lost: bool = False
     coordinator_exited: bool = False
+    container_error: str = ""  # from the job's output, if it has
 
 
 @dataclass
@@ -303,7 +304,7 @@ class Membership:
         if files.heartbeat != self._heartbeat:
             self._heartbeat, self._last_change = files.heartbeat, self._age
         if self.contact is Contact.SEEKING and files.coordinator_exited:
-            return self._orphan(exited_early(self.placement.name_of(0)).reason)
+            return self._orphan(exited_early(self.placement.name_of(0), files.container_error).reason)
         return self._stand_in(files) if self.contact is Contact.ORPHANED else []
 
     def _stand_in(self, files: Looked) -> list[Action]:

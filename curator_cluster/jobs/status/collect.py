@@ -20,7 +20,7 @@ from curator_cluster.jobdir.attempts import AttemptFiles, Marker
 from curator_cluster.jobdir.job import STALE_AFTER, JobDirectory
 from curator_cluster.jobdir.state import AttemptSnapshot, Phase
 from curator_cluster.jobs.lookup.job_ref import JobRef, Listings
-from curator_cluster.jobs.status import poll, slurm_history
+from curator_cluster.jobs.status import missing_marker, poll, slurm_history
 from curator_cluster.jobs.status.evaluate import judge, judge_array
 from curator_cluster.jobs.status.facts import Facts, JobState, JobStatus, Scope
 from curator_cluster.jobs.status.poll import Answer
@@ -30,7 +30,7 @@ from curator_cluster.platforms.base import PlatformState, PlatformStatus
 from curator_cluster.platforms.slurm import job_state
 from curator_cluster.protocol import channel
 from curator_cluster.protocol.messages import StatusRequest
-from curator_cluster.slurm import queue
+from curator_cluster.slurm import container_errors, queue
 from curator_cluster.slurm.queue import SlurmJob
 
 ENDED = (PlatformState.ENDED, PlatformState.FORGOTTEN)
@@ -53,7 +53,10 @@ def _read(ref: JobRef, answer: Answer, listings: Listings, thorough: bool) -> Jo
     found = ref.find_attempts(answer.listed, listings, search=thorough)
     first = _judge(ref, answer, found, thorough)
     later = [_judge(ref, one, found if one.slurm_id else [], thorough) for one in answer.later]
-    return with_earlier_set_aside(with_stages(judge_chain([first, *later]) if later else first))
+    status = with_earlier_set_aside(with_stages(judge_chain([first, *later]) if later else first))
+    if ref.scope is Scope.SUBMITTED and answer.slurm_id and status.facts.platform.state in ENDED:
+        missing_marker.write(ref.job, status, found)
+    return status
 
 
 def _judge(ref: JobRef, answer: Answer, found: list[AttemptFiles], thorough: bool) -> JobStatus:
@@ -103,6 +106,7 @@ def _facts(
         examined.append(attempt)
 
     is_submitted, never_ran = ref.scope is Scope.SUBMITTED, not found and platform.state in ENDED
+    has_failed_early = listed and listed.state == "FAILED" and all(one.restart < listed.restarts for one in found)
     damage = [answer.damage, ref.damage, *(problem for attempt in found for problem in attempt.damage)]
     latest = listed or next(reversed(found), None)
     own_id = latest.label if latest else ref.job_id
@@ -119,6 +123,7 @@ def _facts(
         is_remote=traits.is_remote,
         is_stop_requested=is_submitted and never_ran and files.is_listed(ref.job.stop_request),
         failed_predecessor=_failed_predecessor(answer) if never_ran and thorough else "",
+        container_error=container_errors.reason_in_files(outputs) if has_failed_early else "",
         damage=list(filter(None, damage)),
         job_id=record.get("id") or own_id or ref.name,
         title=record.get("name") or (listed.name if listed else ""),

@@ -18,6 +18,7 @@ from curator_cluster.jobdir.job import STALE_AFTER
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.jobs.status.facts import Facts, JobState, JobStatus, Scope
 from curator_cluster.platforms.base import STOPPED_EARLY, PlatformState
+from curator_cluster.protocol.reports import NoteKind
 from curator_cluster.render.verdict_text import with_clause
 
 HAS_LET_GO = (PlatformState.ENDED, PlatformState.FORGOTTEN, PlatformState.ABSENT)  # it will run nothing more
@@ -132,6 +133,9 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
         script = platform.script if facts.scope is Scope.ALLOCATION else None
         if script and script.exit_code and not (has_lost_nodes and script.state is State.FAILED):
             after = f", after {'its cluster' if len(current) == 1 else 'all its clusters'} had succeeded"
+            has_crashes = any((one.snapshot.note_counts or {}).get(NoteKind.WORKER_CRASH) for one in current)
+            if script.exit_code == 1 and has_crashes:
+                after += "; a worker was restarted, and srun also exits 1 if the kernel has killed one for its memory"
             return replace(_ended(with_clause(script, after), like=last), finished=platform.ended)
         return last
 
@@ -176,12 +180,14 @@ def _never_ran(facts: Facts) -> JobStatus:
         return _ended(
             unmet_dependency(facts.failed_predecessor or f"a job that it waited for did not succeed: {platform.unmet}.")
         )
+    if facts.container_error:
+        return _ended(cluster_failed(f"the container did not start: {facts.container_error}."))
     if platform.script and facts.scope is Scope.ALLOCATION:
         return _ended(with_clause(platform.script, "" if facts.attempts else ", and no cluster of it was found"))
+    if facts.is_stop_requested and not (platform.outcome and platform.outcome.state is not State.INTERRUPTED):
+        return _ended(STOPPED_EARLY)
     if platform.outcome:
         return _ended(platform.outcome)
-    if facts.is_stop_requested:
-        return _ended(STOPPED_EARLY)
     return _killed(facts, f": see {facts.outputs[0]}" if facts.outputs else "")
 
 

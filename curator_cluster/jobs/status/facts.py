@@ -35,6 +35,7 @@ class Facts:
     is_remote: bool = False  # so the files are only as new as our last fetch
     is_stop_requested: bool = False
     failed_predecessor: str = ""  # a job that this one waited for, and how it ended
+    container_error: str = ""  # from its output, if it has ended with no attempt
     damage: Sequence[str] = ()
     # For those who act on the status, or show it:
     job_id: str = ""

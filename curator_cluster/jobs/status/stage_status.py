@@ -23,6 +23,10 @@ def judge_chain(allocations: Sequence[JobStatus]) -> JobStatus:
     attempts = {name: attempt for part in allocations for name, attempt in part.attempts.items()}
     files = [attempt for part in allocations for attempt in part.facts.attempts]
     damage = list(dict.fromkeys(problem for part in allocations for problem in part.facts.damage))
+    cancelled = next((part.facts.job_id for part in allocations if part.state is JobState.INTERRUPTED), None)
+    if cancelled and not shown.outcome and shown.state is not JobState.STOPPING:
+        hint = f"Slurm job {cancelled} was cancelled, so the stages from there on will not run"
+        shown = replace(shown, reason="; ".join(filter(None, [shown.reason, hint])))
     return replace(
         shown,
         has_ended=all(part.has_ended for part in allocations),
@@ -64,7 +68,8 @@ def with_stages(status: JobStatus) -> JobStatus:
             return JobState.UNKNOWN
         if name == current:
             return status.state
-        return NOT_RUN if outcome else WAITING
+        is_cut_off = any(part.exit_code for part in status.allocations[: (planned[name] or 0) + 1])
+        return NOT_RUN if outcome or is_cut_off else WAITING
 
     stages = []
     for name, allocation in planned.items():

@@ -62,6 +62,8 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
         sending.note(
             {"cluster": options.clusters(spec, environ), **JobDirectory(layout.job_dir).way_to(layout.log_dir)}
         )
+        if layout.done_marker != layout.log_dir / "done.txt":
+            sending.note({"done_marker": os.path.relpath(layout.done_marker, layout.log_dir)})
         behind = sending.record.get("behind", [])[-1:]
         chained = options.of(dataclasses.replace(spec, after=tuple(behind)), job, environ) if behind else asked
         delivery.send(path, options.flags(chained), for_sbatch, sending)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from curator_cluster import text
-from curator_cluster.errors import BadInput
+from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobdir.state import JobRecord, slurm_ids
 from curator_cluster.jobfile import JobFile
@@ -31,6 +32,10 @@ def request(parts: Sequence[JobFile], job: JobDirectory, environ: Mapping[str, s
     clusters = {options.clusters(part, environ) or "" for part in parts}
     if len(clusters) > 1 or "," in min(clusters):
         raise BadInput(f"{parts[0].path}: Slurm can queue one stage behind another only within a cluster: name one.")
+    if clusters == {""}:
+        with contextlib.suppress(Problem):  # if Slurm does not answer, sbatch will say so
+            if own := queue.own_cluster_in_federation():
+                environ = {**environ, "SBATCH_CLUSTERS": own}
     requests = [slurm.request(part, job, environ, number) for number, part in enumerate(parts)]
     titles = [f"stage {text.some(stage.name for stage in part.stages)}" for part in parts]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from curator_cluster.errors import Outcome, State, cluster_failed, command_ended
 from curator_cluster.platforms.base import PlatformState, PlatformStatus
-from curator_cluster.slurm.queue import ENDED, OUT_OF_MEMORY, PAUSED, STOPPED, WAITING, SlurmJob
+from curator_cluster.slurm.queue import ENDED, PAUSED, STOPPED, WAITING, SlurmJob
 
 
 def of(job: SlurmJob) -> PlatformStatus:
@@ -33,7 +33,7 @@ def of(job: SlurmJob) -> PlatformStatus:
 
 
 def _script(job: SlurmJob) -> Outcome | None:
-    if not job.is_batch or job.state == "OUT_OF_MEMORY" or job.status == OUT_OF_MEMORY:
+    if not job.is_batch or job.state == "OUT_OF_MEMORY":
         return None
     if job.state in STOPPED or job.status == -signal.SIGTERM:
         how = f" as {job.state}" if job.state in STOPPED else ""

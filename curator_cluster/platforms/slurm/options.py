@@ -53,7 +53,7 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
         "nodes": str(spec.num_nodes or 1),
         "ntasks-per-node": "1",
         "chdir": str(spec.workdir or Path.cwd()),
-        "output": str(job.output) if "\\" in str(job.output) else str(job.output).replace("%", "%%"),
+        "output": _as_pattern(str(job.output)),
         "open-mode": "append",
     }
     options |= {
@@ -89,6 +89,11 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
         if value and re.search(r"[\x00-\x1f\x7f-\x9f]", value):
             raise BadInput(f"{spec.path}: sbatch's --{name} cannot hold a line break or a control character.")
     return options
+
+
+def _as_pattern(path: str) -> str:
+    """In a name with a backslash, Slurm expands no %, and reads two backslashes as one."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
 def clusters(spec: JobFile, environ: Mapping[str, str]) -> str | None:

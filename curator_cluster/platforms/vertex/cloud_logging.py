@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import fcntl
 import json
@@ -30,7 +31,9 @@ class Cursor:
 def fetch(api: Api, job: JobDirectory, record: JobRecord) -> bool:
     """Returns whether it got all that there is. Entries arrive late and out of order, so windows overlap."""
     with job.output.open("a", encoding="utf-8", errors="replace") as output:
-        fcntl.flock(output, fcntl.LOCK_EX)  # `logs -f` and `submit --wait` may both be here
+        # `logs -f` and `submit --wait` may both be here. With no locks, as on some Lustre, lines may then double.
+        with contextlib.suppress(OSError):
+            fcntl.flock(output, fcntl.LOCK_EX)
         path = job.directory / CURSOR
         cursor = Cursor(record.get("log_since"), record.get("log_seen", {}))
         if stored := files.read_json(path):

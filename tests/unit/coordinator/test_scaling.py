@@ -30,6 +30,9 @@ from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, Shards, TaskInfo, Work
 from curator_cluster.settings import Settings
 
+TRIAL = GiveBack([])
+TAKEN, BUSY = events.GivenBack(batch_host="n0"), events.GivenBack("try again", will_pass=True)
+
 
 class Job:
     """Its nodes have two threads each. Slurm answers at once, and starts a request only when the test says so."""
@@ -40,6 +43,7 @@ class Job:
         self.rules = Coordinator(Settings(command="x", progress=0, **settings), placement)
         self.log, self.now, self.idle, self.silent = [], 0, {}, set()
         self.refusal, self.queue, self.ids = "", {}, map(str, itertools.count(100))
+        self.shrink_answers, self.reasons = [], ()
         for rank in range(1, size):
             self(Hello(rank, names[rank], "first", version=messages.VERSION))
         for rank in range(size):
@@ -58,10 +62,10 @@ class Job:
                 self(events.NodeQueued(slurm_id, self.refusal))
             elif isinstance(action, CancelJoiner):
                 self.queue.pop(action.slurm_id, None)
-            elif isinstance(action, actions.CheckSite):
-                self(events.SiteChecked(can_shrink=True, batch_host="n0"))
+            elif isinstance(action, GiveBack) and (self.shrink_answers or not action.names):
+                self(self.shrink_answers.pop(0) if self.shrink_answers else TAKEN)
             elif isinstance(action, actions.ListQueue):
-                self(events.QueueListed(dict(self.queue)))
+                self(events.QueueListed(dict(self.queue), *self.reasons))
         return made
 
     def tell(self, rank, report):
@@ -263,10 +267,59 @@ def test_a_node_is_given_back_only_when_it_has_handed_over_and_hung_up():
     job = Job(2)
     job(ScaleRequest(1))
     job.wait(600, 1000)
-    assert (len(job.made(Retire)), job.made(GiveBack)) == (1, [])
+    assert (len(job.made(Retire)), job.made(GiveBack)) == (1, [TRIAL])
     job(Retired(1))
-    assert job.made(GiveBack) == []
-    assert job(events.Disconnected(1)) == [GiveBack(1, "n1")]
+    assert job.made(GiveBack) == [TRIAL]
+    assert job(events.Disconnected(1)) == [GiveBack(["n1"])]
+
+
+def test_a_passing_refusal_is_tried_again_for_all_that_wait_and_keeps_the_others_at_work():
+    job = Job(4)
+    job(ScaleRequest(2))
+    job.leave(3), job.leave(2)
+    job(BUSY), job(ScaleRequest(1))
+    job.shrink_answers = [BUSY, BUSY, TAKEN, BUSY]
+    job.wait(3, 1000)
+    assert [one.rank for one in job.made(Retire)] == [3, 2]
+    job.wait(1, 1000)
+    assert [one.names for one in job.made(GiveBack)] == [[], *[["n3", "n2"]] * 4, [], []]
+    assert [one.rank for one in job.made(Retire)] == [3, 2, 1]
+    assert [node.seconds for node in job.rules.usage.bill().nodes] == [4, 4, 3, 3]
+    assert "warning" not in job.said
+
+
+def test_an_empty_node_waits_only_a_moment_for_one_that_is_slow_to_leave():
+    job = Job(3)
+    job(ScaleRequest(1)), job.leave(2)
+    job.wait(60, 1000)
+    assert (job.times(GiveBack), job.made(GiveBack)) == ([0, 5], [TRIAL, GiveBack(["n2"])])
+
+
+@pytest.mark.parametrize(
+    ("answers", "releases", "words"),
+    [
+        ([BUSY] * 3, 1, ""),
+        ([BUSY] * 7, 1, "Slurm cannot shrink the job now (try again)"),
+        ([events.GivenBack("Access denied")] * 9, 0, "this site forbids a job to shrink (Access denied)"),
+    ],
+)
+def test_no_node_is_emptied_until_slurm_has_taken_a_trial(answers, releases, words):
+    job = Job(2)
+    job.shrink_answers = list(answers)
+    job(ScaleRequest(1))
+    job.wait(2, 1000)
+    assert not job.made(Retire)
+    job.wait(200, 1000)
+    assert (len(job.made(Retire)), job.said.count("warning"), words in job.said) == (releases, bool(words), True)
+
+
+@pytest.mark.parametrize(("never", "queued"), [(set(), ["100"]), ({"100"}, [])])
+def test_a_request_shows_why_it_waits_and_one_that_can_never_start_is_a_refusal(never, queued):
+    job = Job()
+    job.reasons = ({"100": "SomeLimit"}, never)
+    (answer,) = job(events.ScaleSettled(job(ScaleRequest(2))[0]))
+    assert "SomeLimit" in (answer.problem.reason if never else answer.told)
+    assert (list(job.queue), job.rules.autoscaler.state().queued) == (queued, queued)
 
 
 def test_a_node_whose_workers_retire_after_the_verdict_is_told_to_stop_with_the_rest():
@@ -359,7 +412,7 @@ def test_the_bill_has_each_node_for_as_long_as_it_was_held():
     job(ScaleRequest(1))
     job.leave(rank)
     job.wait(10)
-    job.leave(1), job(events.GivenBack(1))
+    job.leave(1), job(events.GivenBack())
     job.wait(10)
     assert [node.seconds for node in job.rules.usage.bill().nodes] == [40, 30, 13]
 

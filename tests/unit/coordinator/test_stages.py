@@ -214,6 +214,7 @@ def test_a_command_that_exits_with_0_at_a_signal_has_not_finished_its_stage(seco
     job = staged()
     job.run_stage(0), job.tell(0, Done(0)), job.wait(seconds), job.tell(0, Ended(SIGTERM))
     assert (job.verdict, job.rules.stages.states()[0].has_succeeded) == (("interrupted", 143), is_finished)
+    assert (job.rules.verdict.stage == job.rules.stages.states()[0].name) != is_finished
 
 
 NO_ROOM = cluster_failed("no room.")

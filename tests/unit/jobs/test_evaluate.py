@@ -270,3 +270,9 @@ def test_accounting_counts_requeues_but_not_an_earlier_job_with_the_same_id():
         ("7", "FAILED", 5, 1, True),
         ("8", "CANCELLED", -15, 0, False),
     ]
+
+
+@pytest.mark.parametrize(("code", "crashes", "is_hinted"), [(1, 1, True), (1, 0, False), (9, 1, False)])
+def test_exit_code_1_of_a_users_script_may_be_sruns_word_for_a_killed_worker(code, crashes, is_hinted):
+    status = judged(OWN, slurm("FAILED", status=code), [ended(0, note_counts={"worker_crash": crashes})])
+    assert (status.exit_code, "srun also exits 1" in status.reason) == (code, is_hinted)

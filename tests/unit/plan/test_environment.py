@@ -1,9 +1,11 @@
 """A node's scratch, caches, interface and ports."""
 
+import psutil
 import pytest
 
 from curator_cluster.engines.dask import variables
-from curator_cluster.machine import network
+from curator_cluster.machine import network, resources
+from curator_cluster.machine.placement import Placement
 from curator_cluster.node.scratch import GIB, Disk
 from curator_cluster.plan import environment
 from curator_cluster.platforms import detect
@@ -60,3 +62,17 @@ def test_a_bad_subnet_or_range_is_refused(flags, words):
 def test_rank_0s_port_on_skypilot_lies_in_the_range():
     placement = detect.locate({"SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "a\nb"})
     assert detect.refine(placement, resolve({"ports": "30000-30099"}, {}), {}).leader == ("a", 30000)
+
+
+def test_a_job_that_is_submitted_from_inside_another_keeps_the_way_to_slurm():
+    kept = {"SLURM_CONF": "/c", "SLURM_CONF_SERVER": "ctl:6817", "SLURM_JWT": "token"}
+    assert environment.outside_any_job({"SLURM_JOB_ID": "7", **kept}) == kept
+
+
+def test_the_memory_of_gpus_that_are_numa_nodes_is_not_the_hosts(tmp_path):
+    for number, (cpus, kilobytes) in enumerate([("0-71", 4096), ("", 1024), ("", 0)]):
+        (node := tmp_path / f"sys/devices/system/node/node{number}").mkdir(parents=True)
+        (node / "cpulist").write_text(f"{cpus}\n")
+        (node / "meminfo").write_text(f"Node {number} MemTotal:  {kilobytes} kB\nNode {number} MemFree:  9 kB\n")
+    granted = resources.granted(Placement("local", "j", "a"), tmp_path)
+    assert granted.memory == psutil.virtual_memory().total - 2**20

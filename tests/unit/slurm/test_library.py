@@ -109,7 +109,14 @@ def test_the_step_asks_for_every_gpu_of_the_job(tmp_path, fields, exclusive, nod
     [
         ("OverSubscribe=NO MinCPUsNode=4 MinMemoryNode=0", "--exclusive --mem=0 --mincpus=4"),
         ("OverSubscribe=NO Exclusive=NODE MinCPUsNode=4", "--exclusive --mincpus=4"),
-        ("OverSubscribe=NO Exclusive=NO MinMemoryCPU=2G", "--mem-per-cpu=2G --cpus-per-task=3"),
+        ("OverSubscribe=NO Exclusive=NO MinMemoryCPU=2G", "--mem-per-cpu=2048 --cpus-per-task=3"),
+        ("MinMemoryCPU=2.50G", "--mem-per-cpu=2560 --cpus-per-task=3"),
+        ("MinMemoryNode=62.50G", "--mem=64000 --cpus-per-task=3"),
+        ("MinMemoryNode=1.50T", "--mem=1572864 --cpus-per-task=3"),
+        ("MinMemoryNode=700M", "--mem=700 --cpus-per-task=3"),
+        ("JobName=a Partition=gpu\nQOS=x UserId=u(1) GroupId=g(1) MCS_label=N/A QOS=b", "--qos=b --cpus-per-task=3"),
+        ("Command=/x Network=y WorkDir=/a MemPerTres=gres/gpu:1 StdIn=/dev/null", "--cpus-per-task=3"),
+        ("FedOrigin=there FedViableSiblings=here,there", "--clusters=here --cpus-per-task=3"),
         ("MinMemoryNode=0 MemPerTres=gres/gpu:1024", "--mem-per-gpu=1024 --cpus-per-task=3"),
         ("Partition=a Account=(null) WCKey=*b", "--partition=a --cpus-per-task=3"),
         ("Features=[r1|r2]&ib", "--constraint=r2&ib --cpus-per-task=3"),
@@ -120,7 +127,7 @@ def test_the_step_asks_for_every_gpu_of_the_job(tmp_path, fields, exclusive, nod
     ],
 )
 def test_a_further_node_is_asked_for_like_the_first(fields, flags):
-    made = joiner_flags.of(scontrol.JobDescription("7", f"JobId=7 {fields} "), 3, ["r2", "ib"], now=1000)
+    made = joiner_flags.of(scontrol.JobDescription("7", f"JobId=7 {fields} "), 3, ["r2", "ib"], "here", now=1000)
     assert " ".join(made) == f"--nodes=1 --ntasks=1 --no-requeue --export=ALL {flags}"
 
 
@@ -155,3 +162,38 @@ def test_a_node_reads_what_the_job_holds_there(answer, on_n1):
 def test_an_image_is_spelled_as_apptainer_wants_it(typed, meant):
     content = json.dumps({"run": "x", "slurm": {"container": "apptainer", "image": typed}})
     assert f"\ncontainer=(use_apptainer {meant} " in request("slurm", content).text
+
+
+@pytest.mark.parametrize(
+    ("environ", "label"),
+    [
+        ({}, "7"),
+        ({"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}, "7_3"),
+        ({"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "3"}, "7"),  # which may be those of the job that queued it
+    ],
+)
+def test_a_job_never_names_its_whole_array(tmp_path, environ, label):
+    assert bash("own_job", tmp_path, SLURM_JOB_ID="7", **environ).stdout.strip() == label
+
+
+def test_a_sites_oom_kill_step_does_not_reach_the_step(tmp_path):
+    environ = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_OOM_KILL_STEP": "1"}
+    assert bash("slurm() { :; }; prepare_step; printenv SLURM_OOM_KILL_STEP", tmp_path, **environ).stdout == "0\n"
+
+
+def test_a_joiner_keeps_the_way_to_slurm_and_nothing_else_of_its_job(tmp_path):
+    kept = {"SLURM_CONF_SERVER": "ctl:6817", "SLURM_JWT": "token"}
+    commands = "broker=. broker_logs=. joiner_name=j; slurm() { env | grep ^SLURM | sort; }; queue_joiner attempt"
+    said = bash(commands, tmp_path, SLURM_JOB_ID="7", **kept).stdout
+    assert said.split() == [f"{name}={value}" for name, value in kept.items()]
+
+
+def test_a_broker_that_gets_no_calls_lists_its_folder_ever_more_rarely(tmp_path):
+    commands = """
+        broker=. looks=0
+        kill() { ((looks++ < 400)); }
+        sleep() { echo "$1"; }
+        take_calls
+    """
+    pauses = list(map(float, bash(commands, tmp_path).stdout.split()))
+    assert (len(pauses), pauses == sorted(pauses), pauses[0] < 0.1, 2 <= pauses[-1] < 2.5) == (400, True, True, True)

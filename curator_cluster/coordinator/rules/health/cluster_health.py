@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from curator_cluster import text
 from curator_cluster.coordinator.rules.context import JobContext
-from curator_cluster.errors import Outcome, cluster_failed
+from curator_cluster.errors import Outcome, cluster_failed, memory_advice
 from curator_cluster.protocol.reports import DaskSample
 
 SCHEDULER_TIMEOUT = 10  # times the stall timeout: a large graph can block the scheduler for minutes
@@ -72,7 +72,8 @@ class ClusterHealth:
         waited = self.job.settings.time_in_words("stall_timeout")
         if not sample.workers:
             return cluster_failed(f"all workers have been gone for {waited}: see the worker logs for why.")
+        usual = "use smaller partitions, fewer workers or more memory"
         return cluster_failed(
             f"all workers have been paused for {waited}, with their memory near its limit of "
-            f"{text.size(sample.memory_limit)}: use smaller partitions, fewer workers or more memory."
+            f"{text.size(sample.memory_limit)}: {memory_advice(usual, cudf_spill=self.job.roster.has_cudf_spill)}."
         )

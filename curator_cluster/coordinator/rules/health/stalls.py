@@ -7,7 +7,8 @@ from collections.abc import Hashable
 
 from curator_cluster import text
 from curator_cluster.coordinator.rules.clock import Clock
-from curator_cluster.errors import Outcome, cluster_failed
+from curator_cluster.coordinator.rules.nodes.roster import Roster
+from curator_cluster.errors import Outcome, cluster_failed, memory_advice
 from curator_cluster.protocol.engine_messages import RestartWorker
 from curator_cluster.protocol.messages import Note, warning
 from curator_cluster.protocol.reports import DaskSample, NoteKind
@@ -25,8 +26,8 @@ Finding = Note | RestartWorker | Outcome
 
 
 class Stalls:
-    def __init__(self, settings: Settings, clock: Clock) -> None:
-        self.settings, self.clock = settings, clock
+    def __init__(self, settings: Settings, clock: Clock, roster: Roster) -> None:
+        self.settings, self.clock, self.roster = settings, clock, roster
         self._waited = settings.time_in_words("stall_timeout")
         self._lasted: dict[Hashable, float] = {}  # how long each condition has held without a break
         self._held_before: dict[Hashable, float] = {}
@@ -91,7 +92,8 @@ class Stalls:
             is_due = bool(is_stuck) and self._is_due("paused", worker.name, worker.spilled)
             held = f"{text.size(worker.memory)} of its {text.size(worker.memory_limit)}"
             state = f"has been paused for {self._waited}, holding {held} that it cannot spill"
-            hint = "find what the tasks leak, or give the workers more memory"
+            usual = "find what the tasks leak, or give the workers more memory"
+            hint = memory_advice(usual, cudf_spill=self.roster.has_cudf_spill)
         if not is_due:
             return []
         if work.done > self._most_done.get(worker.name, -1):

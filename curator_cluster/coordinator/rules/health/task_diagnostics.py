@@ -24,12 +24,13 @@ class TaskDiagnostics:
         self.work_when_stopped: Work | None = None
         self.unfinished = 0
         self._has_shards = False
-        self._progress, self._stalls = Progress(job.settings.progress, job.clock), Stalls(job.settings, job.clock)
+        self._progress = Progress(job.settings.progress, job.clock)
+        self._stalls = Stalls(job.settings, job.clock, job.roster)
         self._shard_progress: dict[str, ShardProgress] = {}  # of the calls that run, by output
         self._announced: set[tuple[str, str, str]] = set()
 
     def workers_replaced(self) -> None:
-        self._stalls = Stalls(self.job.settings, self.job.clock)
+        self._stalls = Stalls(self.job.settings, self.job.clock, self.job.roster)
 
     def shards_reported(self, shards: Shards) -> None:
         progress = self._shard_progress.pop(shards.output, None)

@@ -10,36 +10,35 @@ from __future__ import annotations
 import math
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.actions import CancelJoiner, GiveBack, Save
+from curator_cluster.coordinator.rules.actions import CancelJoiner, Save
 from curator_cluster.coordinator.rules.context import JobContext
-from curator_cluster.coordinator.rules.events import GivenBack
 from curator_cluster.coordinator.rules.nodes import states
 from curator_cluster.coordinator.rules.nodes.roster import RosterEntry
+from curator_cluster.coordinator.rules.nodes.shrinking import Shrinking
 from curator_cluster.coordinator.rules.usage_meter import UsageMeter
 from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired, StayReason
-from curator_cluster.protocol.messages import Stop, warning
+from curator_cluster.protocol.messages import Stop
 from curator_cluster.protocol.reports import NodeInfo
 
 TRY_AGAIN = 30  # seconds after which a node that had to stay may be released again
-NO_SHRINKING = "so the nodes of the first allocation stay to the end. Start with few, and let the job grow."
 
 
 class Drain:
     def __init__(self, job: JobContext, usage: UsageMeter) -> None:
         self.roster, self.clock, self.out, self.usage = job.roster, job.clock, job.out, usage
         self.left: list[NodeInfo] = []
-        self.can_shrink: bool | None = None  # the first allocation. None until Slurm has been asked.
-        self.batch_host = ""
+        self.shrinking = Shrinking(job, usage)
         self._not_before: dict[int, float] = {}
 
     def could_go(self, node: RosterEntry) -> bool:
         """Whether letting it go would end its bill."""
-        return bool(node.joiner or (node.id and self.can_shrink and node.info and node.info.name != self.batch_host))
+        return bool(node.joiner or (self.shrinking.is_allowed and self.shrinking.could_take(node)))
 
     def may_try(self, node: RosterEntry) -> bool:
-        return self.could_go(node) and self.clock.age >= self._not_before.get(node.id, 0)
+        is_slurm_ready = bool(node.joiner) or self.shrinking.may_empty_node
+        return self.could_go(node) and is_slurm_ready and self.clock.age >= self._not_before.get(node.id, 0)
 
     def release(self, node: RosterEntry, why: str, *, only_if_idle: bool = False) -> None:
         if node.is_in(*states.JOINING):
@@ -96,22 +95,12 @@ class Drain:
     def has_stopped(self, node: RosterEntry, order: Stop, *, has_exited: bool) -> None:
         self.roster.move(node, states.Left(order, has_exited))
         if node.info and not node.joiner:
-            self.out.add(GiveBack(node.id, node.info.name))
+            self.shrinking.give_back(node)
         else:
             self.usage.stop_billing(node.id)
-
-    def given_back(self, answer: GivenBack) -> None:
-        node = self.roster.nodes[answer.node]
-        assert isinstance(node.state, states.Left)
-        if answer.refusal:
-            self.can_shrink = False
-            refused = f"Slurm would not take {node.label} back ({answer.refusal})"
-            self.out.note(warning("no shrinking", f"{refused}, {NO_SHRINKING}"))
-        else:
-            self.usage.stop_billing(node.id)
-            self.roster.move(node, states.Left(node.state.order, has_exited=True))
 
     def check(self) -> None:
+        self.shrinking.ask_if_due()
         for node in self.roster.in_state(states.Draining, states.Stopping):
             match node.state:
                 case states.Draining(why, deadline) if deadline is not None and self.clock.age >= deadline:

@@ -104,6 +104,10 @@ class Roster:
     def infos(self) -> list[NodeInfo]:
         return [node.info for node in self.active() if node.info]
 
+    @property
+    def has_cudf_spill(self) -> bool:
+        return any(info.cudf_spill for info in self.shown or ())
+
     def hide(self, node: RosterEntry) -> None:
         self.shown = self.shown and [info for info in self.shown if info.rank != node.id]
 

@@ -9,11 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.actions import CheckSite, Save
+from curator_cluster.coordinator.rules.actions import Save
 from curator_cluster.coordinator.rules.context import JobContext
-from curator_cluster.coordinator.rules.events import SiteChecked
 from curator_cluster.coordinator.rules.nodes import states
-from curator_cluster.coordinator.rules.nodes.drain import NO_SHRINKING, Drain
+from curator_cluster.coordinator.rules.nodes.drain import Drain
 from curator_cluster.coordinator.rules.nodes.roster import RosterEntry
 from curator_cluster.coordinator.rules.scaling.demand import Demand
 from curator_cluster.coordinator.rules.scaling.node_requests import NodeRequests
@@ -21,8 +20,9 @@ from curator_cluster.errors import BadInput, cluster_failed
 from curator_cluster.jobdir.state import SizeState
 from curator_cluster.plan import scaling
 from curator_cluster.protocol.engine_messages import BinPack
-from curator_cluster.protocol.messages import Note, Scaled, ScaleRequest, warning
+from curator_cluster.protocol.messages import Note, Scaled, ScaleRequest
 from curator_cluster.protocol.reports import DaskSample, NodeSample, NoteKind
+from curator_cluster.render import cluster_text
 from curator_cluster.settings import RELEASE_IDLE
 
 MAX_QUEUED = 4  # requests at a time, while the job sizes itself
@@ -53,7 +53,6 @@ class Autoscaler:
             idle = RELEASE_IDLE if self.settings.release_idle is None else self.settings.release_idle
             self.range = Range(self.settings.min_nodes or 1, self.settings.max_nodes or self.placement.size, idle)
         self._start_took = 0.0
-        self._has_asked_site = False
         self._on_trial: set[int] = set()  # joiners that have yet to run a task
         self._patience = 0.0
         self._surplus_since: float | None = None  # when the job began to plan for more nodes than the work calls for
@@ -73,6 +72,7 @@ class Autoscaler:
             self.target,
             **(vars(self.range) if self.range else {}),
             queued=list(self.requests.queued),
+            reasons=self.requests.reasons,
             arriving=[node.label for node in joiners if not node.is_in(*states.WITH_WORKERS)],
             leaving=[node.label for node in self.roster.in_state(states.Draining)],
             refusal=self.requests.refusal,
@@ -108,21 +108,16 @@ class Autoscaler:
 
     def settled(self, answer: Scaled) -> None:
         """Answer a request anew, now that Slurm has taken or refused what followed from it."""
-        queued = f"; queued: Slurm job {text.some(self.requests.queued)}" if self.requests.queued else ""
+        queued = f"; {cluster_text.queued_nodes(self.state())}" if self.requests.queued else ""
         if self.requests.refusal and self.target:
             self.target = None
             self.out.add(Scaled(cluster_failed(f"Slurm refused a further node ({self.requests.refusal}){queued}.")))
-        elif not self.has_goal and self.drain.can_shrink is False:
+        elif not self.has_goal and self.drain.shrinking.is_allowed is False:
             self.out.add(
                 Scaled(told=f"this site forbids a job to shrink, so it has {text.count(self.planned, 'node')}")
             )
         else:
             self.out.add(Scaled(told=answer.told + queued))
-
-    def site_checked(self, site: SiteChecked) -> None:
-        self.drain.can_shrink, self.drain.batch_host = site.can_shrink, site.batch_host
-        if not site.can_shrink:
-            self.out.note(warning("no shrinking", f"this site forbids a job to shrink, {NO_SHRINKING}"))
 
     def joined(self, node: RosterEntry) -> None:
         self.requests.came(node.slurm_id)
@@ -136,10 +131,8 @@ class Autoscaler:
 
     def decide(self, sample: DaskSample | None, demand: Demand, *, may_grow: bool) -> None:
         """`sample` is None if the last one says nothing about now."""
-        if self.placement.has_broker and self.placement.size > 1 and not self._has_asked_site:
-            self._has_asked_site = True
-            self.out.add(CheckSite())
-            return
+        if self.placement.has_broker and self.placement.size > 1 and not self.drain.shrinking.has_begun:
+            self.drain.shrinking.begin()
         loads = {int(rank): load for rank, load in sample.nodes.items() if rank.isdecimal()} if sample else {}
         if proven := {rank for rank in self._on_trial if rank in loads and loads[rank].has_worked}:
             self._on_trial -= proven
@@ -164,7 +157,7 @@ class Autoscaler:
 
     def _is_as_near_as_it_gets(self, target: int) -> bool:
         nodes = self.roster.in_state(*states.ACTIVE)
-        is_site_known = self.drain.can_shrink is not None or not self._has_asked_site
+        is_site_known = self.drain.shrinking.is_allowed is not None or not self.drain.shrinking.has_begun
         cannot_shrink = is_site_known and not any(map(self.drain.could_go, nodes))
         return all(node.is_in(states.Working) for node in nodes) and (len(nodes) == target or cannot_shrink)
 

@@ -11,6 +11,7 @@ from curator_cluster.protocol.reports import NoteKind
 
 BACK_OFF = (15, 60, 300, 900)  # seconds, after each failure in a row
 LIST_EVERY = 30  # the whole site shares one controller
+LIST_AGAIN = 5  # after a new request, for which Slurm's scheduler may not yet have a reason at the first listing
 CANCEL_AFTER = 15  # in which a joiner that has failed may end by itself
 
 
@@ -18,6 +19,7 @@ class NodeRequests:
     def __init__(self, job: JobContext) -> None:
         self.clock, self.out, self.start_timeout = job.clock, job.out, job.job_settings.start_timeout
         self.queued: dict[str, float | None] = {}  # by Slurm's id, oldest first: when it was first seen to run
+        self.reasons: dict[str, str] = {}  # why Slurm has not started them, as it last said
         self.is_asking = False
         self.failures = 0
         self.refusal = ""
@@ -25,6 +27,7 @@ class NodeRequests:
         self._to_cancel: dict[str, float] = {}  # and when
         self._being_listed: set[str] | None = None
         self._not_before = self._next_list = 0.0
+        self._list_pause = LIST_EVERY
 
     @property
     def count(self) -> int:
@@ -39,15 +42,21 @@ class NodeRequests:
         return True
 
     def answered(self, answer: NodeQueued) -> None:
-        self.is_asking, self.refusal = False, answer.refusal
+        self.is_asking = False
         if not answer.slurm_id:
-            self.failed(f"Slurm refused a further node ({answer.refusal})")
+            self._refused(answer.refusal)
             return
-        if not self.queued:
-            self._next_list = self.clock.age + LIST_EVERY
+        self.refusal = ""
+        # Slurm also takes requests that it can never start.
+        self._next_list, self._list_pause = self.clock.age, LIST_AGAIN
         if answer.slurm_id not in self._came:
             self.queued[answer.slurm_id] = None
         self.out.info(f"asked for a further node, as Slurm job {answer.slurm_id}")
+        self._list_if_due()
+
+    def _refused(self, refusal: str) -> None:
+        self.refusal = refusal
+        self.failed(f"Slurm refused a further node ({refusal})")
 
     def came(self, slurm_id: str) -> None:
         self._came.add(slurm_id)
@@ -78,13 +87,21 @@ class NodeRequests:
         for slurm_id in [slurm_id for slurm_id, when in self._to_cancel.items() if when <= self.clock.age]:
             del self._to_cancel[slurm_id]
             self.out.add(CancelJoiner(slurm_id))
+        self._list_if_due()
+
+    def _list_if_due(self) -> None:
         if self.queued and self._being_listed is None and self.clock.age >= self._next_list:
             self._being_listed = set(self.queued)
+            self._next_list, self._list_pause = self.clock.age + self._list_pause, LIST_EVERY
             self.out.add(ListQueue())
 
     def listed(self, listing: QueueListed) -> None:
         asked_about, self._being_listed = self._being_listed or set(), None
-        self._next_list = self.clock.age + LIST_EVERY
+        self.reasons = listing.reasons
+        for slurm_id in sorted(listing.never_starting & self.queued.keys()):
+            del self.queued[slurm_id]
+            self.out.add(CancelJoiner(slurm_id))
+            self._refused(f"a job of one node would wait for ever, for the reason {listing.reasons[slurm_id]}")
         for slurm_id, since in list(self.queued.items()):
             if listing.states is None or slurm_id not in asked_about or listing.states.get(slurm_id) == "PENDING":
                 continue
@@ -98,3 +115,4 @@ class NodeRequests:
                 continue
             del self.queued[slurm_id]
             self.failed(f"Slurm job {slurm_id} {why} (see `curator-cluster logs --role joiner`)")
+        self._list_if_due()

@@ -27,6 +27,7 @@ class StageSequence:
         self._generations = itertools.count(0 if self.listed else 1)
         self._finished_before: Collection[str] = ()
         self._states = {0: StageState()}  # by generation
+        self.doubted = ""  # a stage whose success a signal has taken back
         self._succeeded_at: float | None = None  # the last stage, while a signal may yet turn out to have ended it
 
     @property
@@ -102,8 +103,8 @@ class StageSequence:
     def signalled(self) -> None:
         """A stage that ended with code 0 just before a signal may have done so because of it."""
         if self._succeeded_at is not None and self.job.clock.since(self._succeeded_at) <= timeouts.SIGNAL_RACE:
-            next(state for state in reversed(self._states.values()) if state.has_succeeded).has_succeeded = False
-            self._succeeded_at = None
+            last = next(state for state in reversed(self._states.values()) if state.has_succeeded)
+            last.has_succeeded, self.doubted, self._succeeded_at = False, last.name, None
 
     def success(self) -> Outcome:
         last, after = self.listed[-1].name, self.job.job_settings.stages_after

@@ -159,4 +159,5 @@ class WorkerSwap:
         ready = f"stage {order.name} is ready after {text.duration(self.clock.since(swap.began))}, with {workers}"
         self.out.note(*(warning(*entry) for entry in warnings.items()), *barriers.mixed_devices(nodes))
         self.out.add(Say(cluster_text.nodes(nodes)), Say(ready), Record(ready, is_milestone=True))
-        self.out.add(*map(Record, swap.warnings), Save(), StageAnswer(warnings=swap.warnings))
+        cudf_spill = next((node.cudf_spill for node in nodes if node.cudf_spill is not None), None)
+        self.out.add(*map(Record, swap.warnings), Save(), StageAnswer(warnings=swap.warnings, cudf_spill=cudf_spill))

@@ -10,6 +10,7 @@ import distributed
 from distributed import Client
 
 from curator_cluster import records
+from curator_cluster.engines.dask import cudf_spill
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import INSIDE
 from curator_cluster.protocol.engine_messages import StageAnswer
@@ -25,7 +26,9 @@ def replace_workers(name: str, settings: dict[str, str]) -> StageAnswer:
         if not client.run_on_scheduler(lambda dask_scheduler: "curator_cluster_stage" in dask_scheduler.handlers):
             raise BadInput(NEEDS_A_JOB)
         reply = client.sync(client.scheduler.curator_cluster_stage, name=name, settings=settings)
-    return records.from_json(StageAnswer, {**reply, "warnings": list(reply["warnings"])})
+    answer = records.from_json(StageAnswer, {**reply, "warnings": list(reply["warnings"])})
+    cudf_spill.follow(answer.cudf_spill)
+    return answer
 
 
 @contextlib.contextmanager

@@ -228,7 +228,8 @@ class DaskProcesses:
             gpus=_gpu_specs(plan),
             rmm_async=plan.rmm_async,
             rmm_managed_memory=settings.rmm_managed_memory,
-            cudf_spill=settings.cudf_spill,
+            limits_cudf=bool(settings.device_memory_limit),
+            cudf_spill=plan.cudf_spill,
             resources=settings.resources or {},
             log_level=settings.log_level,
         )
@@ -274,6 +275,14 @@ class DaskProcesses:
 
 def _gpu_specs(plan: Plan) -> list[GpuSpec]:
     return [
-        GpuSpec(one.gpu.id, one.gpu.uuid, one.gpu.total, list(one.gpu.cpus), one.size, one.maximum, one.spill_at)
+        GpuSpec(
+            id=one.gpu.id,
+            uuid=one.gpu.uuid,
+            memory=None if one.gpu.is_unified else one.gpu.total,
+            cpus=list(one.gpu.cpus),
+            pool=one.size,
+            maximum_pool=one.maximum,
+            spill_at=one.spill_at,
+        )
         for one in plan.pools
     ]

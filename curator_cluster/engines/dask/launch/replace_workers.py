@@ -22,6 +22,7 @@ from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.settings import Settings
 
 POLL = 0.05  # seconds between two questions to the GPU's driver
+SCRIPTS_SHARE = 0.02  # of a GPU, which the contexts of the script and the scheduler may have taken since the start
 
 
 class WorkerReplacement:
@@ -105,9 +106,16 @@ async def _free_gpus(pools: Sequence[rmm_pools.Pool], end_them: Callable[[], Awa
     def free() -> list[int]:
         return [gpus.inspect(pool.gpu.id).free for pool in pools]
 
-    # Not simply what was free before them: the script may have taken some since.
-    due = [min(pool.gpu.free, now + pool.size) for pool, now in zip(pools, await off_loop(free), strict=True)]
+    # The pools are sure to come back. What a model took beside them cannot be told from what the script has taken.
+    last = await off_loop(free)
+    least = [min(pool.gpu.free, now + pool.size) for pool, now in zip(pools, last, strict=True)]
+    as_before = [pool.gpu.free - pool.gpu.total * SCRIPTS_SHARE for pool in pools]
     await end_them()
-    deadline = time.monotonic() + timeouts.GPU_FREE
-    while any(map(operator.lt, await off_loop(free), due)) and time.monotonic() < deadline:
+    began = risen = time.monotonic()
+    while time.monotonic() - began < timeouts.GPU_FREE:
+        now = await off_loop(free)
+        risen, last = time.monotonic() if any(map(operator.gt, now, last)) else risen, now
+        has_settled = time.monotonic() - risen > timeouts.GPU_SETTLED
+        if all(map(operator.ge, now, least)) and (has_settled or all(map(operator.ge, now, as_before))):
+            return
         await asyncio.sleep(POLL)

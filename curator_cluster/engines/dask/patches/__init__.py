@@ -61,6 +61,7 @@ QUICK_TLS = Optional("reading TLS in bursts", "transfers into a worker that runs
 VERSIONS = Optional("comparing versions", "thousands of workers take minutes to register")
 RMM_METRIC = Optional("the RMM metric", "CPU workers may touch CUDA")
 SAMPLES = Optional("the scheduler's samples", "`status` shows no tasks, and no stalled or idle cluster is noticed")
+RUN_CALLS = Optional("watching client.run", "a node may be released in the middle of such a call")
 LOST_WORKERS = Optional("removing a lost node's workers", "Dask waits minutes before it moves their tasks")
 SCRIPT_FOLDERS = Optional("following the script", "workers stay in the job's working directory")
 RUNNING_TASKS = Optional("watching tasks run", "`tasks` lists none, and no slow task is noticed or ended")

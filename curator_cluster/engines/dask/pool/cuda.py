@@ -16,6 +16,7 @@ from distributed import Nanny, Worker, WorkerPlugin
 
 from curator_cluster import text
 from curator_cluster.engines.dask import patches
+from curator_cluster.engines.dask.worker.cudf_frames import ReadCudfFormat
 from curator_cluster.errors import Problem
 from curator_cluster.machine import resources
 from curator_cluster.protocol.engine_messages import GpuSpec, WorkerSpec
@@ -26,9 +27,14 @@ def nannies(spec: WorkerSpec, scheduler: str, options: dict[str, Any], report: p
     our_plugins = options.pop("plugins")  # dask-cuda takes none
     dask.config.set({"cudf-spill-warning": False})  # it asks for CUDF_SPILL everywhere, which we have set
     with contextlib.ExitStack() as patched:
+        caller = getattr(dask_cuda, "worker_common", dask_cuda.cuda_worker)
+        # From 25.08 it asks NVML for the memory of a MIG slice's parent, which only an administrator may.
+        has_memory = spec.gpus[0].memory is not None
+        patched.enter_context(
+            mock.patch.object(caller, "has_device_memory_resource", lambda *_: has_memory, create=True)
+        )
         with patches.CPU_AFFINITY.tried(report):
             # The lookup raises TypeError for a UUID whose CPUs NVML does not know. Its result is replaced below.
-            caller = getattr(dask_cuda, "worker_common", dask_cuda.cuda_worker)
             patched.enter_context(
                 mock.patch.object(caller, "get_cpu_affinity", lambda _: sorted(resources.allowed_cpus()))
             )
@@ -52,6 +58,10 @@ def nannies(spec: WorkerSpec, scheduler: str, options: dict[str, Any], report: p
             _replace(affinity, cores=nearest_cpus(gpu.cpus, resources.allowed_cpus(), len(spec.gpus)))
         others = [other.uuid for other in spec.gpus if other is not gpu]
         arguments["plugins"] = [*our_plugins, Context(title, others), *plugins]  # a list: the context is checked first
+        if spec.cudf_spill:  # dask-cuda then leaves cuDF's frames to cuDF
+            arguments["plugins"].append(ReadCudfFormat())
+        if spec.cudf_spill and spec.limits_cudf and gpu.spill_at:
+            nanny.env["CUDF_SPILL_DEVICE_LIMIT"] = str(gpu.spill_at)
         if "port" in options:  # not as worker_port, of which dask-cuda gives each worker one fixed port
             arguments["port"] = options["port"]
     return built

@@ -18,7 +18,7 @@ from distributed import Nanny, Status
 from curator_cluster import text
 from curator_cluster.engines.dask import patches
 from curator_cluster.engines.dask.pool.worker_monitor import WorkerMonitor
-from curator_cluster.errors import Problem, causes, how_ended, in_brief
+from curator_cluster.errors import Problem, causes, how_ended, in_brief, memory_advice
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.engine_messages import Failed, WorkerSpec
 from curator_cluster.protocol.messages import Note
@@ -124,8 +124,10 @@ class NannyMonitor:
         self.crashes += 1
         if self.crashes > CRASHES_IN_A_ROW:
             self.link.send(Failed(f"{self.title} crashes at every start: it last {how_ended(status)}.", quote_log=True))
-        elif is_out_of_memory:
-            advice = "use smaller partitions, fewer workers or a higher --memory-limit"
-            self.link.send(Note(NoteKind.MEMORY_KILL, f"{self.title} {what} and is restarting: {advice}"))
+        elif is_out_of_memory or (hint and self.spec.cudf_spill):
+            more = "a higher --memory-limit" if is_out_of_memory else "more memory"
+            advice = memory_advice(f"use smaller partitions, fewer workers or {more}", cudf_spill=self.spec.cudf_spill)
+            kind = NoteKind.MEMORY_KILL if is_out_of_memory else NoteKind.WORKER_CRASH
+            self.link.send(Note(kind, f"{self.title} {what} and is restarting: {advice}"))
         else:
             self.link.send(Note(NoteKind.WORKER_CRASH, f"{self.title} {what} and is restarting"))

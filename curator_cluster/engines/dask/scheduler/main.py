@@ -80,8 +80,11 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port))
 
     is_news = asyncio.Event()
-    monitor, worker_pause = TaskMonitor(scheduler, stats, follower, is_news.set), WorkerPause(scheduler, link)
+    monitor = TaskMonitor(scheduler, stats, follower, is_news.set)
+    worker_pause = WorkerPause(scheduler, monitor.calls, link)
     retirement, packing = NodeRetirement(scheduler, monitor, link), BinPacking(scheduler)
+    with patches.RUN_CALLS.tried(link.send):
+        monitor.calls.install()
     stats.errors.on_new_group = is_news.set  # the command may be about to end of it
     can_account = True
 
@@ -89,7 +92,8 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
         nonlocal can_account
         sampled = messages.Sampled(None, generation=spec.generation, is_last=is_last)
         with patches.SAMPLES.tried(link.send):
-            sampled.sample = _sample(scheduler, stats)
+            monitor.calls.prevent_restarts()
+            sampled.sample = _sample(monitor)
         if can_account:
             with patches.WORK.tried(link.send):
                 sampled.work, sampled.loads = monitor.work(), monitor.loads()
@@ -196,7 +200,8 @@ def _without_token(record: logging.LogRecord) -> bool:
     return True
 
 
-def _sample(scheduler: Scheduler, stats: TaskStats) -> DaskSample:
+def _sample(monitor: TaskMonitor) -> DaskSample:
+    scheduler, stats, calls = monitor.scheduler, monitor.stats, monitor.calls
     states: Counter[str] = Counter()
     for of_kind in stats.states().values():
         states.update(of_kind)
@@ -204,7 +209,8 @@ def _sample(scheduler: Scheduler, stats: TaskStats) -> DaskSample:
     workers, now, shuffling = list(scheduler.workers.values()), time.monotonic(), in_shuffles(scheduler)
     for worker in workers:
         node, memory = nodes[rank_of(worker.name)], worker.memory
-        is_busy = worker.processing or worker.address in shuffling or (node.workers and node.idle is None)
+        is_at_work = worker.processing or worker.address in calls.under_way or monitor.is_silent(worker)
+        is_busy = is_at_work or worker.address in shuffling or (node.workers and node.idle is None)
         idle = round(now - stats.last_active.get(worker.address, now), 2)
         node.idle = None if is_busy else min(idle, idle if node.idle is None else node.idle)
         node.has_worked |= bool(worker.processing) or worker.address in stats.have_worked
@@ -220,12 +226,12 @@ def _sample(scheduler: Scheduler, stats: TaskStats) -> DaskSample:
         clients=len(scheduler.client_comms),
         memory_limit=max((worker.memory_limit or 0 for worker in workers), default=0),
         spilled=sum(node.spilled for node in nodes.values()),
-        seen=stats.finished.total() + states["processing"],
+        seen=stats.finished.total() + states["processing"] + calls.begun,
         done=stats.finished["memory"],
         erred=stats.finished["erred"],
         running=states["processing"],
         waiting=states["waiting"] + states["queued"] + states["no-worker"],
         nodes=dict(nodes),
         queued=states["queued"],
-        busy=scheduler.check_idle() is None,
+        busy=scheduler.check_idle() is None or bool(calls.under_way),
     )

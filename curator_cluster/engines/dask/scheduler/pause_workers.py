@@ -11,8 +11,9 @@ from typing import Any
 from distributed import Scheduler
 
 from curator_cluster import pauses, records, text
-from curator_cluster.engines.dask import patches
+from curator_cluster.engines.dask import cudf_spill, patches
 from curator_cluster.engines.dask.scheduler import describe
+from curator_cluster.engines.dask.scheduler.run_calls import RunCalls
 from curator_cluster.engines.dask.scheduler.task_states import refund_retry, set_taking
 from curator_cluster.engines.dask.scheduler.task_stats import rank_of
 from curator_cluster.errors import Problem, cluster_failed
@@ -27,8 +28,8 @@ STIMULUS = "curator-cluster-stage"
 
 
 class WorkerPause:
-    def __init__(self, scheduler: Scheduler, link: Link) -> None:
-        self.scheduler, self.link = scheduler, link
+    def __init__(self, scheduler: Scheduler, calls: RunCalls, link: Link) -> None:
+        self.scheduler, self.calls, self.link = scheduler, calls, link
         self._answer: asyncio.Future[StageAnswer] | None = None
         self._draining: asyncio.Future[None] | None = None
         self._drained: list[Any] = []
@@ -58,6 +59,7 @@ class WorkerPause:
         if self._draining:
             self._draining.cancel()
         try:
+            cudf_spill.follow(answer.cudf_spill)
             for worker in self._drained:
                 if self.scheduler.workers.get(worker.address) is worker:  # it was killed, and Dask has yet to notice
                     await self.scheduler.remove_worker(worker.address, stimulus_id=STIMULUS, expected=True)
@@ -91,7 +93,7 @@ class WorkerPause:
             # A task that has left its thread may be waiting for others, which must then be able to start.
             has_subtasks = any(worker.long_running for worker in workers)
             set_taking(self.scheduler, workers, is_taking=has_subtasks)
-            if not has_subtasks and await self._are_drained(workers):
+            if not has_subtasks and await self._are_drained(workers) and not self.calls.under_way:
                 return
             await asyncio.sleep(next(waits))
 

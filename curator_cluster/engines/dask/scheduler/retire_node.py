@@ -77,7 +77,7 @@ class NodeRetirement:
         refunded: set[Any] = set()
         while workers := self._of(order.rank):
             is_shuffling = not order.is_forced and self._is_shuffling(workers)
-            if order.only_if_idle and (is_shuffling or any(worker.processing for worker in workers)):
+            if order.only_if_idle and (is_shuffling or self._is_at_work(workers)):
                 raise Stays(StayReason.NEW_TASK)
             if not order.is_forced:
                 self._check_may_leave(workers)
@@ -92,10 +92,12 @@ class NodeRetirement:
                 if time.monotonic() - tied_since > TIED_TIMEOUT:
                     raise Stays(StayReason.TIED_TASK, f"task {describe.key_in_short(tied.key)} can run nowhere else")
             elif is_drained or order.is_forced:
+                if not order.is_forced:
+                    await self._check_query_engine(workers)
                 await self.monitor.refresh(workers if is_drained else [])  # their last account, for the bill
                 await self._hand_over(workers, order)
                 is_clear = order.is_forced or not (self._is_shuffling(workers) or self._only_on(workers))
-                if is_drained and is_clear:
+                if is_drained and is_clear and not self._is_at_work(workers):
                     await asyncio.shield(asyncio.gather(*map(self._remove, workers)))
                     continue
             await asyncio.sleep(next(waits))
@@ -118,7 +120,20 @@ class NodeRetirement:
                 unstarted = set(answers.get(worker.address, ()))
                 for key in [ts.key for ts in worker.processing if ascii(ts.key) in unstarted]:
                     self.scheduler.stream_handlers["reschedule"](key=key, worker=worker.address, stimulus_id=STIMULUS)
-        return not any(worker.processing for worker in workers)
+        return not self._is_at_work(workers)
+
+    def _is_at_work(self, workers: Collection[Any]) -> bool:
+        return any(worker.processing or worker.address in self.monitor.calls.under_way for worker in workers)
+
+    async def _check_query_engine(self, workers: Collection[Any]) -> None:
+        """Each query of cudf-polars needs every worker that its engine began with."""
+        if not self.monitor.calls.begun:
+            return
+        with contextlib.suppress(asyncio.TimeoutError):
+            question, addresses = {"op": "curator_cluster_has_query_engine"}, [worker.address for worker in workers]
+            asking = self.scheduler.broadcast(msg=question, workers=addresses, on_error="ignore")
+            if any((await asyncio.wait_for(asking, ASK_TIMEOUT)).values()):
+                raise Stays(StayReason.QUERY_ENGINE, "it is part of a DaskEngine of cudf-polars, which is still open")
 
     def _tied_task(self) -> Any:
         """A task that only the leaving workers may run, if there is one."""

@@ -19,6 +19,7 @@ from curator_cluster.engines.dask.pool import stacks
 from curator_cluster.engines.dask.pool.worker_monitor import NodeReport, Run
 from curator_cluster.engines.dask.scheduler import describe
 from curator_cluster.engines.dask.scheduler.client_scripts import ScriptFollower
+from curator_cluster.engines.dask.scheduler.run_calls import RunCalls
 from curator_cluster.engines.dask.scheduler.task_states import refund_retry
 from curator_cluster.engines.dask.scheduler.task_stats import TaskStats, node_of, rank_of
 from curator_cluster.engines.dask.worker.task_tracker import Raised
@@ -43,6 +44,7 @@ class TaskMonitor:
         self, scheduler: Scheduler, stats: TaskStats, scripts: ScriptFollower, on_news: Callable[[], None]
     ) -> None:
         self.scheduler, self.stats, self.scripts, self.on_news = scheduler, stats, scripts, on_news
+        self.calls = RunCalls(scheduler, stats)
         self._node_reports: dict[str, NodeReport] = {}
         self._restarting: set[str] = set()
         self._has_other_cluster = False
@@ -95,15 +97,19 @@ class TaskMonitor:
             has_other_cluster=self._has_other_cluster,
         )
 
+    def is_silent(self, worker: Any) -> bool:
+        return bool(time.time() - worker.last_seen > _longest_silence(len(self.scheduler.workers)))
+
     def _troubled(self, runs: list[Run]) -> list[TroubledWorker]:
-        workers, now = self.scheduler.workers.values(), time.time()
         stopped = {name for node_report in self._node_reports.values() for name in node_report.stopped}
         blocked = {name for node_report in self._node_reports.values() for name in node_report.blocked}
         found: list[TroubledWorker] = []
-        for worker in workers:
-            name, is_silent = str(worker.name), now - worker.last_seen > _longest_silence(len(workers))
+        for worker in self.scheduler.workers.values():
+            name, is_silent = str(worker.name), self.is_silent(worker)
             if name in stopped or (is_silent and name in blocked):
                 trouble = Trouble.FROZEN
+            elif is_silent and self.calls.explains_silence(worker):
+                continue
             elif is_silent or worker.status == Status.paused:
                 trouble = Trouble.SILENT if is_silent else Trouble.PAUSED
             else:

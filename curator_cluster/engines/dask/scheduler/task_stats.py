@@ -82,12 +82,15 @@ class TaskStats(SchedulerPlugin):
         self.last_active.pop(worker, None)
         self.have_worked.discard(worker)
 
+    def note_work(self, worker: str) -> None:
+        if worker in self.last_active:
+            self.last_active[worker] = time.monotonic()
+            self.have_worked.add(worker)
+
     def transition(self, key: object, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if start == "processing":
             self.finished[finish] += 1
-            if (worker := kwargs.get("worker")) in self.last_active:
-                self.last_active[worker] = time.monotonic()
-                self.have_worked.add(worker)
+            self.note_work(kwargs.get("worker", ""))
             if finish == "memory":
                 kind = self._ran(key, kwargs)
                 if key not in self._discarded:

@@ -40,6 +40,9 @@ def dask_setup(worker: Worker) -> None:
         for key, ts in worker.state.tasks.items()
         if worker.status == Status.closing_gracefully and ts.state in ("waiting", "ready", "constrained")
     ]
+    worker.handlers["curator_cluster_has_query_engine"] = lambda: any(
+        name.startswith("_cudf_polars_mp_context_") for name in vars(worker)
+    )
     _has_run = True
     keep_preload_errors(lambda _: None)  # if it does not fit, the pool has said so
 

@@ -1,0 +1,42 @@
+"""Clears what a Slurm job leaves if it is killed outright, as a suspended one is: its joiners, and its keys."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from curator_cluster import files
+from curator_cluster.jobdir.attempts import AttemptFiles
+from curator_cluster.jobs.status.facts import JobStatus
+from curator_cluster.platforms.base import PlatformState
+from curator_cluster.slurm import queue
+from curator_cluster.slurm.queue import SlurmJob
+
+
+def clear(status: JobStatus) -> None:
+    """A joiner that runs leaves by itself, once it finds rank 0 gone."""
+    parts = [*(status.allocations or status.elements.values() or [status])]
+    ended = [part for part in parts if part.facts.platform.state in (PlatformState.ENDED, PlatformState.FORGOTTEN)]
+    killed = [one for part in ended for one in part.facts.attempts if one.step and not one.is_over]
+    if not killed:
+        return
+    for job in queue.jobs_of(os.getuid(), status.facts.cluster):
+        if job.state in (*queue.PAUSED, *queue.WAITING) and any(_is_joiner_of(job, one) for one in killed):
+            queue.cancel(job.label, status.facts.cluster)
+    for attempt in killed:
+        _remove_private_files(attempt)
+
+
+def _is_joiner_of(job: SlurmJob, attempt: AttemptFiles) -> bool:
+    has_its_name = job.name.startswith((f"curator-joiner-{attempt.job_id}-", f"curator-joiner-{attempt.job_id}."))
+    return has_its_name and Path(job.script).resolve().is_relative_to(attempt.log_dir.resolve())
+
+
+def _remove_private_files(attempt: AttemptFiles) -> None:
+    for path in (attempt.attempt.key, attempt.attempt.token, attempt.attempt.scheduler_file):
+        files.remove(path)
+    if files.read_json(shown := attempt.log_dir / "scheduler.json").get("attempt") == attempt.name:
+        files.remove(shown)
+    for folder in attempt.log_dir.glob(f".broker-{attempt.job_id}-*"):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,5 @@
+from cudf.core.abc import Serializable
+
+
+class Frame(Serializable):
+    pass
