@@ -225,7 +225,7 @@ def _shards(calls: Sequence[Shards], with_bars: bool, *, with_failures: bool) ->
     rows, failures = [("function", "" if with_bars else None, "shards", "output")], []
     for call in calls:
         bar = task_text.bar(call.total - call.left, call.total) if with_bars else None
-        rows.append((call.function, bar, task_text.shards_done(call), text.short(call.output, 300)))
+        rows.append((call.function, bar, task_text.shards_done(call), call.output))
         if with_failures:
             failures += task_text.failed_shards(call, task_text.TASKS_IN_A_VERDICT)
     counters = [f"{call.function} counted: {task_text.counters(call.counters)}" for call in calls if call.counters]

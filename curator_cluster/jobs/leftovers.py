@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.platforms.base import PlatformState
 from curator_cluster.slurm import queue
+from curator_cluster.slurm.commands import NoSlurm
 from curator_cluster.slurm.queue import SlurmJob
 
 
@@ -21,9 +23,10 @@ def clear(status: JobStatus) -> None:
     killed = [one for part in ended for one in part.facts.attempts if one.step and not one.is_over]
     if not killed:
         return
-    for job in queue.jobs_of(os.getuid(), status.facts.cluster):
-        if job.state in (*queue.PAUSED, *queue.WAITING) and any(_is_joiner_of(job, one) for one in killed):
-            queue.cancel(job.label, status.facts.cluster)
+    with contextlib.suppress(NoSlurm):
+        for job in queue.jobs_of(os.getuid(), status.facts.cluster):
+            if job.state in (*queue.PAUSED, *queue.WAITING) and any(_is_joiner_of(job, one) for one in killed):
+                queue.cancel(job.label, status.facts.cluster)
     for attempt in killed:
         _remove_private_files(attempt)
 

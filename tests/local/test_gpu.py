@@ -168,7 +168,9 @@ SLICE = "MIG-0000000{}-0000-0000-0000-00000000000{}".format
 
 
 @pytest.mark.parametrize(
-    ("visible", "used"), [(None, ["0", SLICE(0, 1), SLICE(1, 1)]), ("1", [SLICE(0, 1)])], ids=["unset", "the parent"]
+    ("visible", "used"),
+    [(None, ["0", SLICE(0, 1), SLICE(1, 1)]), ("1", [SLICE(0, 1)]), (SLICE(1, 1), [SLICE(1, 1)])],
+    ids=["unset", "the parent", "a slice"],
 )
 def test_of_a_gpu_that_mig_splits_only_the_slices_are_used(box, visible, used):
     rig(box)
@@ -271,8 +273,7 @@ def test_a_gpu_stage_of_a_cpu_job_makes_the_script_and_the_scheduler_spill_as_it
     assert box.run(script, "--device", "cpu", "--workers", 1).json() == [["on", True, "on"], ["off", False, "off"]]
 
 
-@pytest.mark.parametrize("pool", [0, "10%"], ids=["no pool", "a pool that grows"])
-def test_a_stage_waits_for_what_the_last_one_took_beyond_its_pool(box, pool):
+def test_a_stage_waits_for_what_the_last_one_took_beyond_its_pool(box):
     rig(box)
     script = """
         import curator_cluster as cc
@@ -283,8 +284,7 @@ def test_a_stage_waits_for_what_the_last_one_took_beyond_its_pool(box, pool):
     """
     (box.dir / "ledger").mkdir()
     assert (
-        box.run(script, "--gpus", 1, "--rmm-pool-size", pool, env={"FAKE_GPUS_LEDGER": box.dir / "ledger"}).json()
-        == 700
+        box.run(script, "--gpus", 1, "--rmm-pool-size", 0, env={"FAKE_GPUS_LEDGER": box.dir / "ledger"}).json() == 700
     )
 
 

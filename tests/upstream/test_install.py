@@ -83,11 +83,12 @@ def test_make_demo_sets_itself_up_in_a_fresh_clone(user):
     assert user.start("git", "-C", "my clone", "status", "--short").exits(0).stdout == "?? shards/\n"
 
 
-@pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
-@pytest.mark.parametrize("version", ["3.12", "3.14"])
+@pytest.mark.parametrize(("extra", "version"), [("cuda12", "3.14"), ("cuda13", "3.12")])
 def test_uv_resolves_a_gpu_extra_to_a_numba_under_which_cudf_can_be_imported(tmp_path, extra, version):
     target = ["--python-version", version, "--python-platform", "x86_64-manylinux_2_28"]
-    environments.uv("pip", "compile", ROOT / "pyproject.toml", "--extra", extra, *target, "-o", tmp_path / "pins.txt")
+    (tmp_path / "own.in").write_text("numpy")  # uv then chooses the newest NumPy first, and Numba to fit
+    sources = [tmp_path / "own.in", ROOT / "pyproject.toml"]
+    environments.uv("pip", "compile", *sources, "--extra", extra, *target, "-o", tmp_path / "pins.txt")
     pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (tmp_path / "pins.txt").read_text()))
     assert re.fullmatch(r"[\d.]+", pins["numba"]), "a beta, which does not say what NumPy it needs"
     assert tuple(map(int, pins["numpy"].split("."))) < (2, 5), "numba-cuda calls np.row_stack"

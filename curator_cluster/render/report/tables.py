@@ -78,10 +78,7 @@ def _stages(cost: Cost, stages: Sequence[StageStatus]) -> Table:
 
 
 def _shards(cost: Cost) -> Table:
-    rows = [
-        (one.function, task_text.shards_done(one), f"{one.skipped:,}", text.short(one.output, 300))
-        for one in cost.shards
-    ]
+    rows = [(one.function, task_text.shards_done(one), f"{one.skipped:,}", one.output) for one in cost.shards]
     return Table("Shards", ("function", "done", "before this job", "output"), rows)
 
 
