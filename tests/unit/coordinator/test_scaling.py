@@ -288,6 +288,14 @@ def test_a_passing_refusal_is_tried_again_for_all_that_wait_and_keeps_the_others
     assert "warning" not in job.said
 
 
+def test_a_job_shrinks_after_all_once_a_ban_is_lifted():
+    job = Job(2)
+    job.shrink_answers = [events.GivenBack("Invalid authentication credential")]
+    job(ScaleRequest(most=2, release_idle=1))
+    job.wait(400)
+    assert job.times(Retire) == [300]
+
+
 def test_an_empty_node_waits_only_a_moment_for_one_that_is_slow_to_leave():
     job = Job(3)
     job(ScaleRequest(1)), job.leave(2)

@@ -63,9 +63,8 @@ class Shrinking:
         if self._emptied:
             are_more_leaving = any(map(self.could_take, roster.in_state(states.Draining, states.Stopping)))
             return not are_more_leaving or self.clock.age >= self._gather_until
-        if self.is_allowed is None:
-            return True
-        return self.is_allowed and not self._has_passed_trial and any(map(self.could_take, roster.active()))
+        # Also after a ban, which may have been a fault that we do not know as a passing one.
+        return not self._has_passed_trial and (self.is_allowed is None or any(map(self.could_take, roster.active())))
 
     def answered(self, answer: GivenBack) -> None:
         nodes, self._asked_about = self._asked_about or [], None
