@@ -371,18 +371,17 @@ end_joiners() {
 
 # queue_joiner ATTEMPT FLAG...
 queue_joiner() {
-  local name output=${broker_logs//%/%%}/joiner_%j.log
+  local name
+  if [[ $broker_logs == *\\* ]]; then refuse "Slurm drops the backslash from $broker_logs: use another LOGDIR."; fi
   CURATOR_CLUSTER_ASKED_BY=$(own_job)
   export CURATOR_CLUSTER_JOIN=$1 CURATOR_CLUSTER_ASKED_BY
-  # Slurm expands no pattern in a name that has a backslash, so there the joiners share one file.
-  if [[ $broker_logs == *\\* ]]; then output=${broker_logs//\\/\\\\}/joiner_0.log; fi
   if [[ ${TMPDIR:-} == *"$SLURM_JOB_ID"* ]]; then unset TMPDIR; fi
   for name in "${!SLURM@}"; do
     case $name in SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;; *) unset "$name" ;; esac
   done
   unset {CUDA,ROCR}_VISIBLE_DEVICES GPU_DEVICE_ORDINAL CURATOR_CLUSTER_{BROKER,BATCH_STARTED,WARN_BEFORE}
   touch "$broker/has_queued"
-  slurm sbatch --parsable "${@:2}" --job-name="$joiner_name" --output="$output" --open-mode=append \
+  slurm sbatch --parsable "${@:2}" --job-name="$joiner_name" --output="${broker_logs//%/%%}/joiner_%j.log" \
     "$broker/joiner.sbatch" ${script_arguments[@]+"${script_arguments[@]}"}
 }
 

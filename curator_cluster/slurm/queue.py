@@ -85,7 +85,7 @@ class SlurmJob:
     def _expand(self, pattern: str) -> str:
         """Expands a "filename pattern", as sbatch(1) describes it."""
         if "\\" in pattern:
-            return re.sub(r"\\(\\?)", r"\1", pattern)
+            return pattern.replace("\\", "")
         array, _, index = self.element.partition("_")
         numbers = {"j": self.id, "J": self.id, "A": array or self.id, "a": index or "4294967294", "n": "0", "t": "0"}
         numbers["b"] = str(int(numbers["a"]) % 10)

@@ -62,7 +62,7 @@ def test_a_worker_that_the_kernel_has_killed_does_not_fail_a_job_that_succeeded(
 
 
 def test_a_job_grows_whatever_its_memory_its_name_and_its_folder(slurm):
-    slurm.environ["BASE_JOB_DIR"] = slurm.dir / "a\\b%j"
+    slurm.environ["BASE_JOB_DIR"] = slurm.dir / "a%j"
     content = {"name": "run Partition=gpu v2", "run": f"python {slurm.script(HOLDING)}", "cluster": {"workers": 1}}
     file = slurm.job_file(**content, slurm={"memory": 2.5, "cpus": 1, "options": ["--exclusive=user"]})
     slurm.main = slurm.cli("submit", file, "--json").json()["job_id"]
@@ -73,6 +73,17 @@ def test_a_job_grows_whatever_its_memory_its_name_and_its_folder(slurm):
     slurm.cli("wait", slurm.main).exits(0)
     assert "holding" in output(slurm)
     assert "joins job" in slurm.cli("logs", slurm.main, "--role", "joiner").exits(0).stdout
+
+
+def test_a_backslash_in_the_jobs_folder_is_refused_as_slurm_would_drop_it(slurm):
+    environ = {"BASE_JOB_DIR": slurm.dir / "a\\b"}
+    for command in ("doctor", "submit"):
+        slurm.cli(command, slurm.job_file(run="true", slurm={"cpus": 1}), env=environ).exits(2).says(
+            "drops a backslash"
+        )
+    by_script(slurm, HOLDING, "-N1", **environ)
+    slurm.batch_says("holding")
+    scale(slurm, 2).exits(125).says("drops the backslash")
 
 
 def test_the_last_element_of_an_array_shrinks_alone(slurm):

@@ -47,13 +47,18 @@ RIVALS = {
 
 
 def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
+    if "\\" in str(job.output):  # how to keep one differs between releases, and the newest have no way
+        raise BadInput(
+            f"Slurm drops a backslash from the path of a job's output, so it cannot write to {job.directory.parent}: "
+            "rename that folder, or set BASE_JOB_DIR to another."
+        )
     section = spec.sections.get("slurm", {})
     options: Options = {
         "job-name": " ".join(spec.name.split()),
         "nodes": str(spec.num_nodes or 1),
         "ntasks-per-node": "1",
         "chdir": str(spec.workdir or Path.cwd()),
-        "output": _as_pattern(str(job.output)),
+        "output": str(job.output).replace("%", "%%"),
         "open-mode": "append",
     }
     options |= {
@@ -89,11 +94,6 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
         if value and re.search(r"[\x00-\x1f\x7f-\x9f]", value):
             raise BadInput(f"{spec.path}: sbatch's --{name} cannot hold a line break or a control character.")
     return options
-
-
-def _as_pattern(path: str) -> str:
-    """In a name with a backslash, Slurm expands no %, and reads two backslashes as one."""
-    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
 def clusters(spec: JobFile, environ: Mapping[str, str]) -> str | None:
