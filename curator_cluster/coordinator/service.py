@@ -345,9 +345,7 @@ class CoordinatorService:
         while not self.rules.verdict:
             await asyncio.sleep(timeouts.FILE_POLL)
             if self.rules.phase is Phase.STARTING:
-                for rank, outcome in (await off_loop(self.layout.attempt.exit_notes)).items():
-                    error = "" if outcome else await off_loop(container_errors.reason_in_files, self.placement.outputs)
-                    self.handle(events.NoteFound(rank, outcome, error))
+                await self._read_exit_notes()
             if await off_loop(self.writer.attempts.is_replaced):
                 self.tasks.hurry.set()  # in a grace period, the command would save its work over the next attempt's
                 self.report(messages.Ended(REPLACED))
@@ -355,6 +353,13 @@ class CoordinatorService:
                 self.handle(events.VerdictFound(found))
             elif await off_loop(self.writer.is_marked_by_hand):
                 self.handle(events.StopRequested("a done marker made by hand"))
+
+    async def _read_exit_notes(self) -> None:
+        notes, error = await off_loop(self.layout.attempt.exit_notes), ""
+        if None in notes.values():
+            error = await off_loop(container_errors.reason_in_files, self.placement.outputs)
+        for rank, outcome in notes.items():
+            self.handle(events.NoteFound(rank, outcome, "" if outcome else error))
 
     async def _check_deadline(self) -> None:
         deadline = await off_loop(slurm_actions.deadline, self.slurm, self.rules.time_limit.deadline)

@@ -78,6 +78,11 @@ class Attempt:
     def slurm_ending(self) -> Path:
         return self.directory / SLURM_ENDING
 
+    def remove_live_files(self) -> None:
+        """Removes what only a live job should show: its keys and its scheduler's address."""
+        for path in (self.key, self.token, self.scheduler_file):
+            files.remove(path)
+
     def exit_note(self, rank: int) -> Path:
         """A node that ends while the job is starting leaves its outcome here. Slurm's epilog leaves it empty."""
         return self.directory / f"exited_{rank}"

@@ -198,8 +198,7 @@ class AttemptWriter:
             attempt = self.layout.attempt
             if self._is_ours(files.read_json(self.layout.scheduler_file)):
                 files.remove(self.layout.scheduler_file)
-            for path in (attempt.key, attempt.token, attempt.scheduler_file):
-                files.remove(path)
+            attempt.remove_live_files()
             if self.placement.rank == 0:  # they have been read, and must not mislead a run under the same name
                 for rank in attempt.exit_notes():
                     files.remove(attempt.exit_note(rank))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from curator_cluster import files
 from curator_cluster.jobdir.attempts import AttemptFiles
+from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.facts import JobStatus
-from curator_cluster.platforms.base import PlatformState
 from curator_cluster.slurm import queue
 from curator_cluster.slurm.commands import NoSlurm
 from curator_cluster.slurm.queue import SlurmJob
@@ -18,8 +18,8 @@ from curator_cluster.slurm.queue import SlurmJob
 
 def clear(status: JobStatus) -> None:
     """A joiner that runs leaves by itself, once it finds rank 0 gone."""
-    parts = [*(status.allocations or status.elements.values() or [status])]
-    ended = [part for part in parts if part.facts.platform.state in (PlatformState.ENDED, PlatformState.FORGOTTEN)]
+    parts = status.allocations or status.elements.values() or [status]
+    ended = [part for part in parts if part.facts.platform.state in collect.ENDED]
     killed = [one for part in ended for one in part.facts.attempts if one.step and not one.is_over]
     if not killed:
         return
@@ -37,8 +37,7 @@ def _is_joiner_of(job: SlurmJob, attempt: AttemptFiles) -> bool:
 
 
 def _remove_private_files(attempt: AttemptFiles) -> None:
-    for path in (attempt.attempt.key, attempt.attempt.token, attempt.attempt.scheduler_file):
-        files.remove(path)
+    attempt.attempt.remove_live_files()
     if files.read_json(shown := attempt.log_dir / "scheduler.json").get("attempt") == attempt.name:
         files.remove(shown)
     for folder in attempt.log_dir.glob(f".broker-{attempt.job_id}-*"):

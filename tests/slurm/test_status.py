@@ -207,7 +207,8 @@ def test_no_variable_of_the_users_changes_what_slurm_is_asked(slurm, testbed):
     assert status(slurm, job, env=environ)["state"] == "queued"
     testbed("run", "scontrol", "release", job)
     waiting.exits(7)
-    slurm.cli("stop", slurm.cli("submit", file, "--json").json()["job_id"], env=environ).exits(0).says("interrupted")
+    held = slurm.cli("submit", file, "--json").json()["job_id"]
+    slurm.cli("stop", held, env=environ).exits(0).says("stopped before it started")
     assert queued(testbed) == []
 
 

@@ -124,10 +124,12 @@ class NannyMonitor:
         self.crashes += 1
         if self.crashes > CRASHES_IN_A_ROW:
             self.link.send(Failed(f"{self.title} crashes at every start: it last {how_ended(status)}.", quote_log=True))
-        elif is_out_of_memory or (hint and self.spec.cudf_spill):
-            more = "a higher --memory-limit" if is_out_of_memory else "more memory"
-            advice = memory_advice(f"use smaller partitions, fewer workers or {more}", cudf_spill=self.spec.cudf_spill)
-            kind = NoteKind.MEMORY_KILL if is_out_of_memory else NoteKind.WORKER_CRASH
-            self.link.send(Note(kind, f"{self.title} {what} and is restarting: {advice}"))
+        elif is_out_of_memory:
+            usual = "use smaller partitions, fewer workers or a higher --memory-limit"
+            advice = memory_advice(usual, cudf_spill=self.spec.cudf_spill)
+            self.link.send(Note(NoteKind.MEMORY_KILL, f"{self.title} {what} and is restarting: {advice}"))
+        elif status == -signal.SIGKILL and self.spec.cudf_spill:
+            advice = memory_advice("use smaller partitions, fewer workers or more memory", cudf_spill=True)
+            self.link.send(Note(NoteKind.WORKER_CRASH, f"{self.title} {what} and is restarting: {advice}"))
         else:
             self.link.send(Note(NoteKind.WORKER_CRASH, f"{self.title} {what} and is restarting"))

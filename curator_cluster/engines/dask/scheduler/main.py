@@ -209,7 +209,7 @@ def _sample(monitor: TaskMonitor) -> DaskSample:
     workers, now, shuffling = list(scheduler.workers.values()), time.monotonic(), in_shuffles(scheduler)
     for worker in workers:
         node, memory = nodes[rank_of(worker.name)], worker.memory
-        is_at_work = worker.processing or worker.address in calls.under_way or monitor.is_silent(worker)
+        is_at_work = calls.is_at_work(worker) or monitor.is_silent(worker)
         is_busy = is_at_work or worker.address in shuffling or (node.workers and node.idle is None)
         idle = round(now - stats.last_active.get(worker.address, now), 2)
         node.idle = None if is_busy else min(idle, idle if node.idle is None else node.idle)

@@ -123,7 +123,7 @@ class NodeRetirement:
         return not self._is_at_work(workers)
 
     def _is_at_work(self, workers: Collection[Any]) -> bool:
-        return any(worker.processing or worker.address in self.monitor.calls.under_way for worker in workers)
+        return any(map(self.monitor.calls.is_at_work, workers))
 
     async def _check_query_engine(self, workers: Collection[Any]) -> None:
         """Each query of cudf-polars needs every worker that its engine began with."""

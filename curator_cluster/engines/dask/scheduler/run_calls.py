@@ -45,6 +45,10 @@ class RunCalls:
 
         self.scheduler.handlers["broadcast"] = tracked
 
+    def is_at_work(self, worker: Any) -> bool:
+        """Whether the worker has a task or a call."""
+        return bool(worker.processing) or worker.address in self.under_way
+
     def explains_silence(self, worker: Any) -> bool:
         """A call runs on the worker's event loop, so it holds up the heartbeats."""
         return worker.address in self._silenced and not worker.processing
