@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
     from curator_cluster.api.cluster import Cluster
-    from curator_cluster.api.job import Job, JobStatus, open_job, submit
+    from curator_cluster.api.job import Job, JobStatus, open_job, report, submit
     from curator_cluster.api.stage import stage
     from curator_cluster.errors import Problem
     from curator_cluster.shards.call import map_shards
@@ -30,11 +30,12 @@ __all__ = [
     "connect",
     "map_shards",
     "open_job",
+    "report",
     "stage",
     "submit",
 ]
 _MODULES = {
-    **dict.fromkeys(["Job", "JobStatus", "open_job", "submit"], "api.job"),
+    **dict.fromkeys(["Job", "JobStatus", "open_job", "report", "submit"], "api.job"),
     **dict.fromkeys(["FailedShard", "PendingShard", "ShardResult", "ShardsFailed"], "shards.result"),
     "map_shards": "shards.call",
     "Cluster": "api.cluster",

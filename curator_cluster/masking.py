@@ -14,11 +14,24 @@ from curator_cluster import text
 SECRET_ENV = "CURATOR_CLUSTER_SECRET_ENV"  # a job file's `secrets` as JSON, on their way to the nodes
 SECRET_NAMES = "CURATOR_CLUSTER_SECRET_NAMES"  # from there on: which of a process's variables they are
 SECRET_NAME = re.compile(r"token(?!i[sz]er)|secret|passw|credential|auth(?!or(?!i[sz]))|(^|_|api)key($|_)", re.I)
+# Narrower: MAX_TOKENS, EOS_TOKEN and TEXT_KEY are settings, which a fingerprint must count and a record must show.
+CREDENTIAL = re.compile(
+    r"(.*_)?((?<!EOS_)(?<!BOS_)(?<!PAD_)(?<!SEP_)(?<!UNK_)(?<!CLS_)(?<!MASK_)(?<!PER_)(?<!END_)(?<!START_)(?<!STOP_)"
+    r"(?<!MAX_)(?<!MIN_)TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|SECRET|PRIVATE|ACCOUNT)_?KEY(_ID)?)",
+    re.IGNORECASE,
+)
+API_TOKEN = re.compile(r"(.*_)?(hf|api|auth|access|session|bearer)_token")
 URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)\S*=\S*")
 URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 HIDDEN = "..."
 # Shorter values stand in other text by chance, where a mask would spoil that text and give the value away.
 SHORTEST_DECLARED, SHORTEST_GUESSED = 4, 8
+
+
+def is_credential_name(name: str) -> bool:
+    """In a pipeline's own code, a lowercase `token` is more often a piece of text."""
+    is_text = name.islower() and name.endswith("token") and not API_TOKEN.fullmatch(name)
+    return bool(CREDENTIAL.fullmatch(name)) and not is_text
 
 
 class Mask:

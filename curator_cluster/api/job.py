@@ -20,12 +20,16 @@ from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import collect, watch
 from curator_cluster.jobs.status.facts import JobStatus, Scope
 from curator_cluster.jobs.submit import submitter as submitting
+from curator_cluster.jobs.submit.sweep import place_in
 from curator_cluster.protocol.messages import ScaleRequest
+from curator_cluster.render.report import campaign, forms
+from curator_cluster.render.report.campaign import Campaign
+from curator_cluster.render.report.one_job import Report
 
 if TYPE_CHECKING:
     from distributed import Client
 
-__all__ = ["Job", "JobStatus", "Problem", "open_job", "submit"]
+__all__ = ["Job", "JobStatus", "Problem", "open_job", "report", "submit"]
 
 Name = str | int | os.PathLike[str]
 
@@ -89,6 +93,10 @@ class Job:
         log_reader.Reader(content.write, headings=len(chosen) > 1, lines=lines).catch_up(chosen)
         return content.getvalue().decode(errors="replace")
 
+    def report(self, output: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """What it did and cost, as `curator-cluster report --json` has it. `output` is that command's --output."""
+        return _report(forms.read([self._ref]), output)
+
     def connect(self, timeout: float = live.WAIT_TIMEOUT) -> Client:
         """A `distributed.Client` for its cluster. A job that is queued or starting is waited for."""
         return connect.connect_to(self._ref, timeout)
@@ -126,21 +134,43 @@ def submit(
     after: Job | Name | Iterable[Job | Name] | None = None,
     *,
     from_stage: str | None = None,
+    to_stage: str | None = None,
+    max_running: int | None = None,
+    sweep: str | None = None,
 ) -> Job:
     """Send a job to a platform, and return once that has taken it.
 
     `spec` is the path of a job file, or a mapping with a job file's keys. `on` is slurm, ssh, vertex,
     skypilot or local, or several to try in order; it may be left out if `spec` has at most one
     platform's section. The job starts only once all the jobs in `after` have succeeded, and fails
-    with 125 if one of them does not. `from_stage` leaves out the stages before that one.
+    with 125 if one of them does not. `from_stage` and `to_stage` leave out the stages before and after
+    these. With `max_running`, at most so many jobs of the `sweep` run at once; by default, a sweep is the jobs
+    of one file, or all those from mappings.
 
     Raises `curator_cluster.errors.Problem` if `spec` is not valid or the platform refuses the job.
     """
-    read = jobfile.laid_over(spec, {}, os.environ)
-    read = read if from_stage is None else stages.starting_from(read, from_stage)
+    read = stages.between(jobfile.laid_over(spec, {}, os.environ), from_stage, to_stage)
     listed = [after] if isinstance(after, Job | str | int | os.PathLike) else list(after or ())
     names = submitting.choose(read, as_list(on))
-    return send(submitting.plan(read, names, [_predecessor(other) for other in listed]))
+    with place_in(read, sweep, max_running) as place:
+        return send(submitting.plan(read, names, [_predecessor(other) for other in listed], place=place))
+
+
+def report(jobs: Iterable[Job | Name], output: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """One bill and one funnel of counters for these jobs, with a row for each under `jobs`.
+
+    `output` is a file for it: a page, or by its ending .txt or .json.
+    """
+    listed = [jobs] if isinstance(jobs, Job | str | int | os.PathLike) else list(jobs)
+    if not listed:
+        raise BadInput("a report needs at least one job.")
+    return _report(campaign.read([open_job(job)._ref for job in listed]), output)
+
+
+def _report(read: Report | Campaign, output: str | os.PathLike[str] | None) -> dict[str, Any]:
+    if output:
+        forms.write(read, output)
+    return forms.as_dict(read)
 
 
 def as_list(on: str | Sequence[str] | None) -> str | None:

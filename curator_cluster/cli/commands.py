@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import functools
 import gc
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 LISTED = 50  # the jobs that `list` shows by default
 
 job_argument = click.argument("job", required=False, shell_complete=completion.jobs)
+jobs_argument = click.argument("jobs", nargs=-1, metavar="[JOB...]", shell_complete=completion.jobs)
 job_option = functools.partial(click.option, metavar="JOB", shell_complete=completion.jobs)
 on_option = functools.partial(click.option, "--on", metavar="PLATFORM", shell_complete=completion.platform_list)
 
@@ -147,29 +147,22 @@ def found(job: str | None) -> JobRef:
 
 
 @main.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@job_option("--again", help="In place of FILE: that job's file, settings and code, as a new job.")
 @on_option(help="slurm, ssh, vertex, skypilot or local; or several, to try in order.")
 @job_option("--after", multiple=True, help="Start once JOB has succeeded; fail if it does not.")
 @click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Set any key of the file, as in slurm.time=2h.")
 @click.option("--from", "from_stage", metavar="STAGE", help="Leave out the stages before this one.")
+@click.option("--to", "to_stage", metavar="STAGE", help="Leave out the stages after this one.")
+@click.option("--max-running", metavar="N", help="Wait in the queue while so many jobs of the sweep run.")
+@click.option("--sweep", metavar="NAME", help="The jobs that --max-running counts.  [default: those of this file]")
 @click.option("--env", "envs", multiple=True, metavar="NAME=VALUE", help="Set one of the job's variables.")
 @click.option("--project", help="In place of vertex.project.")
 @click.option("--region", "regions", metavar="REGIONS", help="In place of vertex.regions, separated by commas.")
 @click.option("--dry-run", is_flag=True, help="Print what would be sent; send nothing.")
 @click.option("--wait", is_flag=True, help="Stream the output and exit with the job's code. Ctrl-C detaches.")
 @click.option("--json", "as_json", is_flag=True, help="Print what `status --json` does, and nothing else.")
-def submit(
-    file: Path,
-    on: str | None,
-    after: tuple[str, ...],
-    sets: tuple[str, ...],
-    from_stage: str | None,
-    envs: tuple[str, ...],
-    dry_run: bool,
-    wait: bool,
-    as_json: bool,
-    **vertex: str | None,
-) -> int:
+def submit(**flags: Any) -> int:
     """Send a job file to a platform, and print the job's directory.
 
     --on may be left out if the file has one platform's section. With none, the job runs on this machine.
@@ -179,18 +172,15 @@ def submit(
       curator-cluster submit job.yaml --wait
       curator-cluster submit job.yaml --on skypilot,vertex
       curator-cluster submit merge.yaml --after 4711 --after 4712 --set slurm.time=2h
+      curator-cluster submit --again 4711 --env MIN_WORDS=40
     """
     from curator_cluster.cli import submit as submitting
 
-    submission = submitting.plan(submitting.read(file, envs, vertex, sets), on, after, from_stage)
-    if dry_run:
-        submitting.show(submission, as_json=as_json)
-        return 0
-    return submitting.send(submission, wait=wait, as_json=as_json)
+    return submitting.submit(submitting.Flags(**flags))
 
 
 @main.command()
-@click.argument("jobs", nargs=-1, metavar="[JOB...]", shell_complete=completion.jobs)
+@jobs_argument
 @click.option("--timeout", metavar="TIME", help="Give up after this long, with exit code 124. The jobs go on.")
 def wait(jobs: tuple[str, ...], timeout: str | None) -> int:
     """Wait until jobs have ended for good, and exit with the code of the first one named that failed.
@@ -310,26 +300,29 @@ def scale(job: str | None, nodes: str) -> None:
 
 
 @main.command()
-@job_argument
+@jobs_argument
 @click.option("--text", "as_text", is_flag=True, help="Print it, and write no page.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and write no page.")
-def report(job: str | None, as_text: bool, as_json: bool) -> None:
+@click.option("-o", "--output", metavar="FILE", help="Write it here. An ending of .txt or .json chooses that form.")
+def report(jobs: tuple[str, ...], as_text: bool, as_json: bool, output: str | None) -> None:
     """Report what a job did and cost, and what to ask for next time.
 
-    It writes one HTML page, and prints its path.
+    It writes one HTML page, and prints its path. Several jobs give one bill, and a row for each.
 
     \b
-    Example:
+    Examples:
       curator-cluster report 4711 --text
+      curator-cluster report curator-jobs/filter-* --output campaign.html
     """
-    from curator_cluster.cli import report as reporting
+    from curator_cluster.render.report import forms
 
     if as_text and as_json:
         raise click.UsageError("give --text or --json, not both")
-    if as_json:
-        click.echo(json.dumps(reporting.as_dict(reporting.read(found(job))), indent=2))
+    read, form = forms.read([found(job) for job in jobs or [None]]), "json" if as_json else "text" if as_text else None
+    if form and not output:
+        click.echo(forms.in_form(read, form), nl=False)
     else:
-        click.echo(reporting.as_text(reporting.read(found(job))) if as_text else reporting.write(found(job)))
+        click.echo(forms.write(read, output, form))
 
 
 @main.command()

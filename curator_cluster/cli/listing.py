@@ -6,16 +6,21 @@ import itertools
 import json
 import os
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 
 import click
 
 from curator_cluster import text
-from curator_cluster.cli.status import as_dict, platform_of, time_run
-from curator_cluster.jobs import cost
+from curator_cluster.jobs import cost, job_record
+from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.facts import JobStatus
+from curator_cluster.jobs.status.summary import as_dict, platform_of, time_run
+from curator_cluster.provenance.record import Record
 from curator_cluster.render import task_text
+from curator_cluster.render.bill_text import hours
 
 
 def show(limit: int | None, *, as_json: bool) -> None:
@@ -25,15 +30,47 @@ def show(limit: int | None, *, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([as_dict(*job) for job in jobs], indent=2))
         return
-    rows = [("job", "platform", "id", "started", "time", "state", "reason")]
-    for ref, status in jobs:
+    settings = _differences(jobs)
+    has_settings = any(settings)
+    rows = [
+        (
+            "job",
+            "platform",
+            "id",
+            "started",
+            "time",
+            "node-hours",
+            "state",
+            "differs" if has_settings else None,
+            "reason",
+        )
+    ]
+    for (ref, status), own in zip(jobs, settings, strict=True):
         job_id = "" if status.facts.job_id == ref.name and not ref.is_on_slurm else status.facts.job_id
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(ref.created))
-        platform, reason = platform_of(ref, status), _reason(status)
-        rows.append((ref.name, platform, job_id, started, time_run(status), status.state, reason))
-    click.echo(text.table(rows, widest=60) if jobs else "no jobs here")
+        seconds = cost.node_seconds(status)
+        figures = (started, time_run(status), "" if seconds is None else hours(seconds), status.state)
+        rows.append(
+            (ref.name, platform_of(ref, status), job_id, *figures, own if has_settings else None, _reason(status))
+        )
+    total = sum(cost.node_seconds(status) or 0 for _, status in jobs)
+    click.echo(f"{text.table(rows, widest=60)}\ntotal: {hours(total)} node-hours" if jobs else "no jobs here")
     if next(newest, None):
         text.say(f"these are the newest {len(jobs)}; --all lists the older ones too")
+
+
+def _differences(jobs: Sequence[tuple[JobRef, JobStatus]]) -> list[str]:
+    """For each job, the settings that tell it from the others of its job file."""
+    entries = [Record.of(ref.job.directory).submit_entry() for ref, _ in jobs]
+    alike = defaultdict(list)
+    for known in filter(None, entries):
+        alike[known.file].append(known.settings)
+    keys = {file: [key for key in job_record.differing(settings) if key != "name"] for file, settings in alike.items()}
+    found = []
+    for entry in entries:
+        pairs = [(key, entry.settings[key]) for key in keys[entry.file] if key in entry.settings] if entry else []
+        found.append(text.short(" ".join(f"{key.removeprefix('envs.')}={value}" for key, value in pairs), 60))
+    return found
 
 
 def _reason(status: JobStatus) -> str:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import shlex
 import time
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 
@@ -14,6 +16,7 @@ from curator_cluster import text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import absolute
+from curator_cluster.jobs import job_record
 from curator_cluster.render import task_text
 from curator_cluster.shards.folder import OutputFolder, OutputFolders, Summary
 from curator_cluster.shards.record import Record
@@ -65,7 +68,11 @@ def _jobs(folder: OutputFolder, records: Sequence[Record]) -> list[Json]:
     for run in sorted(folder.state.runs.values(), key=lambda run: run.started):
         if made[run.id]:
             job = {"job_id": run.job_id or None, "job_dir": run.job_dir or None, "host": run.host or None}
-            key = (run.job_id, run.job_dir) if run.job_id else run.id
+            record = job_record.find(Path(run.job_dir), run.started) if run.job_dir else None
+            if record:  # which has moved, if a later job has taken the directory
+                job["job_dir"] = str(record.folder.parent)
+            job["record"] = str(record.folder) if record else None
+            key = (run.job_id, job["job_dir"]) if run.job_id else run.id
             jobs.setdefault(key, {**job, "started": run.started or None, "shards": 0})["shards"] += made[run.id]
     return list(jobs.values())
 
@@ -106,4 +113,13 @@ def _jobs_table(jobs: Sequence[Json]) -> str:
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(job["started"])) if job["started"] else ""
         where = text.short(job["job_dir"] or job["host"] or "release 0.2.0", 300)
         rows.append((text.short(job["job_id"] or "(none)", 100), started, f"{job['shards']:,}", where))
-    return text.table(rows) if jobs else ""
+    newest = next((job for job in reversed(jobs) if job["record"]), None)
+    hints = (
+        [
+            f"what the newest job ran: {text.short(newest['record'], 300)}",
+            f"to run it again: curator-cluster submit --again {shlex.quote(text.short(newest['job_dir'], 300))}",
+        ]
+        if newest
+        else []
+    )
+    return "\n".join([text.table(rows), *hints]) if jobs else ""

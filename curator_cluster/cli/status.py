@@ -1,24 +1,23 @@
-"""`status`: a job's state as text and as JSON."""
+"""`status`: a job's state as text."""
 
 from __future__ import annotations
 
 import json
-import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
 
 import click
 
-from curator_cluster import files, records, text
-from curator_cluster.files import Json
+from curator_cluster import text
 from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobs import cost
 from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.facts import JobState, JobStatus, StageStatus
+from curator_cluster.jobs.status.summary import as_dict, in_words, is_up, notebook_token, readings, time_run
 from curator_cluster.jobs.status.watch import Watcher
-from curator_cluster.protocol.reports import NodeInfo, NodeSample, NoteKind, Usage
+from curator_cluster.protocol.reports import NodeSample, NoteKind
 from curator_cluster.protocol.work import Kind, Shards, Work
 from curator_cluster.render import cluster_text, task_text
 
@@ -29,115 +28,9 @@ STALE = 5  # seconds
 MAX_KINDS = 10
 
 
-def as_dict(ref: JobRef, status: JobStatus) -> Json:
-    snapshot, facts = status.snapshot, status.facts
-    dask, is_live = snapshot.sample.dask, is_up(status)
-    tasks = dask and {"done": dask.done, "running": dask.running, "waiting": dask.waiting, "erred": dask.erred}
-    notebook = snapshot.notebook and {**records.to_json(snapshot.notebook), "token": _token(status)}
-    starts = [attempt.snapshot.started for attempt in status.all_attempts]
-    return {
-        "name": ref.name,
-        "title": facts.title or None,
-        "job_id": facts.job_id if status.elements or status.allocations else snapshot.job_id or facts.job_id,
-        "job_dir": str(ref.job.directory),
-        "platform": platform_of(ref, status) or None,
-        "attempt": status.files.name if status.files else None,
-        **_verdict(status),
-        "detail": status.detail,
-        "has_ended": status.has_ended,
-        "started": min(filter(None, starts), default=None),
-        "finished": status.finished,
-        "time_left": status.time_left,
-        "attempts": [{"name": name, **_verdict(attempt)} for name, attempt in status.attempts.items()],
-        "elements": [{"name": name, **_verdict(element)} for name, element in status.elements.items()],
-        "stage": stage_now(status) or None,
-        "stages": list(map(stage_as_dict, status.stages)),
-        "shards": list(map(records.to_json, cost.shards_of(status.all_attempts))),
-        "nodes": [_node_as_dict(node, snapshot, is_live) for node in snapshot.nodes or []],
-        "left": [{"name": node.name, "rank": node.rank} for node in snapshot.left],
-        "sizing": records.to_json(snapshot.sizing) if snapshot.sizing and is_live else None,
-        "workers": dask.workers if dask and is_live else 0,
-        "tasks": tasks,
-        "sampled": snapshot.sample.time - snapshot.sample.dask_age if dask else None,
-        "kinds": list(map(records.to_json, snapshot.work.kinds if snapshot.work else [])),
-        "errors": list(map(records.to_json, task_text.by_blame(snapshot.work.errors) if snapshot.work else [])),
-        "last_progress": snapshot.last_progress,
-        "scheduler": snapshot.scheduler if is_live else None,
-        "notebook": notebook if is_live else None,
-        "events": [note for _, note in snapshot.notes],
-        "event_counts": {str(kind): snapshot.count(kind) for kind in NoteKind},
-        "warnings": list(facts.damage),
-    }
-
-
-def _verdict(status: JobStatus) -> Json:
-    code = None if status.state is JobState.KILLED else status.exit_code
-    return {"state": str(status.state), "reason": status.reason, "exit_code": code, "duration": status.duration}
-
-
-def stage_as_dict(stage: StageStatus) -> Json:
-    described = {key: getattr(stage, key) for key in ("name", "state", "exit_code", "job_id", "workers")}
-    return {**described, "duration": round(stage.cost.seconds, 2)}
-
-
-def stage_now(status: JobStatus) -> str:
-    """The name that the live workers have from `cc.stage`, else from the job file."""
-    if not status.snapshot.stages or not is_up(status):
-        return ""
-    last = status.snapshot.stages[-1]
-    return last.call or last.name
-
-
-def platform_of(ref: JobRef, status: JobStatus) -> str:
-    return status.facts.record.get("platform") or ("slurm" if ref.is_on_slurm else status.snapshot.platform)
-
-
-def is_up(status: JobStatus) -> bool:
-    """Whether `status.account` is that of a cluster that is still there, and not of the one before."""
-    shown = [attempt for part in status.parts for attempt in part.attempts.values() if attempt.files is status.files]
-    return not status.outcome and any(not attempt.outcome for attempt in shown)
-
-
-def in_words(status: JobStatus) -> str:
-    code = _verdict(status)["exit_code"]
-    return (
-        str(status.state)
-        + ("" if code is None else f" (exit code {code})")
-        + (f": {status.reason}" if status.reason else "")
-    )
-
-
-def time_run(status: JobStatus) -> str:
-    return "" if status.duration is None else text.duration(status.duration, in_seconds_below=600)
-
-
 def time_of_stage(stage: StageStatus) -> str:
     """Empty if it has not begun. One that ran between two ticks of the bill's clock has workers and no seconds."""
     return text.duration(stage.cost.seconds) if stage.workers or stage.cost.seconds else ""
-
-
-def _readings(node: NodeInfo, snapshot: AttemptSnapshot) -> tuple[Usage | None, NodeSample | None]:
-    sample, rank = snapshot.sample, str(node.rank)
-    return sample.usage.get(rank), sample.dask.nodes.get(rank) if sample.dask else None
-
-
-def _node_as_dict(node: NodeInfo, snapshot: AttemptSnapshot, is_live: bool) -> Json:
-    usage, dask = _readings(node, snapshot) if is_live else (None, None)
-    described = records.to_json(node)
-    del described["warnings"]
-    return {
-        **described,
-        "lost": node.rank in snapshot.lost,
-        "usage": records.to_json(usage) if usage else {},
-        "dask": records.to_json(dask) if dask else {},
-    }
-
-
-def _token(status: JobStatus) -> str | None:
-    path = status.files.attempt.token if status.files else None
-    if not path or not os.access(path, os.R_OK):
-        return None
-    return files.read_start(path, 4096) or None
 
 
 def as_text(ref: JobRef, status: JobStatus, *, with_bars: bool = False) -> str:
@@ -160,7 +53,7 @@ def as_text(ref: JobRef, status: JobStatus, *, with_bars: bool = False) -> str:
     parts.append(_last_events(snapshot))
     if status.files and status.state is JobState.RUNNING and is_up(status):
         directory = str(status.files.job.directory)
-        connecting = cluster_text.how_to_connect(snapshot, directory, _token(status))
+        connecting = cluster_text.how_to_connect(snapshot, directory, notebook_token(status))
         parts.append(connecting if snapshot.serves else "\n".join(cluster_text.how_to_open_dashboard(snapshot)))
     return "\n\n".join(filter(None, parts))
 
@@ -279,7 +172,7 @@ def _last_events(snapshot: AttemptSnapshot) -> str:
 def _usage_table(snapshot: AttemptSnapshot) -> str:
     rows = [("node", "address", "workers", "CPUs busy", "memory", "spilled", "GPUs")]
     for node in snapshot.nodes or []:
-        usage, dask = _readings(node, snapshot)
+        usage, dask = readings(node, snapshot)
         dask = dask or NodeSample()
         workers = f"{dask.workers} of {node.workers}" if node.workers else "none"
         cpus = f"{usage.cpus if usage else '?'} of {node.cpus}"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from curator_cluster import text
-from curator_cluster.cli.status import in_words
 from curator_cluster.jobs import stop as stopping
 from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status import watch
 from curator_cluster.jobs.status.facts import JobStatus
+from curator_cluster.jobs.status.summary import in_words
 from curator_cluster.platforms.base import PlatformState
 from curator_cluster.settings import values
 

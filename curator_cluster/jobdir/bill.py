@@ -61,6 +61,11 @@ class BriefBill:
     task_seconds: float = 0
     thread_seconds: float = 0
     worker_peak: int = 0
+    shards_done: int = 0  # by `map_shards`, less those that it has skipped
+    bytes_done: int = 0  # of their inputs
+
+    def per_second(self, amount: int) -> float | None:
+        return amount / self.seconds if self.shards_done and self.seconds else None
 
     @property
     def busy_share(self) -> float | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,10 +79,19 @@ class Attempt:
     def slurm_ending(self) -> Path:
         return self.directory / SLURM_ENDING
 
+    @property
+    def code(self) -> Path:
+        """The private folder for the code that the nodes are held to."""
+        return self.directory / ".code"
+
+    def pinned_code(self, stage_number: int) -> Path:
+        return self.code / f"stage-{stage_number}.json"
+
     def remove_live_files(self) -> None:
-        """Removes what only a live job should show: its keys and its scheduler's address."""
+        """Removes what only a live job should show: its keys, its scheduler's address and its unmasked code."""
         for path in (self.key, self.token, self.scheduler_file):
             files.remove(path)
+        shutil.rmtree(self.code, ignore_errors=True)
 
     def exit_note(self, rank: int) -> Path:
         """A node that ends while the job is starting leaves its outcome here. Slurm's epilog leaves it empty."""

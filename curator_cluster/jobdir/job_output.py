@@ -1,16 +1,19 @@
-"""The two lines of a job's output that programs read: where its logs are, and a copy of its marker."""
+"""The lines of a job's output that programs read: where its logs are, and copies of its marker and its record."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import re
+import zlib
 from pathlib import Path
 
 from curator_cluster import files, text
 from curator_cluster.files import Json
 
 MARKER_LINE = "marker: "
+RECORD_LINE = "for the record: "
 SEARCHED = 2**22  # bytes at each end of a job's output, which may be of any size
 
 
@@ -33,3 +36,18 @@ def markers_in(output: Path, start: int = 0) -> list[Json]:
         with contextlib.suppress(ValueError):
             markers.append(json.loads(line))
     return markers[::-1]
+
+
+def record_line(entry: Json) -> str:
+    """Packed, because it lists every installed package."""
+    return RECORD_LINE + base64.b64encode(zlib.compress(json.dumps(entry).encode())).decode()
+
+
+def records_in(output: Path) -> list[Json]:
+    """The entries that rank 0 printed, anywhere in the output. Raises OSError."""
+    entries, pattern = [], re.compile(re.escape(text.PREFIX + RECORD_LINE).encode() + rb"([\w+/=]+)")
+    with output.open("rb") as file:
+        for found in filter(None, map(pattern.search, iter(lambda: file.readline(SEARCHED), b""))):
+            with contextlib.suppress(ValueError, zlib.error):
+                entries.append(json.loads(zlib.decompressobj().decompress(base64.b64decode(found[1]), SEARCHED)))
+    return [entry for entry in entries if isinstance(entry, dict)]

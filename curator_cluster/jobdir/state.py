@@ -37,6 +37,18 @@ class NotebookInfo:
     secure: bool = False
 
 
+@dataclass(frozen=True)
+class NodeSize:
+    device: str = "cpu"
+    memory: int = 0
+    workers: int = 0
+    memory_limit: int = 0
+
+    @classmethod
+    def of(cls, node: NodeInfo) -> NodeSize:
+        return cls(node.device, node.memory, node.workers, node.memory_limit)
+
+
 @dataclass
 class StageState:
     """The time of one set of workers. A stage of a job file has one, and one more for each call of `cc.stage`."""
@@ -45,6 +57,7 @@ class StageState:
     call: str = ""  # the name that `cc.stage` was given
     workers: str = ""  # as in "8 GPU workers"
     cost: BriefBill = field(default_factory=BriefBill)
+    smallest_node: NodeSize | None = field(default=None, metadata=OMIT_NONE)
     # The first one of a job file's stage has these for all of it.
     has_succeeded: bool = False
     work: Work | None = field(default=None, metadata=OMIT_NONE)  # once the next stage has begun
@@ -155,7 +168,7 @@ class Predecessor(TypedDict):
 
 class PlannedStage(TypedDict):
     name: str
-    allocation: int | None  # counted from 0. None if --from has left it out.
+    allocation: int | None  # counted from 0. None if --from or --to has left it out.
 
 
 class JobRecord(Process, total=False):
@@ -169,6 +182,7 @@ class JobRecord(Process, total=False):
     log_dir: str
     submitter: Process | None  # while it is still sending the job, or waiting to
     after: list[Predecessor]
+    in_line_behind: list[str]  # the names of the jobs of its sweep that must end first
     is_deferred: bool  # the submitter is a process of ours, which waits for those jobs
     marker: Json  # of a job that was refused, or ran where no files are shared
     stages: list[PlannedStage]

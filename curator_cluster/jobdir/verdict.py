@@ -32,4 +32,5 @@ class Verdict:
     unfinished_shards: Shards | None = None  # the call of `map_shards` that was under way
     made_no_progress: bool = False  # so a job that is out of time is not requeued
     tasks: TaskEvidence = TaskEvidence()
+    code_differs: Sequence[str] = ()  # the files in which any stage has met other code than was submitted
     marker_trouble: str = ""  # why a success could not be recorded

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from curator_cluster.errors import BadInput
-from curator_cluster.jobfile import changes, document, sections, stages, task, worker_pools
+from curator_cluster.jobfile import changes, document, resolved, sections, stages, task, worker_pools
 from curator_cluster.jobfile.document import Item, bare
 from curator_cluster.jobfile.model import JobFile
+from curator_cluster.provenance.redaction import PLACEHOLDER
 from curator_cluster.settings import values
 
-__all__ = ["JobFile", "laid_over", "parse", "read"]
+__all__ = ["JobFile", "laid_over", "of_document", "parse", "read", "secrets_without_value"]
 
 
 def read(
@@ -30,7 +31,11 @@ def parse(
     root = document.load(content, str(path))
     for entry in sets:
         root = changes.apply(root, entry)
-    return _of(root, path, environ, overrides)
+    for key, value in resolved.by_key(root) if "<masked:" in content else ():
+        if (masked := PLACEHOLDER.search(value)) and key.rpartition(".")[2] not in overrides:
+            hint = "use `submit --again` with its job's directory, which asks for the value"
+            raise BadInput(f"{path}: {key} holds {masked[0]}, as a job's record does: {hint}.")
+    return of_document(root, path, environ, overrides)
 
 
 def laid_over(spec: object, keys: Mapping[str, Any], environ: Mapping[str, str]) -> JobFile:
@@ -41,12 +46,21 @@ def laid_over(spec: object, keys: Mapping[str, Any], environ: Mapping[str, str])
         root, path = document.load(document.read_text(Path(spec)), str(Path(spec))), Path(spec)
     else:
         raise BadInput(f"spec must be the path of a job file or a mapping with its keys, not a {type(spec).__name__}.")
-    return _of(stages.laid_over(root, changes.from_python(keys, root.file)) if keys else root, path, environ, {})
+    return of_document(
+        stages.laid_over(root, changes.from_python(keys, root.file)) if keys else root, path, environ, {}
+    )
 
 
-def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
+def secrets_without_value(root: Item) -> list[str]:
+    """Less those that the file tells SkyPilot's server to look up."""
+    listed = next((item for key, item in root.mapping().items() if bare(key) == "secrets"), None)
+    stored = task.secrets(listed, {}, {})[1] if listed else {}
+    return [name for name, item in stored.items() if item.value == name]
+
+
+def of_document(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
     root = worker_pools.unwrapped(root)
-    job = _less_stages(root, path, environ, overrides)
+    job = dataclasses.replace(_less_stages(root, path, environ, overrides), document=root)
     keys = {key: item for key, item in root.mapping().items() if bare(key) != "stages"}
     for listed in (item for key, item in root.mapping().items() if key not in keys and item.value is not None):
         rest = dataclasses.replace(root, value=keys)
@@ -58,7 +72,7 @@ def _of(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[s
 
 def _less_stages(root: Item, path: Path, environ: Mapping[str, str], overrides: Mapping[str, str]) -> JobFile:
     form = worker_pools if worker_pools.fits(root) else task
-    ours = ["activate", "cluster", *sections.PLATFORM_KEYS]
+    ours = ["activate", "snapshot", "cluster", *sections.PLATFORM_KEYS]
     if form is task:
         ours.append("stages")
     keys = root.section((*form.KEYS, *ours))
@@ -67,6 +81,7 @@ def _less_stages(root: Item, path: Path, environ: Mapping[str, str], overrides: 
     present = {key.strip().lower(): item for key, item in root.mapping().items()}
     own = {name: present[name].section(known) for name, known in sections.PLATFORM_KEYS.items() if name in present}
     job = dataclasses.replace(job, sections=own, activate=keys["activate"].text() if "activate" in keys else "")
+    job = dataclasses.replace(job, snapshot="snapshot" in keys and keys["snapshot"].parse(values.boolean))
     job = sections.with_cluster(job, present.get("cluster"))
     _check_encoding(job)
     return job

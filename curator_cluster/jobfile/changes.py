@@ -58,7 +58,7 @@ def apply(root: Item, entry: str) -> Item:
     if not equals or not all(parts) or len(parts) > DEEPEST:
         raise BadInput(f"--set {entry[:40]!r} is not valid: use KEY=VALUE, as in slurm.time=2h.")
     is_text = bare(parts[-1]) in ALWAYS_TEXT if own is None else bare(parts[own]) != "filemounts"
-    return _with(root, parts, _value(typed, ".".join(parts), is_text), has_own_names=False)
+    return with_key(root, parts, _value(typed, ".".join(parts), is_text))
 
 
 def _value(typed: str, path: str, is_text: bool) -> Item:
@@ -82,7 +82,7 @@ def _moved(item: Item, path: str) -> Item:
     return dataclasses.replace(item, line=0, path=path, value=value)
 
 
-def _with(section: Item, parts: Sequence[str], value: Item, *, has_own_names: bool) -> Item:
+def with_key(section: Item, parts: Sequence[str], value: Item, *, has_own_names: bool = False) -> Item:
     if not parts:
         return value
     key, rest = parts[0], parts[1:]
@@ -95,12 +95,12 @@ def _with(section: Item, parts: Sequence[str], value: Item, *, has_own_names: bo
                 "number from 0, or a stage by its name."
             )
         entries = list(section.value)
-        entries[int(key)] = _with(entries[int(key)], rest, value, has_own_names=False)
+        entries[int(key)] = with_key(entries[int(key)], rest, value)
         return dataclasses.replace(section, value=entries)
     if isinstance(section.value, str) and section.value:
         raise value.error(f"{section.path} holds one value, so it has no key {key}.")
     keys = dict(section.value) if isinstance(section.value, dict) else {}
     name = key if has_own_names else next((name for name in keys if bare(name) == bare(key)), key)
     missing = Item(value.file, 0, f"{section.path}.{name}".lstrip("."), None)
-    keys[name] = _with(keys.get(name, missing), rest, value, has_own_names=bare(key) in OWN_NAMES)
+    keys[name] = with_key(keys.get(name, missing), rest, value, has_own_names=bare(key) in OWN_NAMES)
     return dataclasses.replace(section, value=keys)

@@ -88,8 +88,12 @@ class JobFile:
     vertex_spec: Json | None = None  # the CustomJobSpec, where the file is Vertex AI's
     after: tuple[str, ...] = ()  # from `submit`: the platform's ids of the jobs that must succeed first
     after_check: tuple[str, ...] = ()  # a command that fails if one of those has failed though Slurm says otherwise
+    after_any: tuple[str, ...] = ()  # likewise, those that must only have ended
     stages: tuple[FileStage, ...] = ()
     first_stage: int = 0  # from `submit --from`
+    last_stage: int | None = None  # from `submit --to`
+    snapshot: bool = False
+    document: Item | None = field(default=None, repr=False, compare=False)  # all its keys, for the record
     for_nodes: StageList | None = None  # once it has been cut down to one allocation's stages
 
     @property
@@ -103,10 +107,14 @@ class JobFile:
         return registry.of_mode(self.mode)
 
     @property
+    def chosen_stages(self) -> tuple[FileStage, ...]:
+        return self.stages[self.first_stage : None if self.last_stage is None else self.last_stage + 1]
+
+    @property
     def mode_in_words(self) -> str:
         if not self.stages:
             return f"in {self.mode} mode ({self.mode_why})"
-        return "in stages: " + ", ".join(f"{one.name} ({one.whole.mode})" for one in self.stages[self.first_stage :])
+        return "in stages: " + ", ".join(f"{one.name} ({one.whole.mode})" for one in self.chosen_stages)
 
     @property
     def local_mounts(self) -> list[Mount]:
@@ -130,6 +138,7 @@ class JobFile:
         chosen["env"] = json.dumps(self.envs, indent=2, ensure_ascii=False) if self.envs else ""
         chosen["stages"] = self.for_nodes.as_text() if self.for_nodes else ""
         chosen["plain_task"] = "1" if self.is_plain_task else ""
+        chosen["snapshot"] = "1" if self.snapshot else ""
         passed_otherwise = list(self.envs) if "env" in without else []
         chosen["env_names"] = ",".join([*passed_otherwise, *self.secrets, *self.stored_secrets])
         chosen["secret_names"] = " ".join({**self.secrets, **self.stored_secrets})
@@ -157,7 +166,7 @@ class JobFile:
     def warnings(self) -> list[str]:
         """The warnings that hold on every platform."""
         if self.stages:
-            return [warning for stage in self.stages[self.first_stage :] for warning in stage.whole.warnings()]
+            return [warning for stage in self.chosen_stages for warning in stage.whole.warnings()]
         found = [] if self.activate else shell_text.lost_activation(self.setup, self.run)
         if shell_text.starts_cluster(self.run):
             if self.engine:

@@ -61,24 +61,35 @@ def laid_over(below: Item, above: Item, *, has_own_names: bool = False) -> Item:
     return dataclasses.replace(above, value=keys)
 
 
-def starting_from(job: JobFile, name: str) -> JobFile:
+def between(job: JobFile, first: str | None, last: str | None) -> JobFile:
+    """The job with only these stages, and those that lie between them."""
+    start, end = _index(job, "--from", first) or 0, _index(job, "--to", last)
+    if end is not None and end < start:
+        raise BadInput(f"stage {job.stages[end].name} comes before {job.stages[start].name}: swap --from and --to.")
+    return dataclasses.replace(job, first_stage=start, last_stage=end)
+
+
+def _index(job: JobFile, flag: str, name: str | None) -> int | None:
     names = [stage.name for stage in job.stages]
+    if name is None:
+        return None
     if not names:
-        raise BadInput(f"--from names a stage, but {job.path} has no `stages`: leave it out.")
+        raise BadInput(f"{flag} names a stage, but {job.path} has no `stages`: leave it out.")
     wanted = values.clean(name).lower()
     if wanted not in map(str.lower, names):
         raise BadInput(f"{job.path} has no stage {name!r:.80}: {suggestion(name, names)}")
-    return dataclasses.replace(job, first_stage=[name.lower() for name in names].index(wanted))
+    return [name.lower() for name in names].index(wanted)
 
 
 def allocations(job: JobFile) -> list[JobFile]:
     """A job for each allocation, in order. A file with no stages is its own."""
     parts: list[JobFile] = []
     before = job.first_stage
-    for _, group in itertools.groupby(job.stages[job.first_stage :], key=lambda stage: _machines(stage.whole)):
+    left_out = [stage.name for stage in job.stages[before + len(job.chosen_stages) :]]
+    for _, group in itertools.groupby(job.chosen_stages, key=lambda stage: _machines(stage.whole)):
         stages = list(group)
-        after = [stage.name for stage in job.stages[before + len(stages) :]]
-        listed = StageList([_for_nodes(stage, job) for stage in stages], before, after)
+        after = [stage.name for stage in job.chosen_stages[before - job.first_stage + len(stages) :]]
+        listed = StageList([_for_nodes(stage, job) for stage in stages], before, after, left_out)
         whole, modes = stages[0].whole, {stage.whole.mode for stage in stages}
         cluster = {name: value for name, value in job.cluster.items() if name in OF_A_STAGE}
         own_section = {name: section for name, section in whole.sections.items() if name == "slurm"}
@@ -93,6 +104,8 @@ def allocations(job: JobFile) -> list[JobFile]:
             sections={**job.sections, **own_section},
             after=() if parts else job.after,
             after_check=() if parts else job.after_check,
+            after_any=() if parts else job.after_any,
+            snapshot=job.snapshot,
             stages=tuple(stages),
             for_nodes=listed,
         )

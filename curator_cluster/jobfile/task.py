@@ -32,9 +32,9 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
     choices = resources.accelerators(chosen.get("accelerators"))
     accelerator, count = choices[0] if choices else (None, 0)
 
-    secrets, stored = _secrets(keys.get("secrets", nothing), environ, overrides)
+    known_secrets, stored = secrets(keys.get("secrets", nothing), environ, overrides)
     envs = variables(keys.get("envs", nothing), environ, overrides)
-    envs.update({name: value for name, value in overrides.items() if name not in secrets})
+    envs.update({name: value for name, value in overrides.items() if name not in known_secrets})
     mounts = keys.get("file_mounts", nothing).mapping()
 
     given = {key: item for key, item in keys.items() if key != "resources"}
@@ -61,7 +61,7 @@ def read(path: Path, keys: Section, environ: Mapping[str, str], overrides: Mappi
         image=resources.docker_image(chosen.get("image_id")),
         workdir=local_path(path, workdir, _expand(workdir.text(), envs)) if workdir else None,
         envs=envs,
-        secrets=secrets,
+        secrets=known_secrets,
         stored_secrets=stored,
         mounts=tuple(_mount(path, target, item, envs) for target, item in mounts.items()),
         setup=keys.get("setup", nothing).text(),
@@ -82,7 +82,7 @@ def variables(section: Item, environ: Mapping[str, str], overrides: Mapping[str,
     return found
 
 
-def _secrets(
+def secrets(
     section: Item, environ: Mapping[str, str], overrides: Mapping[str, str]
 ) -> tuple[dict[str, str], dict[str, Item]]:
     """The values that are known here; and those that SkyPilot is to look up, each as the key that asks it to."""

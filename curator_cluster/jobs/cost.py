@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from curator_cluster import records
 from curator_cluster.jobdir.attempts import AttemptFiles
-from curator_cluster.jobdir.bill import Bill, NodeBill
+from curator_cluster.jobdir.bill import Bill, BriefBill, NodeBill
 from curator_cluster.jobdir.state import AttemptSnapshot, Sample, StageState
 from curator_cluster.jobs import tasks
 from curator_cluster.jobs.status.facts import JobStatus
@@ -29,6 +29,15 @@ class Cost:
     is_estimate: bool  # some attempt kept no counters
     stages: list[StageState]  # those of the job file and of `cc.stage`, in order
     shards: list[Shards]  # the last call for each output, with all that the job has done there
+    shards_done: int = 0  # in a job with no stages, whose attempts keep no figures for each
+    bytes_done: int = 0
+
+    @property
+    def in_brief(self) -> BriefBill:
+        if self.stages:
+            return cost_of(self.stages)
+        seconds = sum(bill.in_brief().seconds for bill in self.bills.values())
+        return BriefBill(seconds, shards_done=self.shards_done, bytes_done=self.bytes_done)
 
     @property
     def total(self) -> Bill:
@@ -47,6 +56,7 @@ class Cost:
 def of(status: JobStatus) -> Cost:
     attempts = status.all_attempts
     works = [work for attempt in attempts for work in attempt.snapshot.works]
+    calls = [call for attempt in attempts for call in attempt.snapshot.shards]
     kinds: dict[str, Kind] = {}
     for kind in (kind for work in works for kind in work.kinds):
         before = kinds.get(kind.name, Kind())
@@ -66,7 +76,15 @@ def of(status: JobStatus) -> Cost:
         is_estimate=any(not attempt.snapshot.bill for attempt in attempts),
         stages=_stages(attempts),
         shards=shards_of(attempts),
+        shards_done=sum(call.done for call in calls),
+        bytes_done=sum(call.bytes_done for call in calls),
     )
+
+
+def node_seconds(status: JobStatus) -> float | None:
+    """Reads no file. None for a job whose files are out of reach."""
+    bills = (one.snapshot.bill or estimate(one.snapshot, [], one.seen) for one in status.all_attempts)
+    return round(sum(bill.node_seconds for bill in bills), 2) if status.facts.has_files else None
 
 
 def _stages(attempts: Sequence[AttemptFiles]) -> list[StageState]:
@@ -83,6 +101,20 @@ def shards_of(attempts: Sequence[AttemptFiles]) -> list[Shards]:
         before = min(call.skipped, merged.get(call.output, call).skipped)
         merged[call.output] = dataclasses.replace(call, done=call.done + call.skipped - before, skipped=before)
     return list(merged.values())
+
+
+def latest_calls(calls: Sequence[Shards]) -> list[Shards]:
+    """Of the calls of several jobs, oldest first. A call's counters cover the shards that it has skipped too.
+
+    So it takes the place of an earlier one that had its inputs, and adds to one that wrote others into its output.
+    """
+    kept: list[Shards] = []
+    for call in calls:
+        earlier = [one for one in kept if one.output == call.output]
+        met = [one for one in earlier if not (one.sample and call.sample) or set(one.sample) & set(call.sample)]
+        replaced = met or (earlier[-1:] if call.skipped else [])
+        kept = [*(one for one in kept if not any(one is other for other in replaced)), call]
+    return kept
 
 
 def samples(attempt: AttemptFiles) -> list[Sample]:

@@ -27,6 +27,7 @@ from curator_cluster.masking import Mask
 from curator_cluster.node import guard, processes, run_ranks
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Launcher, Node
+from curator_cluster.node.stage_code import StageCode
 from curator_cluster.node.usage import Meter
 from curator_cluster.plan import settings_table
 from curator_cluster.protocol import credentials, timeouts
@@ -39,6 +40,7 @@ from curator_cluster.settings.variables import (
     ENV_NAMES,
     PLAIN_TASK,
     SECRETS_UPLOAD,
+    SNAPSHOT,
     STAGES,
     UPLOAD,
 )
@@ -54,6 +56,7 @@ class NodeAgent:
         self.commands = Commands(node)
         self.launchers = {name: make(node, self.commands) for name, make in launchers.items()}
         self._interrupts = 0
+        self._code: StageCode | None = None
 
     async def run(self, signals: int) -> int:
         """Returns this node's exit code. `signals` is the guard's pipe."""
@@ -68,7 +71,7 @@ class NodeAgent:
             stop = await node.control.inbox.get(Stop)
             guard.die_after(node.settings.grace_period + timeouts.LAST_RESORT + timeouts.LEFT * stop.is_release)
             work.cancel()
-            await self._stop_in_order(stop.outcome)
+            await asyncio.gather(self._stop_in_order(stop.outcome), self._finish_record())
         finally:
             await self._sweep()
             if stop and stop.is_release:
@@ -86,7 +89,7 @@ class NodeAgent:
         secret = node.job_environ.pop(credentials.SECRET_VARIABLE, "")  # so that no child sees it
         activated = node.job_environ.pop(ACTIVATED, None)
         node.job_environ.pop(BATCH_STARTED, None)  # a step that the command starts has not been billed since then
-        for name in (STAGES, BROKER, PLAIN_TASK, ENV_NAMES, UPLOAD, SECRETS_UPLOAD):
+        for name in (STAGES, SNAPSHOT, BROKER, PLAIN_TASK, ENV_NAMES, UPLOAD, SECRETS_UPLOAD):
             node.job_environ.pop(name, None)
         await node.control.open(functools.partial(keys.read_secret, settings, placement, secret))
         if placement.is_extra_task:
@@ -101,7 +104,7 @@ class NodeAgent:
         await off_loop(self._enter_workdir)
         if node.coordinator:
             node.coordinator.directory = await off_loop(os.getcwd)
-        await self.commands.set_up()
+        await self._set_up()
         node.tasks.start(self._measure())
         node.tasks.start(self._pass_on_warning())
         await (self._run_stages() if settings.stages or placement.is_joiner else self._run())
@@ -114,7 +117,7 @@ class NodeAgent:
         from_setup = await off_loop(processes.descendants)
 
         async def run() -> None:
-            await self.commands.set_up()
+            await self._set_up()
             await self._run()
 
         begin = await node.control.inbox.get(Begin)
@@ -125,13 +128,25 @@ class NodeAgent:
                 begin = await node.control.inbox.get(Begin, begin.generation + 1)
             finally:
                 running.cancel()
+            await self._finish_record()
             for launcher in self.launchers.values():
                 await launcher.end_stage()
             await processes.end_all(lambda: processes.all_but(from_setup))
             self.commands.running.clear()
 
+    async def _set_up(self) -> None:
+        self.node.code = self._code = StageCode(self.node, await off_loop(os.getcwd))
+        await self._code.pin_snapshot()
+        await self.commands.set_up()
+
+    async def _finish_record(self) -> None:
+        if self._code:
+            await self._code.finish()
+
     async def _run(self) -> None:
         node, settings, placement = self.node, self.node.settings, self.node.placement
+        assert self._code
+        self._code.begin()
         plan = planning.make(settings, placement, await off_loop(planning.survey, settings, placement, node.environ))
         node.use(plan)
         if node.coordinator:

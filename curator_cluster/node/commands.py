@@ -23,6 +23,7 @@ from curator_cluster.node.processes import POLL, Child, find_program
 from curator_cluster.plan import environment, variables_for_setup
 from curator_cluster.plan.command import shell
 from curator_cluster.protocol import timeouts
+from curator_cluster.provenance import shell_scripts
 
 LISTENER_POLL = 0.5  # seconds
 LONGEST_LINE = 65536  # bytes that wait for their line's end
@@ -95,6 +96,11 @@ class Commands:
         environ = {**self.node.environ, **added}
         changed = {name for name, value in environ.items() if os.environ.get(name) != value}
         environ = environment.noting(environ, sorted(changed | (self._job_variables & environ.keys())))
+        if pin := self.node.pin:
+            environ = pin.applied(environ, pin.command_role)
+        if pin and pin.scripts is not None and argv[-2:-1] == ["-c"]:  # shell text, as all commands of a job file are
+            folder = self.node.layout.attempt.code
+            argv = [*argv[:-1], await off_loop(shell_scripts.pinned, argv[-1], pin.scripts, folder)]
         try:
             program = await off_loop(find_program, argv[0], environ)
             child = self.node.processes.spawn(program, argv, environ, files)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from curator_cluster.node.scratch import Scratch
 from curator_cluster.plan import Plan, environment
 from curator_cluster.protocol.messages import Begin, Ended, Report, Stop
 from curator_cluster.protocol.reports import GpuInfo, NodeInfo
+from curator_cluster.provenance.pinning import Pin
 from curator_cluster.settings import Settings, Stage
 
 
@@ -57,11 +59,21 @@ class Launcher(Protocol):
     async def stop_scheduler(self, seconds: float) -> None: ...
 
 
+class CodeOfStage(Protocol):
+    """What an engine needs of stage_code.py."""
+
+    async def until_pinned(self) -> None:
+        """Rank 0 calls it before it reports `Joined`, so that no node starts ahead of the pin."""
+
+    async def follow(self, folders: Sequence[str], takes_edits: bool) -> bool: ...
+
+
 @dataclass(frozen=True)
 class StageContext:
     """What holds on this node for one stage of the job file. A job with no stages is one with no name."""
 
     name: str
+    number: int  # its place in the job file, from 1
     generation: int
     settings: Settings  # with which its workers start
     base_settings: Settings  # over which `cc.stage` lays its own. They differ only for a joiner.
@@ -74,10 +86,12 @@ class Node:
     ) -> None:
         self.job_settings, self.job_environ = settings, environ
         self.placement, self.layout, self.scratch = placement, layout, scratch
-        self.stage = StageContext("", 0, settings, settings, environ)
+        self.stage = StageContext("", settings.stages_before + 1, 0, settings, settings, environ)
         self.environ: Mapping[str, str] = environ  # of the command: the stage's, with the device once that is chosen
         self.plan: Plan | None = None  # of the workers or ranks that started last
-        self.label = placement.label
+        self.code: CodeOfStage
+        self.pin: Pin | None = None  # of the stage's code, for every process that runs it
+        self.label, self.loop = placement.label, asyncio.get_running_loop()
         self.processes = Processes()
         self.console = Console()
         self.tasks = Tasks(self.label, self.console, self.end)
@@ -98,7 +112,9 @@ class Node:
         stage = job.stages[order.index] if job.stages else Stage("", replace(job, setup=None))  # that has run
         self.environ = {**self.job_environ, **stage.env, **environment.for_stage(order.call or stage.name)}
         settings = stage.settings.changed(order.settings) if order.settings else stage.settings
-        self.stage = StageContext(stage.name, order.generation, settings, stage.settings, self.environ)
+        number = job.stages_before + max(0, order.index) + 1
+        self.stage = StageContext(stage.name, number, order.generation, settings, stage.settings, self.environ)
+        self.pin = None
 
     def use(self, plan: Plan) -> None:
         self.plan, self.environ = plan, environment.with_device(self.stage.environ, self.settings, plan)

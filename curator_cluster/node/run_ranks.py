@@ -24,6 +24,7 @@ async def with_ranks(node: Node, commands: Commands, plan: Plan) -> None:
     info = dataclasses.replace(describe_node(node, plan, address, plan.warnings), processes=processes, port=port)
     if placement.is_behind_nat and placement.address:
         info = dataclasses.replace(info, address=placement.address)
+    await node.code.until_pinned()
     control.report(Joined(info, plan.warnings, generation=node.stage.generation))
     start = await control.inbox.get(Start, node.stage.generation)
     if node.coordinator:

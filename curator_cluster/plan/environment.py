@@ -19,11 +19,14 @@ from curator_cluster.settings.variables import (
     BATCH_OUTPUTS,
     BATCH_STARTED,
     BROKER,
+    CODE_HOOK,
+    CODE_VARIABLES,
     ENV_NAMES,
     JOIN,
     PLAIN_TASK,
     PREFIX,
     PYTHON,
+    SNAPSHOT,
     STAGE,
     STAGES,
 )
@@ -34,7 +37,7 @@ OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_N
 WAY_TO_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
-    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES, SECRET_NAMES),
+    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES, SECRET_NAMES, SNAPSHOT),
 )
 
 # Each of these libraries would otherwise start a thread for every CPU of the machine, in every process.
@@ -75,9 +78,17 @@ def _fingerprint(name: str, value: str) -> str:
 
 def without_inherited(environ: Mapping[str, str]) -> dict[str, str]:
     """Drop what an earlier job set, unless the user has given it a new value since."""
-    noted = set(environ.get(ADDED, "").split())
+    environ, noted = _without_pinned_code(environ), set(environ.get(ADDED, "").split())
     inherited = {name for name, value in environ.items() if _fingerprint(name, value) in noted}
     return _without(environ, (inherited - {"PATH", "HOME"}) | {ADDED, INSIDE, STEP})
+
+
+def _without_pinned_code(environ: Mapping[str, str]) -> dict[str, str]:
+    if CODE_HOOK not in environ:
+        return dict(environ)
+    others = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry != environ[CODE_HOOK]]
+    kept = _without(environ, {*CODE_VARIABLES, "PYTHONPATH"})
+    return kept | ({"PYTHONPATH": os.pathsep.join(others)} if any(others) else {})
 
 
 def outside_any_job(environ: Mapping[str, str]) -> dict[str, str]:

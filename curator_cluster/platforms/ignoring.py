@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 
 from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import document
+from curator_cluster.provenance import history
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-NOT_SHIPPED = {".git", ".venv", "__pycache__", "curator-jobs"}
+NOT_SHIPPED = {".git", ".venv", "__pycache__", "curator-jobs", history.SHIPPED}
 SKYIGNORE, GITIGNORE = ".skyignore", ".gitignore"
 GIT_TIMEOUT = 120  # seconds
 

@@ -17,6 +17,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.jobfile import JobFile
 from curator_cluster.platforms import ignoring
+from curator_cluster.provenance import history
 
 # What `run` imports on a node, by module: the package that brings it.
 NODE_NEEDS = {"click": "click", "cryptography": "cryptography", "psutil": "psutil"}
@@ -69,6 +70,8 @@ def packed(spec: JobFile, job: JobDirectory, *, with_package: bool) -> Iterator[
                         archive.add(entry.path, name / entry.path.relative_to(source), recursive=False)
                 if ignored:
                     text.log.info(f"not copying what git or .skyignore names in {source}: {_in_words(ignored, source)}")
+            if spec.workdir and (job.directory / history.FOLDER).is_dir():
+                archive.add(job.directory / history.FOLDER, f"work/{history.SHIPPED}")
         yield path
 
 

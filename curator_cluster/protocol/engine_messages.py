@@ -157,8 +157,26 @@ class Close:
     keeps_pool: bool = False  # for the pool: only its workers close, and another spec follows
 
 
+@dataclass
+class CodePinned:
+    """The answer to `PinCode`."""
+
+    number: int
+    has_changed: bool
+
+
 SchedulerOrder = (
-    Greet | RemoveWorkers | Retire | BinPack | RestartWorker | ListTasks | PauseWorkers | StageAnswer | Ending | Close
+    CodePinned
+    | Greet
+    | RemoveWorkers
+    | Retire
+    | BinPack
+    | RestartWorker
+    | ListTasks
+    | PauseWorkers
+    | StageAnswer
+    | Ending
+    | Close
 )
 
 # From the processes.
@@ -242,10 +260,21 @@ class TasksListed:
 
 
 @dataclass
+class PinCode:
+    """A script has connected, whose modules lie in these folders."""
+
+    number: int
+    folders: list[str]
+    takes_edits: bool  # it runs the live folder, and no other script is at work
+
+
+@dataclass
 class Failed:
     reason: str
     quote_log: bool = False
 
 
 ForCoordinator = Sampled | Shards | StageRequested | WorkersPaused | Retired
-ServiceReport = Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | Failed | Note
+ServiceReport = (
+    Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | PinCode | Failed | Note
+)

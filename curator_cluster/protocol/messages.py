@@ -109,7 +109,15 @@ class Note:
     number: int = 0  # a node counts its notes from 1, so that none is lost or counted twice
 
 
-Report = Alive | Joined | Ready | Running | Done | Prepared | Switched | Leaving | Ended | Note
+@dataclass
+class CodeDiffers:
+    """From rank 0: the files that differ from what was submitted."""
+
+    now: list[str]
+    in_any_stage: list[str]
+
+
+Report = CodeDiffers | Alive | Joined | Ready | Running | Done | Prepared | Switched | Leaving | Ended | Note
 
 # From the coordinator.
 

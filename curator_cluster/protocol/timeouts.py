@@ -47,6 +47,7 @@ WORKERS_CLOSE_AFTER_FAILURE = 1.5
 SCHEDULER_CLOSE = 1
 SWEEP = 10
 DRAIN_OUTPUT = 5
+RECORD_AT_END = 5  # for a stage's entry in the record, whose writing began with the stage
 FILE = 30  # that a hung file system may hold up the marker
 SCONTROL = 5
 FLUSH_OUTPUT = 5

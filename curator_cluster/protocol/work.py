@@ -10,6 +10,7 @@ from curator_cluster.records import StringEnum
 MAX_SLOWEST = 20  # tasks, of one attempt or of a whole job
 MAX_FAILED_SHARDS = 20
 MAX_COUNTERS = 50
+SAMPLED_SHARDS = 16
 SHARDS_TOPIC = "curator-cluster-shards"  # of Dask's events that hold a `Shards`
 
 
@@ -172,6 +173,7 @@ class Shards:
     bytes_left: int = 0
     counters: dict[str, float] = field(default_factory=dict)  # the first ones
     barred: list[str] = field(default_factory=list)  # the nodes and workers that fail what others finish
+    sample: list[int] = field(default_factory=list)  # the least checksums of its shards' names, to tell calls apart
 
     @property
     def left(self) -> int:

@@ -175,7 +175,7 @@ class Agent:
         for path in sorted(self.logs.rglob("*")):
             name, offset, data, is_cut = str(path.relative_to(self.logs)), None, b"", False
             with contextlib.suppress(OSError):
-                if path.name in ("state.json", "done.json", "done.txt"):
+                if path.name in ("state.json", "done.json", "done.txt") or path.match("record/stage-*.json"):
                     data = path.read_bytes()
                 elif path.suffix in (".log", ".jsonl"):
                     with path.open("rb") as file:

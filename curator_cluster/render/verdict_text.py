@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from curator_cluster import text
 from curator_cluster.errors import KILLED_BY_WARNING, Cause, Outcome, State, cluster_failed
@@ -49,8 +49,14 @@ def _clauses(verdict: Verdict) -> Iterator[str]:
         yield f"; {set_aside}"
     if has_command_failed and (failure := _failed_task(verdict)):
         yield f"; before that, {failure}"
+    if verdict.code_differs:
+        yield f"; {other_code(verdict.code_differs)}"
     if verdict.marker_trouble:
         yield f", but we {verdict.marker_trouble}"
+
+
+def other_code(names: Sequence[str]) -> str:
+    return f"the code differs from what was submitted in {text.some(text.short(name, 100) for name in names)}"
 
 
 def _failed_task(verdict: Verdict) -> str:

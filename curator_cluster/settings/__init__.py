@@ -18,7 +18,15 @@ from curator_cluster.engines import registry
 from curator_cluster.settings import paths, values
 from curator_cluster.settings.stages import OF_A_STAGE, StageList
 from curator_cluster.settings.values import Ports, Size, boolean, choice, clean, names, or_auto, seconds, size, whole
-from curator_cluster.settings.variables import ACTIVATED, ENV_NAMES, OTHER_VARIABLES, PLAIN_TASK, PREFIX, STAGES
+from curator_cluster.settings.variables import (
+    ACTIVATED,
+    ENV_NAMES,
+    OTHER_VARIABLES,
+    PLAIN_TASK,
+    PREFIX,
+    SNAPSHOT,
+    STAGES,
+)
 
 JOB_FILES = ("log_dir", "profiles_dir", "scheduler_file", "scheduler_log", "done_marker")  # which may leave JOB_DIR
 PATHS = ("job_dir", "base_job_dir", *JOB_FILES, "scratch_dir", "workdir", "base_dir", "script_path", "secret_file")
@@ -217,8 +225,10 @@ class Settings:
     stages: tuple[Stage, ...] = ()  # in its place: those of a job file that run in this allocation
     stages_before: int = 0  # how many the file has before them
     stages_after: tuple[str, ...] = ()  # the names of those in later allocations
+    stages_left_out: tuple[str, ...] = ()  # those after the last that --to allows
     prefers_rmm_async: bool = False  # where `rmm_async` is left open
     is_plain_task: bool = False
+    has_snapshot: bool = False
     env_names: frozenset[str] = frozenset()  # of all variables that the user has given the job
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable behind each given value
     variables: Mapping[str, str] = field(default_factory=dict)  # each given value as it was typed, for a joiner
@@ -313,7 +323,8 @@ class Settings:
             own = self.changed({"setup": "", **one.settings})  # the job's own `setup` has run by then
             stages.append(Stage(one.name, own, values.variables(one.settings.get("env", "{}"))))
         return dataclasses.replace(
-            self, stages=tuple(stages), stages_before=listed.before, stages_after=tuple(listed.after)
+            self, stages=tuple(stages), stages_before=listed.before, stages_after=tuple(listed.after),
+            stages_left_out=tuple(listed.left_out),
         )
 # fmt: on
 
@@ -371,6 +382,8 @@ def resolve(flags: Mapping[str, str], environ: Mapping[str, str], argv: tuple[st
         if name.removeprefix(PREFIX) not in OTHER_VARIABLES
         and (near := difflib.get_close_matches(name.removeprefix(PREFIX), list(map(str.upper, SETTINGS)), n=1))
     ]
+    if environ.get(SNAPSHOT):
+        given["has_snapshot"], typed[SNAPSHOT] = True, environ[SNAPSHOT]
     given |= {"is_plain_task": is_plain_task, "env_names": env_names}
     job = Settings(**given, argv=argv, origins=origins, variables=typed, errors=tuple(errors), warnings=tuple(warnings))
     return job.with_stages(listed)

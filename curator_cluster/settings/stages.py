@@ -31,9 +31,11 @@ class StageList:
     here: list[StageText]  # those of this allocation
     before: int = 0  # how many the file has before them
     after: list[str] = field(default_factory=list)  # each of these has another allocation
+    left_out: list[str] = field(default_factory=list)  # by --to
 
     def as_text(self) -> str:
-        return json.dumps(records.to_json(self), indent=2, ensure_ascii=False)
+        content = {key: value for key, value in records.to_json(self).items() if value or key != "left_out"}
+        return json.dumps(content, indent=2, ensure_ascii=False)
 
     @classmethod
     def of(cls, content: str) -> StageList:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 import os
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 from curator_cluster import masking, text
-from curator_cluster.protocol.work import MAX_COUNTERS, MAX_FAILED_SHARDS, ShardsState
+from curator_cluster.protocol.work import MAX_COUNTERS, MAX_FAILED_SHARDS, SAMPLED_SHARDS, ShardsState
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.display import Display
 from curator_cluster.shards.layout import Layout
@@ -47,6 +49,7 @@ class Counts:
         self._side_prefixes = tuple(layout.prefixes[1:])
         self._has_told_of_first = False
         self.progress.total, self.progress.deferred = len(shards), len(plan.deferred)
+        self.progress.sample = heapq.nsmallest(SAMPLED_SHARDS, map(zlib.crc32, map(os.fsencode, shards)))
         self.progress.compared = len(plan.refreshed)
         self.progress.bytes_left = sum(task.shard.weight for task in plan.to_do)
         for record in plan.skipped:

@@ -10,17 +10,17 @@ from curator_cluster import records
 from curator_cluster.jobdir.state import Sample
 from curator_cluster.protocol.reports import Usage
 from curator_cluster.protocol.work import ErrorGroup, Failure, Kind, TaskInfo, Work
-from curator_cluster.render.report import recommendations
+from curator_cluster.render.report import next_time
 from support.job_commands import Page
 from support.report import GIB, attempt, lines
 
 
 def test_the_lines_are_a_job_file_that_asks_slurm_for_just_that(box):
-    pasted = recommendations.as_yaml(lines(attempt()), "slurm")
+    pasted = next_time.as_yaml(lines(attempt()), "slurm")
     assert pasted.count("# ") == 4
     shown = box.cli("submit", box.write("job.yaml", f"run: python x.py\n{pasted}\n"), "--dry-run").exits(0).stdout
     assert {"--nodes=4", "--mem=14336M", "--time=75"} <= set(shown.split())
-    elsewhere = yaml.safe_load(recommendations.as_yaml(lines(attempt(platform="local")), "local"))
+    elsewhere = yaml.safe_load(next_time.as_yaml(lines(attempt(platform="local")), "local"))
     assert elsewhere == {"num_nodes": 4, "cluster": {"workers": 8}, "resources": {"memory": "14GB+"}}
 
 

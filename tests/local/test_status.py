@@ -30,7 +30,8 @@ def spoil(path, content):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_no_one_damaged_file_hides_the_verdict(box, capfd, name, damage):
     import curator_cluster as cc
-    from curator_cluster.cli import report, status
+    from curator_cluster.cli import status
+    from curator_cluster.render.report import forms
 
     shutil.copytree(ROOT / "tests/data/job-format-1", box.dir / "job")
     spoil(next(box.dir.rglob(name)), DAMAGE[damage])
@@ -38,7 +39,7 @@ def test_no_one_damaged_file_hides_the_verdict(box, capfd, name, damage):
     seen = job.wait(60)
     assert (seen.state, seen.exit_code) == ("failed", 7)
     assert "the task gave 3" in job.logs()
-    assert "Failed, exit code 7" in report.write(job._ref).read_text()
+    assert "Failed, exit code 7" in forms.write(forms.read([job._ref]), None).read_text()
     is_named = name in status.as_text(job._ref, seen)
     assert is_named == (name in ("state.json", "done.json", "job.json") and damage != "wrong types")
     assert capfd.readouterr() == ("", "")

@@ -21,7 +21,7 @@ from curator_cluster.errors import Cause, Outcome, State
 from curator_cluster.jobdir.state import Phase
 from curator_cluster.jobdir.verdict import Verdict
 from curator_cluster.protocol import timeouts
-from curator_cluster.protocol.messages import Stop
+from curator_cluster.protocol.messages import CodeDiffers, Stop, warning
 from curator_cluster.protocol.reports import NoteKind
 from curator_cluster.render import verdict_text
 
@@ -36,13 +36,14 @@ class Ending:
         self._began = 0.0
         self._stop_sent: float | None = None
         self._are_others_gone = False
+        self._other_code: list[str] = []
 
     def begin(self, cause: Outcome, reported_by: int | None = None, min_nodes: int | None = None) -> None:
         if self.job.is_ending:
             return
         self.job.phase, self._began, self._reported_by = Phase.STOPPING, self.clock.age, reported_by
         self.watch.diagnostics.note_running_tasks()
-        verdict = replace(self._in_stage(self._judged(cause)), min_nodes=min_nodes)
+        verdict = replace(self._in_stage(self._judged(cause)), min_nodes=min_nodes, code_differs=self._other_code)
         self._decide(verdict)
         self.out.add(Record("the job is ending", is_milestone=True), Save())
         self.out.send(0, Stop(cause))  # a command that has failed needs no time to save, whatever the job's state
@@ -71,7 +72,15 @@ class Ending:
         return replace(verdict, stage=stage, last_succeeded=self.stages.last_succeeded)
 
     def _decide(self, verdict: Verdict) -> None:
-        self._verdict, self.outcome = verdict, verdict_text.outcome_of(verdict)
+        self._verdict = replace(verdict, code_differs=self._other_code)
+        self.outcome = verdict_text.outcome_of(self._verdict)
+
+    def code_differs(self, report: CodeDiffers) -> None:
+        """The verdict says it again, because a long output hides a line from its start."""
+        self._other_code = report.in_any_stage
+        if report.now:
+            words = f"stage {self.stages.name}: " * bool(self.stages.name) + verdict_text.other_code(report.now)
+            self.out.note(warning(words, f"{words}."))
 
     # What may still correct the verdict
 

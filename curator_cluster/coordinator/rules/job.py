@@ -201,6 +201,8 @@ class Coordinator:
             if node.id == 0 or report.number > node.connection.notes_received:
                 node.connection.notes_received = report.number
                 self.out.note(report)
+        elif isinstance(report, messages.CodeDiffers):
+            self.ending.code_differs(report)
         elif isinstance(report, messages.Ended):
             self._node_ended(node, report.outcome)
         elif self.job.is_ending:
@@ -242,6 +244,7 @@ class Coordinator:
         self._resize()
 
     def _shards_reported(self, shards: Shards) -> None:
+        self.stages.count_shards(shards, self.watch.shards.calls.get(shards.output))
         self.watch.diagnostics.shards_reported(shards)
         if not self.job.settings.serves_notebook and (stop := self.watch.shards.stop_for_time_limit()):
             self.ending.begin(stop)

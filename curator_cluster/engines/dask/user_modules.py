@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib.machinery import PathFinder
 
 NEVER_FORGOTTEN = ("curator_cluster", "dask", "distributed")
+HOOK = "curator_cluster_pinned_code"  # provenance/hook, in a process that is held to pinned code
 
 _last_of_our_imports = ""
 _checked = time.time()
@@ -23,7 +24,20 @@ def add_import_paths(folders: Sequence[str]) -> None:
     sys.path[:0] = folders
 
 
-def forget_outdated(folders: Sequence[str]) -> None:
+def is_pinned() -> bool:
+    return HOOK in sys.modules
+
+
+def is_snapshot() -> bool:
+    return is_pinned() and bool(sys.modules[HOOK].pin.is_snapshot)
+
+
+def load_pinned() -> list[str]:
+    """Takes the version that is pinned by now. Returns the real paths of the files in which it differs."""
+    return list(sys.modules[HOOK].pin.load()) if is_pinned() else []
+
+
+def forget_outdated(folders: Sequence[str], pinned_anew: Sequence[str]) -> None:
     """If one has been edited, or its name now leads to another file, all go: they hold each other's functions."""
     global _checked
     since, _checked = _checked, time.time()
@@ -37,7 +51,7 @@ def forget_outdated(folders: Sequence[str]) -> None:
         importlib.invalidate_caches()  # the listings of their packages
 
     def is_outdated(name: str, file: str) -> bool:
-        if not os.path.exists(file) or os.stat(file).st_ctime > since:
+        if not os.path.exists(file) or os.stat(file).st_ctime > since or os.path.realpath(file) in pinned_anew:
             return True
         spec = None if "." in name else PathFinder.find_spec(name)
         return bool(spec and spec.origin != file)

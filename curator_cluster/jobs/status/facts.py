@@ -69,7 +69,7 @@ class StageStatus:
 
     name: str
     state: str
-    """succeeded, waiting, not run or skipped (by --from); or, for the stage that the job has reached, its state."""
+    """succeeded, waiting, not run or skipped (by --from or --to). The stage that the job has reached has its state."""
     exit_code: int | None = None
     job_id: str | None = None
     """The platform's id of its allocation."""

@@ -13,6 +13,7 @@ from curator_cluster import files, platforms, text
 from curator_cluster.errors import Outcome, Problem, cluster_failed, in_brief
 from curator_cluster.jobdir.job import JobDirectory, marker_of
 from curator_cluster.jobdir.state import JobRecord
+from curator_cluster.jobs import job_record
 from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status.facts import Scope
 from curator_cluster.machine.placement import hostname
@@ -123,7 +124,7 @@ def _sending(job: JobDirectory, record: JobRecord) -> PlatformStatus | None:
         is_at_work = False
         with contextlib.suppress(OSError):
             is_at_work = time.time() - os.stat(job.record).st_mtime < timeout
-    awaited = ", ".join(other["name"] for other in record.get("after", []))
+    awaited = text.some([*(other["name"] for other in record.get("after", [])), *record.get("in_line_behind", [])])
     why = f"it waits for {awaited}" if record.get("is_deferred") else "it is being submitted"
     return PlatformStatus(PlatformState.QUEUED, why) if is_at_work else None
 
@@ -161,6 +162,9 @@ def _poll(job: JobDirectory, record: JobRecord, sending: PlatformStatus | None) 
         return PlatformStatus(PlatformState.UNKNOWN, f"{job.record} is damaged: it lacks {key}")
     if status.state is PlatformState.ENDED and sending:  # it may be about to try another place
         return sending
+    if traits_of(record).is_remote and (status.state is PlatformState.ENDED or not traits_of(record).is_cloud):
+        with contextlib.suppress(OSError):  # a directory that we may only read
+            job_record.add_remote_entries(job, is_cloud=traits_of(record).is_cloud)
     if status.state is PlatformState.ENDED and status.outcome:
         record["marker"] = show_verdict(job, record, status.outcome)
         _complete(job, record, {})

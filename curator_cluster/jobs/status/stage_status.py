@@ -53,7 +53,8 @@ def with_stages(status: JobStatus) -> JobStatus:
     planned = planned or {state.name: 0 for state in states}  # as seen from inside the job
     names, ids = list(planned), slurm_ids(record)
     succeeded = {state.name for state in states if state.has_succeeded}
-    if outcome and (last := outcome.last_succeeded if outcome.exit_code else "".join(names[-1:])) in names:
+    chosen = [name for name in names if planned[name] is not None]
+    if outcome and (last := outcome.last_succeeded if outcome.exit_code else "".join(chosen[-1:])) in names:
         succeeded.update(names[: names.index(last) + 1])  # on a cloud, the marker is all that we see
     unfinished = (name for name in names if name not in succeeded and planned[name] is not None)
     current = (outcome and outcome.stage) or next(unfinished, None)

@@ -16,28 +16,33 @@ from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.evaluate import unmet_dependency
 from curator_cluster.jobs.status.watch import Watcher
 from curator_cluster.jobs.submit import submitter
+from curator_cluster.jobs.submit.recording import Recorder
 from curator_cluster.machine import resources
 from curator_cluster.platforms.base import Sending
 
 
-def run(spec: JobFile, names: Sequence[str], after: Sequence[JobRef], sending: Sending) -> None:
+def run(
+    spec: JobFile, names: Sequence[str], after: Sequence[JobRef], behind: Sequence[JobRef], sending: Sending
+) -> None:
     try:
-        _wait_for(after, sending)
+        _wait_for(after, behind, sending)
         sending.wait = False
         sending.note({"is_deferred": False})
         submission = submitter.plan(spec, names, job=sending.job)
+        Recorder(spec, names, sending.job, os.environ).add_code_as_sent()
     except BaseException as error:
         submitter.give_up(sending, error)
         raise
     submitter.send(submission, sending)
 
 
-def _wait_for(after: Sequence[JobRef], sending: Sending) -> None:
-    watcher = Watcher(after)
+def _wait_for(after: Sequence[JobRef], behind: Sequence[JobRef], sending: Sending) -> None:
+    """Those in `behind` need only end."""
+    watcher = Watcher([*after, *behind])
     while True:
         sending.check_not_stopped()
         statuses = watcher.look()
-        for ref, status in zip(after, statuses, strict=True):
+        for ref, status in zip(after, statuses, strict=False):
             if status.has_ended and status.exit_code:
                 raise Problem.of(unmet_dependency(collect.describe_failure(ref, status)))
         if all(status.has_ended for status in statuses):

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from curator_cluster import plan as planning
 from curator_cluster import platforms, settings, text
@@ -23,13 +24,19 @@ from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import collect, poll
 from curator_cluster.jobs.status.evaluate import unmet_dependency
 from curator_cluster.jobs.status.facts import JobStatus, Scope
+from curator_cluster.jobs.submit import recording
 from curator_cluster.jobs.submit.after_check import Awaited, checking_command
+from curator_cluster.jobs.submit.recording import Recorder, Repetition, Snapshot
+from curator_cluster.jobs.submit.sweep import Place
 from curator_cluster.machine.placement import Placement, new_id
 from curator_cluster.plan import environment
 from curator_cluster.platforms import base, shipping, skypilot, vertex
 from curator_cluster.platforms.base import NoCapacity, Request, Sending
 from curator_cluster.platforms.slurm import chain, options
 from curator_cluster.platforms.slurm.batch_script import Runtime
+from curator_cluster.provenance import history
+from curator_cluster.provenance import record as job_records
+from curator_cluster.provenance.record import Record
 from curator_cluster.settings import values
 from curator_cluster.slurm import library
 
@@ -42,13 +49,22 @@ class Submission:
     job: JobDirectory
     requests: Mapping[str, Request]  # by platform, in the order in which they are tried
     after: Sequence[JobRef] = ()  # the jobs that must succeed first, less those that have
+    behind: Sequence[JobRef] = ()  # those of its sweep that must end first
     is_deferred: bool = False  # the platform cannot wait for them, so a process of ours does
     unmet: Outcome | None = None  # one of them has failed already
+    snapshot: Snapshot | None = None
+    repeats: Repetition | None = None
+    place: Place | None = None  # in a sweep
+
+    @property
+    def awaited(self) -> str:
+        return text.some(one.name for one in (*self.after, *self.behind))
 
     @property
     def warnings(self) -> list[str]:
         of_platforms = (warning for request in self.requests.values() for warning in request.warnings)
-        return list(dict.fromkeys([*self.spec.warnings(), *of_platforms]))
+        of_code = (warning for source in (self.snapshot, self.repeats) if source for warning in source.warnings)
+        return list(dict.fromkeys([*self.spec.warnings(), *of_platforms, *of_code]))
 
 
 def choose(spec: JobFile, on: str | None) -> list[str]:
@@ -64,17 +80,26 @@ def choose(spec: JobFile, on: str | None) -> list[str]:
     return names or ["vertex" if spec.vertex_spec else "local"]
 
 
-def predecessor(name: str) -> JobRef:
+def predecessor(name: str, flag: str = "--after") -> JobRef:
     """A job may be queued behind the Slurm job that submits it, so that one is seen as from outside."""
     if not values.clean(name):
-        raise BadInput("--after needs a job, and was given an empty name.")
+        raise BadInput(f"{flag} needs a job, and was given an empty name.")
     return Search({key: value for key, value in os.environ.items() if not key.startswith("SLURM_")}).find(name)
 
 
 def plan(
-    spec: JobFile, names: Sequence[str], after: Sequence[JobRef] = (), job: JobDirectory | None = None
+    spec: JobFile,
+    names: Sequence[str],
+    after: Sequence[JobRef] = (),
+    job: JobDirectory | None = None,
+    *,
+    place: Place | None = None,
+    repeats: Repetition | None = None,
 ) -> Submission:
-    """Every platform's request is made first, so that a mistake shows now and not after an hour's queue."""
+    """Every platform's request is made first, so that a mistake shows now and not after an hour's queue.
+
+    `job` is the directory of one that has been waiting here, and so has its snapshot.
+    """
     environ = environment.outside_any_job(os.environ)
     traits = [platforms.named(name).TRAITS for name in names]
     own = spec.settings_on_nodes(environ)
@@ -89,6 +114,9 @@ def plan(
         raise BadInput("the path of this folder, or of the job's, is not UTF-8 text: rename it, or use another.")
     for part in stages.allocations(spec):
         _check(part, part.settings_on_nodes(environ), names)
+    snapshot = repeats.snapshot if repeats else None
+    if spec.snapshot and not (job or snapshot):
+        snapshot = recording.take_snapshot(spec, names, environ)
     fresh = absolute(own.base_job_dir) / f"{spec.slug}-{new_id()}"
     job = job or JobDirectory(absolute(own.job_dir) if own.job_dir else fresh)
 
@@ -96,20 +124,26 @@ def plan(
     failed = [collect.describe_failure(ref, status) for ref, status in judged if status.has_ended and status.exit_code]
     pending = [(ref, status) for ref, status in judged if not status.has_ended or status.exit_code]
     cluster = options.clusters(spec, environ)
-    is_native = traits[0].has_queue and all(_can_queue_behind(*entry, cluster) for entry in pending)
+    in_line = place.behind if place else []
+    is_native = traits[0].has_queue and all(_can_queue_behind(*entry, cluster) for entry in (*pending, *in_line))
     of_scripts = [Awaited.of(ref, status) for ref, status in pending if not status.facts.record]
     if is_native and of_scripts:
         is_native = _do_nodes_have_our_python(spec)
     if is_native:
         ids, check = tuple(str(_last_id(status)) for _, status in pending), checking_command(of_scripts)
-        spec = dataclasses.replace(spec, after=ids, after_check=check if of_scripts else ())
+        of_sweep = tuple(str(one) for _, status in in_line for one in slurm_ids(status.facts.record))
+        spec = dataclasses.replace(spec, after=ids, after_check=check if of_scripts else (), after_any=of_sweep)
     return Submission(
         spec,
         job,
         {name: _request(name, spec, job, environ) for name in names},
         after=[ref for ref, _ in pending],
-        is_deferred=bool(pending) and not is_native,
+        behind=[ref for ref, _ in in_line],
+        is_deferred=bool(pending or in_line) and not is_native,
         unmet=unmet_dependency(failed[0]) if failed else None,
+        snapshot=snapshot,
+        repeats=repeats,
+        place=place,
     )
 
 
@@ -155,7 +189,7 @@ def _do_nodes_have_our_python(spec: JobFile) -> bool:
 
 def begin(submission: Submission, *, wait: bool = False) -> Sending:
     """Claim the job's directory. With `wait`, the caller stays with the job until it ends."""
-    job, spec = submission.job, submission.spec
+    job, spec, repeats = submission.job, submission.spec, submission.repeats
     sending = Sending(job, wait)
     record: JobRecord = {"submitted": time.time(), "name": spec.name, "platform": next(iter(submission.requests))}
     record |= {"id": None, "submitter": base.identify(os.getpid())}
@@ -164,13 +198,21 @@ def begin(submission: Submission, *, wait: bool = False) -> Sending:
         record["stages"] = [{"name": stage.name, "allocation": where.get(stage.name)} for stage in spec.stages]
     if submission.after:
         record["after"] = [{"name": one.name, "directory": str(one.job.directory)} for one in submission.after]
+    if submission.behind:
+        record["in_line_behind"] = [one.name for one in submission.behind]
     if job.exists() and not collect.read_status(JobRef.of_directory(job)).has_ended:
         raise BadInput(f"a job is still using {job.directory}: stop it, or choose another job_dir.")
     try:
         if job.exists():
-            _move_aside(job)
+            earlier = _move_aside(job)
+            if repeats and repeats.record == Record.of(job.directory):
+                repeats = dataclasses.replace(repeats, job_dir=str(earlier), record=Record.of(earlier))
         job.directory.mkdir(parents=True, exist_ok=True)
         job.write_record(record, exclusive=True)
+        recorder = Recorder(spec, list(submission.requests), job, environment.outside_any_job(os.environ), repeats)
+        recorder.write(record["submitted"], submission.snapshot)
+        if submission.place:
+            submission.place.take(job, record["submitted"])
     except FileExistsError:
         raise BadInput(f"another job or a file has taken {job.directory}: choose another job_dir.") from None
     except OSError as error:
@@ -184,15 +226,25 @@ def ref_of(sending: Sending) -> JobRef:
     return JobRef(sending.job.directory.name, sending.job, Scope.SUBMITTED, submitted=when, created=when)
 
 
-def _move_aside(job: JobDirectory) -> None:
+def _move_aside(job: JobDirectory) -> Path:
     """A directory that the file names may hold an earlier job, whose files must not pass for this one's."""
     earlier = job.directory / f"earlier-{new_id()}"
     earlier.mkdir()
     of_later = [path.name for path in job.directory.glob(LATER_SLURM_ENDING.format("*"))]
-    names = ("logs", SLURM_ENDING, *of_later, library.NAME, shipping.PACKAGE, skypilot.RESULT, vertex.LOG_CURSOR)
+    names: tuple[str, ...] = (
+        "logs",
+        SLURM_ENDING,
+        *of_later,
+        library.NAME,
+        shipping.PACKAGE,
+        skypilot.RESULT,
+        vertex.LOG_CURSOR,
+    )
+    names += (job_records.FOLDER, history.FOLDER)
     for path in (job.output, job.stop_request, job.log_dir_note, *(job.directory / name for name in names), job.record):
         with contextlib.suppress(FileNotFoundError):
             path.rename(earlier / path.name)
+    return earlier
 
 
 def send(submission: Submission, sending: Sending) -> None:
@@ -210,6 +262,9 @@ def send(submission: Submission, sending: Sending) -> None:
         if isinstance(error, OSError):
             raise Problem(f"the job could not be sent ({in_brief(error)}).") from None
         raise
+    finally:
+        if submission.place:
+            submission.place.lock.close()
 
 
 def give_up(sending: Sending, error: BaseException) -> None:
@@ -251,7 +306,5 @@ def _defer(submission: Submission, sending: Sending) -> None:
     assert child.stdin
     with child.stdin as pipe:  # the child writes nothing until it has read all, so job.json has one writer at a time
         sending.note({"submitter": base.identify(child.pid), "is_deferred": True})
-        pickle.dump((submission.spec, list(submission.requests), submission.after, sending), pipe)
-    text.log.info(
-        f"a process on this machine waits for {text.some(one.name for one in submission.after)}, and then sends the job"
-    )
+        pickle.dump((submission.spec, list(submission.requests), submission.after, submission.behind, sending), pipe)
+    text.log.info(f"a process on this machine waits for {submission.awaited}, and then sends the job")

@@ -14,10 +14,12 @@ from curator_cluster.jobfile.model import Section
 from curator_cluster.platforms import accelerators, activation, base, google, shipping
 from curator_cluster.platforms.skypilot.output import SETUP_FAILED, STARTED
 from curator_cluster.protocol import credentials
+from curator_cluster.provenance import history
 from curator_cluster.settings import values
 from curator_cluster.settings.variables import ACTIVATE
 
 REMOTE_PACKAGE = f"~/.curator-cluster/{shipping.PACKAGE}"
+REMOTE_WORKDIR = "~/sky_workdir"
 # Keys that `sky launch` takes and does nothing with, by the command that they are for.
 FOR_OTHER_COMMANDS = {
     "service": "sky serve up",
@@ -53,6 +55,7 @@ def build(spec: JobFile, job: JobDirectory) -> tuple[Json, list[str]]:
     task |= {"name": spec.slug, "num_nodes": spec.num_nodes, "envs": dict(spec.envs), **_scripts(spec)}
     if spec.workdir:
         task["workdir"] = str(spec.workdir)
+        task["file_mounts"][f"{REMOTE_WORKDIR}/{history.SHIPPED}"] = str(job.directory / history.FOLDER)
     task["file_mounts"][REMOTE_PACKAGE] = str(job.directory / shipping.PACKAGE)
     task["secrets"] = {name: value for name, value in spec.secrets.items() if name not in spec.stored_secrets}
     task["secrets"] |= {item.text(): None for item in spec.stored_secrets.values()}

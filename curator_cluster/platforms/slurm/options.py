@@ -83,8 +83,9 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
         options["no-kill"] = None
     if {"ntasks", "ntasks-per-gpu", "ntasks-per-core", "ntasks-per-socket"} & extra.keys():
         del options["ntasks-per-node"]  # they size the allocation; the step still has one task on each node
-    if spec.after:
-        extra["dependency"] = ",".join(filter(None, [f"afterok:{':'.join(spec.after)}", extra.get("dependency")]))
+    for kind, ids in (("afterany", spec.after_any), ("afterok", spec.after)):
+        if ids:
+            extra["dependency"] = ",".join(filter(None, [":".join([kind, *ids]), extra.get("dependency")]))
     if extra.get("dependency"):
         options["kill-on-invalid-dep"] = "yes"  # by default, Slurm keeps such a job queued for ever
     if export := extra.get("export") or environ.get("SBATCH_EXPORT"):

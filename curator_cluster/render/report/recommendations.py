@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from curator_cluster import plan, text
-from curator_cluster.jobdir.state import AttemptSnapshot
+from curator_cluster.jobdir.state import AttemptSnapshot, NodeSize
 from curator_cluster.jobs.cost import Cost
-from curator_cluster.protocol.reports import NodeInfo, NoteKind
+from curator_cluster.protocol.reports import NoteKind
 
 GIB = 2**30
 BUSY_ENOUGH, BUSY_AIM = 0.5, 0.8
@@ -20,20 +21,25 @@ TIME_MARGIN = 1.25
 
 @dataclass(frozen=True)
 class Line:
-    key: str  # as `submit --set` takes it
+    key: str  # as `submit --set` takes it, below its stage
     value: int | str
     reason: str
+    stage: str = ""  # none: for all that share the allocation
 
 
 def lines(cost: Cost, snapshot: AttemptSnapshot, *, has_succeeded: bool) -> list[Line]:
-    """`cost` covers the attempts that together did the work once, and `account` is the last of them."""
-    if not snapshot.nodes or not cost.total.node_seconds or len(cost.stages) > 1:  # no one size fits several stages
+    """For one allocation. `cost` covers the attempts that together did its work, and `snapshot` is of the last."""
+    if not snapshot.nodes or not cost.total.node_seconds:
         return []
-    node = min(snapshot.nodes, key=lambda node: node.memory)
+    node = NodeSize.of(min(snapshot.nodes, key=lambda node: node.memory))
     nodes = _nodes(cost, len(snapshot.nodes))
-    sizes = _workers_and_memory(cost, snapshot, node) if node.workers else _memory_of_ranks(cost, node)
-    workers = next((int(line.value) for line in sizes if line.key == "cluster.workers"), node.workers)
-    shrinks_to = int(nodes.value) / len(snapshot.nodes) * (workers / node.workers if node.workers else 1)
+    if len(cost.stages) > 1:
+        sizes, workers_share = _for_each_stage(cost, snapshot)
+    else:
+        peak = max((peak for one in cost.total.nodes for peak in one.worker_peaks), default=0)
+        sizes = _workers_and_memory(cost, snapshot, node, peak) if node.workers else _memory_of_ranks(cost, node)
+        workers_share = _workers_share(sizes, node)
+    shrinks_to = int(nodes.value) / len(snapshot.nodes) * workers_share
     if snapshot.platform != "slurm":  # a `slurm` section would send the job there
         sizes = [_as_resources(line) if line.key == "slurm.memory" else line for line in sizes]
     if snapshot.serves:
@@ -41,17 +47,25 @@ def lines(cost: Cost, snapshot: AttemptSnapshot, *, has_succeeded: bool) -> list
     return [nodes, *sizes, _time(cost, snapshot, shrinks_to, has_succeeded)]
 
 
-def as_yaml(found: Sequence[Line], platform: str) -> str:
-    shown = []
-    for section, of_section in itertools.groupby(found, key=lambda line: line.key.rpartition(".")[0]):
-        rows = [f"{section}:"] if section else []
-        for line in of_section:
-            indent = "  " if section else ""
-            rows += [f"{indent}# {line.reason}", f"{indent}{line.key.rpartition('.')[2]}: {line.value}"]
-        if section == "slurm" and platform != "slurm":
-            rows = [f"# {row}" for row in rows]
-        shown += rows
-    return "\n".join(shown)
+def _workers_share(sizes: Sequence[Line], node: NodeSize) -> float:
+    """Of those that the node had."""
+    return next((int(line.value) / node.workers for line in sizes if line.key == "cluster.workers"), 1)
+
+
+def _for_each_stage(cost: Cost, snapshot: AttemptSnapshot) -> tuple[list[Line], float]:
+    """Each stage's workers, and the memory of the one that needs most. Those of `cc.stage` are set in the script."""
+    found, memories, share = [], [], 1.0
+    for stage in cost.stages:
+        if not (node := stage.smallest_node):
+            continue
+        own = _workers_and_memory(cost, snapshot, node, stage.cost.worker_peak) if node.workers else []
+        *workers, memory = own or _memory_of_ranks(cost, node) or [Line("", "", "")]
+        if stage.name and not stage.call:
+            found += [dataclasses.replace(line, stage=stage.name) for line in workers]
+            share = min(share, _workers_share(workers, node))
+        title = stage.call or stage.name or "the first"
+        memories += [dataclasses.replace(memory, reason=f"in stage {title}, {memory.reason}")] if memory.key else []
+    return [*found, *sorted(memories, key=lambda line: int(str(line.value).removesuffix("GB")))[-1:]], share
 
 
 def _nodes(cost: Cost, now: int) -> Line:
@@ -68,11 +82,16 @@ def _nodes(cost: Cost, now: int) -> Line:
     return Line("num_nodes", fewer, f"{busy} on {now}, so {fewer} would do the work for less")
 
 
-def _workers_and_memory(cost: Cost, snapshot: AttemptSnapshot, node: NodeInfo) -> list[Line]:
-    peak = max((peak for one in cost.total.nodes for peak in one.worker_peaks), default=0)
+def _workers_and_memory(cost: Cost, snapshot: AttemptSnapshot, node: NodeSize, peak: int) -> list[Line]:
     if not peak:
         return []
-    if snapshot.count(NoteKind.MEMORY_KILL):  # it wanted more than its peak shows
+    fills = (
+        one.cost.worker_peak / one.smallest_node.memory_limit
+        for one in cost.stages
+        if one.smallest_node and one.smallest_node.memory_limit
+    )
+    is_fullest = not node.memory_limit or peak / node.memory_limit >= max(fills, default=0)
+    if snapshot.count(NoteKind.MEMORY_KILL) and is_fullest:  # it wanted more than its peak shows
         need = 2 * max(peak, node.memory_limit)
         why = f"a worker was killed at its limit of {text.size(node.memory_limit)}, so each gets {text.size(need)}"
     else:
@@ -92,7 +111,7 @@ def _workers_and_memory(cost: Cost, snapshot: AttemptSnapshot, node: NodeInfo) -
     return [*found, Line("slurm.memory", f"{enough}GB", f"{why}; the rest is for the scheduler and the script")]
 
 
-def _memory_of_ranks(cost: Cost, node: NodeInfo) -> list[Line]:
+def _memory_of_ranks(cost: Cost, node: NodeSize) -> list[Line]:
     peak = max(one.peak_memory for one in cost.total.nodes)
     why = f"the fullest node was seen at {text.size(peak)} of its {text.size(node.memory)}"
     return [Line("slurm.memory", f"{math.ceil(peak / FILL_AIM / GIB)}GB", why)] if peak else []

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from curator_cluster import text
-from curator_cluster.jobdir.bill import Bill, NodeBill
+from curator_cluster.jobdir.bill import Bill, BriefBill, NodeBill
 from curator_cluster.jobdir.state import AttemptSnapshot, StageState
 from curator_cluster.jobs.cost import Cost
 from curator_cluster.jobs.status.facts import StageStatus
@@ -15,6 +15,7 @@ from curator_cluster.render.bill_text import hours
 
 Row = Sequence[str]
 MAX_WORKERS = 200
+RATES = ("shards/s", "bytes/s")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,18 @@ def figures(total: Bill) -> dict[str, str]:
     }
 
 
+def rates(bill: BriefBill) -> tuple[str, str]:
+    shards, size = bill.per_second(bill.shards_done), bill.per_second(bill.bytes_done)
+    return (
+        ("", "") if shards is None else (f"{shards:,.0f}" if shards >= 100 else f"{shards:.3g}", text.size(size or 0))
+    )
+
+
+def as_text(table: Table) -> str:
+    rest = f"\nand {len(table.folded)} more: --json has all" if table.folded else ""
+    return f"{table.title}\n{text.table([table.header, *table.shown], widest=60)}{rest}"
+
+
 def of_work(cost: Cost, stages: Sequence[StageStatus]) -> list[Table]:
     tables = [_stages(cost, stages), _shards(cost), _counters(cost), _failed_shards(cost), _errors(cost)]
     tables += [_kinds(cost), _slowest(cost), _nodes(cost), _workers(cost), _attempts(cost)]
@@ -63,18 +76,21 @@ def _stages(cost: Cost, stages: Sequence[StageStatus]) -> Table:
     def figures_of(one: StageState) -> Row:
         bill = one.cost
         times = (text.duration(bill.seconds), hours(bill.node_seconds), hours(bill.gpu_seconds))
-        return (one.workers, *times, _percent(bill.busy_share), text.size(bill.worker_peak) if bill.worker_peak else "")
+        peak = text.size(bill.worker_peak) if bill.worker_peak else ""
+        return (one.workers, *times, _percent(bill.busy_share), peak, *(rates(bill) if has_rates else ()))
 
     rows: list[Row] = []
+    has_rates = any(one.cost.shards_done for one in cost.stages)
+    of_rates = RATES if has_rates else ()
     for name, state in [(stage.name, stage.state) for stage in stages] or [("", "")]:
         own = [one for one in cost.stages if one.name == name]
         for one in own:
             title = ": ".join(filter(None, [name, one.call])) or "(at the start)"
             rows.append((title, "" if one.call else state, *figures_of(one)))
         if name and not own:
-            rows.append((name, state, "", "", "", "", "", ""))
+            rows.append((name, state, *[""] * (6 + len(of_rates))))
     header = ("stage", "state", "workers", "time", "node-hours", "GPU-hours", "workers busy", "fullest worker")
-    return Table("Stages", header, rows, most=30)
+    return Table("Stages", (*header, *of_rates), rows, most=30)
 
 
 def _shards(cost: Cost) -> Table:

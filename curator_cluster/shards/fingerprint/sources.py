@@ -6,6 +6,7 @@ import ast
 import contextlib
 import functools
 import importlib.util
+import io
 import os
 import sys
 import sysconfig
@@ -57,8 +58,10 @@ def read(name: str) -> Source | None:
     if not (file or folders) or not is_the_users(name, file, folders):
         return None
     text = b""
-    with contextlib.suppress(OSError):  # it was imported, and has been deleted since
-        text = Path(file).read_bytes() if file else b""
+    if file:
+        # As an import reads it, so from a job's pinned code. It may have been deleted since it was imported.
+        with contextlib.suppress(OSError), io.open_code(file) as opened:
+            text = opened.read()
     return {"text": text, "file": file, "folders": folders}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from curator_cluster.masking import SECRET_NAMES
+from curator_cluster.masking import CREDENTIAL, SECRET_NAMES, is_credential_name
 
 READERS = frozenset({"environ", "environb", "getenv"})  # code that has one of these names reads variables
 NAME = re.compile(r"[A-Za-z_]\w{0,99}")
@@ -18,13 +18,6 @@ OF_THE_JOB = re.compile(
     r"|RANK|LOCAL_RANK|NODE_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE|MASTER_ADDR|MASTER_PORT"
 )
 HELD_OF_THE_JOB = ("JOB_DIR", "TMPDIR", "SLURM_JOB_ID", "SLURMD_NODENAME")  # which scripts often copy into a global
-# MAX_TOKENS, EOS_TOKEN and TEXT_KEY are settings, and must count.
-CREDENTIAL = re.compile(
-    r"(.*_)?((?<!EOS_)(?<!BOS_)(?<!PAD_)(?<!SEP_)(?<!UNK_)(?<!CLS_)(?<!MASK_)(?<!PER_)(?<!END_)(?<!START_)(?<!STOP_)"
-    r"(?<!MAX_)(?<!MIN_)TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|SECRET|PRIVATE|ACCOUNT)_?KEY(_ID)?)",
-    re.IGNORECASE,
-)
-API_TOKEN = re.compile(r"(.*_)?(hf|api|auth|access|session|bearer)_token")
 MAY_BE_SECRET = re.compile(r"token|secret|pass|pwd?$|credential|auth|key|salt|pin$", re.IGNORECASE)
 PLAIN_WORDS = re.compile(r"(?!.*\w{20})(?!.*[A-Za-z]\d+[A-Za-z])[\w ./,+-]{0,40}")
 SHORTEST_SECRET = 8  # a shorter value stands in other text by chance
@@ -35,8 +28,8 @@ def is_credential(name: str) -> bool:
 
 
 def is_held_credential(name: str) -> bool:
-    """In a pipeline's own code, a lowercase `token` is more often a piece of text."""
-    return is_credential(name) and not (name.islower() and name.endswith("token") and not API_TOKEN.fullmatch(name))
+    """For a name in a pipeline's own code."""
+    return is_credential_name(name) or name in os.environ.get(SECRET_NAMES, "").split()
 
 
 def counts(name: str) -> bool:

@@ -127,11 +127,11 @@ def test_only_slurm_gives_a_stage_other_machines(platform, own):
 def test_from_names_a_stage_and_a_stage_may_choose_the_platform():
     spec = parse(with_keys("", "slurm: {gpus: 1}", "slurm: {gpus: 1}"))
     assert submitter.choose(spec, None) == ["slurm"]
-    (part,) = stages.allocations(stages.starting_from(spec, " B "))
+    (part,) = stages.allocations(stages.between(spec, " B ", None))
     assert (part.for_nodes.before, len(part.for_nodes.here)) == (1, 2)
     for bad, name, words in ((spec, "bb", "did you mean b"), (parse("run: x"), "b", "has no `stages`")):
         with pytest.raises(BadInput, match=words):
-            stages.starting_from(bad, name)
+            stages.between(bad, name, None)
 
 
 def test_a_gpu_stage_that_asks_slurm_for_no_gpu_gets_a_warning():

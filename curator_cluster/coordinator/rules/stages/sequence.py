@@ -12,10 +12,10 @@ from curator_cluster.coordinator.rules.actions import Say
 from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.coordinator.rules.usage_meter import UsageMeter
 from curator_cluster.errors import Cause, Outcome, State
-from curator_cluster.jobdir.state import StageState
+from curator_cluster.jobdir.state import NodeSize, StageState
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.reports import NodeInfo
-from curator_cluster.protocol.work import Work
+from curator_cluster.protocol.work import Shards, ShardsState, Work
 from curator_cluster.settings import Settings
 
 
@@ -36,7 +36,8 @@ class StageSequence:
 
     @property
     def title(self) -> str:
-        before, after = self.job.job_settings.stages_before, len(self.job.job_settings.stages_after)
+        job = self.job.job_settings
+        before, after = job.stages_before, len(job.stages_after) + len(job.stages_left_out)
         return f"stage {self.name} ({before + self.index + 1} of {before + len(self.listed) + after})"
 
     @property
@@ -85,8 +86,18 @@ class StageSequence:
             noun = f"{node.device.upper()} worker" if node.ranks is None else "rank"
             workers[noun] += node.workers or len(node.ranks or ())
         words = " and ".join(text.count(count, noun) for noun, count in workers.items())
-        self._states[self.generation].workers = words
+        state = self._states[self.generation]
+        state.workers = words
+        if smallest := min(nodes, key=lambda node: node.memory, default=None):
+            state.smallest_node = NodeSize.of(smallest)
         return words
+
+    def count_shards(self, call: Shards, before: Shards | None) -> None:
+        """`before` is the last report on that output, which may be of an earlier call."""
+        is_same_call = before and before.state is ShardsState.RUNNING and before.done <= call.done
+        counted, cost = before if before and is_same_call else Shards(), self._states[self.generation].cost
+        cost.shards_done += call.done - counted.done
+        cost.bytes_done += call.bytes_done - counted.bytes_done
 
     def keep_work(self, generation: int, work: Work | None) -> None:
         """Each stage of the file has a scheduler of its own, whose figures end with it."""
@@ -111,12 +122,14 @@ class StageSequence:
         reason = f"the last stage, {last}, has succeeded."
         if after:
             reason = f"stage {last} has succeeded, and {after[0]} follows in its own allocation."
+        elif left_out := self.job.job_settings.stages_left_out:
+            reason = f"stage {last} has succeeded, and --to has left out {text.some(left_out)}."
         return Outcome(State.SUCCEEDED, 0, reason, cause=Cause.COMMAND)
 
     def states(self) -> list[StageState]:
         if not self.name and len(self._states) <= 1:
             return []
         return [
-            dataclasses.replace(state, cost=self.usage.of_generation(generation).in_brief())
+            dataclasses.replace(state, cost=state.cost.plus(self.usage.of_generation(generation).in_brief()))
             for generation, state in self._states.items()
         ]

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hashlib
+import io
 import os
 import re
 import sys
@@ -22,9 +24,15 @@ TELL_TIMEOUT = 1  # seconds
 IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+([A-Za-z_][\w.]*)", re.MULTILINE)
 
 
+def _pin() -> Any:
+    """The job's pinned code, if this Python has the hook for it."""
+    return getattr(sys.modules.get("curator_cluster_pinned_code"), "pin", None)
+
+
 def _is_the_users(folder: Path) -> bool:
     installed = {"site-packages", "dist-packages"} & set(folder.parts)
-    return folder.is_dir() and not installed and not folder.is_relative_to(sysconfig.get_path("stdlib"))
+    is_there = folder.is_dir() or (_pin() and _pin().has_code_below(str(folder)))
+    return bool(is_there) and not installed and not folder.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def _own_modules(folders: list[Path], script: str | None) -> dict[str, str]:
@@ -43,20 +51,33 @@ def _own_modules(folders: list[Path], script: str | None) -> dict[str, str]:
     return found
 
 
+def _digest(file: str) -> bytes | None:
+    with contextlib.suppress(OSError), io.open_code(file) as opened:
+        return hashlib.sha256(opened.read()).digest()
+    return None
+
+
 async def dask_setup(client: Any) -> None:
     ours = os.environ.get("SCHEDULER_ADDRESS")
     if client.scheduler.address == ours:
         folders = list(filter(_is_the_users, (Path(os.path.abspath(entry)) for entry in sys.path)))
         script = getattr(sys.modules["__main__"], "__file__", None)
+        modules, pin = _own_modules(folders, script), _pin()
         await client.scheduler.curator_cluster_connected(
             client=client.id,
             directory=os.getcwd() if "CURATOR_CLUSTER_JOB" in os.environ else None,  # not under `exec`
             paths=list(map(str, folders)),
             file=script,
-            modules=_own_modules(folders, script),
+            modules={name: _digest(file) for name, file in modules.items()},
+            module_folders=sorted({file[: -len(name) - 1] for name, file in modules.items()}),
+            is_pinned=bool(pin and pin.is_loaded),
             python=sys.executable,
             versions=[*sys.version_info[:2], dask.__version__],
         )
+        if pin and not pin.is_loaded:  # it began after an edit, which the job has now pinned for all nodes
+            pin.load()
+        if pin:
+            pin.has_connected = True
     elif ours:  # the script has a cluster of its own, and the job may want to say so
         with contextlib.suppress(Exception):
             async with rpc(ours, connection_args=Security().get_connection_args("client")) as scheduler:

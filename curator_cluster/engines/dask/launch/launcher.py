@@ -49,6 +49,7 @@ class Launcher:
                 info, versions=loaded.versions, threads=threads, scratch=str(spill), scratch_free=free
             )
 
+        await node.code.until_pinned()
         control.report(
             Joined(describe(node.settings, plan), warnings, scheduler.address if scheduler else "", generation)
         )

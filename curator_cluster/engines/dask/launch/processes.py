@@ -27,6 +27,7 @@ from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.engine_messages import GpuSpec, Loaded, SchedulerUp, ServerSpec, WorkerSpec, WorkersUp
 from curator_cluster.protocol.messages import Note
+from curator_cluster.provenance.pinning import Role
 from curator_cluster.settings import Settings
 from curator_cluster.settings.variables import STAGE
 
@@ -127,8 +128,14 @@ class ServiceProcess:
                 self.node.coordinator.handle(message)
             elif isinstance(message, messages.TasksListed) and self.node.coordinator:
                 self.node.coordinator.tasks_listed(message)
+            elif isinstance(message, messages.PinCode):
+                self.node.tasks.start(self._pin_code(message))
             else:
                 self.inbox.put(message)
+
+    async def _pin_code(self, request: messages.PinCode) -> None:
+        has_changed = await self.node.code.follow(request.folders, request.takes_edits)
+        self.link.send(messages.CodePinned(request.number, has_changed))
 
     def _watch(self, child: Child) -> None:
         async def watch() -> None:
@@ -193,6 +200,7 @@ class DaskProcesses:
     def _environ(self, environ: Mapping[str, str]) -> dict[str, str]:
         node = self.node
         security = variables.for_security(node.settings.protocol, node.scratch.key)
+        environ = node.pin.applied(environ, Role.SERVER) if node.pin else environ
         return variables.for_servers(environ, node.scratch.short) | security
 
     async def _prepare_pool(self, spec: WorkerSpec, stage: str) -> ServiceProcess:

@@ -9,24 +9,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import io
+import itertools
 import linecache
 import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import dask
 from distributed import Scheduler, SchedulerPlugin
 
-from curator_cluster.engines.dask import patches
+from curator_cluster.engines.dask import patches, user_modules
 from curator_cluster.engines.dask.scheduler.folder_turns import FolderTurns
 from curator_cluster.engines.dask.worker import task_tracker
 from curator_cluster.engines.dask.worker.script_folders import FOLDER, REFUSAL, ScriptFolders, for_all_nodes
 from curator_cluster.errors import Problem
-from curator_cluster.protocol.engine_messages import Failed, ServerSpec
+from curator_cluster.protocol.engine_messages import CodePinned, Failed, PinCode, ServerSpec
 from curator_cluster.protocol.messages import warning
 
 FOLLOW_TIMEOUT = 60  # seconds that Client() waits for a busy worker, which then follows later
@@ -52,10 +53,31 @@ class ScriptFollower(SchedulerPlugin):
         self._following: asyncio.Future[None] | None = None
         self._turns: FolderTurns | None = None  # once two scripts have had different folders
         self._is_unused = True
+        self._pinning: dict[int, asyncio.Future[bool]] = {}  # by the number of the request
+        self._numbers = itertools.count()
 
     def install(self) -> None:
         self.scheduler.add_plugin(self)
         self.scheduler.handlers["curator_cluster_connected"] = self.connected
+        restart = self.scheduler.handlers["restart"]
+
+        async def restart_with_edits(**keys: Any) -> Any:
+            await self._pin_code([], takes_edits=True)
+            return await restart(**keys)
+
+        self.scheduler.handlers["restart"] = restart_with_edits
+
+    async def _pin_code(self, folders: Sequence[str], *, takes_edits: bool) -> bool:
+        """Asks the node's agent, which has a deadline of its own. Returns whether another version is pinned now."""
+        if not user_modules.is_pinned():
+            return False
+        number = next(self._numbers)
+        self._pinning[number] = asyncio.get_running_loop().create_future()
+        self.report(PinCode(number, list(folders), takes_edits))
+        return await self._pinning[number]
+
+    def code_pinned(self, answer: CodePinned) -> None:
+        self._pinning.pop(answer.number).set_result(answer.has_changed)
 
     async def connected(
         self,
@@ -63,19 +85,24 @@ class ScriptFollower(SchedulerPlugin):
         directory: str | None,
         paths: Sequence[str],
         file: str | None,
-        modules: Mapping[str, str],
+        modules: Mapping[str, bytes | None],
+        module_folders: Sequence[str],
+        is_pinned: bool,
         python: str,
         versions: Sequence[object],
     ) -> None:
+        takes_edits = not is_pinned and self._is_alone(client)
+        has_other_code = await self._pin_code(module_folders, takes_edits=takes_edits)
+        if not has_other_code:
+            user_modules.load_pinned()  # this process may have started before the code was first pinned
         old, paths = self.folders, list(map(for_all_nodes, paths))
         # The workers of a notebook's job stay in the folder that JupyterLab shows.
         folder = for_all_nodes(directory) if directory and not self.spec.serves_notebook else old.directory
-        digests = {name: _digest(Path(path)) for name, path in modules.items()}
-        self._scripts[client] = script = Script(None, digests, self._compare_versions(python, versions))
+        self._scripts[client] = script = Script(None, dict(modules), self._compare_versions(python, versions))
         if file:
             self.newest_file = file
             linecache.updatecache(file)  # for stacks, as the script is now
-        is_known = {*paths} <= {*old.first_paths, *old.last_paths}
+        is_known = {*paths} <= {*old.first_paths, *old.last_paths} and not has_other_code
 
         if not self._is_alone(client):
             script.folder = None if folder == old.directory else folder
@@ -128,7 +155,9 @@ class ScriptFollower(SchedulerPlugin):
         """A process holds one module of each name."""
         for name, digest in script.modules.items():
             if name not in self._modules:
-                self._modules[name] = next(filter(None, (_digest(Path(folder, name)) for folder in sys.path)), None)
+                self._modules[name] = next(filter(None, (_digest(f"{folder}/{name}") for folder in sys.path)), None)
+            if digest and self._modules[name] not in (digest, None) and user_modules.is_snapshot():
+                return f"the workers run the job's snapshot, which has another {name} than this script's."
             if digest and self._modules[name] not in (digest, None):
                 return (
                     f"the workers hold another {name} than this script's, and another client is using them: connect "
@@ -163,7 +192,8 @@ def _merged(first: Sequence[str], then: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*first, *then]))
 
 
-def _digest(file: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
-        return hashlib.sha256(file.read_bytes()).digest()
+def _digest(file: str) -> bytes | None:
+    """Of what an import would read."""
+    with contextlib.suppress(OSError), io.open_code(file) as opened:
+        return hashlib.sha256(opened.read()).digest()
     return None

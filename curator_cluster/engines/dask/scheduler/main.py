@@ -168,6 +168,8 @@ async def _obey(
         case messages.Greet() if len(scheduler.workers) <= MAX_GREETED:
             with patches.WARM_CACHES.tried(link.send):
                 await scheduler.broadcast(msg={"op": "ping"}, on_error="ignore")
+        case messages.CodePinned():
+            monitor.scripts.code_pinned(order)
         case messages.Retire():
             retirement.begin(order)
         case messages.BinPack(is_on):

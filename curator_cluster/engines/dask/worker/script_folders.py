@@ -88,8 +88,9 @@ class ScriptFolders(WorkerPlugin):
         sys.path[:] = dict.fromkeys([*first, *sys.path, *last])
         for folder in (*first, *last):
             sys.path_importer_cache.pop(folder, None)  # its listing may be out of date
+        pinned_anew = user_modules.load_pinned()
         if self.forgets:
-            user_modules.forget_outdated([*first, *last])
+            user_modules.forget_outdated([*first, *last], pinned_anew)
         _working_directory.set_usual(self.directory)
 
 

@@ -1,0 +1,212 @@
+"""JOB_DIR/record/: what a job ran, for anyone who may read the job. See docs/record.md."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from curator_cluster import files, records
+from curator_cluster.files import Json
+from curator_cluster.provenance import git, search
+from curator_cluster.provenance.code import USUAL_LIMIT, Code, digest_of, why_private
+from curator_cluster.provenance.redaction import PLACEHOLDER, Redactor
+
+FOLDER = "record"
+OUTSIDE = "_outside_workdir"  # in an archive: the folder for files with an absolute name
+MAX_LISTED = 200  # names in each list of an entry
+LARGEST_TEXT_IN_PATCH = 2**16
+LARGEST_PATCH = 2**20
+
+
+@dataclass
+class Repository:
+    path: str
+    commit: str | None = None
+    uncommitted: list[str] = field(default_factory=list)  # the files that are edited, and the code that is new
+    patch: str | None = None  # the file with the edits
+    trouble: str | None = field(default=None, metadata=records.OMIT_NONE)  # why git has not told
+
+
+@dataclass
+class RecordedCode:
+    archive: str
+    workdir: str = ""
+    roots: list[str] = field(default_factory=list)
+    repositories: list[Repository] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # files and folders, each with the reason
+    withheld: list[str] = field(default_factory=list)  # of those, the files that are private
+    masked: list[str] = field(default_factory=list)  # the names of the placeholders in the archive
+    is_whole: bool = True  # no program that the job may run was over the limit
+
+    @property
+    def commit(self) -> str | None:
+        return self.repositories[0].commit if self.repositories else None
+
+
+@dataclass
+class SubmitEntry:
+    format: int = 1
+    submitted: float = 0
+    user: str = ""
+    file: str = ""
+    platforms: list[str] = field(default_factory=list)
+    from_stage: str | None = None
+    to_stage: str | None = None
+    again_of: str | None = None  # the directory of the job that this one repeats
+    variables: dict[str, str] = field(default_factory=dict)  # our settings that came from the submitter's shell
+    settings: dict[str, str] = field(default_factory=dict)  # job.yaml, by the keys of --set
+    code: RecordedCode | None = None
+    code_of_stage: dict[str, RecordedCode] = field(default_factory=dict)  # by its number, where that is other code
+    sent_code: RecordedCode | None = None  # if it was copied to the nodes only later, as with --after
+
+    def keep_code(self, stage_number: int, recorded: RecordedCode) -> None:
+        self.code = self.code or recorded
+        if recorded != self.code:
+            self.code_of_stage[str(stage_number)] = recorded
+
+
+@dataclass
+class StageEntry:
+    """One run of a stage. A job with no stages is one stage with no name."""
+
+    format: int = 1
+    stage: str = ""
+    number: int = 1  # its place in the job file
+    job_id: str = ""
+    attempt: str = ""
+    version: int = 1  # counts on if a later script of the stage has met other code
+    started: float = 0
+    command: str = ""
+    commit: str | None = None
+    code: RecordedCode | None = None
+    differs: list[str] = field(default_factory=list)  # from what was submitted
+    python: str = ""  # the prefix of the environment that has the packages
+    python_version: str | None = None
+    packages: list[str] = field(default_factory=list)
+    job_file: Json | None = field(default=None, metadata=records.OMIT_NONE)  # of a job that did not come by `submit`
+
+    @property
+    def file_name(self) -> str:
+        parts = [f"{self.number:02}", self.stage or "run", self.attempt, *[str(self.version)] * (self.version > 1)]
+        return "stage-" + re.sub(r"[^\w.-]+", "_", "-".join(parts), flags=re.ASCII) + ".json"
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: Path
+
+    @classmethod
+    def of(cls, job_dir: Path) -> Record:
+        return cls(job_dir / FOLDER)
+
+    @property
+    def job_file(self) -> Path:
+        return self.folder / "job.yaml"
+
+    def write(self, name: str, content: bytes) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        files.publish(self.folder / name, content)
+
+    def add(self, entry: SubmitEntry | StageEntry) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        name = entry.file_name if isinstance(entry, StageEntry) else "submit.json"
+        files.publish_json(self.folder / name, records.to_json(entry))
+
+    def submit_entry(self) -> SubmitEntry | None:
+        content = files.read_json(self.folder / "submit.json")
+        return records.from_json(SubmitEntry, content) if content else None
+
+    def stage_entries(self) -> list[StageEntry]:
+        """Oldest first."""
+        found = (files.read_json(self.folder / name) for name in files.names_in(self.folder) if name[:6] == "stage-")
+        return sorted((records.from_json(StageEntry, one) for one in found if one), key=lambda entry: entry.started)
+
+    def add_code(self, code: Code, redactor: Redactor) -> RecordedCode:
+        """Writes the archive and the patches. They are named by their content, so stages share them."""
+        kept: dict[str, bytes] = {}
+        left_out, room, is_whole = {**code.left_out, **code.private}, USUAL_LIMIT.size, not code.over_limit
+        for name, content in code.files.items():
+            if name not in code.private and (len(content) > room or len(kept) >= USUAL_LIMIT.files):
+                left_out[name], is_whole = f"over the limit of {USUAL_LIMIT}", False
+            elif name not in code.private:
+                kept[name], room = redactor.of_file(name, content), room - len(content)
+        masked = (content for name, content in kept.items() if content != code.files[name])
+        return RecordedCode(
+            self._keep("code-{}.zip", _zipped(kept)),
+            code.workdir,
+            code.roots,
+            [self._repository(checkout, code, redactor) for checkout in code.checkouts],
+            _abridged(left_out),
+            list(code.private)[:MAX_LISTED],
+            sorted({name for content in masked for name in PLACEHOLDER.findall(os.fsdecode(content))}),
+            is_whole,
+        )
+
+    def read_code(self, recorded: RecordedCode) -> dict[str, bytes]:
+        """Raises OSError or `zipfile.BadZipFile`."""
+        with zipfile.ZipFile(self.folder / os.path.basename(recorded.archive)) as archive:
+            return {name.removeprefix(OUTSIDE): archive.read(name) for name in archive.namelist()}
+
+    def copy_code(self, recorded: RecordedCode, source: Record) -> None:
+        for name in filter(None, [recorded.archive, *(repository.patch for repository in recorded.repositories)]):
+            if (name := os.path.basename(name)) not in files.names_in(self.folder):
+                self.write(name, (source.folder / name).read_bytes())
+
+    def _repository(self, checkout: git.Checkout, code: Code, redactor: Redactor) -> Repository:
+        inside = (path for path in map(code.path_of, code.files) if search.is_inside(path, [checkout.top]))
+        new = [] if checkout.trouble else sorted({*inside} - checkout.tracked - checkout.ignored)
+        names = [os.path.relpath(path, checkout.top) for path in [*checkout.edited, *new][:MAX_LISTED]]
+        repository = Repository(checkout.top, checkout.commit, names, trouble=checkout.trouble or None)
+        if checkout.commit and (shown := [path for path in checkout.edited if _fits_a_patch(path, code)]):
+            try:
+                edits = git.patch(checkout.top, shown[: USUAL_LIMIT.files])
+            except git.NoAnswer as trouble:
+                repository.trouble = str(trouble)
+                return repository
+            # A file's digest would let others test their guesses of a password in it.
+            pieces = re.split(rb"(?m)^(?=diff --git )", re.sub(rb"(?m)^index \w+\.\.\w+.*\n", b"", edits))
+            masked = b"".join(redactor.of_file(os.fsdecode(one.partition(b"\n")[0]), one) for one in pieces)
+            repository.patch = self._keep("edits-{}.patch", masked) if len(masked) <= LARGEST_PATCH else None
+        return repository
+
+    def _keep(self, pattern: str, content: bytes) -> str:
+        name = pattern.format(digest_of(content)[:12])
+        if name not in files.names_in(self.folder):
+            self.write(name, content)
+        return name
+
+
+def _fits_a_patch(path: str, code: Code) -> bool:
+    """Code, and short lists such as one of stop words. Data and whatever may be private are only named."""
+    name = code.name_of(path)
+    if name in code.files:
+        return name not in code.private
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(path)
+        is_short = status.st_size <= LARGEST_TEXT_IN_PATCH
+        return path.endswith(".txt") and is_short and not why_private(path, status.st_mode)
+    return path.endswith(search.PROGRAMS) and not why_private(path, 0o644)
+
+
+def _zipped(contents: Mapping[str, bytes]) -> bytes:
+    """Not compressed, so that grep finds a line in it. The same files give the same bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in sorted(contents):
+            entry = zipfile.ZipInfo(OUTSIDE * name.startswith("/") + name.encode(errors="replace").decode())
+            entry.external_attr = (0o755 if contents[name].startswith(b"#!") else 0o644) << 16
+            archive.writestr(entry, contents[name])
+    return buffer.getvalue()
+
+
+def _abridged(left_out: Mapping[str, str]) -> dict[str, str]:
+    rest = Counter(list(left_out.values())[MAX_LISTED:])
+    listed = dict(list(left_out.items())[:MAX_LISTED])
+    return listed | {f"and {count:,} more ({number})": why for number, (why, count) in enumerate(rest.items(), 1)}
