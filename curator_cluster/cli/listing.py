@@ -37,11 +37,11 @@ def show(limit: int | None, *, as_json: bool) -> None:
             "job",
             "platform",
             "id",
-            "started",
-            "time",
-            "node-hours",
-            "state",
             "differs" if has_settings else None,
+            "started",
+            "node-hours",
+            "time",
+            "state",
             "reason",
         )
     ]
@@ -49,10 +49,9 @@ def show(limit: int | None, *, as_json: bool) -> None:
         job_id = "" if status.facts.job_id == ref.name and not ref.is_on_slurm else status.facts.job_id
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(ref.created))
         seconds = cost.node_seconds(status)
-        figures = (started, time_run(status), "" if seconds is None else hours(seconds), status.state)
-        rows.append(
-            (ref.name, platform_of(ref, status), job_id, *figures, own if has_settings else None, _reason(status))
-        )
+        which = (ref.name, platform_of(ref, status), job_id, own if has_settings else None)
+        figures = (started, "" if seconds is None else hours(seconds), time_run(status))
+        rows.append((*which, *figures, status.state, _reason(status)))
     total = sum(cost.node_seconds(status) or 0 for _, status in jobs)
     click.echo(f"{text.table(rows, widest=60)}\ntotal: {hours(total)} node-hours" if jobs else "no jobs here")
     if next(newest, None):
@@ -69,6 +68,7 @@ def _differences(jobs: Sequence[tuple[JobRef, JobStatus]]) -> list[str]:
     found = []
     for entry in entries:
         pairs = [(key, entry.settings[key]) for key in keys[entry.file] if key in entry.settings] if entry else []
+        pairs.sort(key=lambda pair: len(pair[1]) > 30)  # a command would hide the rest
         found.append(text.short(" ".join(f"{key.removeprefix('envs.')}={value}" for key, value in pairs), 60))
     return found
 

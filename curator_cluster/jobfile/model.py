@@ -93,6 +93,7 @@ class JobFile:
     first_stage: int = 0  # from `submit --from`
     last_stage: int | None = None  # from `submit --to`
     snapshot: bool = False
+    submitted_in: str = ""  # the job's directory, for nodes that have another
     document: Item | None = field(default=None, repr=False, compare=False)  # all its keys, for the record
     for_nodes: StageList | None = None  # once it has been cut down to one allocation's stages
 
@@ -138,7 +139,7 @@ class JobFile:
         chosen["env"] = json.dumps(self.envs, indent=2, ensure_ascii=False) if self.envs else ""
         chosen["stages"] = self.for_nodes.as_text() if self.for_nodes else ""
         chosen["plain_task"] = "1" if self.is_plain_task else ""
-        chosen["snapshot"] = "1" if self.snapshot else ""
+        chosen |= {"snapshot": "1" if self.snapshot else "", "submitted_in": self.submitted_in}
         passed_otherwise = list(self.envs) if "env" in without else []
         chosen["env_names"] = ",".join([*passed_otherwise, *self.secrets, *self.stored_secrets])
         chosen["secret_names"] = " ".join({**self.secrets, **self.stored_secrets})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -101,16 +100,16 @@ class StageCode:
         if before and not new and not (takes_edits and before.edited_since()):
             return None
         roots = before.roots if before else [".", *self._recorder.code_folders()]
-        code = reading.capture(self.workdir, [*roots, *new], command, reading.USUAL_LIMIT)
+        code = reading.capture(self.workdir, [*roots, *new], command)
         if before and not takes_edits:
             code.files, code.stamps = code.files | before.files, code.stamps | before.stamps
         if node.pin:
             modules = {name: content for name, content in code.files.items() if name.endswith(".py")}
             stamps = {name: code.stamps[name] for name in modules}
-            dataclasses.replace(PinnedCode.of(modules), stamps=stamps).write(node.pin.file)
+            PinnedCode(modules, stamps).write(node.pin.file)
         if node.pin and (cut := [name for name in code.over_limit if not name.startswith("/")]):
-            hint = "let git ignore what is not code, or use `snapshot: true`"
-            limit = f"the code is over the limit of {reading.USUAL_LIMIT}"
+            hint = "let git ignore what is not code"
+            limit = f"the code is over the limit of {reading.LIMIT}"
             self._warn("limit", f"{limit}, so an edit of {text.some(cut, 3)} may reach only some nodes: {hint}.")
         return code
 
@@ -142,7 +141,7 @@ class StageCode:
         folder = history.shipped_to(self.workdir) or node.layout.job_dir / history.FOLDER
         for file in (folder / pinning.snapshot_of_stage(node.stage.number), folder / pinning.SNAPSHOT):
             if snapshot := PinnedCode.read(file):
-                scripts = shell_scripts.among(snapshot.contents())
+                scripts = shell_scripts.among(snapshot.contents)
                 by_path = {os.path.join(self.workdir, name): content for name, content in scripts.items()}
                 return Pin(file, self.workdir, scripts=by_path), snapshot
         raise Problem(f"{node.label} cannot read the job's snapshot in {folder}, and must run no other code.")
@@ -161,7 +160,7 @@ class StageCode:
 
     def _edited_configuration(self) -> str:
         assert self._snapshot
-        kept = {name: content for name, content in self._snapshot.contents().items() if search.is_configuration(name)}
+        kept = {name: content for name, content in self._snapshot.contents.items() if search.is_configuration(name)}
         live = {name: reading.read(os.path.join(self.workdir, name)) for name in kept}
         return self._less_own_writes([name for name in kept if live[name] not in (None, kept[name])])
 

@@ -89,7 +89,7 @@ class StageRecorder:
     def compare_live_programs(self, snapshot: PinnedCode) -> list[str]:
         """Those that a snapshot cannot serve."""
         with self._lock:
-            file, contents = self._history_file, snapshot.contents()
+            file, contents = self._history_file, snapshot.contents
             live = {name: reading.read(os.path.join(self.workdir, name)) for name in snapshot.runs_live}
             self._differs = self.history.note([name for name in live if live[name] not in (None, contents.get(name))])
             if file and self._differs:

@@ -29,6 +29,7 @@ from curator_cluster.settings.variables import (
     SNAPSHOT,
     STAGE,
     STAGES,
+    SUBMITTED_IN,
 )
 
 ADDED = "CURATOR_CLUSTER_ADDED"  # what a job set, so that a job started from inside it can drop that
@@ -37,7 +38,19 @@ OUTER_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SKYPILOT_N
 WAY_TO_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 OUTER_JOB_NAMES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "CLUSTER_SPEC"),
-    *(BATCH_OUTPUTS, BATCH_STARTED, BROKER, JOIN, STAGE, STAGES, PLAIN_TASK, ENV_NAMES, SECRET_NAMES, SNAPSHOT),
+    *(
+        BATCH_OUTPUTS,
+        BATCH_STARTED,
+        BROKER,
+        JOIN,
+        STAGE,
+        STAGES,
+        PLAIN_TASK,
+        ENV_NAMES,
+        SECRET_NAMES,
+        SNAPSHOT,
+        SUBMITTED_IN,
+    ),
 )
 
 # Each of these libraries would otherwise start a thread for every CPU of the machine, in every process.

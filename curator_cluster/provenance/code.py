@@ -38,7 +38,7 @@ class Limit:
         return f"{self.files:,} files or {text.size(self.size)}"
 
 
-USUAL_LIMIT, SNAPSHOT_LIMIT = Limit(1000, 4 * 2**20), Limit(5000, 32 * 2**20)
+LIMIT = Limit(5000, 32 * 2**20)
 
 
 @dataclass
@@ -86,7 +86,7 @@ def stamp_of(path: str) -> tuple[int, int] | None:
 
 def read(path: str) -> bytes | None:
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(SNAPSHOT_LIMIT.size + 1)
+        return file.read(LIMIT.size + 1)
     return None
 
 
@@ -104,7 +104,7 @@ def folders_named_in(command: str, workdir: str, environ: Mapping[str, str]) -> 
     return list(filter(environments.is_code_folder, folders))
 
 
-def capture(workdir: str, folders: Iterable[str], command: str, limit: Limit) -> Code:
+def capture(workdir: str, folders: Iterable[str], command: str, limit: Limit = LIMIT) -> Code:
     """The code in `folders`, which may be relative to `workdir`; then what fits of the rest of their repositories."""
     code = Code(os.path.realpath(workdir))
     real = (os.path.realpath(os.path.join(code.workdir, folder)) for folder in folders)

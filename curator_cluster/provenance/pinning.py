@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
+import secrets
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,9 +31,9 @@ class Role(StringEnum):
 
 @dataclass
 class PinnedCode:
-    """The file's content. The hook reads the first three keys."""
+    """On disk it is an index in JSON, and beside that all texts in one file, of which a process reads only its own."""
 
-    files: dict[str, str] = field(default_factory=dict)  # each byte as one character
+    contents: dict[str, bytes] = field(default_factory=dict)
     stamps: dict[str, tuple[int, int]] = field(default_factory=dict)
     is_snapshot: bool = False
     # Of a snapshot:
@@ -40,21 +43,27 @@ class PinnedCode:
     packages: list[str] = field(default_factory=list)  # that the stage had in the job which this one repeats
 
     @classmethod
-    def of(cls, contents: Mapping[str, bytes]) -> PinnedCode:
-        return cls({name: content.decode("latin-1") for name, content in contents.items()})
-
-    @classmethod
     def read(cls, path: Path) -> PinnedCode | None:
-        content = files.read_json(path) if files.is_listed(path) else {}
-        return records.from_json(cls, content) if content else None
-
-    def contents(self) -> dict[str, bytes]:
-        return {name: words.encode("latin-1") for name, words in self.files.items()}
+        try:
+            index = files.read_json(path) if files.is_listed(path) else {}
+            texts = (path.parent / index["texts"]).read_bytes()
+        except (KeyError, OSError):
+            return None
+        contents = {name: texts[start : start + size] for name, (start, size, _) in index["files"].items()}
+        return dataclasses.replace(records.from_json(cls, index), contents=contents)
 
     def write(self, path: Path) -> None:
+        """A file of texts is never replaced, as processes go on reading the version that they have."""
+        places, start = {}, 0
+        for name, content in self.contents.items():
+            places[name], start = (start, len(content), zlib.crc32(content)), start + len(content)
+        texts = b"".join(self.contents.values())
+        name = f"texts-{secrets.token_hex(4)}"
+        index = records.to_json(dataclasses.replace(self, contents={})) | {"files": places, "texts": name}
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(WRITTEN).touch(mode=0o600)
-        files.publish(path, json.dumps(records.to_json(self)).encode(), mode=0o600)
+        files.publish(path.parent / name, texts, mode=0o600)
+        files.publish(path, json.dumps(index).encode(), mode=0o600)
 
 
 def snapshot_of_stage(number: int) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 import re
-import zipfile
+import tarfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,11 +15,12 @@ from pathlib import Path
 from curator_cluster import files, records
 from curator_cluster.files import Json
 from curator_cluster.provenance import git, search
-from curator_cluster.provenance.code import USUAL_LIMIT, Code, digest_of, why_private
+from curator_cluster.provenance.code import Code, Limit, digest_of, why_private
 from curator_cluster.provenance.redaction import PLACEHOLDER, Redactor
 
 FOLDER = "record"
 OUTSIDE = "_outside_workdir"  # in an archive: the folder for files with an absolute name
+LIMIT = Limit(1000, 4 * 2**20)  # of an archive
 MAX_LISTED = 200  # names in each list of an entry
 LARGEST_TEXT_IN_PATCH = 2**16
 LARGEST_PATCH = 2**20
@@ -131,15 +132,15 @@ class Record:
     def add_code(self, code: Code, redactor: Redactor) -> RecordedCode:
         """Writes the archive and the patches. They are named by their content, so stages share them."""
         kept: dict[str, bytes] = {}
-        left_out, room, is_whole = {**code.left_out, **code.private}, USUAL_LIMIT.size, not code.over_limit
+        left_out, room, is_whole = {**code.left_out, **code.private}, LIMIT.size, not code.over_limit
         for name, content in code.files.items():
-            if name not in code.private and (len(content) > room or len(kept) >= USUAL_LIMIT.files):
-                left_out[name], is_whole = f"over the limit of {USUAL_LIMIT}", False
+            if name not in code.private and (len(content) > room or len(kept) >= LIMIT.files):
+                left_out[name], is_whole = f"over the limit of {LIMIT}", False
             elif name not in code.private:
                 kept[name], room = redactor.of_file(name, content), room - len(content)
         masked = (content for name, content in kept.items() if content != code.files[name])
         return RecordedCode(
-            self._keep("code-{}.zip", _zipped(kept)),
+            self._keep("code-{}.tar", _archived(kept)),
             code.workdir,
             code.roots,
             [self._repository(checkout, code, redactor) for checkout in code.checkouts],
@@ -150,9 +151,10 @@ class Record:
         )
 
     def read_code(self, recorded: RecordedCode) -> dict[str, bytes]:
-        """Raises OSError or `zipfile.BadZipFile`."""
-        with zipfile.ZipFile(self.folder / os.path.basename(recorded.archive)) as archive:
-            return {name.removeprefix(OUTSIDE): archive.read(name) for name in archive.namelist()}
+        """Raises OSError or `tarfile.TarError`."""
+        with tarfile.open(self.folder / os.path.basename(recorded.archive), "r:") as archive:
+            opened = ((member.name, archive.extractfile(member)) for member in archive if member.isfile())
+            return {name.removeprefix(OUTSIDE): file.read() for name, file in opened if file}
 
     def copy_code(self, recorded: RecordedCode, source: Record) -> None:
         for name in filter(None, [recorded.archive, *(repository.patch for repository in recorded.repositories)]):
@@ -166,7 +168,7 @@ class Record:
         repository = Repository(checkout.top, checkout.commit, names, trouble=checkout.trouble or None)
         if checkout.commit and (shown := [path for path in checkout.edited if _fits_a_patch(path, code)]):
             try:
-                edits = git.patch(checkout.top, shown[: USUAL_LIMIT.files])
+                edits = git.patch(checkout.top, shown[: LIMIT.files])
             except git.NoAnswer as trouble:
                 repository.trouble = str(trouble)
                 return repository
@@ -195,14 +197,14 @@ def _fits_a_patch(path: str, code: Code) -> bool:
     return path.endswith(search.PROGRAMS) and not why_private(path, 0o644)
 
 
-def _zipped(contents: Mapping[str, bytes]) -> bytes:
+def _archived(contents: Mapping[str, bytes]) -> bytes:
     """Not compressed, so that grep finds a line in it. The same files give the same bytes."""
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
         for name in sorted(contents):
-            entry = zipfile.ZipInfo(OUTSIDE * name.startswith("/") + name.encode(errors="replace").decode())
-            entry.external_attr = (0o755 if contents[name].startswith(b"#!") else 0o644) << 16
-            archive.writestr(entry, contents[name])
+            member = tarfile.TarInfo(OUTSIDE * name.startswith("/") + name)
+            member.size, member.mode = len(contents[name]), 0o755 if contents[name].startswith(b"#!") else 0o644
+            archive.addfile(member, io.BytesIO(contents[name]))
     return buffer.getvalue()
 
 

@@ -90,7 +90,8 @@ class Redactor:
 
     def of_value(self, name: str, value: str, *, is_variable: bool) -> str:
         """The value of a key or a variable."""
-        if is_secret(name, value, is_variable=is_variable) or (value and value in self._declared):
+        is_token = any(end - start == len(value) for start, end, _ in _shaped(value))
+        if is_token or is_secret(name, value, is_variable=is_variable) or (value and value in self._declared):
             return self.add(name, value)
         return self.of_text(value)
 
@@ -125,11 +126,13 @@ def _shaped(words: str) -> list[tuple[int, int, str]]:
 def _named(words: str, has_bare_values: bool) -> list[tuple[int, int, str]]:
     places = []
     lowered = words.encode("ascii", "replace").lower().decode()  # with every character in its place
-    for found in (one for word in KEYWORDS if word in lowered for one in re.finditer(word + AFTER_KEYWORD, lowered)):
+    for found in (
+        one for word in KEYWORDS if word in lowered for one in re.finditer(f"{word}(?={AFTER_KEYWORD})", lowered)
+    ):
         start, end = found.span("quoted" if found["quote"] else "bare")
         before = NAME_BACKWARDS.match(words[max(0, found.start() - 60) : found.start()][::-1])
         name = (before[0][::-1] if before else "") + words[found.start() : found.start("between")]
-        is_flag, is_in_url = name.startswith("--"), words[: found.start("between") - len(name)][-1:] in ("?", "&")
+        is_flag, is_in_url = name.startswith("--"), words.endswith(("?", "&"), 0, found.start("between") - len(name))
         is_assigned = is_flag or found["between"].strip()
         is_value = found["quote"] or has_bare_values or is_flag or is_in_url
         if is_assigned and is_value and is_secret(name.upper() if is_flag else name, words[start:end]):

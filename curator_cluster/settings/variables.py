@@ -17,13 +17,14 @@ ENV_NAMES = PREFIX + "ENV_NAMES"  # those of a job file's variables that do not 
 UPLOAD = PREFIX + "UPLOAD"  # on Vertex AI: the archive in `vertex.staging`
 SECRETS_UPLOAD = PREFIX + "SECRETS_UPLOAD"  # the file beside it, with the job's `secrets` and its key
 SNAPSHOT = PREFIX + "SNAPSHOT"  # a job file's `snapshot`
+SUBMITTED_IN = PREFIX + "SUBMITTED_IN"  # where the nodes have a JOB_DIR of their own: the submitter's, with the record
 # For provenance/hook: the file with the pinned code, the folder that its names start from, the process's role, and
 # the hook's own folder.
 CODE_VARIABLES = CODE, CODE_WORKDIR, CODE_ROLE, CODE_HOOK = tuple(
     PREFIX + name for name in ("CODE", "CODE_WORKDIR", "CODE_ROLE", "CODE_HOOK")
 )
 OTHER_VARIABLES = (
-    *("SNAPSHOT", "CODE", "CODE_WORKDIR", "CODE_ROLE", "CODE_HOOK"),
+    *("SNAPSHOT", "SUBMITTED_IN", "CODE", "CODE_WORKDIR", "CODE_ROLE", "CODE_HOOK"),
     *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRETS_UPLOAD", "SECRET_NAMES"),
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),

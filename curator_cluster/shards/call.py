@@ -17,6 +17,7 @@ from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import INSIDE, Attempt
 from curator_cluster.protocol.work import Shards, ShardsState
 from curator_cluster.render import task_text
+from curator_cluster.settings.variables import SUBMITTED_IN
 from curator_cluster.shards import arguments, fingerprint, migration, storage, survey, upstream
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.arguments import Time
@@ -253,7 +254,7 @@ class Call:
             started=time.time(),
             host=self.owner.host,
             job_id=Attempt(Path(attempt)).read_state().job_id if attempt else self.owner.slurm_job,
-            job_dir=os.environ.get("JOB_DIR", "") if attempt else "",
+            job_dir=os.environ.get(SUBMITTED_IN, os.environ.get("JOB_DIR", "")) if attempt else "",
             slurm_job=self.owner.slurm_job,
             restart=self.owner.restart,
             accepted=self.comparison.accepted,

@@ -328,7 +328,7 @@ def test_many_jobs_cost_one_question_and_waiting_costs_ever_fewer(slurm, testbed
 
     listed = slurm.cli("list").exits(0).says("the newest 50; --all")
     names = [line.split()[0] for line in listed.stdout.splitlines()[1:]]
-    assert names == [plain, *(job["name"] for job in jobs[::-1]), *(f"old-{index}" for index in range(46))]
+    assert names == [plain, *(job["name"] for job in jobs[::-1]), *(f"old-{index}" for index in range(46)), "total:"]
     assert re.search(rf"^{jobs[2]['name']} +slurm +{jobs[2]['job_id']} .* queued", listed.stdout, re.MULTILINE)
     assert len(slurm.cli("list", "--json").json()) == 3004
     assert calls() == ["squeue"] * 4  # for each: our own jobs, and then the ids that were not among them

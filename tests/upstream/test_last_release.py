@@ -25,7 +25,9 @@ OFFERED = """
         offered += [f"{function.__name__} {at} {one.name} {one.kind} {one.default}" for at, one in parameters]
     for name, command in cli.main.commands.items():
         arguments = [one for one in command.params if one.param_type_name == "argument"]
-        offered += [f"{name} argument {at} {one.required} {one.nargs}" for at, one in enumerate(arguments)]
+        for at, one in enumerate(arguments):
+            counts = [0] * (not one.required) + ([1, 2] if one.nargs < 0 else [one.nargs])
+            offered += [f"{name} argument {at} takes {count}" for count in counts]
         for option in (one for one in command.params if one not in arguments):
             offered += [f"{name} {flag} {option.is_flag} {option.multiple} {option.required}" for flag in option.opts]
     for name, declared in settings.SETTINGS.items():

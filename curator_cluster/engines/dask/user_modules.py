@@ -37,7 +37,7 @@ def load_pinned() -> list[str]:
     return list(sys.modules[HOOK].pin.load()) if is_pinned() else []
 
 
-def forget_outdated(folders: Sequence[str], pinned_anew: Sequence[str]) -> None:
+def forget_outdated(folders: Sequence[str], pinned_anew: Sequence[str] = ()) -> None:
     """If one has been edited, or its name now leads to another file, all go: they hold each other's functions."""
     global _checked
     since, _checked = _checked, time.time()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import zipfile
+import tarfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -52,10 +52,13 @@ class EarlierJob:
             root = changes.apply(root, entry)
         settings = dict(resolved.by_key(root))
         variables = {key.rpartition(".")[2] for key in settings if "envs" in key.split(".")}
-        masked = redaction.PLACEHOLDER.findall("\n".join([*settings.values(), *self.entry.variables.values()]))
+        replaced = tuple(f"envs.{name}" for name in self.given)
+        kept = [value for key, value in settings.items() if not key.endswith(replaced)]
+        masked = redaction.PLACEHOLDER.findall("\n".join([*kept, *self.entry.variables.values()]))
         declared = list(jobfile.secrets_without_value(root))
         is_looked_up = self.entry.platforms == ["skypilot"]  # by its server
         self._need([*masked, *([] if is_looked_up else declared)])
+        self._secrets |= {name: value for name, value in self.given.items() if f"<masked:{name}>" in self._job_file}
         root = resolved.with_texts(root, lambda _, value, __: redaction.fill_in(value, self._secrets))
         # A value that only fills a place in a command or in the code is no variable of the job.
         only_filling = {*masked, *self._names_masked_in_code()} - variables - {*declared}
@@ -126,7 +129,7 @@ class EarlierJob:
         folder = self.record.folder.parent / history.FOLDER
         own = PinnedCode.read(folder / pinning.snapshot_of_stage(number)) or PinnedCode.read(folder / pinning.SNAPSHOT)
         is_whole = own and own.recorded and own.recorded.archive == recorded.archive  # only its owner can read that
-        contents = own.contents() if own and is_whole else self._from_archive(project, recorded)
+        contents = own.contents if own and is_whole else self._from_archive(project, recorded)
         return dataclasses.replace(submitted_code.pinned(project, contents, recorded.roots), recorded=recorded)
 
     def _from_archive(self, project: Project, recorded: RecordedCode) -> dict[str, bytes]:
@@ -138,7 +141,7 @@ class EarlierJob:
 
         try:
             contents = self.record.read_code(recorded)
-        except (OSError, zipfile.BadZipFile) as error:
+        except (OSError, tarfile.TarError) as error:
             raise BadInput(f"cannot read the code of job {self.ref.name} ({in_brief(error)}).") from None
         masked = {name: os.fsdecode(content) for name, content in contents.items() if b"<masked:" in content}
         for name, words in masked.items():
@@ -151,7 +154,7 @@ class EarlierJob:
 
         lacking = {name: content for name in recorded.withheld if (content := live(name)) is not None}
         if not recorded.is_whole:
-            today = reading.capture(str(project.workdir), recorded.roots, project.all_text, reading.SNAPSHOT_LIMIT)
+            today = reading.capture(str(project.workdir), recorded.roots, project.all_text)
             lacking |= {name: content for name, content in today.files.items() if name not in contents}
         if names := list(dict.fromkeys([*recorded.withheld, *lacking])):
             self.warnings.append(f"the record leaves out {text.some(names)}, so the job gets what is there today.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import re
@@ -71,8 +70,7 @@ def read(project: Project, environ: Mapping[str, str], *, for_snapshot: bool) ->
     if for_snapshot and not project.is_remote:
         alike = {(one.activate, Runtime.of(one).interpreter): one for one in project.stages.values()}
         folders += [folder for whole in alike.values() for folder in _after_activation(whole, workdir, environ)]
-    limit = reading.SNAPSHOT_LIMIT if for_snapshot else reading.USUAL_LIMIT
-    code = reading.capture(workdir, [*folders, *mounts.values()], project.all_text, limit)
+    code = reading.capture(workdir, [*folders, *mounts.values()], project.all_text)
     for target, source in mounts.items():
         inside = [name for name in code.files if search.is_inside(code.path_of(name), [source])]
         code.aliases |= {code.name_of(target + code.path_of(name)[len(source) :]): name for name in inside}
@@ -121,7 +119,7 @@ def _mounted_projects(project: Project) -> dict[str, str]:
 def snapshot_of(project: Project, code: Code) -> PinnedCode:
     if code.over_limit:
         raise BadInput(
-            f"the code is over a snapshot's limit of {reading.SNAPSHOT_LIMIT}, from {code.over_limit[0]} on: let git "
+            f"the code is over a snapshot's limit of {reading.LIMIT}, from {code.over_limit[0]} on: let git "
             "ignore what is not code, or move it out of the workdir."
         )
     contents = code.files | {alias: code.files[name] for alias, name in code.aliases.items()}
@@ -154,8 +152,7 @@ def pinned(project: Project, contents: Mapping[str, bytes], roots: Sequence[str]
         return search.is_configuration(name) and shell_scripts.writes(shell_text, os.path.basename(name))
 
     contents = {name: content for name, content in contents.items() if not is_generated(name)}
-    snapshot = PinnedCode.of(contents)
-    return dataclasses.replace(snapshot, is_snapshot=True, roots=list(roots), runs_live=[*filter(runs_live, contents)])
+    return PinnedCode(dict(contents), is_snapshot=True, roots=list(roots), runs_live=[*filter(runs_live, contents)])
 
 
 def warnings(project: Project, code: Code) -> list[str]:

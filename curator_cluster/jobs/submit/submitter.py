@@ -161,6 +161,8 @@ def _check(part: JobFile, resolved: settings.Settings, platform_names: Sequence[
 
 def _request(platform: str, spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
     parts, module = stages.allocations(spec), platforms.named(platform)
+    if len(parts) == 1 and module.TRAITS.is_remote:
+        return module.request(dataclasses.replace(parts[0], submitted_in=str(job.directory)), job, environ)
     if len(parts) == 1:
         return module.request(parts[0], job, environ)
     if not module.TRAITS.has_queue:

@@ -22,7 +22,6 @@ from curator_cluster.platforms import base, shipping
 from curator_cluster.platforms.base import NoCapacity, PlatformState, PlatformStatus, Request, Sending, Traits
 from curator_cluster.platforms.skypilot import output, sky, supervisor, task
 from curator_cluster.platforms.skypilot.supervisor import RESULT
-from curator_cluster.provenance import history
 
 __all__ = ["RESULT", "TRAITS", "cancel", "poll", "request"]
 
@@ -38,7 +37,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
     def send(sending: Sending) -> None:
         if not shutil.which("sky", path=environ.get("PATH")):
             raise BadInput("there is no `sky` on PATH here: pip install 'skypilot[gcp]', then run `sky check`.")
-        (job.directory / history.FOLDER).mkdir(exist_ok=True)  # which the task names
+        content["file_mounts"] |= task.mounts_of_code(spec, job)
         files.publish(job.directory / shipping.PACKAGE, shipping.package())
         files.publish(job.directory / supervisor.TASK, base.as_yaml(content).encode(), mode=0o600)
         offset = job.output.stat().st_size if job.output.exists() else 0

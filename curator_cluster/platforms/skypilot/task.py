@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import shlex
 
+from curator_cluster import files
 from curator_cluster.errors import BadInput
 from curator_cluster.files import Json
 from curator_cluster.jobdir.job import JobDirectory
@@ -55,13 +56,19 @@ def build(spec: JobFile, job: JobDirectory) -> tuple[Json, list[str]]:
     task |= {"name": spec.slug, "num_nodes": spec.num_nodes, "envs": dict(spec.envs), **_scripts(spec)}
     if spec.workdir:
         task["workdir"] = str(spec.workdir)
-        task["file_mounts"][f"{REMOTE_WORKDIR}/{history.SHIPPED}"] = str(job.directory / history.FOLDER)
     task["file_mounts"][REMOTE_PACKAGE] = str(job.directory / shipping.PACKAGE)
     task["secrets"] = {name: value for name, value in spec.secrets.items() if name not in spec.stored_secrets}
     task["secrets"] |= {item.text(): None for item in spec.stored_secrets.values()}
     if (spec.num_nodes or 1) > 1:
         task["secrets"][credentials.SECRET_VARIABLE] = credentials.new_secret()
     return {key: value for key, value in task.items() if value not in ({}, None)}, warnings
+
+
+def mounts_of_code(spec: JobFile, job: JobDirectory) -> dict[str, str]:
+    """The digests and the snapshot, which are there only once the job has its directory."""
+    folder = job.directory / history.FOLDER
+    names = files.names_in(folder) if spec.workdir else []
+    return {f"{REMOTE_WORKDIR}/{history.SHIPPED}/{name}": str(folder / name) for name in names}
 
 
 def _scripts(spec: JobFile) -> Json:

@@ -52,7 +52,10 @@ class Pin:
         self.written = os.path.splitext(file)[0] + ".written"  # lists the files that the job itself has written
         self.is_loaded = self.is_snapshot = False
         self.has_connected = False  # to the cluster, whose workers hold this version too
-        self._files: dict[str, str] = {}  # by their real paths
+        self._texts = ""  # the file that has them all
+        self._files: dict[
+            str, list[int]
+        ] = {}  # by their real paths: the start of each there, its size and its checksum
         self._names: set[str] = set()  # of those files and of their folders, to pass over all others quickly
         self._folders: set[str] = set()
         self._stamp: list[int] | None = None
@@ -73,17 +76,23 @@ class Pin:
         if only_if_current and any(_stamp(paths[name]) != was for name, was in content["stamps"].items()):
             return []
         before, self.is_loaded, self._stamp, self.is_snapshot = self._files, True, stamp, content["is_snapshot"]
-        self._files = {paths[name]: words for name, words in content["files"].items()}
+        self._files = {paths[name]: place for name, place in content["files"].items()}
+        self._texts = os.path.join(folder, content["texts"])
         self._folders = {os.path.dirname(path) for path in self._files if path.endswith(".py")}
         self._names = {*map(os.path.basename, self._files), *(one for path in self._folders for one in path.split("/"))}
-        return [path for path, words in before.items() if self._files.get(path) != words]
+        return [path for path, place in before.items() if self._files.get(path, [])[1:] != place[1:]]
 
     def content(self, path: object) -> bytes | None:
         """None for a file that is read live."""
         if not isinstance(path, str) or os.path.basename(path) not in self._names:
             return None
         real = _real(path)
-        return self._files[real].encode("latin-1") if real in self._files and not self._is_written(real) else None
+        if real not in self._files or self._is_written(real):
+            return None
+        start, size, _ = self._files[real]
+        with OPEN(self._texts, "rb") as file:
+            file.seek(start)
+            return file.read(size)
 
     def differing(self, path: object) -> bytes | None:
         content = self.content(path)
@@ -118,6 +127,8 @@ class Pin:
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         stem = name.rpartition(".")[2]
+        if target and not self.is_snapshot:  # `importlib.reload` asks for the edit
+            self._files.pop(_real(getattr(target, "__file__", None) or ""), None)
         if stem not in self._names and f"{stem}.py" not in self._names:
             return None
         folders = [os.path.abspath(one) for one in (sys.path if path is None else path) if isinstance(one, str)]
@@ -213,6 +224,15 @@ def run_main() -> None:
     exec(compile(pin.content(path) or b"", path, "exec", dont_inherit=True), namespace)
 
 
+def _print_exception(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """Python's own hook can show only lines that are on disk."""
+    import traceback
+
+    is_through_us = trace and trace.tb_next and trace.tb_next.tb_frame.f_code is run_main.__code__
+    trace = trace.tb_next.tb_next if is_through_us else trace
+    traceback.print_exception(kind, error.with_traceback(trace), trace)
+
+
 def _install() -> None:
     import tokenize
 
@@ -226,6 +246,7 @@ def _install() -> None:
     tokenize._builtin_open = _Open()  # type: ignore[attr-defined]  # for tracebacks, and for `inspect.getsource`
     if pin.is_snapshot:  # its configuration files
         builtins.open = io.open = _Open()
+        sys.excepthook = _print_exception
     if pin.role != "server":  # where a hook would slow every task
         sys.addaudithook(pin.audit)
 
