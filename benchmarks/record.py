@@ -10,17 +10,12 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import distributed
-from launchers import HERE
 from startup import medians, show
-
-sys.path.insert(0, str(HERE.parent / "tests"))
-from support import environments
 
 SCRIPT = "import time; from distributed import Client; Client().submit(abs, 1).result(); print('at', time.time())"
 PROJECTS = {"20 modules": (20, 0), "20 modules, 100,000 shards": (20, 100_000), "1,000 modules, 4 MiB": (999, 0)}
@@ -50,6 +45,8 @@ def first_result(folder, bin_dir, words):
 
 
 def main():
+    from support import environments  # `startup` has put the tests on the path
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()

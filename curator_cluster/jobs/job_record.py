@@ -46,7 +46,7 @@ def add_remote_entries(job: JobDirectory, *, is_cloud: bool) -> None:
 
 def settings_of(ref: JobRef) -> dict[str, str] | None:
     """All that may tell it from a like job, by the keys of --set. None if it has no record."""
-    _, submitted, entries = of(ref)
+    record, submitted, entries = of(ref)
     if submitted:
         found = {**submitted.settings, **{f"${name}": value for name, value in submitted.variables.items()}}
         found |= {"--from": submitted.from_stage or "", "--to": submitted.to_stage or ""}
@@ -58,7 +58,7 @@ def settings_of(ref: JobRef) -> dict[str, str] | None:
         [submitted.code] if submitted and submitted.code else []
     )
     found["commit"] = " ".join(dict.fromkeys((code.commit or "")[:12] for code in codes))
-    found["code"] = " ".join(dict.fromkeys(code.archive for code in codes))
+    found["code"] = " ".join(dict.fromkeys(map(record.digest_of_code, {code.archive: code for code in codes}.values())))
     return {key: value for key, value in found.items() if value and key != "name"}
 
 

@@ -119,7 +119,9 @@ class StageRecorder:
                 return
             if not self._is_submitted:
                 entry.job_file = self._write_job_file(redactor)
-            recorded = self.history.record(code, self.record, redactor) if isinstance(code, Code) else code
+            recorded = self.history.describe(code, self.record, redactor) if isinstance(code, Code) else code
+            if recorded and isinstance(code, Code):
+                self.record.add_archive(recorded, code, redactor)
             self.record.add(dataclasses.replace(entry, code=recorded, commit=recorded.commit if recorded else None))
             if self._history_file:
                 self.history.write(self._history_file)

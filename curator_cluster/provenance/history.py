@@ -86,13 +86,13 @@ class History:
         self.differs = list(dict.fromkeys([*self.differs, *differs]))
         return differs
 
-    def record(self, code: Code, record: Record, redactor: Redactor) -> RecordedCode:
-        """Puts this version into the record, unless it is there."""
+    def describe(self, code: Code, record: Record, redactor: Redactor) -> RecordedCode:
+        """A version that the job has met before is described as it was then."""
         version = digest_of(json.dumps(code.digests(), sort_keys=True).encode())
+        code.private |= {name: why for name, why in self.private.items() if name in code.files}
+        self.private |= code.private
         if version not in self.recorded:
-            code.private |= {name: why for name, why in self.private.items() if name in code.files}
-            self.private |= code.private
-            self.recorded[version] = record.add_code(code, redactor)
+            self.recorded[version] = record.describe_code(code, redactor)
         return self.recorded[version]
 
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import re
+import secrets
 import tarfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from curator_cluster import files, records
+from curator_cluster import files, records, text
 from curator_cluster.files import Json
 from curator_cluster.provenance import git, search
-from curator_cluster.provenance.code import Code, Limit, digest_of, why_private
-from curator_cluster.provenance.redaction import PLACEHOLDER, Redactor
+from curator_cluster.provenance.code import Code, Limit, digest_of, read, why_private
+from curator_cluster.provenance.redaction import Redactor
 
 FOLDER = "record"
 OUTSIDE = "_outside_workdir"  # in an archive: the folder for files with an absolute name
@@ -32,7 +32,7 @@ class Repository:
     commit: str | None = None
     uncommitted: list[str] = field(default_factory=list)  # the files that are edited, and the code that is new
     patch: str | None = None  # the file with the edits
-    trouble: str | None = field(default=None, metadata=records.OMIT_NONE)  # why git has not told
+    trouble: str | None = field(default=None, metadata=records.OMIT_NONE)  # why the commit or the patch is missing
 
 
 @dataclass
@@ -43,7 +43,6 @@ class RecordedCode:
     repositories: list[Repository] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # files and folders, each with the reason
     withheld: list[str] = field(default_factory=list)  # of those, the files that are private
-    masked: list[str] = field(default_factory=list)  # the names of the placeholders in the archive
     is_whole: bool = True  # no program that the job may run was over the limit
 
     @property
@@ -129,26 +128,29 @@ class Record:
         found = (files.read_json(self.folder / name) for name in files.names_in(self.folder) if name[:6] == "stage-")
         return sorted((records.from_json(StageEntry, one) for one in found if one), key=lambda entry: entry.started)
 
-    def add_code(self, code: Code, redactor: Redactor) -> RecordedCode:
-        """Writes the archive and the patches. They are named by their content, so stages share them."""
-        kept: dict[str, bytes] = {}
-        left_out, room, is_whole = {**code.left_out, **code.private}, LIMIT.size, not code.over_limit
-        for name, content in code.files.items():
-            if name not in code.private and (len(content) > room or len(kept) >= LIMIT.files):
-                left_out[name], is_whole = f"over the limit of {LIMIT}", False
-            elif name not in code.private:
-                kept[name], room = redactor.of_file(name, content), room - len(content)
-        masked = (content for name, content in kept.items() if content != code.files[name])
+    def describe_code(self, code: Code, redactor: Redactor) -> RecordedCode:
+        """Writes the patches. `add_archive` must follow, and takes longer."""
+        over = sorted(code.files.keys() - code.private.keys() - set(_archived_names(code)))
         return RecordedCode(
-            self._keep("code-{}.tar", _archived(kept)),
+            f"code-{secrets.token_hex(4)}.tar",
             code.workdir,
             code.roots,
             [self._repository(checkout, code, redactor) for checkout in code.checkouts],
-            _abridged(left_out),
+            _abridged(code.private | code.left_out | dict.fromkeys(over, f"over the limit of {LIMIT}")),
             list(code.private)[:MAX_LISTED],
-            sorted({name for content in masked for name in PLACEHOLDER.findall(os.fsdecode(content))}),
-            is_whole,
+            is_whole=not (over or code.over_limit),
         )
+
+    def add_archive(self, recorded: RecordedCode, code: Code, redactor: Redactor) -> None:
+        """Stages with the same code share one."""
+        if recorded.archive not in files.names_in(self.folder):
+            masked = {name: redactor.of_file(name, code.files[name]) for name in _archived_names(code)}
+            self.write(recorded.archive, _archived(masked))
+
+    def digest_of_code(self, recorded: RecordedCode) -> str:
+        """Equal for equal code, in any job. Empty if the archive cannot be read."""
+        content = read(str(self.folder / os.path.basename(recorded.archive)))
+        return digest_of(content)[:8] if content else ""
 
     def read_code(self, recorded: RecordedCode) -> dict[str, bytes]:
         """Raises OSError or `tarfile.TarError`."""
@@ -175,14 +177,22 @@ class Record:
             # A file's digest would let others test their guesses of a password in it.
             pieces = re.split(rb"(?m)^(?=diff --git )", re.sub(rb"(?m)^index \w+\.\.\w+.*\n", b"", edits))
             masked = b"".join(redactor.of_file(os.fsdecode(one.partition(b"\n")[0]), one) for one in pieces)
-            repository.patch = self._keep("edits-{}.patch", masked) if len(masked) <= LARGEST_PATCH else None
+            if len(masked) > LARGEST_PATCH:
+                repository.trouble = f"the edits are over {text.size(LARGEST_PATCH)}"
+            else:
+                repository.patch = f"edits-{digest_of(masked)[:8]}.patch"
+                self.write(repository.patch, masked)
         return repository
 
-    def _keep(self, pattern: str, content: bytes) -> str:
-        name = pattern.format(digest_of(content)[:12])
-        if name not in files.names_in(self.folder):
-            self.write(name, content)
-        return name
+
+def _archived_names(code: Code) -> list[str]:
+    names: list[str] = []
+    room = LIMIT.size
+    for name, content in code.files.items():
+        if name not in code.private and len(content) <= room and len(names) < LIMIT.files:
+            names.append(name)
+            room -= len(content)
+    return names
 
 
 def _fits_a_patch(path: str, code: Code) -> bool:
@@ -199,13 +209,12 @@ def _fits_a_patch(path: str, code: Code) -> bool:
 
 def _archived(contents: Mapping[str, bytes]) -> bytes:
     """Not compressed, so that grep finds a line in it. The same files give the same bytes."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name in sorted(contents):
-            member = tarfile.TarInfo(OUTSIDE * name.startswith("/") + name)
-            member.size, member.mode = len(contents[name]), 0o755 if contents[name].startswith(b"#!") else 0o644
-            archive.addfile(member, io.BytesIO(contents[name]))
-    return buffer.getvalue()
+    blocks = []  # joined once, which takes a third of the time of `TarFile`
+    for name, content in sorted(contents.items()):
+        member = tarfile.TarInfo(OUTSIDE * name.startswith("/") + name)
+        member.size, member.mode = len(content), 0o755 if content.startswith(b"#!") else 0o644
+        blocks += [member.tobuf(), content, bytes(-len(content) % tarfile.BLOCKSIZE)]
+    return b"".join([*blocks, bytes(tarfile.RECORDSIZE)])
 
 
 def _abridged(left_out: Mapping[str, str]) -> dict[str, str]:

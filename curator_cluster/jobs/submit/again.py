@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
 import tarfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from curator_cluster import jobfile, text
@@ -103,12 +104,13 @@ class EarlierJob:
             known |= self.ask(missing)
         self._secrets |= {name: known[name] for name in names}
 
-    def _all_code(self) -> list[RecordedCode]:
-        every = [self.entry.code, *self.entry.code_of_stage.values(), *(entry.code for entry in self.entries)]
-        return list({recorded.archive: recorded for recorded in every if recorded}.values())
-
     def _names_masked_in_code(self) -> set[str]:
-        return {name for recorded in self._all_code() for name in recorded.masked}
+        every = [self.entry.code, *self.entry.code_of_stage.values(), *(entry.code for entry in self.entries)]
+        found = set()
+        for recorded in {recorded.archive: recorded for recorded in every if recorded}.values() if self.given else ():
+            with contextlib.suppress(OSError, tarfile.TarError):  # which counts only if the code is needed
+                found |= {*_placeholders(self.record.read_code(recorded).values())}
+        return found
 
     def _code_of(self, number: int, ran: Sequence[StageEntry]) -> RecordedCode | None:
         """What the stage ran. One that never started gets what the job ran last, and else what was submitted."""
@@ -147,9 +149,7 @@ class EarlierJob:
         for name, words in masked.items():
             found = redaction.values_in(words, os.fsdecode(live(name) or b"")) or {}
             self._secrets = found | self._secrets
-        self._need(
-            [one for words in masked.values() for one in redaction.PLACEHOLDER.findall(words) if one in recorded.masked]
-        )
+        self._need(_placeholders(contents.values()))
         contents |= {name: os.fsencode(redaction.fill_in(words, self._secrets)) for name, words in masked.items()}
 
         lacking = {name: content for name in recorded.withheld if (content := live(name)) is not None}
@@ -166,3 +166,7 @@ class EarlierJob:
         environment = not project.is_remote and submitted_code.environment_of(whole, str(project.workdir), environ)
         if ran and environment and (changed := environments.changes(ran[-1].packages, environment.packages(environ))):
             self.warnings.append(f"packages have changed since job {self.ref.name}: {changed}.")
+
+
+def _placeholders(contents: Iterable[bytes]) -> list[str]:
+    return [name for one in contents if b"<masked:" in one for name in redaction.PLACEHOLDER.findall(os.fsdecode(one))]

@@ -16,7 +16,6 @@ from curator_cluster.jobs.status import collect
 from curator_cluster.jobs.status.evaluate import unmet_dependency
 from curator_cluster.jobs.status.watch import Watcher
 from curator_cluster.jobs.submit import submitter
-from curator_cluster.jobs.submit.recording import Recorder
 from curator_cluster.machine import resources
 from curator_cluster.platforms.base import Sending
 
@@ -29,7 +28,7 @@ def run(
         sending.wait = False
         sending.note({"is_deferred": False})
         submission = submitter.plan(spec, names, job=sending.job)
-        Recorder(spec, names, sending.job, os.environ).add_code_as_sent()
+        submission.recorder.add_code_as_sent()
     except BaseException as error:
         submitter.give_up(sending, error)
         raise

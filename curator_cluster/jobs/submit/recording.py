@@ -7,6 +7,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from curator_cluster import platforms, settings, text
 from curator_cluster.errors import BadInput, in_brief
@@ -19,7 +20,7 @@ from curator_cluster.provenance import history, pinning, plain_run
 from curator_cluster.provenance.code import Code
 from curator_cluster.provenance.history import History
 from curator_cluster.provenance.pinning import PinnedCode
-from curator_cluster.provenance.record import Record, SubmitEntry
+from curator_cluster.provenance.record import Record, RecordedCode, SubmitEntry
 from curator_cluster.provenance.redaction import Redactor
 
 
@@ -76,7 +77,13 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self.record, self.history = Record.of(self.job.directory), History()
+        self._to_archive: list[tuple[RecordedCode, Code]] = []
         self.redactor = Redactor(self.environ, {**(self.repeats.secrets if self.repeats else {}), **self.spec.secrets})
+
+    def note_moved_aside(self, earlier: Path) -> None:
+        """A job that repeats another may take that one's very directory."""
+        if self.repeats and self.repeats.record == self.record:
+            self.repeats = dataclasses.replace(self.repeats, job_dir=str(earlier), record=Record.of(earlier))
 
     def write(self, submitted: float, snapshot: Snapshot | None) -> None:
         """Raises OSError if the snapshot cannot be written. Nothing else stops the job."""
@@ -99,13 +106,21 @@ class Recorder:
         with contextlib.nullcontext() if snapshot else _never_failing():
             self._write_for_nodes(snapshot)
 
+    def write_archives(self) -> None:
+        """Once the job is on its way, which need not wait for them."""
+        with _never_failing():
+            while self._to_archive:
+                self.record.add_archive(*self._to_archive.pop(), self.redactor)
+
     def add_code_as_sent(self) -> None:
         """For a job that has waited here, and whose nodes get their copy only now."""
         with _never_failing():
             if is_remote(self.platform_names) and not self.spec.snapshot and (entry := self.record.submit_entry()):
                 for project in self._projects():
                     code = submitted_code.read(project, self.environ, for_snapshot=False)
-                    self.record.add(dataclasses.replace(entry, sent_code=self.record.add_code(code, self.redactor)))
+                    entry.sent_code = self.record.describe_code(code, self.redactor)
+                    self._to_archive.append((entry.sent_code, code))
+                    self.record.add(entry)
 
     def _projects(self) -> list[Project]:
         return submitted_code.projects_of(self.spec, is_remote=is_remote(self.platform_names))
@@ -128,7 +143,8 @@ class Recorder:
         for index, project in enumerate(self._projects()):
             code = snapshot.code[index] if snapshot else submitted_code.read(project, self.environ, for_snapshot=False)
             self.history.add_baseline(code, list(project.stages))
-            recorded = self.history.record(code, self.record, self.redactor)
+            recorded = self.history.describe(code, self.record, self.redactor)
+            self._to_archive.append((recorded, code))
             for number in project.stages:
                 entry.keep_code(number, recorded)
                 if snapshot:

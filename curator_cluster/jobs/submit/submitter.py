@@ -36,7 +36,6 @@ from curator_cluster.platforms.slurm import chain, options
 from curator_cluster.platforms.slurm.batch_script import Runtime
 from curator_cluster.provenance import history
 from curator_cluster.provenance import record as job_records
-from curator_cluster.provenance.record import Record
 from curator_cluster.settings import values
 from curator_cluster.slurm import library
 
@@ -48,12 +47,12 @@ class Submission:
     spec: JobFile
     job: JobDirectory
     requests: Mapping[str, Request]  # by platform, in the order in which they are tried
+    recorder: Recorder
     after: Sequence[JobRef] = ()  # the jobs that must succeed first, less those that have
     behind: Sequence[JobRef] = ()  # those of its sweep that must end first
     is_deferred: bool = False  # the platform cannot wait for them, so a process of ours does
     unmet: Outcome | None = None  # one of them has failed already
     snapshot: Snapshot | None = None
-    repeats: Repetition | None = None
     place: Place | None = None  # in a sweep
 
     @property
@@ -63,7 +62,9 @@ class Submission:
     @property
     def warnings(self) -> list[str]:
         of_platforms = (warning for request in self.requests.values() for warning in request.warnings)
-        of_code = (warning for source in (self.snapshot, self.repeats) if source for warning in source.warnings)
+        of_code = (
+            warning for source in (self.snapshot, self.recorder.repeats) if source for warning in source.warnings
+        )
         return list(dict.fromkeys([*self.spec.warnings(), *of_platforms, *of_code]))
 
 
@@ -137,12 +138,12 @@ def plan(
         spec,
         job,
         {name: _request(name, spec, job, environ) for name in names},
+        Recorder(spec, names, job, environ, repeats),
         after=[ref for ref, _ in pending],
         behind=[ref for ref, _ in in_line],
         is_deferred=bool(pending or in_line) and not is_native,
         unmet=unmet_dependency(failed[0]) if failed else None,
         snapshot=snapshot,
-        repeats=repeats,
         place=place,
     )
 
@@ -191,7 +192,7 @@ def _do_nodes_have_our_python(spec: JobFile) -> bool:
 
 def begin(submission: Submission, *, wait: bool = False) -> Sending:
     """Claim the job's directory. With `wait`, the caller stays with the job until it ends."""
-    job, spec, repeats = submission.job, submission.spec, submission.repeats
+    job, spec = submission.job, submission.spec
     sending = Sending(job, wait)
     record: JobRecord = {"submitted": time.time(), "name": spec.name, "platform": next(iter(submission.requests))}
     record |= {"id": None, "submitter": base.identify(os.getpid())}
@@ -206,13 +207,10 @@ def begin(submission: Submission, *, wait: bool = False) -> Sending:
         raise BadInput(f"a job is still using {job.directory}: stop it, or choose another job_dir.")
     try:
         if job.exists():
-            earlier = _move_aside(job)
-            if repeats and repeats.record == Record.of(job.directory):
-                repeats = dataclasses.replace(repeats, job_dir=str(earlier), record=Record.of(earlier))
+            submission.recorder.note_moved_aside(_move_aside(job))
         job.directory.mkdir(parents=True, exist_ok=True)
         job.write_record(record, exclusive=True)
-        recorder = Recorder(spec, list(submission.requests), job, environment.outside_any_job(os.environ), repeats)
-        recorder.write(record["submitted"], submission.snapshot)
+        submission.recorder.write(record["submitted"], submission.snapshot)
         if submission.place:
             submission.place.take(job, record["submitted"])
     except FileExistsError:
@@ -267,6 +265,7 @@ def send(submission: Submission, sending: Sending) -> None:
     finally:
         if submission.place:
             submission.place.lock.close()
+        submission.recorder.write_archives()
 
 
 def give_up(sending: Sending, error: BaseException) -> None:

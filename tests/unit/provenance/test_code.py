@@ -21,7 +21,8 @@ def capture(root, command="", limit=reading.LIMIT, folders=(".",)):
 
 def recorded(root, code=None):
     record = Record(root.parent / "record")
-    entry = record.add_code(code or capture(root), Redactor({}, {}))
+    code = code or capture(root)
+    record.add_archive(entry := record.describe_code(code, Redactor({}, {})), code, Redactor({}, {}))
     return entry, record.read_code(entry), record
 
 
