@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from curator_cluster import user_files
 from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import changes, document, resolved, sections, stages, task, worker_pools
 from curator_cluster.jobfile.document import Item, bare
@@ -22,7 +23,7 @@ def read(
     path: Path, environ: Mapping[str, str], overrides: Mapping[str, str] | None = None, sets: Sequence[str] = ()
 ) -> JobFile:
     """`environ` fills variables that the file leaves empty, and `overrides` beat the file's. `sets` are KEY=VALUE."""
-    return parse(document.read_text(path), path, environ, overrides or {}, sets)
+    return parse(user_files.read_text(path), path, environ, overrides or {}, sets)
 
 
 def parse(
@@ -43,7 +44,7 @@ def laid_over(spec: object, keys: Mapping[str, Any], environ: Mapping[str, str])
     if isinstance(spec, Mapping):
         root, path = changes.from_python(spec, "job"), Path("job")
     elif isinstance(spec, str | os.PathLike):
-        root, path = document.load(document.read_text(Path(spec)), str(Path(spec))), Path(spec)
+        root, path = document.load(user_files.read_text(Path(spec)), str(Path(spec))), Path(spec)
     else:
         raise BadInput(f"spec must be the path of a job file or a mapping with its keys, not a {type(spec).__name__}.")
     return of_document(

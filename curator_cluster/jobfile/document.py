@@ -6,21 +6,18 @@ Scalars stay text: YAML would make `4:00:00` a number and `no` a boolean.
 from __future__ import annotations
 
 import contextlib
-import io
-import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
 from curator_cluster import text
 from curator_cluster.errors import BadInput, suggestion
+from curator_cluster.user_files import LARGEST_FILE
 
 T = TypeVar("T")
-LARGEST_FILE = 2**18
 DEEPEST = 20
 MAX_VALUES = 50_000  # with aliases expanded
 MAX_PATH_CHARACTERS = 2**24  # each value keeps the keys that lead to it
@@ -112,21 +109,6 @@ class Item:
 
 def bare(key: str) -> str:
     return key.strip().lower().replace("-", "").replace("_", "")
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}.") from None
-    if len(data) > LARGEST_FILE:
-        raise BadInput(f"{path} is over the limit of {text.size(LARGEST_FILE)}: move long scripts into files.")
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise BadInput(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
 class _Loader(yaml.SafeLoader):

@@ -111,8 +111,8 @@ def masked(root: Item, redactor: Redactor) -> Item:
         return redactor.of_value(name, value, is_variable=True) if is_variable else value
 
     def of_the_rest(name: str, value: str, is_variable: bool) -> str:
-        is_a_name = bare(name) in ("name", "secrets", "key")
-        return value if is_a_name and not is_variable else redactor.of_text(value)
+        is_a_name = bare(name) in ("name", "secrets") and not is_variable
+        return value if is_a_name else redactor.of_value(name, value, is_variable=False)
 
     return with_texts(with_texts(root, of_variables), of_the_rest)  # so a variable's value is known wherever it stands
 

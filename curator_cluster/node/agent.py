@@ -32,6 +32,7 @@ from curator_cluster.node.usage import Meter
 from curator_cluster.plan import settings_table
 from curator_cluster.protocol import credentials, timeouts
 from curator_cluster.protocol.messages import Alive, Begin, Leaving, Start, Stop, Warn, warning
+from curator_cluster.provenance.redaction import Redactor
 from curator_cluster.settings import shell_text
 from curator_cluster.settings.variables import (
     ACTIVATED,
@@ -151,7 +152,10 @@ class NodeAgent:
         node.use(plan)
         if node.coordinator:
             mask, rows = Mask(node.environ), await off_loop(settings_table.rows, settings, placement, node.layout, plan)
-            node.coordinator.description.settings = [(name, mask.apply(value), why) for name, value, why in rows]
+            redact = Redactor(node.environ, {}, settings.env_names).of_text
+            node.coordinator.description.settings = [
+                (name, redact(mask.apply(value)), why) for name, value, why in rows
+            ]
         if settings.engine:
             await self.launchers[settings.engine.name].run(plan)
         else:

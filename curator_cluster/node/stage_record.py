@@ -99,7 +99,7 @@ class StageRecorder:
     def write(self, code: Code | RecordedCode | None) -> None:
         with self._lock:
             node, environment = self.node, self.environment
-            redactor = Redactor(self.stage.environ, {})
+            redactor = Redactor(self.stage.environ, {}, self.stage.settings.env_names)
             entry = StageEntry(
                 stage=self.stage.name,
                 number=self.stage.number,

@@ -7,6 +7,6 @@ code.py           reads the code into memory
 redaction.py      masks what looks like a secret
 record.py         JOB_DIR/record/, which a colleague may read
 history.py        the owner's private list of the versions that a job has met
-pinning.py        the file from which hook/sitecustomize.py serves the code to each Python
+pinning.py        the file from which hook/ serves the code to each Python
 shell_scripts.py  the same for a snapshot's shell scripts
 """

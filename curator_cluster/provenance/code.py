@@ -124,6 +124,9 @@ def capture(workdir: str, folders: Iterable[str], command: str, limit: Limit = L
         code.checkouts.append(git.inspect(top, *inside))
 
     ignored = {path for checkout in code.checkouts for path in checkout.ignored}
+    answered = [checkout.top for checkout in code.checkouts if not checkout.trouble]
+    for root in (root for root in dict.fromkeys([*roots, *tops]) if not is_inside(root, answered)):
+        ignored |= git.ignored_by_files(root, [*programs, *others])
     needed = dict.fromkeys(path for path in programs if path not in ignored and is_inside(path, roots))
     reader = _Reader(code, limit, ignored)
     code.over_limit = [code.name_of(path) for path in needed if not reader.add(path)]

@@ -22,7 +22,7 @@ WRITTEN = ".written"  # the ending of the list, beside a pin, of the files that 
 
 
 class Role(StringEnum):
-    """hook/sitecustomize.py knows these by their values."""
+    """The hook knows these by their values."""
 
     SERVER = "server"  # the scheduler and the workers
     COMMAND = "command"  # which may also write code of its own

@@ -170,7 +170,7 @@ class Record:
         repository = Repository(checkout.top, checkout.commit, names, trouble=checkout.trouble or None)
         if checkout.commit and (shown := [path for path in checkout.edited if _fits_a_patch(path, code)]):
             try:
-                edits = git.patch(checkout.top, shown[: LIMIT.files])
+                edits = git.patch(checkout, shown[: LIMIT.files])
             except git.NoAnswer as trouble:
                 repository.trouble = str(trouble)
                 return repository

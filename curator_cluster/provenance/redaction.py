@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from curator_cluster import masking
 
@@ -67,10 +67,11 @@ def is_secret(name: str, value: str, *, is_variable: bool = False) -> bool:
 
 
 class Redactor:
-    def __init__(self, environ: Mapping[str, str], secrets: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], secrets: Mapping[str, str], envs: Collection[str] = ()) -> None:
+        """`envs` names the job's own variables. Of the others, only those count that are named like a secret."""
         declared = {**json.loads(environ.get(masking.SECRET_ENV) or "{}"), **secrets}
         declared |= {name: environ[name] for name in environ.get(masking.SECRET_NAMES, "").split() if name in environ}
-        guessed = {name: value for name, value in environ.items() if masking.SECRET_NAME.search(name)}
+        guessed = {name: value for name, value in environ.items() if name in envs or masking.SECRET_NAME.search(name)}
         self._names: dict[str, str] = {}  # by the secret
         self._declared = set(declared.values())
         for name, value in declared.items():
@@ -91,7 +92,11 @@ class Redactor:
     def of_value(self, name: str, value: str, *, is_variable: bool) -> str:
         """The value of a key or a variable."""
         is_token = any(end - start == len(value) for start, end, _ in _shaped(value))
-        if is_token or is_secret(name, value, is_variable=is_variable) or (value and value in self._declared):
+        if (
+            is_token
+            or is_secret(name, value, is_variable=is_variable)
+            or (len(value) >= SHORTEST and value in self._declared)
+        ):
             return self.add(name, value)
         return self.of_text(value)
 

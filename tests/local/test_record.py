@@ -15,6 +15,7 @@ from support.pipeline import logged, states, step
 from support.record import TOKEN, code_of, commit, entries, for_colleagues, make
 
 SHOW = "python -c 'import value; print(value.T)' >> log"
+PRELOAD = "def dask_setup(worker): worker.preloaded = {}"
 # Prints what the script and the workers import, before and after an edit and the death of a worker.
 EDITED_MEANWHILE = """
     client = Client()
@@ -25,6 +26,7 @@ EDITED_MEANWHILE = """
     hold()
     client.restart_workers([next(iter(client.nthreads()))])
     seen = {value for name in ("early", "late") for value in (read(name), *client.run(read, name).values())}
+    seen |= set(client.run(lambda dask_worker: dask_worker.preloaded).values())
     print("seen", sorted(seen))
 """
 
@@ -55,7 +57,7 @@ def test_the_record_has_each_stages_command_commit_code_and_packages_and_no_secr
     assert "+T = 22" in (job / "record" / two["code"]["repositories"][0]["patch"]).read_text()
     assert any(package.startswith("distributed==20") for package in two["packages"])
     in_record = b"".join(path.read_bytes() for path in job.glob("record/*"))
-    assert b"hunter22" not in in_record and b"row" not in in_record.replace(b"arrow", b"")
+    assert b"hunter22" not in for_colleagues(job) and b"row" not in in_record.replace(b"arrow", b"")
     assert TOKEN.encode() not in for_colleagues(job) and b"declared value" not in for_colleagues(job)
     said = "the code differs from what was submitted in value.py"
     assert f"warning: stage two: {said}." in done.stdout
@@ -72,11 +74,13 @@ def test_a_record_that_cannot_be_written_fails_no_job(box, blocked):
 
 @pytest.mark.parametrize("fork", ["on", "off"])
 def test_within_a_stage_the_script_and_all_workers_keep_the_code_that_it_began_with(any_dask, fork):
-    make(any_dask.dir, {"early.py": "T = 1", "late.py": "T = 1"})
-    job = any_dask.run(EDITED_MEANWHILE, "--workers", 2, "--fork", fork).says("holding")
-    make(any_dask.dir, {"early.py": "T = 22", "late.py": "T = 22"}), any_dask.release()
+    make(any_dask.dir, {"early.py": "T = 1", "late.py": "T = 1", "pre.py": PRELOAD.format(1)})
+    job = any_dask.run(EDITED_MEANWHILE, "--workers", 2, "--preload", "pre.py", "--fork", fork).says("holding")
+    make(any_dask.dir, {"early.py": "T = 22", "late.py": "T = 22", "pre.py": PRELOAD.format(22)}), any_dask.release()
     assert "seen [1]" in job.exits(0).stdout
-    assert "early.py, late.py changed while the command ran, and every node kept the earlier version" in job.stderr
+    assert (
+        "early.py, late.py, pre.py changed while the command ran, and every node kept the earlier version" in job.stderr
+    )
     assert not list(any_dask.job.rglob("stage-1.json"))
 
 

@@ -10,7 +10,7 @@ import tarfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from curator_cluster import jobfile, text
+from curator_cluster import jobfile, text, user_files
 from curator_cluster.errors import BadInput, in_brief
 from curator_cluster.jobfile import JobFile, changes, document, resolved, stages
 from curator_cluster.jobs import job_record
@@ -35,7 +35,7 @@ class EarlierJob:
         self.warnings: list[str] = []
         self._secrets: dict[str, str] = {}
         if submit_entry:
-            self._job_file = document.read_text(self.record.job_file)
+            self._job_file = user_files.read_text(self.record.job_file)
         elif job_file := next((entry.job_file for entry in reversed(self.entries) if entry.job_file), None):
             self._job_file = json.dumps(job_file)
             self.warnings.append(

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from curator_cluster import user_files
 from curator_cluster.errors import BadInput
-from curator_cluster.jobfile import JobFile, document, task
+from curator_cluster.jobfile import JobFile, task
 from curator_cluster.jobfile.document import Item
 from curator_cluster.settings import values
 
@@ -64,7 +65,7 @@ def of(spec: JobFile) -> list[Host]:
         hosts = [host for item in source.items() for host in _from_item(item)]
     else:
         path = task.local_path(spec.path, source, source.text())
-        hosts = from_text(document.read_text(path), path)
+        hosts = from_text(user_files.read_text(path), path)
     if not 0 < len(hosts) <= MAX_HOSTS:
         raise source.error(f"{source.path} names {len(hosts)} hosts: it takes 1 to {MAX_HOSTS}.")
     seen = set()

@@ -12,6 +12,7 @@ from curator_cluster.provenance.environments import Environment
 from curator_cluster.provenance.history import History
 from curator_cluster.provenance.record import Record
 from curator_cluster.provenance.redaction import Redactor
+from support.harness import require
 from support.record import commit, git, make
 
 
@@ -128,8 +129,24 @@ def test_a_workdir_that_its_repository_ignores_is_recorded_with_the_code_above_i
     assert sorted(contents) == [f"{root}/lib/a.py", f"{root}/main.py", "try.py"] and not entry.withheld
 
 
+def test_a_colleagues_repository_with_a_submodule_has_its_commit(root):
+    require(os.getuid() == 0, "root, to give files away")
+    commit(make(root / "third", {"lib.py": ""}))
+    head = commit(root)
+    for path in (root, *root.rglob("*")):
+        os.chown(path, 65534, 65534)
+    entry, contents, _ = recorded(root)
+    assert (entry.commit, entry.repositories[0].uncommitted, sorted(contents)) == (
+        head,
+        [],
+        ["main.py", "third/lib.py"],
+    )
+    make(root, {"mine/a.py": ""})  # a stranger's repository around my code may name programs for git to run
+    assert "dubious ownership" in recorded(root, capture(root / "mine"))[0].repositories[0].trouble
+
+
 def test_with_no_git_the_code_is_kept_and_the_record_says_why_it_has_no_commit(root, monkeypatch):
-    commit(root), monkeypatch.setenv("PATH", "")
+    commit(make(root, {".gitignore": "\ufefflocal/\r\n", "local/a.py": ""})), monkeypatch.setenv("PATH", "")
     entry, contents, _ = recorded(root)
     assert list(contents) == ["main.py"] and entry.commit is None and "git" in entry.repositories[0].trouble
 

@@ -1,5 +1,6 @@
 """Real Pythons and shells under a pin, after the live folder has changed."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from curator_cluster.provenance import code as reading
 from curator_cluster.provenance import shell_scripts
 from curator_cluster.provenance.pinning import Pin, PinnedCode, Role
+from support import environments
 from support.record import make
 
 TREE = {
@@ -178,3 +180,18 @@ def test_a_script_of_the_same_name_elsewhere_is_not_replaced(tmp_path):
 )
 def test_a_configuration_that_the_command_writes(command, is_written):
     assert shell_scripts.writes(command, "a.yaml") == is_written
+
+
+def test_a_python_that_cannot_read_the_snapshot_runs_nothing(tmp_path):
+    project = Project(tmp_path)
+    project.pin = dataclasses.replace(project.pin, file=tmp_path / "gone/snapshot.json")
+    assert "cannot read the job's snapshot" in project.run("python main.py", code=125)
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.15"])
+def test_the_oldest_and_the_newest_python_take_the_snapshot(tmp_path, version):
+    project = Project(tmp_path)
+    project.edit()
+    path = f"{environments.python(version).parent}:{os.defpath}"
+    for command in (*COMMANDS, *NEED_LIVE_FILES):
+        assert project.run(command, PATH=path) == "old old", command

@@ -7,7 +7,7 @@ from typing import Any
 
 from distributed import Status, Worker, WorkerPlugin
 
-from curator_cluster.engines.dask import patches, tuning, user_modules
+from curator_cluster.engines.dask import patches, tuning
 from curator_cluster.engines.dask.patches import http_port, quick_tls
 from curator_cluster.engines.dask.process import set_title, shield
 from curator_cluster.engines.dask.worker import script_folders
@@ -22,7 +22,6 @@ def dask_setup(worker: Worker) -> None:
     global _has_run
     shield()
     set_title("dask-worker")
-    user_modules.load_pinned()  # the process that forked it may have started before the code was pinned
     tuning.shorten_closed_connections()
     quick_tls.dask_setup(worker)
     try:
