@@ -7,6 +7,7 @@ import errno
 import json
 import os
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,12 @@ Json = dict[str, Any]
 
 
 def publish(
-    path: Path, data: bytes, *, mode: int = 0o666, reserved: Path | None = None, exclusive: bool = False
+    path: Path,
+    data: bytes | Iterable[bytes],
+    *,
+    mode: int = 0o666,
+    reserved: Path | None = None,
+    exclusive: bool = False,
 ) -> None:
     """Write a file whole, by rename, so that no reader sees half of it.
 
@@ -28,7 +34,7 @@ def publish(
             if mode != 0o666:
                 with contextlib.suppress(OSError):  # buckets have no modes
                     os.fchmod(file.fileno(), mode)
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.truncate()
             if reserved or exclusive:  # the marker has to outlast a power cut; for the rest, closing is enough
                 os.fsync(file.fileno())

@@ -19,6 +19,7 @@ from curator_cluster.provenance import history, pinning, search, shell_scripts
 from curator_cluster.provenance.code import Code
 from curator_cluster.provenance.environments import changes, is_code_folder
 from curator_cluster.provenance.pinning import Pin, PinnedCode, Role
+from curator_cluster.provenance.record import RecordedCode
 
 T = TypeVar("T")
 
@@ -69,6 +70,13 @@ class StageCode:
             self._reading = None
             await self.node.tasks.within(timeouts.RECORD_AT_END, asyncio.gather(*self._writing, self._check_again()))
 
+    async def _write_entry(self, code: Code | RecordedCode | None) -> None:
+        """The command waits only for an entry that is printed, as their output would mix."""
+        assert self._recorder
+        self._writing.append(self.node.tasks.start(self._tried(self._recorder.write, code)))
+        if self.node.placement.prints_marker:
+            await self._writing[-1]
+
     async def _tried(self, work: Callable[..., T], *arguments: object) -> T | None:
         """Whatever goes wrong with the record, the job goes on."""
         try:
@@ -89,7 +97,7 @@ class StageCode:
             return False
         self._code = code
         self._say_what_differs(await self._tried(self._recorder.compare, code) or [])
-        self._writing.append(self.node.tasks.start(self._tried(self._recorder.write, code)))
+        await self._write_entry(code)
         return True
 
     def _capture(self, folders: Sequence[str], takes_edits: bool) -> Code | None:
@@ -99,8 +107,10 @@ class StageCode:
         new = [folder for folder in folders if is_code_folder(folder) and not (before and before.covers(folder))]
         if before and not new and not (takes_edits and before.edited_since()):
             return None
+        baseline = self._recorder.baseline()  # it has the folders and the files that only other stages name
         roots = before.roots if before else [".", *self._recorder.code_folders()]
-        code = reading.capture(self.workdir, [*roots, *new], command)
+        named = [root for root in baseline.roots if root not in {one.path for one in baseline.repositories}]
+        code = reading.capture(self.workdir, [*roots, *named, *new], command, known=baseline.digests)
         if before and not takes_edits:
             code.files, code.stamps = code.files | before.files, code.stamps | before.stamps
         if node.pin:
@@ -150,7 +160,7 @@ class StageCode:
         assert self._recorder and self._snapshot
         await self._compare_with_snapshot()
         await self._tried(self._check_environment)
-        self._writing.append(self.node.tasks.start(self._tried(self._recorder.write, self._snapshot.recorded)))
+        await self._write_entry(self._snapshot.recorded)
 
     async def _compare_with_snapshot(self) -> None:
         assert self._recorder

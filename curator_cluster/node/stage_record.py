@@ -24,7 +24,7 @@ from curator_cluster.provenance import code as reading
 from curator_cluster.provenance import history, plain_run
 from curator_cluster.provenance.code import Code
 from curator_cluster.provenance.environments import Environment
-from curator_cluster.provenance.history import History
+from curator_cluster.provenance.history import Baseline, History
 from curator_cluster.provenance.pinning import PinnedCode
 from curator_cluster.provenance.record import Record, RecordedCode, StageEntry
 from curator_cluster.provenance.redaction import Redactor
@@ -78,6 +78,10 @@ class StageRecorder:
             self.history = History.read(file)
         return file
 
+    def baseline(self) -> Baseline:
+        """Empty if the job has none yet."""
+        return (self._history_file and self.history.baseline_of(self.stage.number)) or Baseline()
+
     def compare(self, code: Code) -> list[str]:
         with self._lock:
             file = self._history_file
@@ -122,6 +126,8 @@ class StageRecorder:
             recorded = self.history.describe(code, self.record, redactor) if isinstance(code, Code) else code
             if recorded and isinstance(code, Code):
                 self.record.add_archive(recorded, code, redactor)
+                if not (recorded.commit or self._differs) and (submitted := self.baseline().repositories):
+                    recorded = dataclasses.replace(recorded, repositories=submitted)  # a container may have no git
             self.record.add(dataclasses.replace(entry, code=recorded, commit=recorded.commit if recorded else None))
             if self._history_file:
                 self.history.write(self._history_file)

@@ -173,6 +173,7 @@ class Shards:
     bytes_left: int = 0
     counters: dict[str, float] = field(default_factory=dict)  # the first ones
     barred: list[str] = field(default_factory=list)  # the nodes and workers that fail what others finish
+    stage: str = ""  # of the job file, which the coordinator adds
     sample: list[int] = field(default_factory=list)  # the least checksums of its shards' names, to tell calls apart
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import re
 import stat
@@ -19,8 +20,9 @@ from curator_cluster.provenance.search import is_inside
 
 LARGEST_CONFIGURATION = 2**18
 WORD = re.compile(r"""[^\s;&|<>()"'=:,`]+""")
+IGNORED = "git ignores it"
 MAX_WORDS = 200  # of a command, that are looked up as paths
-FILE_NAME = re.compile(rb"[\w.+-]+")
+FILE_NAME = re.compile(rb"[\w.+\x80-\xff-]+")
 JOB_FILE = re.compile(rb"""^["']?(run|stages|secrets|worker_?pool_?specs)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 ALWAYS_CONFIGURATION = re.compile(r"pyproject\.toml|setup\.cfg|requirements.*\.txt|environment\.ya?ml")
 NAMED_LIKE_SECRETS = re.compile(
@@ -104,8 +106,13 @@ def folders_named_in(command: str, workdir: str, environ: Mapping[str, str]) -> 
     return list(filter(environments.is_code_folder, folders))
 
 
-def capture(workdir: str, folders: Iterable[str], command: str, limit: Limit = LIMIT) -> Code:
-    """The code in `folders`, which may be relative to `workdir`; then what fits of the rest of their repositories."""
+def capture(
+    workdir: str, folders: Iterable[str], command: str, limit: Limit = LIMIT, known: Collection[str] = ()
+) -> Code:
+    """The code in `folders`, which may be relative to `workdir`; then what fits of the rest of their repositories.
+
+    `known` names files that have counted as code before.
+    """
     code = Code(os.path.realpath(workdir))
     real = (os.path.realpath(os.path.join(code.workdir, folder)) for folder in folders)
     roots = list(filter(os.path.isdir, dict.fromkeys(real)))
@@ -115,47 +122,56 @@ def capture(workdir: str, folders: Iterable[str], command: str, limit: Limit = L
     programs: list[str] = []
     others: list[str] = []
     visited: set[str] = set()
+    not_searched: dict[str, str] = {}
     for root in map(code.path_of, code.roots):
         found = search.search(root, visited, 2 * limit.files)
         programs, others = programs + found.programs, others + found.others
-        code.left_out |= {f"{code.name_of(folder)}/": why for folder, why in found.not_searched.items()}
+        not_searched |= found.not_searched
+    all_found = [*programs, *others, *(folder for folder in not_searched if folder not in tops)]
     for top in tops:
-        inside = [[path for path in paths if is_inside(path, [top])] for paths in (roots, programs + others)]
+        inside = [[path for path in paths if is_inside(path, [top])] for paths in (roots, all_found)]
         code.checkouts.append(git.inspect(top, *inside))
 
     ignored = {path for checkout in code.checkouts for path in checkout.ignored}
     answered = [checkout.top for checkout in code.checkouts if not checkout.trouble]
     for root in (root for root in dict.fromkeys([*roots, *tops]) if not is_inside(root, answered)):
-        ignored |= git.ignored_by_files(root, [*programs, *others])
+        ignored |= git.ignored_by_files(root, all_found)
+    for folder, why in not_searched.items():
+        code.left_out[f"{code.name_of(folder)}/"] = IGNORED if folder in ignored else why
     needed = dict.fromkeys(path for path in programs if path not in ignored and is_inside(path, roots))
     reader = _Reader(code, limit, ignored)
     code.over_limit = [code.name_of(path) for path in needed if not reader.add(path)]
-    for path in _configuration(others, code, command):
+    for path in _configuration(others, code, command, known):
         reader.add_configuration(path)
     for path in sorted((path for path in programs if path not in needed), key=ignored.__contains__):
         reader.add(path)
     return code
 
 
-def _configuration(candidates: Sequence[str], code: Code, command: str) -> list[str]:
+def _configuration(candidates: Sequence[str], code: Code, command: str, known: Collection[str]) -> list[str]:
     """What git tracks, what the code names, and a package's own files. JSON and text are as often data or results."""
     tracked = {path for checkout in code.checkouts for path in checkout.tracked}
-    named = names_in([os.fsencode(command), *code.files.values()], search.CONFIGURATION) if candidates else set()
+    named = (
+        names_in([command.encode(errors="replace"), *code.files.values()], search.CONFIGURATION)
+        if candidates
+        else set()
+    )
 
     def counts(path: str) -> bool:
         folder, name = os.path.split(path)
         is_tracked = path in tracked and not name.endswith((".txt", ".ipynb"))
         is_of_package = code.name_of(f"{folder}/__init__.py") in code.files and folder != code.workdir
-        return is_tracked or is_of_package or name in named or bool(ALWAYS_CONFIGURATION.fullmatch(name))
+        is_named = name in named or code.name_of(path) in known
+        return is_tracked or is_of_package or is_named or bool(ALWAYS_CONFIGURATION.fullmatch(name))
 
     return list(filter(counts, candidates))
 
 
 def names_in(contents: Iterable[bytes], endings: tuple[str, ...]) -> set[str]:
     """The file names with one of these endings that stand in any of the texts."""
-    found, whole = set(), b"\n".join(contents)
-    for ending in map(os.fsencode, endings):
-        for before in whole.split(ending)[:-1]:
+    found = set()
+    for content, ending in itertools.product(contents, map(str.encode, endings)):
+        for before in content.split(ending)[:-1]:
             stem = FILE_NAME.match(before[:-256:-1])  # read backwards
             found.add(os.fsdecode((stem[0][::-1] if stem else b"") + ending))
     return found
@@ -195,7 +211,7 @@ class _Reader:
         code.files[name], code.stamps[name] = content, (status.st_size, status.st_ctime_ns)
         self.room -= len(content)
         if path in self.ignored:
-            code.private[name] = "git ignores it"
+            code.private[name] = IGNORED
         elif why := why_private(path, status.st_mode):
             code.private[name] = why
         return True

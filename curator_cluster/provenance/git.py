@@ -76,7 +76,7 @@ def ignored_by_files(root: str, found: Iterable[str]) -> set[str]:
             return [*above, *user_files.read_patterns(folder / ".gitignore")]
         return above
 
-    inside = (Path(path) for path in found if search.is_inside(path, [root]))
+    inside = (Path(path) for path in found if path != root and search.is_inside(path, [root]))
     return {str(path) for path in inside if user_files.is_ignored(patterns(path.parent), path)}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from curator_cluster import files, records
 from curator_cluster.provenance import search
 from curator_cluster.provenance.code import Code, digest_of, read
-from curator_cluster.provenance.record import Record, RecordedCode
+from curator_cluster.provenance.record import Record, RecordedCode, Repository
 from curator_cluster.provenance.redaction import Redactor
 
 FOLDER = ".code"  # in JOB_DIR, with this file and the snapshot
@@ -33,6 +33,7 @@ class Baseline:
     stages: list[int] = field(default_factory=list)  # by their number
     roots: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)
+    repositories: list[Repository] = field(default_factory=list)  # as `submit` saw them
 
     def compare(self, code: Code, command: str, is_a_copy: bool) -> list[str]:
         """The files that differ. Those of a root that is new to the job count as submitted from here on.
@@ -77,10 +78,14 @@ class History:
         self.baselines.append(Baseline(stages, list(code.roots), code.digests()))
         return self.baselines[-1]
 
+    def baseline_of(self, stage: int) -> Baseline | None:
+        return next((one for one in self.baselines if stage in one.stages), None)
+
     def compare(self, code: Code, stage: int, command: str, *, is_a_copy: bool = False) -> list[str]:
         """For a job that did not come by `submit`, the code that it first met stands for the submitted one."""
-        baseline = next((one for one in self.baselines if stage in one.stages), None)
-        return self.note((baseline or self.add_baseline(code, [stage])).compare(code, command, is_a_copy))
+        return self.note(
+            (self.baseline_of(stage) or self.add_baseline(code, [stage])).compare(code, command, is_a_copy)
+        )
 
     def note(self, differs: list[str]) -> list[str]:
         self.differs = list(dict.fromkeys([*self.differs, *differs]))

@@ -57,12 +57,11 @@ class PinnedCode:
         places, start = {}, 0
         for name, content in self.contents.items():
             places[name], start = (start, len(content), zlib.crc32(content)), start + len(content)
-        texts = b"".join(self.contents.values())
         name = f"texts-{secrets.token_hex(4)}"
         index = records.to_json(dataclasses.replace(self, contents={})) | {"files": places, "texts": name}
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(WRITTEN).touch(mode=0o600)
-        files.publish(path.parent / name, texts, mode=0o600)
+        files.publish(path.parent / name, self.contents.values(), mode=0o600)
         files.publish(path, json.dumps(index).encode(), mode=0o600)
 
 

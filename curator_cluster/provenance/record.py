@@ -8,7 +8,7 @@ import re
 import secrets
 import tarfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -110,7 +110,7 @@ class Record:
     def job_file(self) -> Path:
         return self.folder / "job.yaml"
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes | Iterable[bytes]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         files.publish(self.folder / name, content)
 
@@ -144,7 +144,7 @@ class Record:
     def add_archive(self, recorded: RecordedCode, code: Code, redactor: Redactor) -> None:
         """Stages with the same code share one."""
         if recorded.archive not in files.names_in(self.folder):
-            masked = {name: redactor.of_file(name, code.files[name]) for name in _archived_names(code)}
+            masked = ((name, redactor.of_file(name, code.files[name])) for name in sorted(_archived_names(code)))
             self.write(recorded.archive, _archived(masked))
 
     def digest_of_code(self, recorded: RecordedCode) -> str:
@@ -207,14 +207,13 @@ def _fits_a_patch(path: str, code: Code) -> bool:
     return path.endswith(search.PROGRAMS) and not why_private(path, 0o644)
 
 
-def _archived(contents: Mapping[str, bytes]) -> bytes:
-    """Not compressed, so that grep finds a line in it. The same files give the same bytes."""
-    blocks = []  # joined once, which takes a third of the time of `TarFile`
-    for name, content in sorted(contents.items()):
+def _archived(contents: Iterable[tuple[str, bytes]]) -> Iterator[bytes]:
+    """A tar file, piece by piece. It is not compressed, so that grep finds a line in it, and it holds no times."""
+    for name, content in contents:
         member = tarfile.TarInfo(OUTSIDE * name.startswith("/") + name)
         member.size, member.mode = len(content), 0o755 if content.startswith(b"#!") else 0o644
-        blocks += [member.tobuf(), content, bytes(-len(content) % tarfile.BLOCKSIZE)]
-    return b"".join([*blocks, bytes(tarfile.RECORDSIZE)])
+        yield from (member.tobuf(), content, bytes(-len(content) % tarfile.BLOCKSIZE))
+    yield bytes(tarfile.RECORDSIZE)
 
 
 def _abridged(left_out: Mapping[str, str]) -> dict[str, str]:

@@ -61,7 +61,7 @@ def search(root: str, visited: set[str], most: int) -> Found:
             continue
         entries = _list(folder, MAX_IN_ROOT if folder == root else MAX_IN_FOLDER)
         names = {entry.name for entry in entries}
-        if folder != root and (NOT_A_PROJECT & names or any(name.endswith(".dist-info") for name in names)):
+        if folder != root and _is_no_project(names):
             continue
         visited.add(folder)
         programs = sorted(entry.path for entry in entries if _is_program(entry, len(entries)))
@@ -81,6 +81,11 @@ def search(root: str, visited: set[str], most: int) -> Found:
     for _, _, folder in waiting:
         found.not_searched.setdefault(os.path.dirname(folder), TOO_LARGE)
     return found
+
+
+def _is_no_project(names: set[str]) -> bool:
+    is_job_directory = {"record", "job.json"} <= names or names in ({"record", "logs"}, {"record", "logs", "profiles"})
+    return bool(NOT_A_PROJECT & names) or is_job_directory or any(name.endswith(".dist-info") for name in names)
 
 
 def _list(folder: str, most: int) -> list[os.DirEntry[str]]:

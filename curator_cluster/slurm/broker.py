@@ -55,10 +55,11 @@ class Broker:
     def give_back(self, nodes: Collection[str]) -> str:
         """With no nodes, it only tries whether the job may be resized. Returns the host of the batch script."""
         job = self.job()
-        if nodes:
-            self._call("keep", ",".join(held for held in _nodes_of(job) if held not in nodes))
-        else:
+        held = _nodes_of(job)
+        if not nodes:
             self._try_resizing()
+        elif not set(held).isdisjoint(nodes):  # else an earlier call has worked, though its answer never came
+            self._call("keep", ",".join(node for node in held if node not in nodes))
         return job["BatchHost"]
 
     def _try_resizing(self) -> None:

@@ -65,6 +65,7 @@ def test_each_stage_has_its_speed_and_its_lines_for_next_time_which_submit_takes
     assert first["shards_per_second"] == pytest.approx(3 / first["duration"], rel=0.02)
     assert first["bytes_per_second"] == pytest.approx(500 * first["shards_per_second"], rel=0.01)
     assert second["shards_per_second"] is None
+    assert box.cli("report", box.job, box.job, "--json").json()["funnel"][0]["stage"] == "v1.0: en"
     lines = {line["key"]: line["value"] for line in report["next_time"]}
     assert (lines["num_nodes"], lines["stages.0.cluster.workers"], lines["slurm.time"]) == (1, 2, "5m")
     sets = [f"--set={key}={value}" for key, value in lines.items() if key != "slurm.time"]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from support import environments
 from support.harness import until, until_exists
 from support.pipeline import logged, states, step
 from support.record import TOKEN, code_of, commit, entries, for_colleagues, make
@@ -124,15 +125,20 @@ def test_a_snapshot_runs_the_submitted_code_and_map_shards_resumes_across_snapsh
 
     make(box.dir, tree | {"in/b.txt": "b"}), box.script(SHARDS, "p.py")
     submit(box, "job.yaml")
+    make(box.dir, tree), box.script(SHARDS, "p.py"), submit(box, "job.yaml", "--from", "work", "--set", "snapshot=")
     assert logged(box) == ["a", "b"]
 
 
-def test_a_snapshot_has_the_editable_installs_of_the_python_that_activate_brings(box):
+def environment_beside_ours(box):
+    """Makes `env`, which sees the sandbox's packages. Returns the folder for its own."""
     python = shutil.which("python", path=box.environ["PATH"])
     subprocess.run([python, "-m", "venv", "--without-pip", box.dir / "env"], check=True)
-    (site,) = box.dir.glob("env/lib/*/site-packages")
-    (ours,) = Path(python).parents[1].glob("lib/*/site-packages")
-    make(site, {"a.pth": f"{ours}\n{box.dir}/elsewhere/src\n"})
+    (site,), (ours,) = (prefix.glob("lib/*/site-packages") for prefix in (box.dir / "env", Path(python).parents[1]))
+    return make(site, {"a.pth": f"{ours}\n"})
+
+
+def test_a_snapshot_has_the_editable_installs_of_the_python_that_activate_brings(box):
+    make(environment_beside_ours(box), {"b.pth": f"{box.dir}/elsewhere/src\n"})
     make(box.dir, {"elsewhere/src/value/__init__.py": "T = 1", "w/x": ""})
     stages = [{"name": "edit", "run": "echo 'T = 22' > ../elsewhere/src/value/__init__.py"}, {"name": "b", "run": SHOW}]
     file = box.job_file(snapshot=True, workdir="w", activate='PATH="$(dirname $PWD)/env/bin:$PATH"', stages=stages)
@@ -162,19 +168,21 @@ def test_a_job_that_a_snapshots_command_submits_runs_the_live_folder_with_the_us
 def test_to_stops_after_a_stage_and_again_goes_on_with_each_stages_own_code(box):
     box.write("value.py", "T = 1")
     stages = [step("a", f"{SHOW}; echo 'T = 22' > value.py"), step("b", f"{SHOW}; echo $N >> log"), step("c", SHOW)]
+    box.write("c.yaml", "4")
+    stages[2]["run"] += """; python -c 'print(open("c.yaml").read())' >> log"""
     job, _ = submit(box, box.job_file(envs={"N": "n"}, stages=stages), "--to", "b", "--env", "N=m")
     assert states(box) == {"a": "succeeded", "b": "succeeded", "c": "skipped"}
     assert "stage b has succeeded, and --to has left out c" in box.marker()["reason"]
     (box.dir / "job.yaml").unlink()
 
     def again(*flags):
-        box.write("value.py", "T = 333  # today"), box.write("log", "")
+        box.write("value.py", "T = 333  # today"), box.write("c.yaml", "5"), box.write("log", "")
         submit(box, "--again", job.name, *flags)
         return " ".join(logged(box))
 
     assert again() == "a 1 b 22 m"
-    assert again("--from", "b", "--env", "N=o") == "b 22 o c 22"
-    assert again("--from", "c", "--set", "snapshot=false") == "c 333"
+    assert again("--from", "b", "--env", "N=o") == "b 22 o c 22 4"
+    assert again("--from", "c", "--set", "snapshot=false") == "c 333 5"
 
 
 def test_again_asks_for_what_was_masked_and_masks_it_too(box):
@@ -258,3 +266,47 @@ def test_a_node_that_cannot_read_the_snapshot_runs_nothing(box):
     os.remove(f"{job}/.code/snapshot.json"), box.release()
     assert "cannot read the job's snapshot" in box.cli("wait", job).exits(125).stderr
     assert not (box.dir / "ran").exists()
+
+
+WARM = """
+    import curator_cluster as cc
+    client = Client()
+    def read():
+        import warm, tool.part
+        return warm.T, tool.part.T, open("conf.yaml").read()
+    print("seen", *client.run(read).values())
+    cc.stage("next", fork=False)
+    print("seen", *client.run(read).values())
+"""
+
+
+def test_a_snapshot_holds_for_warm_imports_new_workers_and_an_install_by_setuptools(box):
+    """`pip install -e` of a flat project writes an import hook, and puts no folder on the path."""
+    tree = {"w/warm.py": "T = 1", "w/conf.yaml": "1", "far/tool/__init__.py": "", "far/tool/part.py": "T = 1"}
+    make(box.dir, tree | {"far/pyproject.toml": "[project]\nname = 'tool'\nversion = '1'"}), box.script(WARM, "w/p.py")
+    site = environment_beside_ours(box)
+    environments.uv("pip", "install", "--python", box.dir / "env", "--editable", box.dir / "far")
+    assert list(site.glob("__editable__*finder.py"))
+    spoil = "for file in *.py *.yaml ../far/tool/part.py; do echo 22 > $file; done"
+    work = {"name": "b", "run": "python p.py", "cluster": {"workers": 1, "warm_imports": "warm"}}
+    activate = f"PATH={box.dir}/env/bin:$PATH"
+    file = box.job_file(snapshot=True, workdir="w", activate=activate, stages=[{"name": "a", "run": spoil}, work])
+    job, done = submit(box, file)
+    assert done.stdout.count("seen (1, 1, '1')") == 2 and "tool==1" in entries(job)[1]["packages"]
+
+
+def test_a_job_that_never_started_can_be_run_again_and_so_can_that_one_in_another_folder(box):
+    make(box.dir, {"w/value.py": "T = 1", "w/run.sh": SHOW, "mine/x": ""})
+    failed, _ = submit(box, box.job_file(run="false"), code=1)
+    never, _ = submit(box, box.job_file(workdir="w", run="bash run.sh"), "--after", failed, code=125)
+    box.write("w/value.py", "T = 22")
+    second, _ = submit(box, "--again", never)
+    shutil.rmtree(never), shutil.rmtree(second / ".code")  # which a colleague could not read
+    submit(box, "--again", second, "--set", "workdir=mine")
+    assert logged(box, "w/log") == logged(box, "mine/log") == ["1"]
+
+
+def test_a_colleagues_job_does_not_take_the_directory_that_the_file_names(box):
+    box.cli("submit", box.job_file(run="true", cluster={"Job-Dir": "job", "mode": "per-node"}), "--wait").exits(0)
+    submit(box, "--again", "job", env={"LOGNAME": "colleague"})
+    assert not list(box.dir.glob("job/earlier-*"))

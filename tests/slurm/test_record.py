@@ -8,7 +8,7 @@ import pytest
 from support import environments
 from support.harness import LONG_PATIENCE, until, until_exists
 from support.pipeline import logged
-from support.record import TOKEN, code_of, entries, make
+from support.record import TOKEN, code_of, commit, entries, make
 from support.scale import by_script, ends_well, has_workers, output, queue, scale
 
 PIPELINE = """
@@ -146,3 +146,11 @@ def test_a_snapshot_holds_in_a_container_also_for_a_project_that_is_mounted_else
     make(slurm.dir, {"library/late.py": "T = 22", "w/p.py": ""}), testbed("run", "scontrol", "release", slurm.main)
     slurm.cli("wait").exits(0)
     assert "seen [1, 1]" in output(slurm) and "warning" not in output(slurm)
+
+
+def test_a_container_with_no_git_and_only_part_of_the_repository_records_the_submitted_commit(slurm, image):
+    head = commit(make(slurm.dir / "repository", {"w/p.py": "", "w/conf.yaml": "", "other/q.py": ""}))
+    file = slurm.job_file(workdir="repository/w", run="! command -v git", slurm={"image": str(image)})
+    assert "differs" not in slurm.cli("submit", file, "--wait").exits(0).output
+    (entry,) = entries(slurm.job)
+    assert entry["commit"] == head and {"p.py", "conf.yaml"} <= code_of(slurm.job, entry).keys()

@@ -244,6 +244,7 @@ class Coordinator:
         self._resize()
 
     def _shards_reported(self, shards: Shards) -> None:
+        shards.stage = self.stages.name
         self.stages.count_shards(shards, self.watch.shards.calls.get(shards.output))
         self.watch.diagnostics.shards_reported(shards)
         if not self.job.settings.serves_notebook and (stop := self.watch.shards.stop_for_time_limit()):

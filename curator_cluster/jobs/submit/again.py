@@ -18,6 +18,7 @@ from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.submit import recording, submitted_code
 from curator_cluster.jobs.submit.recording import Repetition, Snapshot
 from curator_cluster.jobs.submit.submitted_code import Project
+from curator_cluster.machine.placement import user
 from curator_cluster.provenance import code as reading
 from curator_cluster.provenance import environments, history, pinning, redaction
 from curator_cluster.provenance.pinning import PinnedCode
@@ -49,7 +50,9 @@ class EarlierJob:
     def spec(self, sets: Sequence[str], from_stage: str | None, to_stage: str | None) -> JobFile:
         """With neither stage given, those that it was to run."""
         root = document.load(self._job_file, str(self.record.job_file))
-        for entry in ("snapshot=true", *sets):
+        # A colleague's job must not take the directory of this one, or its logs.
+        places = [key for key in self.entry.settings if key.replace("-", "_").removeprefix("cluster.") in stages.PLACES]
+        for entry in ("snapshot=true", *(f"{key}=" for key in places if self.entry.user != user()), *sets):
             root = changes.apply(root, entry)
         settings = dict(resolved.by_key(root))
         variables = {key.rpartition(".")[2] for key in settings if "envs" in key.split(".")}
@@ -89,12 +92,13 @@ class EarlierJob:
             read: dict[str, PinnedCode] = {}
             for number, whole in project.stages.items():
                 ran = [entry for entry in self.entries if entry.stage == names[number - 1]]
-                if not spec.snapshot or not (recorded := self._code_of(number, ran)):
+                self._compare_packages(project, whole, ran)
+                if not spec.snapshot:
                     continue
+                recorded = self._code_of(number, ran)
                 if recorded.archive not in read:
                     read[recorded.archive] = self._pinned(project, recorded, number)
                 by_stage[number] = dataclasses.replace(read[recorded.archive], packages=ran[-1].packages if ran else [])
-                self._compare_packages(project, whole, ran)
         snapshot = Snapshot(by_stage) if by_stage else None
         return Repetition(str(self.ref.job.directory), self.record, snapshot, self._secrets, self.warnings)
 
@@ -112,15 +116,15 @@ class EarlierJob:
                 found |= {*_placeholders(self.record.read_code(recorded).values())}
         return found
 
-    def _code_of(self, number: int, ran: Sequence[StageEntry]) -> RecordedCode | None:
+    def _code_of(self, number: int, ran: Sequence[StageEntry]) -> RecordedCode:
         """What the stage ran. One that never started gets what the job ran last, and else what was submitted."""
         own = [entry.code for entry in ran if entry.code]
-        if len({recorded.archive for recorded in own}) > 1:
+        last_of_attempts = {entry.attempt: entry.code.archive for entry in ran if entry.code}
+        if len({*last_of_attempts.values()}) > 1 or len({tuple(entry.differs) for entry in ran}) > 1:
             what = f"stage {ran[0].stage}" if ran[0].stage else "the job"
             self.warnings.append(f"{what} ran several versions of the code, and now gets the last.")
         submitted = self.entry.code_of_stage.get(str(number), self.entry.code)
-        is_usual = str(number) not in self.entry.code_of_stage and not self.entry.code_of_stage
-        of_others = [entry.code for entry in self.entries if entry.code and is_usual]
+        of_others = [entry.code for entry in self.entries if entry.code and not self.entry.code_of_stage]
         if recorded := next(reversed([submitted, *of_others, *own])):
             return recorded
         raise BadInput(
@@ -149,7 +153,9 @@ class EarlierJob:
         for name, words in masked.items():
             found = redaction.values_in(words, os.fsdecode(live(name) or b"")) or {}
             self._secrets = found | self._secrets
-        self._need(_placeholders(contents.values()))
+        self._need(in_code := list(dict.fromkeys(_placeholders(contents.values()))))
+        if taken := [name for name in in_code if name not in self.given]:
+            self.warnings.append(f"the record masks {text.some(taken)} in the code, so the job gets today's value.")
         contents |= {name: os.fsencode(redaction.fill_in(words, self._secrets)) for name, words in masked.items()}
 
         lacking = {name: content for name in recorded.withheld if (content := live(name)) is not None}

@@ -142,8 +142,8 @@ class Recorder:
             return
         for index, project in enumerate(self._projects()):
             code = snapshot.code[index] if snapshot else submitted_code.read(project, self.environ, for_snapshot=False)
-            self.history.add_baseline(code, list(project.stages))
             recorded = self.history.describe(code, self.record, self.redactor)
+            self.history.add_baseline(code, list(project.stages)).repositories = recorded.repositories
             self._to_archive.append((recorded, code))
             for number in project.stages:
                 entry.keep_code(number, recorded)

@@ -139,7 +139,7 @@ def pinned(project: Project, contents: Mapping[str, bytes], roots: Sequence[str]
             f"with `{found[0]}`, Python would run the live code and not the snapshot: leave out one of them."
         )
     out_of_reach = b"\n".join(content for name, content in contents.items() if name.endswith(".py"))
-    out_of_reach += os.fsencode("\n".join(whole.activate for whole in project.stages.values()))
+    out_of_reach += "\n".join(whole.activate for whole in project.stages.values()).encode()
 
     def runs_live(name: str) -> bool:
         file = os.path.basename(name)
@@ -159,7 +159,8 @@ def warnings(project: Project, code: Code) -> list[str]:
     """For a snapshot."""
     found = []
     if folders := [name for name, why in code.left_out.items() if why == search.TOO_LARGE]:
-        found.append(f"{text.some(folders, 3)} is too large to search to its end, so the snapshot may lack code there.")
+        hint = "if it is data, let git ignore it"
+        found.append(f"{text.some(folders, 3)} is {search.TOO_LARGE}, so the snapshot may lack code there: {hint}.")
     if install := next(filter(None, map(INSTALLS_A_COPY.search, project.commands)), None):
         found.append(f"`{install[0].strip()}` installs the live code, not the snapshot: install it with -e.")
     return found

@@ -53,9 +53,7 @@ class Pin:
         self.is_loaded = self.is_snapshot = False
         self.has_connected = False  # to the cluster, whose workers hold this version too
         self._texts = ""  # the file that has them all
-        self._files: dict[
-            str, list[int]
-        ] = {}  # by their real paths: the start of each there, its size and its checksum
+        self._files: dict[str, list[int]] = {}  # by real path: the start there, the size and a checksum
         self._names: set[str] = set()  # of those files and of their folders, to pass over all others quickly
         self._folders: set[str] = set()
         self._stamp: list[int] | None = None

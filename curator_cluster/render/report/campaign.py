@@ -38,13 +38,13 @@ class Campaign:
         return Bill([node for bill in bills.values() for node in bill.nodes])
 
     @property
-    def funnel(self) -> dict[str, dict[str, float]]:
-        """The counters of each function, summed over the jobs."""
+    def funnel(self) -> dict[tuple[str, str], dict[str, float]]:
+        """The counters by stage and function, summed over the jobs."""
         oldest_first = sorted(self.jobs, key=lambda job: job.status.snapshot.started or 0)
-        sums: dict[str, Counter[str]] = {}
+        sums: dict[tuple[str, str], Counter[str]] = {}
         for call in cost.latest_calls([call for job in oldest_first for call in job.cost.shards]):
-            sums.setdefault(call.function, Counter()).update(call.counters)
-        return {function: dict(counters) for function, counters in sums.items() if counters}
+            sums.setdefault((call.stage, call.function), Counter()).update(call.counters)
+        return {key: dict(counters) for key, counters in sums.items() if counters}
 
     @property
     def caveat(self) -> str:
@@ -65,7 +65,10 @@ def as_dict(campaign: Campaign) -> Json:
     return {
         **one_job.bill_as_dict(campaign.total),
         "counters": _merged(list(campaign.funnel.values())),
-        "funnel": [{"function": function, "counters": counters} for function, counters in campaign.funnel.items()],
+        "funnel": [
+            {"stage": stage or None, "function": function, "counters": counters}
+            for (stage, function), counters in campaign.funnel.items()
+        ],
         "jobs": [{**one_job.as_dict(job), "settings": settings} for job, settings in rows],
     }
 
@@ -91,7 +94,11 @@ def _tables(campaign: Campaign) -> list[Table]:
         rows.append((job.ref.name, *state, *hours, *values, _counters_of(job.cost.shards)))
     header = ("job", "state", "time", "node-hours", "GPU-hours", *(text.short(key, 60) for key in keys[:MAX_COLUMNS]))
     rest = f"They also differ in {text.some(keys[MAX_COLUMNS:])}: --json has all." if keys[MAX_COLUMNS:] else ""
-    sums = [(one, name, task_text.number(total)) for one, own in campaign.funnel.items() for name, total in own.items()]
+    sums = [
+        (": ".join(filter(None, source)), name, task_text.number(total))
+        for source, counters in campaign.funnel.items()
+        for name, total in counters.items()
+    ]
     once = "A shard that several jobs have met counts once."
     found = [
         Table("Jobs", (*header, "counters"), rows, MAX_ROWS, rest),

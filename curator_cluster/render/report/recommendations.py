@@ -55,7 +55,7 @@ def _workers_share(sizes: Sequence[Line], node: NodeSize) -> float:
 def _for_each_stage(cost: Cost, snapshot: AttemptSnapshot) -> tuple[list[Line], float]:
     """Each stage's workers, and the memory of the one that needs most. Those of `cc.stage` are set in the script."""
     found, memories, share = [], [], 1.0
-    for stage in cost.stages:
+    for stage in sorted(cost.stages, key=lambda stage: stage.cost.worker_peak):
         if not (node := stage.smallest_node):
             continue
         own = _workers_and_memory(cost, snapshot, node, stage.cost.worker_peak) if node.workers else []

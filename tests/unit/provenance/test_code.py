@@ -83,6 +83,10 @@ def test_code_is_found_beside_any_amount_of_data_of_which_little_is_listed(root,
     code = capture(root)
     assert list(code.files) == ["main.py", "src/zoo/last.py"] and len(listed) < 600
     assert code.left_out["corpus/"].startswith("data") and search.TOO_LARGE in code.left_out.values()
+    make(root, {".gitignore": "data/"})
+    assert search.TOO_LARGE not in capture(root).left_out.values()
+    commit(root)
+    assert search.TOO_LARGE not in capture(root).left_out.values()
 
 
 def test_of_a_home_and_of_links_only_packages_count(root, monkeypatch):
