@@ -64,10 +64,8 @@ class StageRecorder:
     @functools.cached_property
     def _history_file(self) -> Path | None:
         """Read once. A job that did not come by `submit` has one only where it can be requeued."""
-        folder, attempt = (
-            self.node.layout.job_dir / history.FOLDER,
-            SLURM_ATTEMPT.fullmatch(self.node.placement.attempt),
-        )
+        folder = self.node.layout.job_dir / history.FOLDER
+        attempt = SLURM_ATTEMPT.fullmatch(self.node.placement.attempt)
         if self._is_submitted:
             file = (self._shipped or folder) / history.NAME
         elif attempt:

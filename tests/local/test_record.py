@@ -310,3 +310,10 @@ def test_a_colleagues_job_does_not_take_the_directory_that_the_file_names(box):
     box.cli("submit", box.job_file(run="true", cluster={"Job-Dir": "job", "mode": "per-node"}), "--wait").exits(0)
     submit(box, "--again", "job", env={"LOGNAME": "colleague"})
     assert not list(box.dir.glob("job/earlier-*"))
+
+
+def test_a_script_that_has_lost_the_snapshot_and_differs_from_it_gets_no_task_run(box):
+    box.script("Client().submit(abs, 1).result()", "p.py")
+    run = "echo '# edited' >> p.py; env -u PYTHONPATH python p.py"
+    _, done = submit(box, box.job_file(snapshot=True, run=run, cluster={"workers": 1}), code=1)
+    assert "snapshot, which has another p.py than this script's" in done.stdout

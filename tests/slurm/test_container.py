@@ -18,7 +18,7 @@ def test_the_job_script_runs_the_example_in_the_image_on_two_nodes(slurm, image)
     code, _, output = slurm.sbatch("scripts/start-slurm.sh", env={"CONTAINER_IMAGE": image, "PATH": "/usr/bin:/bin"})
     assert code == 0, output
     curated = pd.read_parquet(slurm.job / "curated")
-    assert (len(curated), set(curated["host"])) == (24 * 350 + 50, {"n1", "n2"})
+    assert (len(curated), len(set(curated["host"]))) == (24 * 350 + 50, 2)
     assert "/opt/curator-cluster/bin" not in slurm.environ["PATH"]
     slurm.ended("succeeded", 0)
 

@@ -63,6 +63,9 @@ async def dask_setup(client: Any) -> None:
         folders = list(filter(_is_the_users, (Path(os.path.abspath(entry)) for entry in sys.path)))
         script = getattr(sys.modules["__main__"], "__file__", None)
         modules, pin = _own_modules(folders, script), _pin()
+        is_snapshot = os.path.basename(os.environ.get("CURATOR_CLUSTER_CODE", "")).startswith("snapshot")
+        if is_snapshot and script and not pin:  # it has lost our PYTHONPATH, so it must be compared too
+            modules[os.path.basename(script)] = os.path.abspath(script)
         await client.scheduler.curator_cluster_connected(
             client=client.id,
             directory=os.getcwd() if "CURATOR_CLUSTER_JOB" in os.environ else None,  # not under `exec`

@@ -157,7 +157,8 @@ class ScriptFollower(SchedulerPlugin):
             if name not in self._modules:
                 self._modules[name] = next(filter(None, (_digest(f"{folder}/{name}") for folder in sys.path)), None)
             if digest and self._modules[name] not in (digest, None) and user_modules.is_snapshot():
-                return f"the workers run the job's snapshot, which has another {name} than this script's."
+                hint = "run it as the job's command, and keep the old value wherever PYTHONPATH is set."
+                return f"the workers run the job's snapshot, which has another {name} than this script's: {hint}"
             if digest and self._modules[name] not in (digest, None):
                 return (
                     f"the workers hold another {name} than this script's, and another client is using them: connect "
