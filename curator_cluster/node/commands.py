@@ -64,6 +64,8 @@ class Commands:
                 files[0] = pipes.enter_context(open(os.devnull)).fileno()
             child = await self.spawn(who, argv, {"PYTHONUNBUFFERED": "1", **added}, files)
         status = await self._wait(child)
+        if not status:  # or our next line could land inside its last
+            await logs.catch_up(timeouts.DRAIN_OUTPUT)
         return command_ended(who, status, await logs.quote(log) if status else "")
 
     async def _wait(self, child: Child) -> int:

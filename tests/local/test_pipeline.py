@@ -261,3 +261,10 @@ def test_the_name_of_an_output_cannot_steer_the_terminal_of_status(box):
     assert "o\\x1b[2J ut" in box.cli("status").exits(0).stdout
     box.cli("report").exits(0)
     assert "o\\x1b[2J ut" in next(box.job.rglob("report.html")).read_text()
+
+
+def test_the_line_on_a_stages_end_comes_after_all_of_its_output(box):
+    """The node's main thread and the one that copies the output race, so it takes many stages to show."""
+    stages = [{"name": f"s{index}", "run": "printf the; printf ' end'; echo"} for index in range(100)]
+    said = box.cli("submit", box.job_file(stages=stages), "--wait").exits(0).stdout
+    assert [index for index in range(100) if f"the end\ncurator-cluster: stage s{index} (" not in said] == []
