@@ -45,14 +45,14 @@ def show(limit: int | None, *, as_json: bool) -> None:
             "reason",
         )
     ]
-    for (ref, status), own in zip(jobs, settings, strict=True):
+    node_seconds = [cost.node_seconds(status) for _, status in jobs]
+    for (ref, status), own, seconds in zip(jobs, settings, node_seconds, strict=True):
         job_id = "" if status.facts.job_id == ref.name and not ref.is_on_slurm else status.facts.job_id
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(ref.created))
-        seconds = cost.node_seconds(status)
         which = (ref.name, platform_of(ref, status), job_id, own if has_settings else None)
         figures = (started, "" if seconds is None else hours(seconds), time_run(status))
         rows.append((*which, *figures, status.state, _reason(status)))
-    total = sum(cost.node_seconds(status) or 0 for _, status in jobs)
+    total = sum(seconds or 0 for seconds in node_seconds)
     click.echo(f"{text.table(rows, widest=60)}\ntotal: {hours(total)} node-hours" if jobs else "no jobs here")
     if next(newest, None):
         text.say(f"these are the newest {len(jobs)}; --all lists the older ones too")

@@ -32,16 +32,13 @@ def of(spec: JobFile, workdir: Path | None) -> Item:
         root = _set(root, ["workdir"], workdir)
     for name in secrets.value if (secrets := _at(root, "secrets")) and isinstance(secrets.value, dict) else ():
         root = _set(root, ["secrets", name], None)
-    for index, stage in enumerate(spec.stages):
-        own = _with_paths(_with_variables(stage.item, stage.whole, all_of_them=False), stage.whole)
-        root = changes.with_key(root, ["stages"], _with_entry(_at(root, "stages"), index, own))
+    if spec.stages and (listed := _at(root, "stages")):
+        entries = [
+            _with_paths(_with_variables(stage.item, stage.whole, all_of_them=False), stage.whole)
+            for stage in spec.stages
+        ]
+        root = changes.with_key(root, ["stages"], dataclasses.replace(listed, value=entries))
     return root
-
-
-def _with_entry(listed: Item | None, index: int, entry: Item) -> Item:
-    assert listed
-    entries = listed.items()
-    return dataclasses.replace(listed, value=[*entries[:index], entry, *entries[index + 1 :]])
 
 
 def _set(root: Item, keys: list[str], value: object) -> Item:

@@ -12,7 +12,6 @@ from collections.abc import Collection, Mapping
 from curator_cluster import masking
 
 PLACEHOLDER = re.compile(r"<masked:(\w+)>")
-SHORTEST = 4
 # Tokens whose issuer gives them a shape of their own, by a text that each has, which is quick to look for.
 SHAPES = {
     "hf_": ("HF_TOKEN", r"hf_[A-Za-z0-9]{20,}"),
@@ -56,7 +55,7 @@ def looks_random(value: str, shortest: int = 16) -> bool:
 def is_secret(name: str, value: str, *, is_variable: bool = False) -> bool:
     """In code, `token` and `key` mostly mean a piece of text and a column. There the value must look random too."""
     name = name.strip("-").replace("-", "_")
-    if name.upper() in ("PWD", "OLDPWD") or len(value) < SHORTEST or NOT_A_SECRET.fullmatch(value):
+    if name.upper() in ("PWD", "OLDPWD") or len(value) < masking.SHORTEST_DECLARED or NOT_A_SECRET.fullmatch(value):
         return False
     if masking.is_credential_name(name.upper() if is_variable else name) or PASSWORD_NAME.fullmatch(name):
         return not (value.isupper() and masking.is_credential_name(value))  # the name of the variable that has it
@@ -95,14 +94,14 @@ class Redactor:
         if (
             is_token
             or is_secret(name, value, is_variable=is_variable)
-            or (len(value) >= SHORTEST and value in self._declared)
+            or (len(value) >= masking.SHORTEST_DECLARED and value in self._declared)
         ):
             return self.add(name, value)
         return self.of_text(value)
 
     def of_text(self, words: str, *, has_bare_values: bool = True) -> str:
         """With no `has_bare_values`, as in Python, a value that has no quotes is an expression."""
-        shortest = SHORTEST if has_bare_values else masking.SHORTEST_GUESSED
+        shortest = masking.SHORTEST_DECLARED if has_bare_values else masking.SHORTEST_GUESSED
         for secret in sorted(self._names, key=len, reverse=True):
             if len(secret) >= (shortest if secret in self._declared else masking.SHORTEST_GUESSED) and secret in words:
                 words = _outside_placeholders(words, secret, self.add("", secret))

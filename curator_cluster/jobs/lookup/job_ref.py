@@ -57,6 +57,11 @@ class JobRef:
     _over: dict[Attempt, AttemptFiles] = field(default_factory=dict)  # these need not be read again
 
     @classmethod
+    def of_submitted(cls, job: JobDirectory, when: float) -> JobRef:
+        """The job that `submit` put there at this time."""
+        return cls(job.directory.name, job, Scope.SUBMITTED, submitted=when, created=when)
+
+    @classmethod
     def of_directory(cls, job: JobDirectory, inside: str | None = None) -> JobRef:
         """The newest job there. `inside` is the Slurm job that we run in."""
         ref = cls(job.directory.name, job, Scope.SUBMITTED)

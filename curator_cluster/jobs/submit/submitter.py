@@ -222,8 +222,7 @@ def begin(submission: Submission, *, wait: bool = False) -> Sending:
 
 
 def ref_of(sending: Sending) -> JobRef:
-    when = sending.record["submitted"]
-    return JobRef(sending.job.directory.name, sending.job, Scope.SUBMITTED, submitted=when, created=when)
+    return JobRef.of_submitted(sending.job, sending.record["submitted"])
 
 
 def _move_aside(job: JobDirectory) -> Path:

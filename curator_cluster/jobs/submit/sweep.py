@@ -21,7 +21,7 @@ from curator_cluster.jobfile import JobFile
 from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import collect
-from curator_cluster.jobs.status.facts import JobState, JobStatus, Scope
+from curator_cluster.jobs.status.facts import JobState, JobStatus
 from curator_cluster.provenance.code import digest_of
 from curator_cluster.settings import values
 
@@ -35,8 +35,7 @@ class Member:
     lane: int
 
     def ref(self) -> JobRef:
-        job = JobDirectory(Path(self.directory))
-        return JobRef(job.directory.name, job, Scope.SUBMITTED, submitted=self.submitted, created=self.submitted)
+        return JobRef.of_submitted(JobDirectory(Path(self.directory)), self.submitted)
 
 
 @dataclass

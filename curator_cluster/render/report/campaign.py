@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from curator_cluster import text
 from curator_cluster.files import Json
@@ -27,7 +28,7 @@ class Campaign:
     jobs: Sequence[Report]
     settings: Sequence[dict[str, str | None]]  # of each job, those in which any two differ
 
-    @property
+    @cached_property
     def total(self) -> Bill:
         """An attempt counts once, even if it was named both by itself and as a part of its job."""
         bills = {
@@ -37,7 +38,7 @@ class Campaign:
         }
         return Bill([node for bill in bills.values() for node in bill.nodes])
 
-    @property
+    @cached_property
     def funnel(self) -> dict[tuple[str, str], dict[str, float]]:
         """The counters by stage and function, summed over the jobs."""
         oldest_first = sorted(self.jobs, key=lambda job: job.status.snapshot.started or 0)

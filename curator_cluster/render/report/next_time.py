@@ -6,6 +6,8 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import yaml
+
 from curator_cluster.jobs import cost
 from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.render.report import recommendations
@@ -48,8 +50,6 @@ def key_for_set(line: Line, status: JobStatus) -> str:
 
 
 def as_yaml(found: Sequence[Line], platform: str) -> str:
-    import yaml  # late: only a page or a text needs it
-
     shown = []
     for stage, own in itertools.groupby(found, key=lambda line: line.stage):
         rows = _sections(list(own), platform)
