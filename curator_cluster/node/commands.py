@@ -19,7 +19,7 @@ from curator_cluster.masking import Mask
 from curator_cluster.node import time_warning
 from curator_cluster.node.context import Node
 from curator_cluster.node.log_writer import Log
-from curator_cluster.node.processes import POLL, Child, find_program
+from curator_cluster.node.processes import ENDING, POLL, Child, find_program
 from curator_cluster.plan import environment, variables_for_setup
 from curator_cluster.plan.command import shell
 from curator_cluster.protocol import timeouts
@@ -27,6 +27,7 @@ from curator_cluster.provenance import shell_scripts
 
 LISTENER_POLL = 0.5  # seconds
 LONGEST_LINE = 65536  # bytes that wait for their line's end
+KILLED_BY_STOP = [status for number in ENDING for status in (-number, 128 + number)]
 
 
 class Commands:
@@ -69,8 +70,10 @@ class Commands:
         return command_ended(who, status, await logs.quote(log) if status else "")
 
     async def _wait(self, child: Child) -> int:
-        """Slurm may send its own warning to every process. A shell dies of it, and its program goes on to save."""
+        """Slurm may signal every process, and this one last. A shell dies at once, and its program goes on to save."""
         status = await child.wait()
+        if status in KILLED_BY_STOP:
+            await self.node.tasks.within(self.node.settings.grace_period, _gone([child]))
         deadline = time.monotonic() + (self.node.settings.warn_before or timeouts.SAVE_AFTER_WARNING)
         while status in (-signal.SIGUSR1, KILLED_BY_WARNING) and time.monotonic() < deadline:
             if not await off_loop(time_warning.has_listening_program, child, signal.SIGUSR1):
@@ -129,14 +132,14 @@ class Commands:
         self.signal(signal.SIGINT if outcome.exit_code == 128 + signal.SIGINT else signal.SIGTERM)
         if outcome.state is State.FAILED:
             grace = min(grace, timeouts.GRACE_AFTER_FAILURE)
-        await self.node.tasks.within(grace, self._gone())
+        await self.node.tasks.within(grace, _gone(self.running))
         self.signal(signal.SIGKILL)
 
-    async def _gone(self) -> None:
-        """A shell dies at once, while the script that it started is still saving its work."""
-        while self.running:
-            await asyncio.sleep(POLL)
-            self.signal(0)
+
+async def _gone(children: Sequence[Child]) -> None:
+    """A shell dies at once, while the script that it started is still saving its work."""
+    while children := [child for child in children if child.signal(0)]:
+        await asyncio.sleep(POLL)
 
 
 def _streams_to_mask(mask: Mask) -> list[list[int]]:

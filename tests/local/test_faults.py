@@ -187,6 +187,31 @@ def test_an_interrupted_command_keeps_its_cluster_to_save_its_work(box, number):
     box.ended("interrupted", 128 + number, number.name)
 
 
+@pytest.mark.parametrize("command", ["python {}; echo next", "bash -c 'python {}; true'; exit $?"])
+def test_a_command_whose_shell_dies_before_the_node_hears_the_signal_keeps_its_grace(box, command):
+    """Slurm signals one process after another, and the entrypoint may be the last."""
+    script = box.script(
+        """
+        client, shell = Client(), os.getppid()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.kill(shell, signal.SIGTERM)
+        while os.getppid() == shell:
+            time.sleep(0.01)
+        for number in range(50):
+            client.submit(abs, number).result()
+        print("the shell is gone", flush=True)
+        hold()
+        print("saved", client.submit(sum, [20, 22]).result(), flush=True)
+        """
+    )
+    job = box.cli("run", *ONE, "--grace-period", 100, "--command", command.format(script)).says("the shell is gone")
+    job.popen.send_signal(signal.SIGTERM)
+    until(lambda: box.state()["phase"] == "stopping", "the node to hear the signal")
+    box.release()
+    job.exits(143).says("saved 42")
+    box.ended("interrupted", 143, "SIGTERM")
+
+
 @pytest.mark.parametrize(("grace", "again"), [("1h", signal.SIGINT), ("1", signal.SIGTERM)])
 def test_a_stubborn_command_ends_at_a_second_ctrl_c_or_after_the_grace(box, grace, again):
     stubborn = "trap 'echo not leaving' INT TERM; echo holding; while :; do sleep 0.2; done"
