@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, settings
 from support import environments
 from support.container import image  # noqa: F401
 from support.fakes.vertex import Vertex
-from support.harness import ROOT, LoginSandbox, Sandbox, Testbed, require, require_programs
+from support.harness import NO_CLOUD, ROOT, LoginSandbox, Sandbox, Testbed, require, require_programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+os.environ.update(NO_CLOUD)
 gc.set_threshold(20_000)  # with pandas, Dask and Google's client loaded, each full collection is slow
 
 # Under nohup, or in a script's background, these are ignored, and all that the tests start would inherit that.

@@ -15,20 +15,21 @@ import click
 from curator_cluster import text
 from curator_cluster.errors import Problem
 from curator_cluster.files import Json
-from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobs import job_record
 from curator_cluster.render import task_text
 from curator_cluster.shards.folder import OutputFolder, OutputFolders, Summary
 from curator_cluster.shards.record import Record
+from curator_cluster.shards.storage import Storage, problem_of
 
 MAX_NAMED = 10  # lines of each kind, in text
 
 
 def show(output: str, *, as_json: bool) -> None:
+    storage = Storage()
     try:
-        described = as_dict(OutputFolders().named(str(absolute(output))))
+        described = as_dict(OutputFolders(storage).named(storage.access.locate(output, "OUTPUT")))
     except OSError as error:
-        raise Problem(f"cannot read {error.filename} ({error.strerror}).") from None
+        raise problem_of(error) or Problem(f"cannot read {error.filename} ({error.strerror}).") from None
     click.echo(json.dumps(described, indent=2) if as_json else as_text(described))
 
 

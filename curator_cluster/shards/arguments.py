@@ -12,17 +12,20 @@ from collections.abc import Callable, Mapping
 
 from curator_cluster.errors import BadInput
 from curator_cluster.settings import values
-from curator_cluster.shards import storage
-from curator_cluster.shards.layout import Layout, default_state, is_inside
-from curator_cluster.shards.listing import Location, local_path
+from curator_cluster.shards.layout import Layout, default_state
+from curator_cluster.shards.listing import Location
+from curator_cluster.shards.locations import is_inside, is_url
 from curator_cluster.shards.plan import Choices
+from curator_cluster.shards.storage import Storage
 
 Time = float | str | datetime.timedelta | None
 
 
-def layout_of(output: Location, side: Mapping[str, Location] | None, state: Location | None) -> Layout:
+def layout_of(
+    storage: Storage, output: Location, side: Mapping[str, Location] | None, state: Location | None
+) -> Layout:
     def real(given: object, what: str) -> str:
-        return storage.real_path(local_path(given, what))
+        return storage.real_path(storage.access.locate(given, what, is_written=True))
 
     side = {} if side is None else side
     if not isinstance(side, Mapping) or not all(isinstance(key, str) and key.isidentifier() for key in side):
@@ -30,7 +33,7 @@ def layout_of(output: Location, side: Mapping[str, Location] | None, state: Loca
             f"side={side!r:.80} is not valid: map the function's keywords to folders, as in {{'log': 'logs'}}."
         )
     folder, sides = real(output, "output"), {key: real(given, f"side[{key!r}]") for key, given in side.items()}
-    layout = Layout(folder, default_state(folder) if state is None else real(state, "state"), sides)
+    layout = Layout(storage, folder, default_state(folder) if state is None else real(state, "state"), sides)
     if len(set(layout.destinations)) < len(layout.destinations):
         raise BadInput("the output and each side need a folder of their own: their files have the same names.")
     for destination in layout.destinations:
@@ -38,7 +41,7 @@ def layout_of(output: Location, side: Mapping[str, Location] | None, state: Loca
             raise BadInput(
                 f"the state {layout.state} would hold the output {destination}: give it a folder of its own."
             )
-        if storage.exists(destination) and not storage.is_folder(destination):
+        if not is_url(destination) and storage.exists(destination) and not storage.is_folder(destination):
             raise BadInput(f"cannot write to {destination} (it is not a folder): choose another output.")
     return layout
 
@@ -63,16 +66,12 @@ def choices_of(orphans: str | None, redo_limit: Time, limit: int | None, max_fai
     return Choices(orphans, seconds("redo_limit", redo_limit, 0), limit, count("max_failed", max_failed))
 
 
-def check_others(suffix: object, accept: object, storage_options: object) -> None:
+def check_others(suffix: object, accept: object) -> None:
     if suffix is not None and (not isinstance(suffix, str) or os.sep in suffix):
         raise BadInput(f"suffix={suffix!r} is not valid: use a file's ending, such as '.parquet'.")
     if not isinstance(accept, bool | str | None):
         raise BadInput(
             f"accept={accept!r:.80} is not valid: use the code that a refusal has printed, in quotes, or True."
-        )
-    if storage_options:
-        raise BadInput(
-            "storage_options is for URLs, but map_shards works on files: mount the bucket, and leave it out."
         )
 
 

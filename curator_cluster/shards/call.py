@@ -18,19 +18,19 @@ from curator_cluster.jobdir.job import INSIDE, Attempt
 from curator_cluster.protocol.work import Shards, ShardsState
 from curator_cluster.render import task_text
 from curator_cluster.settings.variables import SUBMITTED_IN
-from curator_cluster.shards import arguments, fingerprint, migration, storage, survey, upstream
+from curator_cluster.shards import arguments, fingerprint, migration, survey, upstream, work_folders
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.arguments import Time
 from curator_cluster.shards.claims import Claim, Owner
 from curator_cluster.shards.collisions import Names
 from curator_cluster.shards.counts import Counts
-from curator_cluster.shards.dispatch import digests, sending
+from curator_cluster.shards.dispatch import digests, sending, stores
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.in_flight import Job
 from curator_cluster.shards.display import Display
 from curator_cluster.shards.folder import OutputFolders
-from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.listing import Listing, Location
+from curator_cluster.shards.locations import is_inside, is_url, relative, resolve
 from curator_cluster.shards.plan import Choices, Facts, Identity, Plan, Shard
 from curator_cluster.shards.publishing import Publisher
 from curator_cluster.shards.recipes import Comparison
@@ -38,7 +38,9 @@ from curator_cluster.shards.record import Recipe, Run
 from curator_cluster.shards.result import ShardResult, ShardsFailed
 from curator_cluster.shards.run import Execution
 from curator_cluster.shards.state import State
+from curator_cluster.shards.storage import Storage, problem_of
 from curator_cluster.shards.time_limit import TimeLimit
+from curator_cluster.shards.worker.store import Store
 
 
 def map_shards(
@@ -68,7 +70,8 @@ def map_shards(
     `Problem` before any work.
 
     The function writes `target` and any files beside it, and may return a mapping of counters. `inputs` is a folder, a
-    pattern or a list. An output has its input's name under `output`, with `suffix` in place of its ending.
+    pattern or a list. An output has its input's name under `output`, with `suffix` in place of its ending. Any of the
+    locations may be a URL, such as `s3://bucket/raw`: the function then works on copies in the worker's scratch folder.
 
     version: change it, and every shard is done again at any cost.
     retries, timeout, max_failed: a shard that raises, hangs or kills its worker is tried `retries` more times, and then
@@ -81,54 +84,62 @@ def map_shards(
     limit: do at most this many shards.
     dry_run: say what would be done and why. It needs no cluster, and changes nothing.
     state: the folder for our own files, in place of OUTPUT/.shards.
-    storage_options: for URLs, which are refused.
+    storage_options: for fsspec. With URLs of several kinds, by scheme or bucket: {"s3": {...}, "gs://raw": {...}}.
 
     At the warning of a time limit, it lets the running shards finish and ends the script, so that the job is requeued.
     """
-    layout = arguments.layout_of(output, side, state)
+    storage = Storage(storage_options)
+    layout = arguments.layout_of(storage, output, side, state)
     arguments.check_function(function, layout)
-    arguments.check_others(suffix, accept, storage_options)
+    arguments.check_others(suffix, accept)
     choices = arguments.choices_of(orphans, redo_limit, limit, max_failed)
     tries, seconds = arguments.count("retries", retries) + 1, arguments.seconds("timeout", timeout, 0.001)
 
     time_limit = TimeLimit()
     with time_limit.taking_warning(), contextlib.ExitStack() as stack:
-        taken = fingerprint.take(function, layout.output)
+        listing = Listing(layout, inputs, suffix)
+        taken = fingerprint.take(function, layout.output, storage.access.secrets)
         sides = {key: layout.name_of(folder) for key, folder in layout.sides.items()}
         recipe = Recipe(taken.name, None if version is None else str(version), sides, taken.parts, taken.not_compared)
-        call = Call(layout, recipe, choices, accept or False, time_limit)
+        call = Call(listing, recipe, choices, accept or False, time_limit)
         try:
-            call.read(inputs, suffix)
+            call.read()
             if dry_run:
                 return call.rehearse()
-            job = Job(taken.name, sending.Sender(function, taken).code_for, layout, tries, seconds)
+            setup = stores.setup_of(call.id, layout, listing.shards.values(), is_writing=True)
+            job = Job(taken.name, sending.Sender(function, taken).code_for, layout, tries, seconds, setup)
             return call.run(client or _current_client(stack), job, taken.libraries)
         except OSError as error:
-            raise Problem(
+            raise problem_of(error) or Problem(
                 f"map_shards cannot go on in {layout.output} ({error}): fix that, and run it again."
             ) from error
 
 
 class Call:
-    def __init__(self, layout: Layout, recipe: Recipe, choices: Choices, accept: bool | str, limit: TimeLimit) -> None:
-        self.layout, self.recipe, self.choices, self.accept, self.limit = layout, recipe, choices, accept, limit
+    def __init__(
+        self, listing: Listing, recipe: Recipe, choices: Choices, accept: bool | str, limit: TimeLimit
+    ) -> None:
+        self.listing, self.recipe, self.choices, self.accept, self.limit = listing, recipe, choices, accept, limit
+        self.layout = layout = listing.layout
+        self.storage = layout.storage
         self.id, self.owner = secrets.token_hex(6), Owner.we()
-        self.state, self.others = State(layout.state), OutputFolders(layout.state)
+        self.state, self.others = State(self.storage, layout.state), OutputFolders(self.storage, layout.state)
         self.display = Display(Shards(recipe.function, text.short(layout.output, 1000)))
         self._identities: dict[str, Identity | None] = {}
 
-    def read(self, inputs: Location | Iterable[Location], suffix: str | None) -> None:
+    def read(self) -> None:
         """The state, the inputs, and the states of the calls that wrote those."""
-        layout, state = self.layout, self.state
+        layout, state, listing = self.layout, self.state, self.listing
+        if self.storage.has_urls:
+            self._ask_stores()
         self.is_migrating = migration.read_into(state, layout, self.recipe)  # first: another run may be moving it
         state.read()
         self._check_state_is_ours()
         names = functools.cache(
             lambda: {record.source: name for name, record in state.records.items() if record.recipe}
         )
-        self.listing = listing = Listing(layout, suffix)
-        listing.find(inputs, lambda source: names().get(source, ""))
-        folders = self.others.around({*listing.folders, *map(storage.real_path, listing.roots)})
+        listing.find(lambda source: names().get(source, ""))
+        folders = self.others.around({*listing.folders, *map(self.storage.real_path, listing.roots)})
         remarks = [remark for folder in folders for remark in upstream.check(folder, listing)]
         if not listing.shards and not upstream.has_emptied(folders, listing):
             raise BadInput(f"there are no inputs: {listing.why_empty}.")
@@ -141,15 +152,27 @@ class Call:
             for record in migration.unrecorded(layout, listing.shards.keys() - state.records.keys()):
                 state.keep(record)
 
+    def _ask_stores(self) -> None:
+        """Runs the slow listings side by side. The state is read first, or a new output would look missing."""
+        access = self.storage.access
+        stores = [access.store_of(root) for root in sorted(access.roots)]
+
+        def read_own() -> None:
+            self.state.read()
+            self.storage.list_ahead(self.layout.destinations, at_any_depth=True)
+
+        self.storage.each(lambda ask: ask(), [self.listing.list_ahead, read_own])
+        self.storage.each(Store.require_bucket, stores)
+
     def _check_state_is_ours(self) -> None:
         if latest := self.state.latest:
-            output = os.path.normpath(self.layout.in_state(latest.output))
-            if output != self.layout.output and storage.exists(output):
+            output = resolve(self.layout.state, latest.output)
+            if output != self.layout.output and self.storage.exists(output):
                 raise BadInput(f"the state {self.layout.state} is that of {output}: give each output its own.")
 
     def rehearse(self) -> ShardResult:
         def read_here(shards: Sequence[Shard]) -> Mapping[str, Identity | None]:
-            identities = storage.identify([shard.path for shard in shards])
+            identities = self.storage.each(self.storage.identify, [shard.path for shard in shards])
             return dict(zip((shard.name for shard in shards), identities, strict=True))
 
         plan, _ = self._decide(read_here)
@@ -167,7 +190,7 @@ class Call:
         self.display.connect(client)
 
         def read_on_workers(shards: Sequence[Shard]) -> Mapping[str, Identity | None]:
-            return digests.take(cluster, shards, lambda: TimeLimit.is_near)
+            return digests.take(cluster, shards, self.layout, lambda: TimeLimit.is_near)
 
         claim.refuse_if_taken()
         plan, names = self._decide(read_on_workers)
@@ -176,9 +199,9 @@ class Call:
             with contextlib.ExitStack() as stack:
                 if is_needed := self._has_changes(plan):
                     stack.enter_context(self.limit.delaying_sigterm())
-                    self._make_folders()
-                    stack.enter_context(claim)
+                    self._enter(claim, stack)
                     if self.state.read():  # another run has written meanwhile
+                        self.storage.list_again(self.layout.destinations)
                         plan, names = self._decide(read_on_workers)
                 counts = self._counts(plan)
                 counts.say_plan(is_dry=False)
@@ -205,6 +228,9 @@ class Call:
         state, shards = self.state, self.listing.shards
         records = [(shard, state.records[name]) for name, shard in shards.items() if name in state.records]
         doubtful = [shard for shard, record in records if planning.needs_digest(shard, record)]
+        for shard in doubtful if self.storage.has_urls else ():
+            if identity := self.others.recorded_identity(shard):
+                self._identities[shard.name] = identity
         if unread := [shard for shard in doubtful if shard.name not in self._identities]:
             size = text.size(sum(shard.size for shard in unread))
             self.display.say(f"comparing {text.count(len(unread), 'input')} ({size}) with a new time or place")
@@ -231,15 +257,23 @@ class Call:
         latest = self.state.latest
         if not latest or self.is_migrating or self.comparison.accepted or self.comparison.reason(latest.recipe):
             return True
-        has_moved = latest.output != os.path.relpath(self.layout.output, self.layout.state)
+        has_moved = latest.output != relative(self.layout.output, self.layout.state)
         steps = (plan.to_do, plan.deferred, plan.refreshed, plan.withdrawn, plan.forgotten)
         return any(steps) or has_moved or latest.accepts_any != (self.accept is True)
 
-    def _make_folders(self) -> None:
+    def _enter(self, claim: Claim, stack: contextlib.ExitStack) -> None:
+        """Makes the folders and the claim, and finds out whether the stores let us publish."""
         try:
             self.layout.make()
+            stack.enter_context(claim)
+            work_folders.check(self.layout, self.id)
+        except ConnectionError:
+            raise
         except OSError as error:
-            raise BadInput(f"cannot write to {error.filename} ({error.strerror}): choose another output.") from None
+            if not is_url(path := str(error.filename)):
+                raise BadInput(f"cannot write to {error.filename} ({error.strerror}): choose another output.") from None
+            folder = next((one for one in (*self.layout.destinations, self.layout.state) if is_inside(path, one)), path)
+            raise BadInput(f"cannot write, copy and delete in {folder}: {error.strerror}.") from None
 
     def _counts(self, plan: Plan) -> Counts:
         return Counts(plan, self.listing.shards, self.recipe, self.layout, self.display, self.limit)
@@ -250,7 +284,7 @@ class Call:
             id=self.id,
             recipe=self.recipe.id,
             serial=latest.serial + 1 if latest else 1,
-            output=os.path.relpath(self.layout.output, self.layout.state),
+            output=relative(self.layout.output, self.layout.state),
             started=time.time(),
             host=self.owner.host,
             job_id=Attempt(Path(attempt)).read_state().job_id if attempt else self.owner.slurm_job,
@@ -263,6 +297,7 @@ class Call:
         )
 
     def _execute(self, execution: Execution, cluster: Cluster, job: Job) -> None:
+        work_folders.clear(self.layout, self.state, execution.claim)
         execution.prepare()
         if self.is_migrating:
             migration.finish(self.state, self.layout)

@@ -13,16 +13,18 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from curator_cluster import records, text
+from curator_cluster import files, records, text
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import hostname
-from curator_cluster.shards import storage
 from curator_cluster.shards.layout import RUNS, Layout
+from curator_cluster.shards.locations import is_url
 
 CLAIM, BEAT = ".claim", ".beat"
 HEARTBEAT = 1  # seconds
+HEARTBEAT_IN_STORE = 3  # Google takes one write a second to an object
 HEARTBEAT_STALE_AFTER = 15  # a beat that has not changed for this long is a dead run's
 LONG_DEAD = 300  # by the clocks, which may differ: a beat so old need not be watched
 FORGOTTEN = 24 * 3600  # a run that is in nobody's way may only be suspended, so its files stay this long
@@ -33,7 +35,7 @@ _live_here: set[str] = set()  # the runs of this process
 @dataclass(frozen=True)
 class Owner:
     host: str = ""
-    namespace: str = ""  # containers on one host number their processes apart
+    namespace: str = ""  # containers on one host number their processes apart, and two machines may share a name
     pid: int = 0
     birth: float | None = None
     slurm_job: str = ""
@@ -43,7 +45,8 @@ class Owner:
     def we(cls) -> Owner:
         job, restart = os.environ.get("SLURM_JOB_ID", ""), int(os.environ.get("SLURM_RESTART_COUNT") or 0)
         namespace, pid = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2], os.getpid()
-        return cls(hostname(), namespace, pid, resources.birth_of(pid), job, restart)
+        boot = files.read_start(Path("/proc/sys/kernel/random/boot_id"), 8)
+        return cls(hostname(), namespace + boot, pid, resources.birth_of(pid), job, restart)
 
     def is_requeue_of(self, job: str, restart: int) -> bool:
         return bool(self.slurm_job) and self.slurm_job == job and self.restart > restart
@@ -68,6 +71,8 @@ class Rival:
 class Claim:
     def __init__(self, layout: Layout, run: str, names: Collection[str]) -> None:
         self.layout, self.run, self.names, self.owner = layout, run, names, Owner.we()
+        self.storage = layout.storage
+        self.heartbeat = HEARTBEAT_IN_STORE if is_url(layout.state) else HEARTBEAT
         self.claimed_by_others: set[str] = set()
         self.is_alone = True
         self._is_granted = False
@@ -87,7 +92,12 @@ class Claim:
         try:
             self._beat()
             claim = {"owner": records.to_json(self.owner), "work_folders": self._work_folders, "names": [*self.names]}
-            storage.create(self._path(self.run, CLAIM), json.dumps(claim).encode())
+            self.storage.create(self._path(self.run, CLAIM), json.dumps(claim).encode())
+            if self.run not in self.live_runs():  # else two runs could miss each other
+                raise BadInput(
+                    f"{self.layout.state} does not list a file that was just written there, so no run could trust it: "
+                    "pass another folder as `state`."
+                )
             self._beating.start()
             for rival in self._rivals():
                 if any(name in self.names for name in rival.names):
@@ -112,31 +122,30 @@ class Claim:
         self._clear(Rival(self.run, self.owner, self._work_folders))
 
     def check(self) -> None:
-        try:
-            storage.fresh_stamp_of(self._path(self.run, CLAIM))
-        except FileNotFoundError:
+        if not self.storage.has_file(self._path(self.run, CLAIM)):
             output = self.layout.output
-            raise Problem(
-                f"another run has taken over {output}, as when this one was suspended, so it ends here."
-            ) from None
+            raise Problem(f"another run has taken over {output}, as when this one was suspended, so it ends here.")
+
+    def live_runs(self) -> set[str]:
+        names = self.storage.names_in(self.layout.in_state(RUNS))
+        return {name.removesuffix(CLAIM) for name in names if name.endswith(CLAIM)}
 
     def _rivals(self) -> Iterator[Rival]:
-        for name in sorted(storage.names_in(self.layout.in_state(RUNS))):
-            if name.endswith(CLAIM) and (run := name.removesuffix(CLAIM)) != self.run:
-                try:
-                    claim = json.loads(storage.read(self._path(run, CLAIM)))
-                    yield Rival(run, records.from_json(Owner, claim["owner"]), claim["work_folders"], claim["names"])
-                except (FileNotFoundError, ValueError):  # it has just ended, or its machine lost power as it began
-                    continue
+        for run in sorted(self.live_runs() - {self.run}):
+            try:
+                claim = json.loads(self.storage.read(self._path(run, CLAIM)))
+                yield Rival(run, records.from_json(Owner, claim["owner"]), claim["work_folders"], claim["names"])
+            except (FileNotFoundError, ValueError):  # it has just ended, or its machine lost power as it began
+                continue
 
     def _settle_with(self, rival: Rival) -> None:
         """Raises if it lives. Of two runs that begin at the same moment, the one with the lower id goes on."""
         first, deadline = self._beat_of(rival), time.monotonic() + HEARTBEAT_STALE_AFTER
-        while storage.exists(self._path(rival.run, CLAIM)) and not self._is_surely_dead(rival, LONG_DEAD):
+        while self.storage.has_file(self._path(rival.run, CLAIM)) and not self._is_surely_dead(rival, LONG_DEAD):
             is_late = time.monotonic() > deadline  # asked first, as the read may be slow
             beat = self._beat_of(rival)
             first = first or beat
-            is_fresh = beat and self._is_on_this_host(rival) and time.time() - beat.time < 3 * HEARTBEAT
+            is_fresh = beat and self._is_on_this_host(rival) and time.time() - beat.time < 3 * self.heartbeat
             if beat and (beat != first or is_fresh) and (beat.is_granted or rival.run < self.run or is_late):
                 raise self._taken(rival)
             if is_late:
@@ -148,7 +157,7 @@ class Claim:
     def _refuse_if_unreadable(self, rival: Rival) -> None:
         """A beat that cannot be read may well be changing."""
         try:
-            storage.read(path := self._path(rival.run, BEAT))
+            self.storage.read(path := self._path(rival.run, BEAT))
         except FileNotFoundError:
             return
         except OSError as error:
@@ -185,24 +194,25 @@ class Claim:
         for name in rival.work_folders:
             folder = self.layout.path_of(name)
             if os.path.basename(folder) == f"work-{rival.run}":
-                storage.remove(folder)
-                storage.remove_if_empty(os.path.dirname(folder))
+                self.storage.remove_folder(folder)
+                self.storage.abort_uploads([folder], lambda _: True)
+                self.storage.remove_empty_parents(folder, [os.path.dirname(os.path.dirname(folder))])
         for ending in (CLAIM, BEAT):
-            storage.remove(self._path(rival.run, ending))
+            self.storage.remove(self._path(rival.run, ending))
 
     def _beat_of(self, rival: Rival) -> Beat | None:
         """None if it cannot be read just now, as on NFS while it is replaced."""
         try:
-            return records.from_json(Beat, json.loads(storage.read(self._path(rival.run, BEAT))))
+            return records.from_json(Beat, json.loads(self.storage.read(self._path(rival.run, BEAT))))
         except (OSError, ValueError):
             return None
 
     def _beat(self) -> None:
         beat = Beat(time.time(), self._is_granted)
-        storage.create(self._path(self.run, BEAT), json.dumps(records.to_json(beat)).encode())
+        self.storage.create(self._path(self.run, BEAT), json.dumps(records.to_json(beat)).encode())
 
     def _keep_beating(self) -> None:
-        while not self._released.wait(HEARTBEAT):
+        while not self._released.wait(self.heartbeat):
             with contextlib.suppress(OSError):  # the state's writes will say what is wrong
                 self._beat()
 

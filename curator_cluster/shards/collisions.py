@@ -8,9 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
 from curator_cluster.errors import BadInput
-from curator_cluster.shards import storage
-from curator_cluster.shards.layout import is_inside, parents_of
 from curator_cluster.shards.listing import Listing
+from curator_cluster.shards.locations import is_inside, parents_of
 from curator_cluster.shards.plan import Plan, Shard
 from curator_cluster.shards.record import Record
 from curator_cluster.shards.worker.content import OWN_FOLDER
@@ -41,7 +40,7 @@ class Names:
 
     def __init__(self, listing: Listing, records: Mapping[str, Record]) -> None:
         self.listing, self.layout, self.records = listing, listing.layout, records
-        self._real_folder = functools.cache(storage.real_path)
+        self._real_folder = functools.cache(self.layout.storage.real_path)
         self._inputs, self._outputs = Paths(), Paths()
         self._withdrawn: set[str] = set()  # the files that go before any shard starts
 
@@ -97,14 +96,14 @@ class Names:
     def _check_vacant(self, shard: Shard, name: str, own: Iterable[str]) -> None:
         path = self.layout.path_of(name)
         try:
-            found = storage.sizes(path)
+            found = self.layout.storage.sizes(path)
             inside = [f"{name}/{file}" for file in found] if isinstance(found, dict) else []
             if found is None or (inside and all(file in own or file in self._withdrawn for file in inside)):
                 return
         except NotADirectoryError:
             if any(parent in own or parent in self._withdrawn for parent in parents_of(name)):
                 return
-            path = next(filter(storage.exists, parents_of(path)))
+            path = next(filter(self.layout.storage.exists, parents_of(path)))
         raise BadInput(
             f"map_shards did not write {path}, and the output of {shard.path} would replace it: move it away, or "
             "choose another output."
@@ -114,7 +113,7 @@ class Names:
         """Checks the folders of a record, which are about to be replaced or withdrawn."""
         for name, recorded in record.files.items():
             path = self.layout.path_of(name)
-            found = storage.sizes(path) if record.is_whole and storage.is_folder(path) else None
+            found = self.layout.storage.sizes(path) if record.is_whole and self.layout.storage.is_folder(path) else None
             ours = recorded if isinstance(recorded, dict) else {}
             if isinstance(found, dict) and (foreign := sorted(found.keys() - ours.keys())):
                 raise BadInput(

@@ -9,7 +9,6 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 
 from curator_cluster import masking, text
 from curator_cluster.protocol.work import MAX_COUNTERS, MAX_FAILED_SHARDS, SAMPLED_SHARDS, ShardsState
@@ -19,7 +18,7 @@ from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.plan import Plan, Shard
 from curator_cluster.shards.recipes import OF_THE_RECIPE, Reason
 from curator_cluster.shards.record import Failure, Recipe, Record
-from curator_cluster.shards.result import MAX_NAMED, FailedShard, PendingShard, ShardResult
+from curator_cluster.shards.result import MAX_NAMED, FailedShard, PendingShard, ShardResult, path_or_url
 from curator_cluster.shards.time_limit import TimeLimit
 
 IN_BRIEF = {
@@ -82,7 +81,7 @@ class Counts:
         self._count(record)
 
     def set_aside(self, shard: Shard, failure: Failure) -> None:
-        failed = FailedShard(Path(shard.path), shard.name, failure["cause"], failure["tries"], failure["traceback"])
+        failed = FailedShard(path_or_url(shard.path), shard.name, **failure, _address=self._address_of(shard))
         self.result.failed.append(failed)
         self._ended(shard)
         if len(self.result.failed) <= MAX_FAILED_SHARDS:
@@ -120,9 +119,15 @@ class Counts:
             return f"{reason}: {self.plan.change}" if reason in OF_THE_RECIPE else str(reason)
 
         left = self._left.values()
-        self.result.todo = [PendingShard(Path(shard.path), shard.name, in_words(reason)) for shard, reason in left]
+        self.result.todo = [
+            PendingShard(path_or_url(shard.path), shard.name, in_words(reason), _address=self._address_of(shard))
+            for shard, reason in left
+        ]
         self.result.seconds = planning.estimate([task.shard for task in left], records)
         return self.result
+
+    def _address_of(self, shard: Shard) -> str | None:
+        return self.layout.storage.access.addresses.get(shard.path)
 
     def _ended(self, shard: Shard) -> None:
         if task := self._left.pop(shard.name, None):

@@ -8,12 +8,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from curator_cluster.errors import BadInput
-from curator_cluster.shards import migration, plan, storage, survey
-from curator_cluster.shards.layout import RECORDS, Layout, default_state, is_inside, parents_of, states_of
-from curator_cluster.shards.plan import Shard
+from curator_cluster.shards import migration, plan, survey
+from curator_cluster.shards.layout import Layout, default_state, states_of
+from curator_cluster.shards.locations import is_inside, is_url, parents_of, relative, resolve
+from curator_cluster.shards.plan import Identity, Shard
 from curator_cluster.shards.recipes import OF_THE_RECIPE, Comparison
 from curator_cluster.shards.record import Recipe, Record, Run, Status
 from curator_cluster.shards.state import State
+from curator_cluster.shards.storage import ABSENT, Storage
+from curator_cluster.shards.worker.stamps import UNSURE
 
 INPUT_WITHDRAWN = "the input was withdrawn"
 
@@ -21,6 +24,7 @@ INPUT_WITHDRAWN = "the input was withdrawn"
 class OutputFolder:
     def __init__(self, layout: Layout, state: State, others: OutputFolders) -> None:
         self.layout, self.state, self.others = layout, state, others
+        self.storage = layout.storage
         self.latest = state.latest or Run("", "")
         self.recipe = state.recipes.get(self.latest.recipe, Recipe())
         self.comparison = Comparison(self.recipe, state.recipes, state.runs.values(), self.latest.accepts_any)
@@ -42,11 +46,16 @@ class OutputFolder:
         for name, sizes in record.files.items():
             if is_inside(path, published := self.layout.path_of(name)):
                 inside = sizes if isinstance(sizes, dict) else {}
-                return path != published and os.path.relpath(path, published) not in inside
+                return path != published and relative(path, published) not in inside
         return True
 
     def targets_of(self, record: Record) -> list[str]:
         return [self.layout.path_of(os.path.join(side, record.name)) for side in ("", *self.recipe.sides.values())]
+
+    def look_ahead(self, records: Iterable[Record]) -> None:
+        """Asks the stores for all that `why_outdated` will need."""
+        names = (name for record in records for name in (record.source, *record.files) if name)
+        self.storage.look_up(map(self.layout.path_of, names))
 
     def why_outdated(self, record: Record) -> str | None:
         """None if the call that wrote this folder last would skip the shard. An input that is gone is no reason."""
@@ -54,14 +63,15 @@ class OutputFolder:
         if record.source:
             path = self.layout.path_of(record.source)
             try:
-                shard = Shard(record.name, path, path, record.source, storage.stamp_of(path))
-                identity = storage.identify([path])[0] if plan.needs_digest(shard, record) else None
+                shard = Shard(record.name, path, path, record.source, self.storage.stamp_of(path))
+                identity = self.others.identify(shard) if plan.needs_digest(shard, record) else None
                 is_same_input = plan.has_same_input(shard, record, identity)
-            except storage.ABSENT:
+            except ABSENT:
                 if self.others.was_withdrawn(path):
                     return INPUT_WITHDRAWN
-            except PermissionError:  # a colleague's input
-                pass
+            except OSError as error:  # a colleague's input, or one in a store that we cannot reach
+                if not (isinstance(error, PermissionError) or is_url(path)):
+                    raise
         is_damaged = survey.is_damaged(record, self.layout)
         reason = plan.reason_to_do(record, self.comparison, is_same_input=is_same_input, is_damaged=is_damaged)
         if reason in OF_THE_RECIPE:
@@ -72,25 +82,38 @@ class OutputFolder:
 class OutputFolders:
     """Finds the folders of other calls, and reads each state once."""
 
-    def __init__(self, own_state: str = "") -> None:
-        self._own_state = own_state
-        self._real_folder = functools.cache(storage.real_path)
-        self._states_of = functools.cache(states_of)
+    def __init__(self, storage: Storage, own_state: str = "") -> None:
+        self.storage, self._own_state = storage, own_state
+        self._real_folder = functools.cache(self.storage.real_path)
+        self._states_of = functools.cache(functools.partial(states_of, storage))
         self._opened: dict[str, OutputFolder] = {}
 
     def open(self, state_folder: str) -> OutputFolder:
         if state_folder not in self._opened:
-            state = State(state_folder)
+            state = State(self.storage, state_folder)
             state.read()
-            output = os.path.normpath(os.path.join(state_folder, state.latest.output if state.latest else ".."))
-            self._opened[state_folder] = OutputFolder(Layout(output, state_folder), state, self)
+            output = resolve(state_folder, state.latest.output if state.latest else "..")
+            self._opened[state_folder] = OutputFolder(Layout(self.storage, output, state_folder), state, self)
         return self._opened[state_folder]
 
     def around(self, folders: Iterable[str]) -> list[OutputFolder]:
         """The outputs that are, or hold, one of these real folders."""
         places = {place for folder in folders for place in (folder, *parents_of(folder))}
-        states = {state for place in places for state in self._states_of(place)} - {self._own_state}
-        return [self.open(state) for state in sorted(states) if storage.is_readable(os.path.join(state, RECORDS))]
+        states = {state for some in self.storage.each(self._states_of, places) for state in some} - {self._own_state}
+        return list(map(self.open, sorted(states)))
+
+    def recorded_identity(self, shard: Shard) -> Identity | None:
+        """The digest that the call before has taken of an object, if the object is still the one that it uploaded."""
+        for folder in self.around([os.path.dirname(shard.path)]) if is_url(shard.path) else ():
+            if record := folder.owner_of(shard.path):
+                for name, (stamp, digest) in record.uploaded.items():
+                    if folder.layout.path_of(name) == shard.path and tuple(stamp) == shard.stamp and stamp[2] != UNSURE:
+                        return shard.stamp, digest
+        return None
+
+    def identify(self, shard: Shard) -> Identity | None:
+        """Reads the input in this process, if it must."""
+        return self.recorded_identity(shard) or self.storage.identify(shard.path)
 
     def was_withdrawn(self, path: str) -> bool:
         folder, name = os.path.split(path)
@@ -99,17 +122,16 @@ class OutputFolders:
 
     def named(self, given: str) -> OutputFolder:
         """The output that a path names: itself, or one of its side folders or its state folder."""
-        real = storage.real_path(given)
-        if storage.exists(os.path.join(real, migration.JOURNAL)):
-            layout = Layout(real, default_state(real))
-            state = State(layout.state)
+        real = self.storage.real_path(given)
+        if migration.has_journal(layout := Layout(self.storage, real, default_state(real))):
+            state = State(self.storage, layout.state)
             migration.read_into(state, layout, Recipe())
             state.read()
             return OutputFolder(layout, state, self)
-        found = [self.open(state) for state in states_of(real) or [real]]
+        found = [self.open(state) for state in self._states_of(real) or [real]]
         if folder := next((folder for folder in found if folder.state.runs), None):
             return folder
-        if not storage.is_folder(given):
+        if not self.storage.is_folder(given):
             raise BadInput(f"{given} is not a folder: name the output of map_shards.")
         raise BadInput(f"map_shards has not written to {given}: name its output, or the folder that it got as `state`.")
 
@@ -125,6 +147,7 @@ class Summary:
     @classmethod
     def of(cls, folder: OutputFolder) -> Summary:
         summary = cls()
+        folder.look_ahead(folder.state.records.values())
         without_output = {Status.TO_DO: summary.unfinished, Status.DEFERRED: summary.deferred}
         for _, record in sorted(folder.state.records.items()):
             if record.status is Status.FAILED:

@@ -14,10 +14,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from curator_cluster.shards import storage
 from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.record import Failure, Recipe, Record, Run, Status
 from curator_cluster.shards.state import State
+from curator_cluster.shards.storage import Sizes
 
 JOURNAL = ".shards.journal"
 RECEIPTS = ".shards.receipts-"
@@ -25,14 +25,19 @@ LEFTOVER = re.compile(r"\.shards\.(receipts|lock)-.*|\.partial-[0-9a-f]{8}-\d+-.
 KEPT_JOURNAL = "format-1.journal"
 
 
+def has_journal(layout: Layout) -> bool:
+    """Release 0.2.0 took no URL, but could write to a mounted bucket."""
+    return layout.storage.exists(layout.path_of(JOURNAL))
+
+
 def read_into(state: State, layout: Layout, today: Recipe) -> bool:
     """Returns whether there is such a journal. Nothing is written."""
-    if not storage.exists(layout.path_of(JOURNAL)):
+    if not has_journal(layout):
         return False
-    entries = {entry["name"]: entry for entry in _entries(layout.path_of(JOURNAL))}
-    for name in storage.names_in(layout.output):
+    entries = {entry["name"]: entry for entry in _entries(layout, JOURNAL)}
+    for name in layout.storage.names_in(layout.output):
         if name.startswith(RECEIPTS):
-            entries.update({entry["name"]: entry for entry in _entries(layout.path_of(name)) if "counters" in entry})
+            entries.update({entry["name"]: entry for entry in _entries(layout, name) if "counters" in entry})
     recipes: dict[str | None, str] = {}
     for entry in entries.values():
         version = entry.get("version")
@@ -50,7 +55,7 @@ def read_into(state: State, layout: Layout, today: Recipe) -> bool:
 def unrecorded(layout: Layout, names: Iterable[str]) -> Iterator[Record]:
     """0.2.0 dropped a shard's line before it did the shard again, so a file with no line may be its output."""
     for name in names:
-        if isinstance(size := _sizes(layout.path_of(name)), int):
+        if isinstance(size := _sizes(layout, name), int):
             yield Record(name, status=Status.TO_DO, files={name: size})
 
 
@@ -58,15 +63,16 @@ def finish(state: State, layout: Layout) -> None:
     """Write all records in today's format, and take the old files out of the output."""
     state.compact()
     with contextlib.suppress(FileNotFoundError):  # another run was quicker
-        storage.move(layout.path_of(JOURNAL), layout.in_state(KEPT_JOURNAL))
+        layout.storage.move(layout.path_of(JOURNAL), layout.in_state(KEPT_JOURNAL), _sizes(layout, JOURNAL) or 0)
     for folder in {"", *map(os.path.dirname, state.records)}:
-        for name in filter(LEFTOVER.fullmatch, storage.names_in(layout.path_of(folder))):
-            storage.remove(os.path.join(layout.path_of(folder), name))
+        for name in filter(LEFTOVER.fullmatch, layout.storage.names_in(layout.path_of(folder))):
+            layout.storage.remove(leftover := layout.path_of(os.path.join(folder, name)))
+            layout.storage.remove_folder(leftover)
 
 
-def _entries(path: str) -> Iterator[dict[str, Any]]:
+def _entries(layout: Layout, name: str) -> Iterator[dict[str, Any]]:
     with contextlib.suppress(FileNotFoundError):
-        for line in storage.lines(path):
+        for line in layout.storage.lines(layout.path_of(name)):
             try:
                 entry = json.loads(line.decode())
             except ValueError:  # a kill has cut it
@@ -76,7 +82,7 @@ def _entries(path: str) -> Iterator[dict[str, Any]]:
 
 
 def _record_of(entry: dict[str, Any], run: Run, layout: Layout) -> Record:
-    name, sizes = entry["name"], _sizes(layout.path_of(entry["name"]))
+    name, sizes = entry["name"], _sizes(layout, entry["name"])
     stamp = (entry.get("size", -1), entry.get("changed", 0), 0)
     record = Record(
         name, run=run.id, stamp=stamp, recipe=run.recipe, made_by=run.id, files={} if sizes is None else {name: sizes}
@@ -89,8 +95,8 @@ def _record_of(entry: dict[str, Any], run: Run, layout: Layout) -> Record:
     return record._replace(counters=entry["counters"])
 
 
-def _sizes(path: str) -> storage.Sizes | None:
+def _sizes(layout: Layout, name: str) -> Sizes | None:
     try:
-        return storage.sizes(path)
+        return layout.storage.sizes(layout.path_of(name))
     except NotADirectoryError:
         return None

@@ -48,6 +48,9 @@ class Pattern:
         """Whether there may be inputs inside the folder that has led to these positions."""
         return bool(positions) and min(positions) < len(self.parts)
 
+    def is_at_any_depth(self, positions: Positions) -> bool:
+        return any(part == ANY_DEPTH for index, part in enumerate(self.parts) if index in positions)
+
     def covers(self, relative: str) -> bool:
         """Whether a file of this path would be an input, or a part of one."""
         positions = self.start

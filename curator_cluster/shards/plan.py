@@ -6,7 +6,6 @@ A real run, a dry run and `curator-cluster shards` all go by `reason_to_do`, so 
 from __future__ import annotations
 
 import enum
-import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +13,10 @@ from typing import NamedTuple
 
 from curator_cluster import text
 from curator_cluster.errors import BadInput
+from curator_cluster.shards.locations import resolve
 from curator_cluster.shards.recipes import OF_THE_RECIPE, Comparison, Reason
 from curator_cluster.shards.record import Record, Stamp, Status
+from curator_cluster.shards.worker.stamps import BY_CONTENT, UNSURE
 
 Identity = tuple[Stamp, str]  # an input's stamp, and the digest that it had with that stamp
 
@@ -26,6 +27,7 @@ class Shard(NamedTuple):
     real_path: str  # the same with no link in it
     source: str  # the same, relative to the output
     stamp: Stamp
+    is_folder: bool = False
 
     @property
     def size(self) -> int:
@@ -93,7 +95,12 @@ def needs_digest(shard: Shard, record: Record | None) -> bool:
         return False
     if not record.digest:
         return record.stamp[1] == shard.stamp[1]
-    return record.stamp != shard.stamp or record.source != shard.source
+    return not _looks_unchanged(shard, record)
+
+
+def _looks_unchanged(shard: Shard, record: Record) -> bool:
+    is_same_stamp = record.stamp == shard.stamp and shard.stamp[2] != UNSURE
+    return is_same_stamp and (record.source == shard.source or shard.stamp[2] == BY_CONTENT)
 
 
 def has_same_input(shard: Shard, record: Record, identity: Identity | None) -> bool:
@@ -101,7 +108,7 @@ def has_same_input(shard: Shard, record: Record, identity: Identity | None) -> b
         return record.stamp[:2] == shard.stamp[:2]
     if identity:
         return identity[1] == record.digest
-    return record.stamp == shard.stamp and record.source == shard.source
+    return _looks_unchanged(shard, record)
 
 
 def reason_to_do(record: Record, comparison: Comparison, *, is_same_input: bool, is_damaged: bool) -> Reason | None:
@@ -156,7 +163,7 @@ def decide(facts: Facts, choices: Choices) -> Plan:
 
 
 def _skip(plan: Plan, shard: Shard, record: Record, identity: Identity | None) -> None:
-    if identity or record.status is not Status.DONE:
+    if identity or record.status is not Status.DONE or record.source not in ("", shard.source):
         stamp, digest = identity or (record.stamp, record.digest)
         record = record._replace(status=Status.DONE, source=shard.source, stamp=stamp, digest=digest, was_cut_off=False)
         plan.refreshed.append(record)
@@ -233,7 +240,7 @@ def _decide_on_orphans(plan: Plan, facts: Facts, orphans: Sequence[Record], choi
 
 
 def _path(record: Record, facts: Facts) -> str:
-    return posixpath.normpath(f"{facts.output}/{record.source}") if record.source else f"the input of {record.name}"
+    return resolve(facts.output, record.source) if record.source else f"the input of {record.name}"
 
 
 def _weigh_change(plan: Plan, facts: Facts, choices: Choices) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 from curator_cluster.records import StringEnum
 
-Stamp = tuple[int, int, int]  # see worker/content.py
+Stamp = tuple[int, int, int]  # see worker/content.py, and worker/stamps.py for an object in a store
 # What a shard has published, by its name relative to the output: a file's size, or the size of each file in a folder.
 Files = Mapping[str, int | dict[str, int]]
 NOTHING: Mapping[str, Any] = {}
@@ -43,6 +43,8 @@ class Record(NamedTuple):
     recipe: str = ""  # that made its files, or that it failed with. Empty while the files may be half published.
     made_by: str = ""  # the run that published its files
     files: Files = NOTHING
+    # The stamp and the digest of each that lies in a store, so that the next stage need not download it to compare it.
+    uploaded: Mapping[str, tuple[Sequence[int], str]] = NOTHING
     counters: Mapping[str, float] = NOTHING
     seconds: float | None = None
     withdrawn: tuple[str, ...] = ()  # the files that it had, and has no more

@@ -8,20 +8,23 @@ from pathlib import Path
 
 from curator_cluster import text
 from curator_cluster.errors import Cause, Problem
+from curator_cluster.shards.locations import is_url
 
 MAX_NAMED = 10
 
 
 @dataclass(frozen=True)
 class NamedInput:
-    """A path that keeps its output's name, when a list of them is given to `map_shards`."""
+    """An input that keeps its output's name, when a list of them is given to `map_shards`."""
 
-    source: Path
+    source: Path | str
+    """A `Path`, or a URL without its login and query."""
     name: str = field(repr=False)
     """The name of its output, under the output folder."""
+    _address: str | None = field(default=None, repr=False, compare=False, kw_only=True)  # with those
 
     def __fspath__(self) -> str:
-        return str(self.source)
+        return self._address or str(self.source)
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,13 @@ class ShardResult:
     _outputs: list[str] = field(default_factory=list, repr=False)
 
     @functools.cached_property
-    def outputs(self) -> list[Path]:
-        """The files and folders under `output` that are current for these inputs, in order."""
-        return [Path(path) for path in sorted(self._outputs)]
+    def outputs(self) -> list[Path | str]:
+        """The files and folders under `output` that are current for these inputs, in order: `Path`s, or URLs."""
+        return list(map(path_or_url, sorted(self._outputs)))
+
+
+def path_or_url(location: str) -> Path | str:
+    return location if is_url(location) else Path(location)
 
 
 class ShardsFailed(Problem):

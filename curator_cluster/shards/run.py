@@ -14,11 +14,13 @@ from curator_cluster.shards.counts import Counts
 from curator_cluster.shards.dispatch.cluster import Cluster
 from curator_cluster.shards.dispatch.dispatcher import Dispatcher
 from curator_cluster.shards.dispatch.in_flight import InFlight, Job, News
+from curator_cluster.shards.dispatch.remote_in_flight import RemoteInFlight
 from curator_cluster.shards.dispatch.waiting import Waiting
 from curator_cluster.shards.plan import Plan, Shard, Task
 from curator_cluster.shards.publishing import Publisher
 from curator_cluster.shards.recipes import Reason
 from curator_cluster.shards.record import Record, Status
+from curator_cluster.shards.recording import Recorder
 from curator_cluster.shards.time_limit import TimeLimit
 
 
@@ -60,26 +62,31 @@ class Execution:
 
         tasks, records = self.plan.to_do, self.state.records
         last = {shard.name for shard, reason in tasks if reason is Reason.FAILED or records[shard.name].was_cut_off}
-        sent = InFlight(cluster, job, Waiting([task.shard for task in tasks], last))
+        sent = (RemoteInFlight if job.setup else InFlight)(cluster, job, Waiting([task.shard for task in tasks], last))
         # Once a shard was cut off, the timings have misled us, and the smallest shards are the surest.
         was_misled = any(records[shard.name].was_cut_off for shard, _ in tasks)
         dispatcher = Dispatcher(sent, (lambda: 0) if was_misled else self._fitting)
-        is_stopping = False
-        try:
-            with contextlib.closing(dispatcher.run(must_stop)) as turns:
-                for news in turns:
-                    self._record(news)
-                    if self.limit.is_stopping and not is_stopping:
-                        is_stopping = True
-                        self._note_cut_off(sent.running())
-                        self.counts.stopping()
-                    if self.limit.is_up:
-                        break
-        except BaseException:
-            with contextlib.suppress(Exception):  # the first error is the cause
-                self._record(sent.close())
-            raise
-        self._record(sent.close())
+        storage, is_stopping = self.publisher.storage, False
+        with contextlib.closing(Recorder(self._record, is_in_background=storage.has_urls)) as recorder:
+            try:
+                with contextlib.closing(dispatcher.run(must_stop)) as turns:
+                    for news in turns:
+                        recorder.add(news)
+                        if self.limit.is_stopping and not is_stopping:
+                            is_stopping = True
+                            running = sent.running()
+                            recorder.finish(News())
+                            self._note_cut_off(running)
+                            self.counts.stopping()
+                        if self.limit.is_up:
+                            storage.access.hurry()
+                            break
+            except BaseException:
+                storage.access.hurry()
+                with contextlib.suppress(Exception):  # the first error is the cause
+                    recorder.finish(sent.close())
+                raise
+            recorder.finish(sent.close())
 
     def _fitting(self) -> float:
         """The size of the largest shard that could finish before the time limit. With no timings, that is unknown."""
@@ -101,7 +108,11 @@ class Execution:
                 if (record := self.state.records[shard.name]).status is Status.DONE:
                     self._seconds, self._bytes = self._seconds + written["seconds"], self._bytes + shard.weight
                     self.counts.finished(shard, record)
-        failed, mask = [], Mask(os.environ if news.set_aside else {})  # the script may have set variables since
+        secrets = self.publisher.storage.access.secrets
+        failed, mask = (
+            [],
+            Mask({**os.environ, **secrets} if news.set_aside else {}),
+        )  # the script may have set variables
         for shard, failure in () if self.limit.terminated else news.set_aside:  # SIGTERM may be what they died of
             failure["cause"] = mask.apply(failure["cause"])[:1000]
             failure["traceback"] = mask.apply(failure["traceback"])[-8000:]

@@ -17,9 +17,9 @@ from typing import Any
 
 from curator_cluster import records
 from curator_cluster.errors import Problem
-from curator_cluster.shards import storage
 from curator_cluster.shards.layout import RECORDS
 from curator_cluster.shards.record import Recipe, Record, Run, Status
+from curator_cluster.shards.storage import Storage
 
 FORMAT = 2  # format 1 is the journal of release 0.2.0
 ENDING = ".records"  # which no reader of data takes
@@ -35,8 +35,8 @@ CONVERSIONS: dict[str, Callable[[Any], object]] = {
 
 
 class State:
-    def __init__(self, folder: str) -> None:
-        self.folder = os.path.join(folder, RECORDS)
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self.storage, self.folder = storage, os.path.join(folder, RECORDS)
         self.records: dict[str, Record] = {}
         self.recipes: dict[str, Recipe] = {}
         self.runs: dict[str, Run] = {}
@@ -59,18 +59,21 @@ class State:
 
     def _read_listed(self) -> None:
         for _ in range(MAX_READS):
-            names = {name for name in storage.names_in(self.folder) if name.endswith(ENDING)} - self._known
+            names = sorted({name for name in self.storage.names_in(self.folder) if name.endswith(ENDING)} - self._known)
             try:
-                for name in sorted(names):
-                    self._read_file(name)
+                for name, lines in zip(names, self.storage.each(self.storage.lines, self._paths(names)), strict=True):
+                    self._read_file(name, lines)
                 return
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):  # else another run has merged it into a new one
                     raise
         raise Problem(f"the files in {self.folder} keep changing, so they cannot be read: try again.")
 
-    def _read_file(self, name: str) -> None:
-        for line in storage.lines(os.path.join(self.folder, name)):
+    def _paths(self, names: Iterable[str]) -> list[str]:
+        return [os.path.join(self.folder, name) for name in names]
+
+    def _read_file(self, name: str, lines: Iterable[bytes]) -> None:
+        for line in lines:
             self._line_count += 1
             try:
                 self._take(json.loads(line.decode()))
@@ -135,21 +138,20 @@ class State:
         for level in itertools.takewhile(lambda level: len(self._own[level]) >= MAX_FILES, itertools.count()):
             names = self._own.pop(level)
             try:
-                merged = b"".join(storage.read(os.path.join(self.folder, name)) for name in names)
+                merged = b"".join(self.storage.each(self.storage.read, self._paths(names)))
             except FileNotFoundError:  # another run has compacted them
                 return
             self._own[level + 1].append(self._replace(names, merged))
 
     def _replace(self, names: Sequence[str], data: bytes) -> str:
         new = self._create(data, is_durable=True)
-        for name in names:
-            storage.remove(os.path.join(self.folder, name))
+        self.storage.each(self.storage.remove, self._paths(names))
         self._known.difference_update(names)
         return new
 
     def _create(self, data: bytes, *, is_durable: bool) -> str:
         name = f"{self._writer}-{next(self._numbers):06}{ENDING}"
-        storage.create(os.path.join(self.folder, name), data, is_durable=is_durable)
+        self.storage.create(os.path.join(self.folder, name), data, is_durable=is_durable)
         self._known.add(name)
         return name
 

@@ -6,15 +6,16 @@ import functools
 import os
 from collections.abc import Callable
 
-from curator_cluster.shards import storage
-from curator_cluster.shards.layout import Layout, parents_of
+from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.listing import Listing, renamed
+from curator_cluster.shards.locations import is_url, parents_of
 from curator_cluster.shards.plan import Shard, Whereabouts
 from curator_cluster.shards.record import Record, Status
 from curator_cluster.shards.state import State
+from curator_cluster.shards.storage import Sizes
 
 
-def is_intact(found: storage.Sizes | None, recorded: storage.Sizes) -> bool:
+def is_intact(found: Sizes | None, recorded: Sizes) -> bool:
     """A file that someone has added to a folder does not damage it."""
     if isinstance(found, dict) and isinstance(recorded, dict):
         return recorded.items() <= found.items()
@@ -23,18 +24,21 @@ def is_intact(found: storage.Sizes | None, recorded: storage.Sizes) -> bool:
 
 def is_damaged(record: Record, layout: Layout) -> bool:
     try:
-        return not all(is_intact(storage.sizes(layout.path_of(name)), sizes) for name, sizes in record.files.items())
+        return not all(
+            is_intact(layout.storage.sizes(layout.path_of(name)), sizes) for name, sizes in record.files.items()
+        )
     except NotADirectoryError:
         return True
 
 
 def has_any_file(record: Record, layout: Layout) -> bool:
-    return any(storage.exists(layout.path_of(name)) for name in record.files)
+    return any(layout.storage.exists(layout.path_of(name)) for name in record.files)
 
 
 def whereabouts(listing: Listing, state: State, was_withdrawn: Callable[[str], bool]) -> dict[str, Whereabouts]:
     """For each record whose input is not that of the shard with its name. Each folder is listed once."""
-    names_in = functools.cache(lambda folder: set(storage.names_in(folder)))
+    layout = listing.layout
+    names_in = functools.cache(lambda folder: set(layout.storage.names_in(folder)))
 
     @functools.cache
     def output_names(subfolder: str) -> set[str]:
@@ -47,24 +51,33 @@ def whereabouts(listing: Listing, state: State, was_withdrawn: Callable[[str], b
         paths = {shard.path for shard in listing.shards.values()}
         return paths, {above for folder in set(map(os.path.dirname, paths)) for above in (folder, *parents_of(folder))}
 
+    def is_in_store(url: str) -> bool:
+        try:
+            return layout.storage.exists(url)
+        except OSError:  # an earlier call may have had other credentials, or another network
+            return True
+
     def of(record: Record, shard: Shard | None) -> Whereabouts:
         if not record.source:  # of release 0.2.0, so we can only look for an input that would have this name
             subfolder, base = os.path.split(record.name)
             return Whereabouts.PRESENT if base in output_names(subfolder) else Whereabouts.GONE
-        folder, base = os.path.split(path := listing.layout.path_of(record.source))
-        if base not in names_in(folder):
+        folder, base = os.path.split(path := layout.path_of(record.source))
+        if not (is_in_store(path) if is_url(path) else base in names_in(folder)):
             return Whereabouts.WITHDRAWN if was_withdrawn(path) else Whereabouts.GONE
         inputs, folders = listed()
         if path in folders or not inputs.isdisjoint(parents_of(path)):
             return Whereabouts.REGROUPED
-        return Whereabouts.LISTED if shard and storage.real_path(path) == shard.real_path else Whereabouts.PRESENT
+        return (
+            Whereabouts.LISTED if shard and layout.storage.real_path(path) == shard.real_path else Whereabouts.PRESENT
+        )
 
     found = {}
-    for name, record in state.records.items():
-        shard = listing.shards.get(name)
-        if record.status is Status.GONE or (shard and record.source in ("", shard.source)):
-            continue
-        found[name] = of(record, shard)
-        if (shard or found[name] is Whereabouts.GONE) and not has_any_file(record, listing.layout):
-            found[name] = Whereabouts.NO_OUTPUT
+    records = [(record, listing.shards.get(name)) for name, record in state.records.items()]
+    records = [(one, shard) for one, shard in records if not (shard and one.source in ("", shard.source))]
+    records = [(record, shard) for record, shard in records if record.status is not Status.GONE]
+    layout.storage.look_up(layout.path_of(record.source) for record, _ in records if record.source)
+    for record, shard in records:
+        found[record.name] = of(record, shard)
+        if (shard or found[record.name] is Whereabouts.GONE) and not has_any_file(record, layout):
+            found[record.name] = Whereabouts.NO_OUTPUT
     return found

@@ -8,8 +8,8 @@ from curator_cluster import text
 from curator_cluster.errors import BadInput
 from curator_cluster.shards import survey
 from curator_cluster.shards.folder import OutputFolder
-from curator_cluster.shards.layout import parents_of
 from curator_cluster.shards.listing import Listing
+from curator_cluster.shards.locations import parents_of
 from curator_cluster.shards.recipes import Reason
 from curator_cluster.shards.record import Record, Status
 
@@ -33,6 +33,7 @@ def check(folder: OutputFolder, listing: Listing) -> list[str]:
             f"map_shards has not finished {output}: it has {_some(unfinished)} still to do. Let that call finish, or "
             "run it again. To go on without those shards, run it with limit=0."
         )
+    folder.look_ahead(records)
     deleted = {one.name: one for one in others if one.files and not survey.has_any_file(one, folder.layout)}
     for record in records:
         has_output = (record.is_whole or record.files) and record.name not in deleted

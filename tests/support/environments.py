@@ -36,6 +36,8 @@ RECIPES = {
     "rapids": ("", "dask-cuda rmm-cu13", ""),
     "rapids-25.4": ("", "dask-cuda==25.4.* rmm-cu12==25.4.* pandas<2.3 pyarrow<20", ""),
     "skypilot": ("", "skypilot==0.14.3", ""),  # test_meaning.py has a value for each key of its schema
+    "buckets": ("examples,s3", "", ""),
+    "stores": (None, "moto[s3] flask flask-cors gcp-storage-emulator", ""),
     "torch": ("", "", ""),
     "dependencies": (None, "click cryptography dask[distributed] psutil", ""),
     "empty": (None, "", ""),
@@ -107,16 +109,30 @@ def wheel():
         return next(folder.glob("*.whl"))
 
 
-def python(version):
-    """An interpreter of that version, from conda-forge."""
-    require(shutil.which("micromamba"), f"micromamba, to get Python {version}")
-    home = CACHE / f"python-{version}"
-    with locked(home.name), stale(CACHE / f"{home.name}.stamp", version) as needed:
+def from_conda_forge(package):
+    """The bin directory of a package, which may have `=` and a version."""
+    require(shutil.which("micromamba"), f"micromamba, to get {package}")
+    home = CACHE / package.replace("=", "-")
+    with locked(home.name), stale(CACHE / f"{home.name}.stamp", package.rpartition("=")[2]) as needed:
         if needed:
             shutil.rmtree(home, ignore_errors=True)
             create = ["micromamba", "create", "--quiet", "--yes", "--prefix", home, "--channel", "conda-forge"]
-            subprocess.run([*create, f"python={version}"], check=True, umask=0o022)
-    return home / "bin/python"
+            subprocess.run([*create, package], check=True, umask=0o022)
+    return home / "bin"
+
+
+def python(version):
+    return from_conda_forge(f"python={version}") / "python"
+
+
+def azurite():
+    """Microsoft's emulator of Azure's storage."""
+    require(shutil.which("npm"), "Node.js and npm, to get Azurite")
+    home, package = CACHE / "azurite", "azurite@3.37.0"
+    with locked(home.name), stale(CACHE / f"{home.name}.stamp", package) as needed:
+        if needed:
+            subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", home, package], check=True)
+    return home / "node_modules/.bin/azurite-blob"
 
 
 @functools.cache

@@ -22,6 +22,14 @@ ROOT = Path(__file__).parents[2]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", 180))  # seconds: generous, as no test measures speed
 LONG_PATIENCE = 5 * PATIENCE  # for an install, or a job of many attempts
 KEPT = ("PATH", "HOME", "LANG", "USER", "LOGNAME")
+# Whatever a test gets wrong, no store's library looks for a cloud, for a metadata server or for the user's credentials.
+NOWHERE = "http://127.0.0.1:9"
+NO_CLOUD = {
+    **dict.fromkeys(("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "HF_ENDPOINT"), NOWHERE),
+    **dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull),
+    **dict.fromkeys(("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "HF_HUB_DISABLE_TELEMETRY"), "true"),
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # which asks another service than the emulator's
+}
 # No test calls a public host, and every process of Dask would parse the certificates of all authorities.
 ONE_AUTHORITY = str(min(Path("/etc/ssl/certs").glob("*.pem"), default="/etc/ssl/cert.pem"))
 

@@ -15,7 +15,8 @@ from curator_cluster.errors import Problem
 from curator_cluster.jobdir.job import JobDirectory
 from curator_cluster.platforms.vertex import cloud_logging
 from curator_cluster.remote import ssh_agent
-from curator_cluster.shards import arguments, claims, storage
+from curator_cluster.shards import arguments, claims
+from curator_cluster.shards.storage import Storage
 
 
 def failing(number):
@@ -36,7 +37,7 @@ def test_a_link_that_nfs_has_made_twice_is_still_the_first_writers(tmp_path, mon
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EACCES])
 def test_a_claim_whose_beat_cannot_be_read_is_not_taken_over(tmp_path, monkeypatch, number):
-    (layout := arguments.layout_of(tmp_path / "out", None, None)).make()
+    (layout := arguments.layout_of(storage := Storage(), tmp_path / "out", None, None)).make()
     read = storage.read
     monkeypatch.setattr(claims, "HEARTBEAT_STALE_AFTER", 0.5)
     with claims.Claim(layout, "first", {"a"}) as first:

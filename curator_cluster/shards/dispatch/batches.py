@@ -40,6 +40,9 @@ class Worker:
     address: str
     threads: int = 0  # 0 while it takes no task, as when Dask has paused it
     batches: list[Batch] = field(default_factory=list)
+    # These two only where inputs or outputs lie in a store:
+    reserved: list[list[Shard]] = field(default_factory=list)  # its next batches, which it downloads ahead
+    finishing: list[Batch] = field(default_factory=list)  # once for each shard whose outputs it is uploading
     has_function: bool = False
     is_stuck: bool = False  # a shard hangs there, of this call or of another
     is_given_up: bool = False  # it could not be restarted, or it fails what others finish
@@ -55,4 +58,5 @@ class Worker:
     @property
     def has_free_thread(self) -> bool:
         is_taken = any(batch.is_alone for batch in self.batches)
-        return self.is_in_service and not is_taken and len(self.batches) < self.threads
+        is_behind = len(set(self.finishing)) > self.threads  # more outputs would fill its scratch folder
+        return self.is_in_service and not (is_taken or is_behind) and len(self.batches) < self.threads

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import pickle
 import re
@@ -13,7 +14,8 @@ import cloudpickle
 from distributed import Client
 
 from curator_cluster.errors import Problem
-from curator_cluster.shards.worker import batch, content, requests, user_code
+from curator_cluster.shards import worker as code_for_workers
+from curator_cluster.shards.worker import requests
 
 ASK_TIMEOUT = 5  # seconds for a worker or a Nanny to answer
 KEY_MARK = "5a4d5a4d"  # in a task's key, by which calls know each other's batches
@@ -22,8 +24,7 @@ OVERDUE = "curator-cluster-overdue"  # in the scheduler's metadata: by run, the 
 RESTART = "curator-cluster-restart"  # the action of an event: a call has restarted this worker for a timeout
 CLOSING = ("closing", "closing_gracefully")
 
-for module in (batch, content, requests, user_code):
-    cloudpickle.register_pickle_by_value(module)
+cloudpickle.register_pickle_by_value(code_for_workers)
 
 
 class Cluster:
@@ -86,26 +87,40 @@ class Cluster:
         return False
 
     def ask(
-        self, request: Callable[..., None], *arguments: object, workers: Collection[str], nanny: bool = False
+        self, request: Callable[..., None], *arguments: object, workers: Collection[str] | None, nanny: bool = False
     ) -> bool:
-        """Returns whether all did it in time."""
-        program = cloudpickle.dumps(request)
+        """Returns whether all did it in time. None stands for every worker."""
+        program = pickled(request)
 
         def run(*arguments: object, dask_worker: Any) -> None:
             pickle.loads(program)(dask_worker, *arguments)
 
         with contextlib.suppress(Exception):
-            self.client.run(run, *arguments, workers=list(workers), nanny=nanny, callback_timeout=ASK_TIMEOUT)
+            self.client.run(
+                run,
+                *arguments,
+                workers=workers if workers is None else list(workers),
+                nanny=nanny,
+                callback_timeout=ASK_TIMEOUT,
+            )
             return True
         return False
 
 
-def as_task(function: Callable[..., object], name: str) -> Callable[..., Any]:
-    """A local function travels by value. `tasks` shows it by this name."""
-    program = cloudpickle.dumps(function)
+@functools.cache
+def pickled(function: Callable[..., object]) -> bytes:
+    return bytes(cloudpickle.dumps(function))
 
-    def run(sources: Sequence[str], *pickled: bytes) -> Any:
-        return pickle.loads(program)(sources, *map(pickle.loads, pickled))
+
+def as_task(function: Callable[..., object], name: str, *arguments: object) -> Callable[[Sequence[str]], Any]:
+    """A local function travels by value. `tasks` shows it by this name.
+
+    It holds the arguments after the first, because Dask logs those of a task that fails, and they may have secrets.
+    """
+    program, held = pickled(function), cloudpickle.dumps(arguments)
+
+    def run(sources: Sequence[str]) -> Any:
+        return pickle.loads(program)(sources, *pickle.loads(held))
 
     run.__name__ = name
     return run

@@ -14,15 +14,16 @@ from distributed import KilledWorker
 
 from curator_cluster import text
 from curator_cluster.errors import BadInput, Problem, in_brief
-from curator_cluster.shards import storage
 from curator_cluster.shards.dispatch.batches import Batch, Worker
 from curator_cluster.shards.dispatch.in_flight import InFlight, News
 from curator_cluster.shards.dispatch.losses import Losses
+from curator_cluster.shards.plan import Shard
 
 TICK = 0.25  # seconds between two looks at the workers
 LONGEST_TICK = 5  # for the rest of a longer one, the job was suspended
 LOOK_AHEAD = 100  # further tries that may wait for a busy node before those behind them have to wait too
 MOVE_AFTER = 5  # seconds in which a batch has not started
+TAKE_OVER_AFTER = 1  # seconds for which a worker is idle before it gets what another has downloaded ahead
 NO_WORKER_TIMEOUT = 3600
 NO_WORKER = f"the cluster has had no worker that takes tasks for {text.duration(NO_WORKER_TIMEOUT)}."
 ONLY_BAD_WORKERS_TIMEOUT = 120
@@ -36,21 +37,23 @@ class Dispatcher:
         self.cluster, self.job, self.waiting, self.tries = sent.cluster, sent.job, sent.waiting, sent.tries
         self._had_workers = 0.0  # the age when it last had one
         self._looked = time.monotonic()
+        self._had_work = 0.0  # the age when every worker last had some
 
     def run(self, must_stop: Callable[[], bool]) -> Generator[News]:
         """Yields at least once a tick. After `must_stop`, the running shards finish."""
         for folder in self.sent.work_folders:
-            storage.make_folder(folder)
+            self.job.layout.storage.make_folder(folder)
         client = self.cluster.client
         demand = client.submit(int, key=f"wait_for_workers-{self.cluster.run}") if not client.nthreads() else None
         try:
             self._look_around()
-            while self.sent.batches() or (self.waiting and not must_stop()):
+            while self.sent.is_busy or (self._has_more() and not must_stop()):
                 if not must_stop():
                     self._fill()
                 for batch in self.sent.take_ended(TICK):
                     if batch in batch.worker.batches:
                         self._batch_ended(batch)
+                self.sent.advance()
                 if self.sent.news.finished and not (self.sent.news.set_aside or must_stop()):
                     self._fill()  # so that no worker waits while those are published
                 if time.monotonic() - self._looked >= TICK + len(self.sent.workers) / 2000:
@@ -64,12 +67,35 @@ class Dispatcher:
         free = sorted((worker for worker in in_service if worker.has_free_thread), key=lambda one: len(one.batches))
         self.waiting.advance(time.monotonic())
         self._start_further_tries(in_service, free)
-        threads, fitting = sum(worker.threads for worker in in_service), self.fitting()
-        while self.waiting.untried and (free := [worker for worker in free if worker.has_free_thread]):
-            for worker in free:
-                if untried := self.waiting.untried:
-                    size = max(1, min(self.sent.batch_size, untried // threads))
-                    self.sent.submit(worker, [self.waiting.take(fitting) for _ in range(size)])
+        threads = sum(worker.threads for worker in in_service)
+        while free := [one for one in free if one.has_free_thread and (one.reserved or self.waiting.untried)]:
+            for index, worker in enumerate(free, 1):
+                if shards := worker.reserved.pop(0) if worker.reserved else self._take(threads):
+                    has_spare = self.waiting.untried > len(free) - index and len(worker.reserved) < worker.threads
+                    self.sent.submit(worker, shards, self._take(threads) if self.sent.reads_ahead and has_spare else [])
+
+    def _has_more(self) -> bool:
+        return bool(self.waiting) or any(worker.reserved for worker in self.sent.workers.values())
+
+    def _take(self, threads: int) -> list[Shard]:
+        """The next batch."""
+        if not (untried := self.waiting.untried):
+            return []
+        first = self.waiting.take(fitting := self.fitting())
+        size = min(self.sent.size_of_batch(first), untried // threads)
+        return [first, *(self.waiting.take(fitting) for _ in range(size - 1))]
+
+    def _share_reserved(self) -> None:
+        """A reserved batch must not wait for a worker that takes none, nor for a busy one while another is idle."""
+        workers = self.sent.workers.values()
+        idle = 0 if self.waiting.untried else sum(one.has_free_thread and not one.reserved for one in workers)
+        self._had_work = self._had_work if idle else self.sent.age
+        for worker in workers:
+            if not worker.is_in_service:
+                self.sent.release_reserved(worker)
+            elif worker.reserved and idle and self.sent.age - self._had_work > TAKE_OVER_AFTER:
+                self.sent.release_reserved(worker, 1)
+                idle -= 1
 
     def _start_further_tries(self, in_service: Sequence[Worker], free: list[Worker]) -> None:
         """Takes out of `free` each worker that is full, or that has to run dry for a suspect."""
@@ -125,6 +151,8 @@ class Dispatcher:
             for batch in list(worker.batches):
                 self._look_at(batch)
         self.losses.check_timeouts()
+        self.sent.check_uploads()
+        self._share_reserved()
         if any(worker.batches or worker.is_in_service for worker in self.sent.workers.values()):
             self._had_workers = self.sent.age
         elif self.sent.age - self._had_workers > NO_WORKER_TIMEOUT:
@@ -147,7 +175,7 @@ class Dispatcher:
             self.sent.remove(batch, is_over=False)
             batch.worker.threads = 0  # until the next look
         elif is_time_up:  # so others can have the rest
-            self.sent.put_back(batch.shards[batch.started :])
+            self.sent.take_back(batch, is_over=False)
             batch.shards, batch.is_in_last_shard = batch.shards[: batch.started], True
 
     def _is_better_elsewhere(self, batch: Batch) -> bool:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import pickle
 import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from curator_cluster.shards import storage
 from curator_cluster.shards.dispatch.batches import Batch, Worker
 from curator_cluster.shards.dispatch.cluster import Cluster, as_task
 from curator_cluster.shards.dispatch.receipts import Receipts
@@ -31,6 +29,7 @@ from curator_cluster.shards.worker.batch import (
     Written,
     run_batch,
 )
+from curator_cluster.shards.worker.transfers import Setup
 
 LARGEST_BATCH = 500
 CHANGING = "InputChanged: the input keeps changing while it is read"
@@ -45,6 +44,7 @@ class Job:
     layout: Layout
     tries: float
     timeout: float | None
+    setup: Setup | None  # for the transfers, if the workers use a store
 
 
 @dataclass
@@ -55,6 +55,11 @@ class News:
 
 
 class InFlight:
+    """For workers that see the same files as the script. remote_in_flight.py adapts it to stores."""
+
+    reads_ahead = False
+    receipts_lag = 0.0  # seconds in which a receipt that is written may not be readable yet
+
     def __init__(self, cluster: Cluster, job: Job, waiting: Waiting) -> None:
         self.cluster, self.job, self.waiting = cluster, job, waiting
         self.tries, self.news = Tries(job.tries), News()
@@ -63,27 +68,42 @@ class InFlight:
         self.work_folders = job.layout.work_folders(cluster.run)
         self.batch_size = 1  # as many shards as a worker does in `BATCH_SECONDS`
         self.age = 0.0  # seconds since the start, less any suspension
-        self._task = as_task(run_batch, job.name)
         self._numbers = itertools.count()
         self._sent_code: set[str] = set()  # to these workers
         self._node_names: dict[str, str] = {}  # by address
         self._free_receipts: list[str] = []
-        self._ended: queue.SimpleQueue[Batch] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()  # None only wakes the dispatcher
 
     def batches(self) -> list[Batch]:
         return [batch for worker in self.workers.values() for batch in worker.batches]
+
+    @property
+    def is_busy(self) -> bool:
+        return any(worker.batches for worker in self.workers.values())
+
+    def size_of_batch(self, first: Shard) -> int:
+        return self.batch_size
+
+    def advance(self) -> None:
+        """Takes in what has happened outside the batches."""
+
+    def check_uploads(self) -> None:
+        """Gives up those that will never end."""
+
+    def release_reserved(self, worker: Worker, count: int | None = None) -> None:
+        """That many of its reserved batches, or all, wait for any worker again."""
 
     def take_news(self) -> News:
         news, self.news = self.news, News()
         return news
 
-    def submit(self, worker: Worker, shards: list[Shard], *, is_alone: bool = False) -> None:
+    def submit(
+        self, worker: Worker, shards: list[Shard], ahead: Sequence[Shard] = (), *, is_alone: bool = False
+    ) -> None:
+        """`ahead` is reserved as the worker's next batch."""
         number = next(self._numbers)
-        if self._free_receipts:
-            receipts = self._free_receipts.pop()
-        else:
-            receipts = os.path.join(self.work_folders[0], f"{number}.receipts")
-            storage.create(receipts, b"")
+        receipts = self._open_receipts(number)
+        worker.reserved += [list(ahead)] if ahead else []
         order = Order(
             run=self.cluster.run,
             number=number,
@@ -95,30 +115,54 @@ class InFlight:
             has_timeout=self.job.timeout is not None,
         )
         sources, key = [shard.path for shard in shards], self.cluster.batch_key(self.job.name, number)
-        future = self.cluster.client.submit(self._task, sources, pickle.dumps(order), key=key, workers=[worker.address])
+        task = self._task_for(order, worker, shards, ahead)
+        future = self.cluster.client.submit(task, sources, key=key, workers=[worker.address])
         batch = Batch(number, worker, shards, receipts, future, is_alone, not worker.has_function, since=self.age)
         worker.batches.append(batch)
         self._sent_code.add(worker.address)
         future.add_done_callback(lambda _: self._ended.put(batch))
 
-    def take_ended(self, timeout: float) -> Iterator[Batch]:
+    def _task_for(
+        self, order: Order, worker: Worker, shards: Sequence[Shard], ahead: Sequence[Shard]
+    ) -> Callable[..., object]:
+        return as_task(run_batch, self.job.name, order)
+
+    def _open_receipts(self, number: int) -> str:
+        if self._free_receipts:
+            return self._free_receipts.pop()
+        self.job.layout.storage.create(receipts := os.path.join(self.work_folders[0], f"{number}.receipts"), b"")
+        return receipts
+
+    def _receipts_of(self, batch: Batch) -> Receipts:
+        return Receipts.read(batch.receipts)
+
+    def _close_receipts(self, batch: Batch, *, is_over: bool) -> None:
+        batch.future.release()
+        if is_over:
+            self._free_receipts.append(batch.receipts)
+        else:
+            self.job.layout.storage.remove(batch.receipts)
+
+    def take_ended(self, timeout: float) -> list[Batch]:
+        ended = []
         with contextlib.suppress(queue.Empty):
-            yield self._ended.get(timeout=timeout)
+            ended.append(self._ended.get(timeout=timeout))
             while True:
-                yield self._ended.get_nowait()
+                ended.append(self._ended.get_nowait())
+        return list(filter(None, ended))
 
     def read(self, batch: Batch) -> bool:
         """Take in what is new in its receipts. Returns whether they are complete."""
-        receipts = Receipts.read(batch.receipts)
+        receipts = self._receipts_of(batch)
         if not receipts.begun or receipts.begun["batch"] != batch.number:
             return False
         batch.begun = receipts.begun
         self._node_names[batch.worker.place.node] = receipts.begun["node"]
-        for shard, outcome in zip(batch.shards[batch.ended :], receipts.outcomes[batch.ended :], strict=False):
-            self._try_ended(shard, outcome, batch.worker)
+        for index in range(batch.ended, min(len(batch.shards), len(receipts.outcomes))):
+            self._try_ended(batch, index, receipts.outcomes[index])
         if receipts.started > batch.started:
             batch.since, batch.worker.has_function = self.age, True
-            batch.starts_until = min(batch.starts_until, time.monotonic() + BATCH_SECONDS)
+            batch.starts_until = min(batch.starts_until, time.monotonic() + BATCH_SECONDS + self.receipts_lag)
         batch.started, batch.ended = min(receipts.started, len(batch.shards)), len(receipts.outcomes)
         if receipts.seconds is None:
             return False
@@ -127,17 +171,27 @@ class InFlight:
         self.batch_size = max(1, min(fitting, 4 * self.batch_size, LARGEST_BATCH))
         return True
 
-    def _try_ended(self, shard: Shard, outcome: Outcome, worker: Worker) -> None:
+    def _try_ended(self, batch: Batch, index: int, outcome: Outcome) -> None:
+        shard, worker = batch.shards[index], batch.worker
         if "new_stamp" in outcome:
-            size, modified, changed = cast(Changed, outcome)["new_stamp"]
-            self.failed(shard._replace(stamp=(size, modified, changed)), worker, CHANGING, is_excused=True)
+            self.changed(shard, cast(Changed, outcome)["new_stamp"], worker)
         elif "cause" in outcome:
             raised = cast(Raised, outcome)
-            self.failed(shard, worker, raised["cause"], raised["traceback"], is_excused=raised["was_stopped"])
+            self.failed(shard, worker, raised["cause"], raised["traceback"], is_excused=raised["is_excused"])
         else:
-            self.news.finished.append((shard, outcome))
-            for address in self.tries.finished(shard.name, worker.place):
-                self._bar(address)
+            self._written(batch, index, outcome)
+
+    def _written(self, batch: Batch, index: int, written: Written) -> None:
+        self.finished(batch.shards[index], written, batch.worker)
+
+    def finished(self, shard: Shard, written: Written, worker: Worker) -> None:
+        self.news.finished.append((shard, written))
+        for address in self.tries.finished(shard.name, worker.place):
+            self._bar(address)
+
+    def changed(self, shard: Shard, new_stamp: Sequence[int], worker: Worker) -> None:
+        size, modified, changed = new_stamp
+        self.failed(shard._replace(stamp=(size, modified, changed)), worker, CHANGING, is_excused=True)
 
     def failed(
         self, shard: Shard, worker: Worker, cause: str, traceback: str = "", *, is_excused: bool = False
@@ -157,11 +211,10 @@ class InFlight:
     def remove(self, batch: Batch, *, is_over: bool) -> None:
         """The shards that it has not started wait again."""
         batch.worker.batches.remove(batch)
-        batch.future.release()
-        if is_over:
-            self._free_receipts.append(batch.receipts)
-        else:
-            storage.remove(batch.receipts)
+        self._close_receipts(batch, is_over=is_over)
+        self.take_back(batch, is_over=is_over)
+
+    def take_back(self, batch: Batch, *, is_over: bool) -> None:
         self.put_back(batch.shards[batch.started :])
 
     def put_back(self, shards: Sequence[Shard]) -> None:

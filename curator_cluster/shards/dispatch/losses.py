@@ -8,9 +8,9 @@ import os
 from collections.abc import Sequence
 
 from curator_cluster import text
-from curator_cluster.shards import storage
 from curator_cluster.shards.dispatch.batches import Batch, Worker
 from curator_cluster.shards.dispatch.in_flight import InFlight
+from curator_cluster.shards.locations import is_url
 from curator_cluster.shards.plan import Shard
 from curator_cluster.shards.worker import requests
 from curator_cluster.shards.worker.batch import (
@@ -55,8 +55,8 @@ class Losses:
             self.sent.put_back([shard for shard, _ in running])
 
     def _discard(self, running: Sequence[tuple[Shard, Batch]]) -> None:
-        for (_, batch), work in itertools.product(running, self.sent.work_folders):
-            storage.remove(os.path.join(work, private_folder(batch.number, batch.ended)))
+        for (_, batch), work in itertools.product(running, itertools.filterfalse(is_url, self.sent.work_folders)):
+            self.job.layout.storage.remove_folder(os.path.join(work, private_folder(batch.number, batch.ended)))
 
     def check_timeouts(self) -> None:
         """A thread cannot be stopped, so its worker is restarted once the other shards there have finished.

@@ -11,19 +11,20 @@ variables.py    which environment variables count, and which values are secret
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import hashlib
 import importlib.metadata
 import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 
 from curator_cluster.shards.fingerprint import sources, variables
 from curator_cluster.shards.fingerprint.walk import Walk, without_partials
-from curator_cluster.shards.record import Part
+from curator_cluster.shards.record import NOTHING, Part
 from curator_cluster.shards.worker.user_code import Source
 
 _parsing = threading.Lock()  # in Python 3.11, `ast.parse` can fail while another thread is in it
@@ -47,7 +48,14 @@ class Fingerprint:
         return {name: source for name, source in self.sources.items() if name.partition(".")[0] not in packages}
 
 
-def take(function: Callable[..., object], output: str) -> Fingerprint:
+def take(function: Callable[..., object], output: str, secrets: Mapping[str, str] = NOTHING) -> Fingerprint:
+    """`secrets` do not count, wherever the function holds them."""
+    context = contextvars.copy_context()
+    context.run(variables.of_storage.set, secrets)
+    return context.run(_take, function, output)
+
+
+def _take(function: Callable[..., object], output: str) -> Fingerprint:
     with _parsing:
         walk = Walk(function)
         sent = sources.with_their_imports([*walk.modules, *walk.imported_inside], walk.read_source)

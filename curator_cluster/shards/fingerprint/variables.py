@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import re
+from collections.abc import Mapping
 
 from curator_cluster.masking import CREDENTIAL, SECRET_NAMES, is_credential_name
 
@@ -22,6 +24,10 @@ MAY_BE_SECRET = re.compile(r"token|secret|pass|pwd?$|credential|auth|key|salt|pi
 PLAIN_WORDS = re.compile(r"(?!.*\w{20})(?!.*[A-Za-z]\d+[A-Za-z])[\w ./,+-]{0,40}")
 SHORTEST_SECRET = 8  # a shorter value stands in other text by chance
 
+of_storage: contextvars.ContextVar[Mapping[str, str]] = contextvars.ContextVar(
+    "the secrets in storage_options, by name"
+)
+
 
 def is_credential(name: str) -> bool:
     return bool(CREDENTIAL.fullmatch(name)) or name in os.environ.get(SECRET_NAMES, "").split()
@@ -37,7 +43,10 @@ def counts(name: str) -> bool:
 
 
 def _credentials() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if value and is_credential(name)}
+    return {
+        **of_storage.get({}),
+        **{name: value for name, value in os.environ.items() if value and is_credential(name)},
+    }
 
 
 def without_credentials(words: str) -> str:

@@ -1,12 +1,14 @@
 """One Dask task: a batch of shards. Each writes into a private folder, from which the script publishes.
 
 The batch answers through a file of receipts, one line for each step, and not through its result: a worker whose shard
-holds the GIL or kills it sends nothing more through Dask. Removing that file calls the batch off.
+holds the GIL or kills it sends nothing more through Dask. Removing that file calls the batch off. remote_batch.py has
+the same for inputs and outputs in a store.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import numbers
@@ -21,7 +23,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NamedTuple, NoReturn, TypedDict
 
 import distributed
 
@@ -41,7 +43,7 @@ class Input(TypedDict):
 class Order(TypedDict):
     run: str
     number: int
-    receipts: str
+    receipts: str  # the file, or a topic of the scheduler's events
     work_folders: list[str]  # one for the output, then one for each of `sides`
     sides: list[str]
     inputs: list[Input]
@@ -67,6 +69,7 @@ class Started(TypedDict):
 class Written(TypedDict):
     folder: str  # under each work folder
     files: list[dict[str, int | dict[str, int]]]  # for each of those, as in a record
+    uploaded: dict[str, str]  # the digest of each that lies in a store, by its URL
     stamp: Stamp
     digest: str
     counters: dict[str, float]
@@ -76,7 +79,7 @@ class Written(TypedDict):
 class Raised(TypedDict):
     cause: str
     traceback: str
-    was_stopped: bool  # a signal to the job has ended a program that the function ran
+    is_excused: bool  # as when a signal to the job has ended a program that the function ran
 
 
 class Changed(TypedDict):
@@ -88,6 +91,18 @@ class Ended(TypedDict):
 
 
 Outcome = Written | Raised | Changed
+Receipt = Begun | Started | Outcome | Ended
+
+
+class Call(NamedTuple):
+    """One call of the user's function."""
+
+    function: Callable[..., object]
+    name: str  # of the target
+    folder: str  # the name of its private folders
+    folders: list[str]  # their paths: for the output, then for each of `sides`
+    sides: list[str]
+    in_scratch: Sequence[str] = ()  # those folders whose files will be uploaded
 
 
 def private_folder(batch: int, index: int) -> str:
@@ -99,77 +114,112 @@ def run_batch(sources: Sequence[str], order: Order) -> None:
     with open(receipts) as file:
         if json.loads(file.readline() or "{}").get("batch", -1) >= order["number"]:
             return  # Dask runs a task again once its worker has died
-    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    thread = threading.get_native_id()
-    begun: Begun = {"batch": order["number"], "nanny": worker.nanny, "node": node, "mark": worker.id, "thread": thread}
-    _note(receipts, [begun], os.O_TRUNC)
+    _note(receipts, os.O_TRUNC, [begun(worker, order)])
+    if function := load_function(worker, order):
+        note = functools.partial(_note, receipts, os.O_APPEND)
+        run_each(worker, sources, note, functools.partial(_try_shard, function, order))
 
-    # One object serves all the worker's shards, so a model that it loads stays loaded.
+
+def _note(receipts: str, flag: int, lines: Sequence[Receipt]) -> None:
+    """The file is closed each time, because only then does NFS show it to others."""
+    with open(os.open(receipts, os.O_WRONLY | flag), "w") as file:
+        file.write("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def _try_shard(function: Callable[..., object], order: Order, source: str, index: int) -> Outcome:
+    name, folder = order["inputs"][index]["name"], private_folder(order["number"], index)
+    folders = [os.path.join(work, folder) for work in order["work_folders"]]
+    make_folders(folders, name)
+    outcome = try_on_file(
+        Call(function, name, folder, folders, order["sides"]), source, order["inputs"][index]["stamp"]
+    )
+    for path in folders if "files" not in outcome else ():
+        shutil.rmtree(path, ignore_errors=True)
+    return outcome
+
+
+def begun(worker: Any, order: Order) -> Begun:
+    node, thread = os.environ.get("SLURMD_NODENAME") or socket.gethostname(), threading.get_native_id()
+    return {"batch": order["number"], "nanny": worker.nanny, "node": node, "mark": worker.id, "thread": thread}
+
+
+def load_function(worker: Any, order: Order) -> Callable[..., object] | None:
+    """One object serves all the worker's shards, so a model that it loads stays loaded. None if it was never sent."""
     codes = vars(worker).setdefault(FUNCTIONS, {})
     if order["run"] not in codes and order["code"]:
         codes.setdefault(order["run"], pickle.loads(order["code"]))
     if order["run"] not in codes:
-        return
+        return None
     if order["has_timeout"] and worker.nanny:
         os.environ[STARTED_BY] = worker.id
-    function = codes[order["run"]].load(worker)
+    function: Callable[..., object] = codes[order["run"]].load(worker)
     if order["has_timeout"] and not worker.nanny:
         distributed.secede()  # nothing can end a shard that hangs here, so it must hold none of the worker's threads
+    return function
 
+
+def run_each(
+    worker: Any,
+    sources: Sequence[str],
+    note: Callable[[Sequence[Receipt]], None],
+    try_shard: Callable[[str, int], Outcome],
+) -> None:
     began = time.monotonic()
     last: list[Outcome] = []
     for index, source in enumerate(sources):
-        _note(receipts, [*last, {"start": index}], os.O_APPEND)
+        note([*last, {"start": index}])
         last = []
         # Only now: if the note was slow to write, the client may have given this shard to another worker.
         if index and time.monotonic() - began > BATCH_SECONDS:
             break
         if len(sources) > 1 and hasattr(worker, "curator_cluster_note_input"):  # so that `tasks` names the right one
             worker.curator_cluster_note_input(source)
-        last = [_try_shard(function, source, order, index)]
-    _note(receipts, [*last, {"batch_seconds": time.monotonic() - began}], os.O_APPEND)
+        last = [try_shard(source, index)]
+    note([*last, {"batch_seconds": time.monotonic() - began}])
 
 
-def _note(receipts: str, lines: Sequence[Begun | Started | Outcome | Ended], flag: int) -> None:
-    """The file is closed each time, because only then does NFS show it to others."""
-    with open(os.open(receipts, os.O_WRONLY | flag), "w") as file:
-        file.write("".join(json.dumps(line) + "\n" for line in lines))
-
-
-def _try_shard(function: Callable[..., object], source: str, order: Order, index: int) -> Outcome:
-    name, listed = order["inputs"][index]["name"], order["inputs"][index]["stamp"]
-    folder, stamp = private_folder(order["number"], index), None
-    folders = [os.path.join(work, folder) for work in order["work_folders"]]
-    for path in folders:  # an error here is the disk's, and not the shard's
+def make_folders(folders: Sequence[str], name: str) -> None:
+    """An error here is the disk's, and not the shard's."""
+    for path in folders:
         os.mkdir(path)
         if os.sep in name:
             os.makedirs(os.path.join(path, os.path.dirname(name)))
+
+
+def try_on_file(call: Call, source: str, listed: Stamp) -> Outcome:
+    stamp = None
     try:
         began, stamp = time.monotonic(), fresh_stamp_of(source)
         if stamp[:2] == listed[:2]:
-            recorded, digest = to_record(stamp), digest_of(source)
-            targets = [Path(path, name) for path in folders]
-            counters = _call(function, Path(source), targets[0], dict(zip(order["sides"], targets[1:], strict=True)))
-            files = [_files_in(path, name) for path in folders]
-            if counters is None and not any(files):
-                raise FileNotFoundError("the function did not write its target: write it, or return counters")
-            if (seconds := time.monotonic() - began) > BATCH_SECONDS:  # for a quicker one, it would cost too much
-                _sync(folders)
+            written = write_outputs(call, source, to_record(stamp), digest_of(source), began)
             if not _has_changed(source, stamp):
-                return {
-                    "folder": folder,
-                    "files": files,
-                    "stamp": recorded,
-                    "digest": digest,
-                    "counters": counters or {},
-                    "seconds": round(seconds, 6),
-                }
-        outcome: Outcome = {"new_stamp": fresh_stamp_of(source)}
+                return written
+        return {"new_stamp": fresh_stamp_of(source)}
     except BaseException as error:  # sys.exit() too, which would end the worker
-        outcome = _after_error(error, source, stamp)
-    for path in folders:
-        shutil.rmtree(path, ignore_errors=True)
-    return outcome
+        with contextlib.suppress(OSError):
+            if stamp and _has_changed(source, stamp):
+                return {"new_stamp": fresh_stamp_of(source)}
+        return raised(error, source)
+
+
+def write_outputs(call: Call, source: str, stamp: Stamp, digest: str, began: float) -> Written:
+    """Calls the function. `stamp` and `digest` are those of the input."""
+    targets = [Path(path, call.name) for path in call.folders]
+    counters = _call(call.function, Path(source), targets[0], dict(zip(call.sides, targets[1:], strict=True)))
+    files = [_files_in(path, call.name) for path in call.folders]
+    if counters is None and not any(files):
+        raise FileNotFoundError("the function did not write its target: write it, or return counters")
+    if (seconds := time.monotonic() - began) > BATCH_SECONDS:  # for a quicker one, it would cost too much
+        _sync([folder for folder in call.folders if folder not in call.in_scratch])
+    return {
+        "folder": call.folder,
+        "files": files,
+        "uploaded": {},
+        "stamp": stamp,
+        "digest": digest,
+        "counters": counters or {},
+        "seconds": round(seconds, 6),
+    }
 
 
 def _has_changed(source: str, stamp: Stamp) -> bool:
@@ -204,10 +254,7 @@ def _end_forked_child(error: BaseException) -> NoReturn:
     os._exit(1)
 
 
-def _after_error(error: BaseException, source: str, stamp: Stamp | None) -> Raised | Changed:
-    with contextlib.suppress(OSError):
-        if stamp and _has_changed(source, stamp):
-            return {"new_stamp": fresh_stamp_of(source)}
+def raised(error: BaseException, source: str) -> Raised:
     logging.getLogger("distributed.worker").warning("The shard %s failed", source, exc_info=True)
     cause = type(error).__name__
     with contextlib.suppress(Exception):  # its __str__ is the user's code
@@ -215,7 +262,7 @@ def _after_error(error: BaseException, source: str, stamp: Stamp | None) -> Rais
     statuses = [status for number in STOP_SIGNALS for status in (-number, 128 + number)]
     was_stopped = vars(error).get("returncode") in statuses
     # The script keeps less. It masks secrets first, and would not know half of one.
-    return {"cause": cause[:8000], "traceback": _traceback(error)[-16000:], "was_stopped": was_stopped}
+    return {"cause": cause[:8000], "traceback": _traceback(error)[-16000:], "is_excused": was_stopped}
 
 
 def _traceback(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from curator_cluster.shards.worker.batch import FUNCTIONS, STARTED_BY
+from curator_cluster.shards.worker.transfers import TRANSFERS
 
 
 def answer(worker: Any) -> None:
@@ -20,6 +21,8 @@ def answer(worker: Any) -> None:
 def forget(worker: Any, run: str) -> None:
     if code := vars(worker).get(FUNCTIONS, {}).pop(run, None):
         code.unload(worker)
+    if transfers := getattr(worker, TRANSFERS, {}).get(run):
+        transfers.close()
 
 
 def restart_worker(nanny: Any, mark: str) -> None:

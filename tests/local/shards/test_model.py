@@ -7,6 +7,7 @@ has real ones. MODEL_SEEDS=200 runs more histories.
 
 import contextlib
 import functools
+import itertools
 import os
 import random
 import shutil
@@ -18,9 +19,11 @@ import pytest
 from distributed import Client
 
 import curator_cluster as cc
-from curator_cluster.shards import folder, plan, publishing, storage, survey, upstream
+from curator_cluster.shards import folder, plan, publishing, survey, upstream
 from curator_cluster.shards.record import Recipe
+from curator_cluster.shards.storage import Storage
 from support.sharding import cluster, shards_command
+from support.stores import variables_for
 
 SEEDS, STEPS = range(int(os.environ.get("MODEL_SEEDS", 4))), 30
 NAMES = ["a.txt", "b.txt", "c.txt", "d.txt", "e.txt", "de/a.txt", "de/f.txt"]
@@ -51,39 +54,62 @@ class Killed(BaseException):
 
 @contextlib.contextmanager
 def killed_at(write):
-    left, script = [write], threading.current_thread()
+    writes = itertools.count()
 
     def mortal(function):
         def call(*arguments, **options):
-            if threading.current_thread() is script:
-                left[0] -= 1
-                if left[0] < 0:
-                    raise Killed
+            if "_keep_beating" not in threading.current_thread().name and next(writes) >= write:
+                raise Killed
             return function(*arguments, **options)
 
         return call
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
-        for name in ("create", "move", "remove"):
-            patch.setattr(storage, name, mortal(getattr(storage, name)))
+        for name in ("create", "move", "remove", "remove_folder"):
+            patch.setattr(Storage, name, mortal(getattr(Storage, name)))
         yield
 
 
 class History:
+    """On a disk. Every access to the project's files is among the first methods."""
+
     def __init__(self, seed, client, home):
         self.dice, self.client, self.notes = random.Random(seed), client, home
-        self.project, self.steps = home / "project", []
+        self.project, self.steps = self.place("project"), []
         self.settings, self.versions, self.failing = [2, 2, 2], [0, 0, 0], set()
         self.made = [{}, {}, {}]  # for each stage: what each current output was made from
         self.has_takedown = False
-        (self.project / "raw").mkdir(parents=True)
         for name in NAMES[:4]:
             self.write(name)
 
+    def place(self, name):
+        return f"{self.notes}/{name}"
+
+    def folder(self, index):
+        return f"{self.project}/{FOLDERS[index]}"
+
     def on_disk(self, index):
-        top = self.project / FOLDERS[index]
+        top = Path(self.folder(index))
         paths = [path for path in top.rglob("*") if path.is_file() and ".shards" not in path.parts]
         return {str(path.relative_to(top)): path.read_text() for path in paths}
+
+    def put(self, path, text, keeps_time=False):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        status = keeps_time and os.stat(path)
+        Path(path).write_text(text)
+        if status:
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def delete(self, path):
+        os.remove(path)
+
+    def touch(self):
+        os.utime(self.some_input()[0], (self.dice.randrange(10**9),) * 2)
+
+    def copy_from(self, old, removes):
+        shutil.copytree(old, self.project, copy_function=shutil.copyfile)
+        if removes:
+            shutil.rmtree(old)
 
     def first_run(self, stage):
         inputs = [(name, text) for name, text in self.on_disk(stage).items() if (stage, name) not in self.failing]
@@ -94,7 +120,7 @@ class History:
 
     def call(self, stage, pattern="", **options):
         function = functools.partial(work, stage=stage, setting=self.settings[stage], notes=str(self.notes))
-        inputs, output = self.project / FOLDERS[stage] / pattern, self.project / FOLDERS[stage + 1]
+        inputs, output = f"{self.folder(stage)}/{pattern}", self.folder(stage + 1)
         options = {"retries": 0, "max_failed": 99, "client": self.client, **options}
         return cc.map_shards(function, inputs, output, self.versions[stage], **options)
 
@@ -132,10 +158,8 @@ class History:
         self.made[stage] = {name: origin for name, origin in self.made[stage].items() if name in self.on_disk(stage)}
         self.note_made(stage, started)
         assert self.on_disk(stage + 1) == self.first_run(stage), f"wrong outputs in stage {stage}"
-        assert {str(path.relative_to(self.project / FOLDERS[stage + 1])) for path in result.outputs} == {
-            *self.on_disk(stage + 1)
-        }
-        shown = shards_command(str(self.project / FOLDERS[stage + 1]))
+        assert {*map(str, result.outputs)} == {f"{self.folder(stage + 1)}/{name}" for name in self.on_disk(stage + 1)}
+        shown = shards_command(self.folder(stage + 1))
         assert (shown["done"], shown["outdated"]) == (result.counters.get("shards", 0), 0)
 
     def check_next_stage_is_not_misled(self, stage, before):
@@ -148,33 +172,28 @@ class History:
     # The steps
 
     def write(self, name):
-        (path := self.project / "raw" / name).parent.mkdir(exist_ok=True)
-        path.write_text(" ".join(self.dice.choice("xy") * self.dice.randint(1, 3) for _ in range(3)))
+        words = (self.dice.choice("xy") * self.dice.randint(1, 3) for _ in range(3))
+        self.put(f"{self.folder(0)}/{name}", " ".join(words))
 
     def some_input(self):
-        return self.project / "raw" / self.dice.choice(sorted(self.on_disk(0)))
+        name, text = self.dice.choice(sorted(self.on_disk(0).items()))
+        return f"{self.folder(0)}/{name}", text
 
     def add_or_replace(self):
         self.write(self.dice.choice(NAMES))
 
     def edit_in_place(self):
-        status = (path := self.some_input()).stat()
-        path.write_text(path.read_text().translate(str.maketrans("xy", "yx")))
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        path, text = self.some_input()
+        self.put(path, text.translate(str.maketrans("xy", "yx")), keeps_time=True)
 
     def remove(self):
         if len(self.on_disk(0)) > 1:
-            self.some_input().unlink()
+            self.delete(self.some_input()[0])
             self.has_takedown = True
 
-    def touch(self):
-        os.utime(self.some_input(), (self.dice.randrange(10**9),) * 2)
-
     def copy(self):
-        old, self.project = self.project, self.notes / f"copy-{len(self.steps)}" / "project"
-        shutil.copytree(old, self.project, copy_function=shutil.copyfile)
-        if self.dice.random() < 0.5:
-            shutil.rmtree(old)
+        old, self.project = self.project, self.place(f"copy-{len(self.steps)}/project")
+        self.copy_from(old, removes=self.dice.random() < 0.5)
 
     def edit_function(self):
         self.settings[stage := self.dice.randrange(3)] = self.dice.randint(1, 3)
@@ -187,8 +206,8 @@ class History:
     def damage_output(self):
         stage = self.dice.randrange(3)
         if names := sorted(self.on_disk(stage + 1)):
-            path = self.project / FOLDERS[stage + 1] / (name := self.dice.choice(names))
-            path.unlink() if self.dice.random() < 0.5 else path.write_text("cut" * 9)
+            path = f"{self.folder(stage + 1)}/{(name := self.dice.choice(names))}"
+            self.delete(path) if self.dice.random() < 0.5 else self.put(path, "cut" * 9)
             self.made[stage].pop(name if stage else name.removesuffix(".idx"), None)
 
     def fail(self):
@@ -236,16 +255,49 @@ class History:
         for stage in range(3):
             self.run_stage(stage)
 
-    def play(self):
+    def play(self, steps=STEPS):
         edits = [self.add_or_replace, self.edit_in_place, self.remove, self.touch, self.copy, self.edit_function]
         upsets = [self.raise_version, self.damage_output, self.fail, self.mend, self.sample, self.two_at_once]
         self.run_all()
-        for _ in range(STEPS):
+        for _ in range(steps):
             step = self.dice.choice([*edits, *upsets, self.kill, self.kill])
             self.steps.append(step.__name__)
             print("step:", step.__name__)
             step()
             self.run_all()
+
+
+class HistoryInBucket(History):
+    def __init__(self, seed, client, home, bucket):
+        self.bucket = bucket
+        super().__init__(seed, client, home)
+
+    def place(self, name):
+        return self.bucket / name
+
+    def on_disk(self, index):
+        top = self.folder(index).removeprefix("s3://")
+        keys = [key for key in self.bucket.fs.find(top) if "/.shards/" not in key]
+        return {key[len(top) + 1 :]: self.bucket.fs.cat_file(key).decode() for key in keys}
+
+    def put(self, path, text, keeps_time=False):
+        self.bucket.fs.pipe_file(path, text.encode())
+
+    def delete(self, path):
+        self.bucket.fs.rm_file(path)
+
+    def touch(self):
+        """The same bytes under another ETag."""
+        path, text = self.some_input()
+        with self.bucket.fs.open(path, "wb", autocommit=False) as file:
+            file.write(text.encode())
+        file.commit()
+
+    def copy_from(self, old, removes):
+        for key in self.bucket.fs.find(old):
+            self.bucket.fs.cp_file(key, f"s3://{key}".replace(old, self.project))
+            if removes:
+                self.delete(key)
 
 
 @pytest.fixture(scope="module")
@@ -257,6 +309,15 @@ def threads_client():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_after_any_history_the_outputs_are_a_first_runs_and_no_shard_has_run_in_vain(threads_client, tmp_path, seed):
     History(seed, threads_client, tmp_path).play()
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("seed", SEEDS if "MODEL_SEEDS" in os.environ else [0])
+def test_the_same_holds_in_a_bucket(tmp_path, monkeypatch, bucket, seed):
+    for name, value in variables_for(bucket.proxy.url).items():
+        monkeypatch.setenv(name, value)
+    with cluster(n_workers=1, threads_per_worker=2, processes=False) as made, Client(made) as client:
+        HistoryInBucket(seed, client, tmp_path, bucket).play(steps=12)
 
 
 def without_intent(publish):

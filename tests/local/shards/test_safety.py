@@ -13,7 +13,8 @@ import pytest
 
 import curator_cluster as cc
 from curator_cluster.errors import BadInput
-from curator_cluster.shards import arguments, claims, storage
+from curator_cluster.shards import arguments, claims
+from curator_cluster.shards.storage import Storage, disk
 from support.harness import PATIENCE, require, until
 from support.sharding import (
     holding,
@@ -73,9 +74,18 @@ def test_the_names_of_outputs(inputs, suffix, names):
         ({"inputs": ["/dev/null"]}, "neither a file nor a folder"),
         ({"inputs": ""}, "must be a path"),
         ({"inputs": 7}, "must be a path"),
-        ({"inputs": "s3://bucket/shards"}, "is a URL"),
-        ({"inputs": [Path("gs://bucket/a.txt")]}, "is a URL"),
-        ({"output": "hf://datasets/x"}, "is a URL"),
+        ({"inputs": "s4://bucket/shards"}, "fsspec does not know"),
+        ({"inputs": "zip::s3://bucket/a.zip"}, "a chain of URLs"),
+        ({"inputs": "memory://shards"}, "no other process sees"),
+        ({"inputs": "s3://"}, "names no single bucket"),
+        ({"inputs": "s3://*/shards"}, "names no single bucket"),
+        ({"inputs": "http://127.0.0.1:9/shards/"}, "a web server lists none"),
+        ({"inputs": "http://127.0.0.1:9/*.txt"}, "a web server lists none"),
+        ({"inputs": "sftp://me:hunter22@127.0.0.1:9/shards"}, "holds a password, which would be recorded: pass it"),
+        ({"output": "http://127.0.0.1:9/out"}, "can only read"),
+        ({"output": "hf://datasets/me/out"}, "can only read"),
+        ({"inputs": "hf://a/b", "output": "s3://c", "storage_options": {"token": "x"}}, "must say which it is for"),
+        ({"storage_options": {"s3://bucket/folder": {}}}, "use the bucket, s3://bucket"),
         ({"output": "file"}, "cannot write to"),
         ({"suffix": "a/b"}, "suffix"),
         ({"retries": -1}, "retries"),
@@ -93,7 +103,7 @@ def test_the_names_of_outputs(inputs, suffix, names):
         ({"redo_limit": "soon"}, "redo_limit"),
         ({"limit": -1}, "limit"),
         ({"accept": 1234}, "accept"),
-        ({"storage_options": {"anon": True}}, "storage_options"),
+        ({"storage_options": "anon"}, "storage_options must be a dictionary"),
         ({"function": lambda *_, held=threading.Lock(): None}, "cannot be sent to the workers"),  # noqa: B008
     ],
 )
@@ -251,9 +261,9 @@ def test_a_side_the_state_and_a_subfolder_may_each_lie_on_another_file_system(cl
 
 def test_if_one_file_of_a_shard_cannot_be_published_none_is(client, monkeypatch):
     make("a.txt")
-    move = storage.move
+    move = disk.move
     with monkeypatch.context() as patch, pytest.raises(cc.Problem, match="No such file"):
-        patch.setattr(storage, "move", lambda source, target: move(source + "x" * source.endswith(".txt"), target))
+        patch.setattr(disk, "move", lambda source, target: move(source + "x" * source.endswith(".txt"), target))
         cc.map_shards(upper(on_a="target.with_suffix('.idx').touch()"), "in", "out")
     assert (outputs(), cc.map_shards(upper(), "in", "out").done) == ({}, 1)
 
@@ -273,7 +283,7 @@ def test_a_live_run_refuses_only_a_shared_shard_and_its_output_is_no_input_yet(b
 
 
 def test_of_runs_that_begin_together_exactly_one_gets_a_shard():
-    layout = arguments.layout_of("out", None, None)
+    layout = arguments.layout_of(Storage(), "out", None, None)
     layout.make()
     together, all_decided = threading.Barrier(4), threading.Barrier(4)
 
@@ -308,7 +318,7 @@ def test_the_claim_of_a_run_elsewhere_holds_while_it_beats(monkeypatch, owner, b
         claims, "HEARTBEAT_STALE_AFTER", 1 if beats in ("no", "during a read that outlasts the watch") else PATIENCE
     )
     monkeypatch.setenv("SLURM_JOB_ID", "7"), monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    (layout := arguments.layout_of("out", None, None)).make()
+    (layout := arguments.layout_of(Storage(), "out", None, None)).make()
     claim = {"owner": {"host": "n9", "pid": 4, **owner}, "work_folders": [], "names": ["a"]}
     Path("out/.shards/runs/other.claim").write_text(json.dumps(claim))
     old, new = (claims.Beat(time.time() + later, is_granted=True) for later in (0, 1))

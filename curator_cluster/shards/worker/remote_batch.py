@@ -1,0 +1,175 @@
+"""One Dask task: a batch of shards whose inputs or outputs lie in a store. It shares no folder with the script.
+
+The function works in the worker's scratch folder. The transfer process brings the next batch's inputs meanwhile, and
+uploads the outputs to the run's work folder in the store while the next batch runs. The receipts go through the
+scheduler, and a shard starts only once the scheduler has its receipt.
+"""
+
+from __future__ import annotations
+
+import errno
+import functools
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, TypedDict, cast
+
+import distributed
+from distributed.utils import sync
+
+from curator_cluster.shards.worker import batch
+from curator_cluster.shards.worker.batch import Order, Outcome, Raised, Receipt, Written
+from curator_cluster.shards.worker.content import walk
+from curator_cluster.shards.worker.transfers import LONGEST_WAIT, Answer, Remote, Setup, Transfers, deadline_for, using
+
+
+class RemoteOrder(TypedDict):
+    setup: Setup
+    remotes: dict[str, Remote]  # the inputs that are no files, by URL
+    ahead: list[Remote]  # inputs of a later batch
+    dropped: list[str]  # inputs that were announced as `ahead`, and that another worker has got
+    is_last: bool  # no batch follows yet. So this one waits for its uploads, or its worker would look idle.
+
+
+class Message(TypedDict, total=False):
+    batch: int
+    receipts: Sequence[Receipt]
+    index: int  # of the shard that `finish` is about
+    finish: Answer
+    unusable: str
+
+
+def run_remote_batch(sources: Sequence[str], order: Order, remote: RemoteOrder) -> None:
+    worker = distributed.get_worker()
+    with using(worker, remote["setup"]) as transfers:
+        RemoteBatch(worker, transfers, order, remote).run(sources)
+
+
+class RemoteBatch:
+    def __init__(self, worker: Any, transfers: Transfers, order: Order, remote: RemoteOrder) -> None:
+        self.worker, self.transfers, self.order, self.remote = worker, transfers, order, remote
+        self._folders: dict[str, str] = {}  # these two by URL, until the shard has had its try
+        self._downloads: dict[str, Future[Answer]] = {}
+        self._finishing: list[Future[Answer]] = []
+
+    def run(self, sources: Sequence[str]) -> None:
+        transfers, remotes = self.transfers, self.remote["remotes"]
+        transfers.drop(self.remote["dropped"])
+        for url, source in remotes.items():
+            self._folders[url], self._downloads[url] = transfers.download(source)
+        transfers.download_ahead(self.remote["ahead"])
+        try:
+            self._note([batch.begun(self.worker, self.order)])
+            if not (function := batch.load_function(self.worker, self.order)):
+                return
+            answers = [transfers.ask("check").result(LONGEST_WAIT), *map(self._downloaded, remotes.values())]
+            if why := next(filter(None, (answer.get("unusable") for answer in answers)), None):
+                self._tell({"batch": self.order["number"], "unusable": why, "receipts": [{"batch_seconds": 0}]})
+                return
+            batch.run_each(self.worker, sources, self._note, functools.partial(self._try_shard, function))
+        finally:
+            for url, download in self._downloads.items():
+                transfers.keep(remotes[url], (self._folders[url], download))
+        if self.remote["is_last"] or self.worker.status.name != "running":
+            wait(self._finishing, LONGEST_WAIT)
+
+    def _downloaded(self, source: Remote) -> Answer:
+        """A download that was ahead of its turn may have failed for that reason."""
+        url, timeout = source["url"], deadline_for(source["stamp"][0])
+        for is_second in (False, True):
+            answer = self._downloads[url].result(timeout)
+            if "cause" in answer and (answer.get("has_no_room") or not is_second):
+                if is_second:
+                    self.transfers.make_room(timeout)
+                self._folders[url], self._downloads[url] = self.transfers.download(source)
+        return self._downloads[url].result(timeout)
+
+    def _note(self, receipts: Sequence[Receipt]) -> None:
+        self._tell({"batch": self.order["number"], "receipts": receipts})
+
+    def _tell(self, message: Message) -> None:
+        event = {"topic": self.order["receipts"], "msg": json.dumps(message)}
+        sync(self.worker.loop, self.worker.scheduler.log_event, callback_timeout=LONGEST_WAIT, **event)
+
+    def _try_shard(self, function: Callable[..., object], source: str, index: int) -> Outcome:
+        order, remote, scratch = self.order, self.remote["remotes"].get(source), self.transfers.new_folder()
+        name, private = order["inputs"][index]["name"], batch.private_folder(order["number"], index)
+        places = [f"{work}/{private}" for work in order["work_folders"]]
+        folders = [f"{scratch}-{number}" if "://" in place else place for number, place in enumerate(places)]
+        own = [folder for folder, place in zip(folders, places, strict=True) if folder != place]
+        batch.make_folders(folders, name)
+        call = batch.Call(self._without_links(function, folders, own), name, private, folders, order["sides"], own)
+        if remote:
+            own = [*own, self._folders.pop(source)]
+            outcome = self._try_on_copy(call, remote)
+        else:
+            outcome = batch.try_on_file(call, source, order["inputs"][index]["stamp"])
+        if "files" not in outcome:
+            for folder in {*folders, *own}:
+                shutil.rmtree(folder, ignore_errors=True)
+            return self._with_urls(outcome, dict(zip(folders, places, strict=True)))
+        written, uploads = cast(Written, outcome), {}
+        for folder, place, files in zip(folders, places, written["files"], strict=True):
+            for file in list(files) if folder != place else ():
+                if files[file] == {}:  # a store has no empty folders
+                    del files[file]
+                else:
+                    uploads[f"{folder}/{file}"] = f"{place}/{file}"
+        finishing = self.transfers.ask("finish", source=remote, uploads=uploads, folders=own)
+        finishing.add_done_callback(functools.partial(self._finished, index))
+        self._finishing.append(finishing)
+        return written
+
+    def _try_on_copy(self, call: batch.Call, source: Remote) -> Outcome:
+        copy = self._downloads.pop(source["url"]).result()
+        if "cause" in copy:
+            return {"cause": copy["cause"], "traceback": "", "is_excused": copy.get("is_excused", False)}
+        try:
+            return batch.write_outputs(call, copy["path"], source["stamp"], copy["digest"], time.monotonic())
+        except BaseException as error:
+            raised = batch.raised(error, source["url"])
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+                raised["cause"] += f" (the function works in the scratch folder {self.worker.local_directory})"
+        now = self.transfers.ask("finish", source=source, uploads={}, folders=[]).result(LONGEST_WAIT)
+        if "new_stamp" in now:
+            return {"new_stamp": now["new_stamp"]}
+        raised["is_excused"] |= self.transfers.is_closed  # which has removed the copy
+        return _replaced(raised, {copy["path"]: source["url"]})
+
+    def _with_urls(self, outcome: Outcome, places: dict[str, str]) -> Outcome:
+        """An error names an output as the user knows it."""
+        outputs = {folder: place.rsplit("/", 3)[0] for folder, place in places.items() if folder != place}
+        return _replaced(cast(Raised, outcome), outputs) if "cause" in outcome else outcome
+
+    def _without_links(
+        self, function: Callable[..., object], folders: Sequence[str], uploaded: Sequence[str]
+    ) -> Callable[..., object]:
+        """A store has no links, and a link into the scratch folder would soon lead nowhere."""
+        scratch = os.path.join(os.path.realpath(self.transfers.scratch), "")
+
+        def call(*arguments: object, **sides: object) -> object:
+            returned = function(*arguments, **sides)
+            for folder in folders:
+                for link in [entry.path for _, entry in walk(folder) if entry.is_symlink()]:
+                    if (real := os.path.realpath(link)).startswith(scratch) or folder in uploaded:
+                        os.unlink(link)
+                        (shutil.copytree if os.path.isdir(real) else shutil.copyfile)(real, link)
+            return returned
+
+        return call
+
+    def _finished(self, index: int, finishing: Future[Answer]) -> None:
+        message: Message = {"batch": self.order["number"], "index": index, "finish": finishing.result()}
+        self.worker.log_event(self.order["receipts"], json.dumps(message))
+
+
+def _replaced(raised: Raised, urls: dict[str, str]) -> Raised:
+    for path, url in urls.items():
+        raised["cause"], raised["traceback"] = (
+            raised["cause"].replace(path, url),
+            raised["traceback"].replace(path, url),
+        )
+    return raised

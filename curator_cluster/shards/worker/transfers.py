@@ -1,0 +1,199 @@
+"""A worker's end of its transfer process (transfer_server.py), and the copies of inputs that it has asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from multiprocessing import Pipe
+from typing import Any, TypedDict
+
+import cloudpickle
+import distributed
+
+from curator_cluster.shards.worker.content import Stamp, identify
+
+TRANSFERS = "curator_cluster_transfers"  # the worker's attributes: each run's `Transfers`
+TRANSFERS_LOCK = "curator_cluster_transfers_lock"
+IDLE = 300  # seconds without a shard, after which the script is taken for dead
+SLOWEST, LONGEST_WAIT = 100_000, 3600  # bytes a second, and seconds beyond that, after which a transfer is given up
+# The process finds modules where the worker does, and then gets its program by value.
+START = """
+import pickle, sys
+from multiprocessing.connection import Connection
+connection = Connection(int(sys.argv[1]))
+sys.path[:], program, arguments = connection.recv()
+pickle.loads(program)(connection.fileno(), *pickle.loads(arguments))
+"""
+
+
+class Stores(TypedDict):
+    options: dict[str, Mapping[str, Any]]  # by the root of each URL
+    hidden: list[str]  # the secrets among those
+    work_folders: list[str]  # those that are URLs
+    witnesses: dict[str, list[str]]  # by root: a few inputs
+
+
+class Setup(TypedDict):
+    run: str
+    server: bytes  # the pickled `serve`
+    stores: Stores
+
+
+class Remote(TypedDict):
+    """An input in a store."""
+
+    url: str
+    address: str  # the same with any login and query
+    stamp: Stamp
+    is_folder: bool
+
+
+class Answer(TypedDict, total=False):
+    path: str  # of a copy
+    digest: str
+    identity: tuple[Stamp, str] | None
+    uploaded: dict[str, str]  # the digest of each, by its URL
+    new_stamp: Stamp  # the input has changed
+    cause: str  # of the shard's failure
+    has_no_room: bool
+    is_excused: bool
+    unusable: str  # why this worker cannot use a store at all
+
+
+def deadline_for(size: int) -> float:
+    return LONGEST_WAIT + size / SLOWEST
+
+
+class Transfers:
+    def __init__(self, setup: Setup, local_directory: str) -> None:
+        self.scratch = tempfile.mkdtemp(prefix="shards-", dir=local_directory)
+        self.users, self.last_used, self.is_closed = 0, time.monotonic(), False
+        self._lock, self._numbers = threading.RLock(), itertools.count()
+        self._waiting: dict[int, Future[Answer]] = {}
+        self._ahead: dict[str, tuple[str, Future[Answer]]] = {}  # by URL: the folder of a copy, and its download
+        self._taken: set[str] = set()
+        self._lost: Answer = {"cause": "TransferLost: the worker's transfer process has ended", "is_excused": True}
+        self._connection, theirs = Pipe()
+        self._ended = threading.Event()
+        started = self._waiting[-1] = Future()
+        threading.Thread(target=self._run_process, args=(setup, theirs), name="transfers", daemon=True).start()
+        started.result(LONGEST_WAIT)
+
+    def ask(self, request: str, **arguments: object) -> Future[Answer]:
+        future: Future[Answer] = Future()
+        with self._lock:
+            if self.is_closed:
+                future.set_result(self._lost)
+                return future
+            self._waiting[number := next(self._numbers)] = future
+            with contextlib.suppress(OSError):  # its end answers all requests
+                self._connection.send((number, request, arguments))
+        return future
+
+    def new_folder(self) -> str:
+        return os.path.join(self.scratch, str(next(self._numbers)))
+
+    def download(self, source: Remote) -> tuple[str, Future[Answer]]:
+        """The folder of the copy, which is the caller's to remove, and the download, which may have begun before."""
+        with self._lock:
+            self._taken.add(source["url"])
+            return self._ahead.pop(source["url"], None) or self._download(source, is_ahead=False)
+
+    def download_ahead(self, sources: Iterable[Remote]) -> None:
+        with self._lock:
+            for source in sources:
+                if source["url"] not in self._taken and source["url"] not in self._ahead:
+                    self._ahead[source["url"]] = self._download(source, is_ahead=True)
+
+    def keep(self, source: Remote, download: tuple[str, Future[Answer]]) -> None:
+        """For a later batch."""
+        self._ahead[source["url"]] = download
+
+    def drop(self, urls: Iterable[str]) -> None:
+        for folder, future in filter(None, [self._ahead.pop(url, None) for url in urls]):
+            future.add_done_callback(lambda _, folder=folder: shutil.rmtree(folder, ignore_errors=True))  # type: ignore[misc]
+
+    def make_room(self, timeout: float) -> None:
+        """Waits for the uploads, and gives up what was downloaded ahead."""
+        wait(list(self._waiting.values()), timeout)
+        self.drop(list(self._ahead))
+
+    def _download(self, source: Remote, *, is_ahead: bool) -> tuple[str, Future[Answer]]:
+        folder = self.new_folder()
+        return folder, self.ask("download", source=source, folder=folder, is_ahead=is_ahead)
+
+    def close(self) -> None:
+        """The process hears this even if the function has forked, and a child holds the connection too."""
+        self.is_closed = True
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as end:
+            end.shutdown(socket.SHUT_RDWR)
+        self._ended.wait(2)
+
+    def _run_process(self, setup: Setup, theirs: Any) -> None:
+        """It is this thread's child, because a timeout ends the programs of the thread that runs a shard."""
+        try:
+            with theirs:
+                words = [sys.executable, "-c", START, str(theirs.fileno())]
+                process = subprocess.Popen(words, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            with contextlib.suppress(OSError, EOFError):
+                self._connection.send((sys.path, setup["server"], cloudpickle.dumps((self.scratch, setup["stores"]))))
+                self._waiting.pop(-1).set_result({})
+                self._take_answers()
+            self.is_closed = True
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            process.kill()
+            if process.wait() > 0:
+                self._lost = {"unusable": f"its transfer process exited with code {process.returncode}: see its log"}
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            with self._lock:
+                self.is_closed = True
+                self._connection.close()
+            while self._waiting:
+                self._waiting.popitem()[1].set_result(self._lost)
+            self._ended.set()
+
+    def _take_answers(self) -> None:
+        while self.users or self._waiting or time.monotonic() - self.last_used < IDLE:
+            if self._connection.poll(1):
+                number, answer = self._connection.recv()
+                self._waiting.pop(number).set_result(answer)
+
+
+@contextlib.contextmanager
+def using(worker: Any, setup: Setup) -> Iterator[Transfers]:
+    """Starts the run's process on this worker, unless it is running."""
+    lock = vars(worker).setdefault(TRANSFERS_LOCK, threading.Lock())
+    with lock:
+        known = {run: one for run, one in getattr(worker, TRANSFERS, {}).items() if not one.is_closed}
+        transfers = known[setup["run"]] = known.get(setup["run"]) or Transfers(setup, worker.local_directory)
+        setattr(worker, TRANSFERS, known)
+        transfers.users += 1
+    try:
+        yield transfers
+    finally:
+        with lock:
+            transfers.users, transfers.last_used = transfers.users - 1, time.monotonic()
+        if transfers.is_closed:  # the function may have written on
+            shutil.rmtree(transfers.scratch, ignore_errors=True)
+
+
+def identify_anywhere(paths: Sequence[str], remotes: Mapping[str, Remote], setup: Setup | None) -> list[Answer]:
+    """One Dask task. Those among `remotes` are downloaded, and the others are files."""
+    if not (setup and remotes):
+        return [{"identity": identity} for identity in identify(paths)]
+    with using(distributed.get_worker(), setup) as transfers:
+        asked = {url: transfers.ask("identify", source=source) for url, source in remotes.items()}
+        timeout = deadline_for(sum(source["stamp"][0] for source in remotes.values()))
+        return [asked[path].result(timeout) if path in asked else {"identity": identify([path])[0]} for path in paths]
