@@ -3,7 +3,8 @@
     curator-cluster submit examples/jobs/pipeline.yaml --wait     a stage of the job for each step
     curator-cluster run -- python examples/pipeline.py            all three, with cc.stage
 
-Each step reads the folder that the one before has written under --work: filtered, unique and scored.
+Each step reads the folder that the one before has written under --work: filtered, unique and scored. Both
+--input and --work may be URLs, such as s3://corpora/raw.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import corpus
 import dask.dataframe as dd
+import fsspec
 import numpy as np
 import pandas as pd
 from distributed import Client
@@ -41,10 +43,10 @@ def keep_good(source, target, min_words):
 
 def filter_step(args):
     function = functools.partial(keep_good, min_words=args.min_words)
-    inputs = args.input or generate(args.work / "corpus", args.shards)
+    inputs = args.input or generate(f"{args.work}/corpus", args.shards)
     # After another --min-words or an edit to corpus.is_good, every shard is filtered again.
     result = cc.map_shards(
-        function, inputs, args.work / "filtered", suffix=".parquet", max_failed=args.max_failed, orphans=args.orphans
+        function, inputs, f"{args.work}/filtered", suffix=".parquet", max_failed=args.max_failed, orphans=args.orphans
     )
     print("filter: {kept} of {read} documents are good".format_map(collections.Counter(result.counters)))
 
@@ -52,17 +54,17 @@ def filter_step(args):
 # Near-duplicates, by MinHash
 
 
-def buckets(shard):
+def buckets(shard, folder):
     """A row for each document and band. Documents that are much alike share a bucket."""
     factors, offsets = np.random.RandomState(0).randint(1, PRIME, (2, BANDS * ROWS, 1), dtype="int64")
     rows = []
-    for number, text in enumerate(pd.read_parquet(shard)["text"]):
+    for number, text in enumerate(pd.read_parquet(f"{folder}/{shard}")["text"]):
         words = text.lower().split()
         phrases = [zlib.crc32(" ".join(words[i : i + 5]).encode()) % PRIME for i in range(max(1, len(words) - 4))]
         signature = ((factors * np.array(phrases) + offsets) % PRIME).min(axis=1)
         for band in signature.reshape(BANDS, ROWS):
             bucket = hashlib.blake2b(band.tobytes(), digest_size=7).digest()
-            rows.append((int.from_bytes(bucket, "big"), str(shard), number))
+            rows.append((int.from_bytes(bucket, "big"), shard, number))
     return pd.DataFrame(rows, columns=["bucket", "shard", "row"]).astype(BUCKETS)
 
 
@@ -74,23 +76,26 @@ def all_but_the_first(frame):
     return frame[frame.duplicated("bucket")]
 
 
-def drop(source, target, rows):
-    frame, doomed = pd.read_parquet(source), rows.get(str(source), [])
+def drop(source, target, rows, path):
+    """The path of a copy from a bucket ends with the bucket's name and the object's."""
+    frame, doomed = pd.read_parquet(source), rows.get(str(source).partition(f"{path}/")[2], [])
     frame.drop(index=doomed).to_parquet(target, index=False)
     return {"kept": len(frame) - len(doomed), "dropped": len(doomed)}
 
 
 def dedup_step(args):
-    shards = sorted(one for one in (args.work / "filtered").rglob("[!._]*.parquet") if ".shards" not in one.parts)
+    files, path = fsspec.url_to_fs(folder := f"{args.work}/filtered")
+    names = (one.removeprefix(f"{path}/") for one in files.find(path))
+    shards = sorted(name for name in names if name.endswith(".parquet") and not name.startswith(".shards/"))
     if not shards:
-        sys.exit(f"{args.work / 'filtered'} has no shards: run the filter step first, with the same --work")
-    together = dd.from_map(buckets, shards, meta=BUCKETS).shuffle("bucket")
+        sys.exit(f"{folder} has no shards: run the filter step first, with the same --work")
+    together = dd.from_map(buckets, shards, folder=folder, meta=BUCKETS).shuffle("bucket")
     copies = together.map_partitions(all_but_the_first, meta=BUCKETS)[["shard", "row"]].drop_duplicates().compute()
     rows = {shard: sorted(group.tolist()) for shard, group in copies.groupby("shard")["row"]}
     # A new shard changes `rows`, so this cheap step is done again for all. Most come out byte for byte as they were,
     # and the scorer skips those.
-    function = functools.partial(drop, rows=rows)
-    result = cc.map_shards(function, args.work / "filtered", args.work / "unique", redo_limit=None)
+    function = functools.partial(drop, rows=rows, path=path)
+    result = cc.map_shards(function, folder, f"{args.work}/unique", redo_limit=None)
     print("dedup: {dropped} near-duplicates dropped, and {kept} documents kept".format(**result.counters))
 
 
@@ -123,20 +128,20 @@ def load_model():
 
 
 def score_step(args):
-    result = cc.map_shards(Scorer(), args.work / "unique", args.work / "scored")
+    result = cc.map_shards(Scorer(), f"{args.work}/unique", f"{args.work}/scored")
     print("score: {scored} documents, with {model loads} loads of the model".format(**result.counters))
-    print(f"Parquet is in {args.work / 'scored'}")
+    print(f"Parquet is in {args.work}/scored")
 
 
 def generate(folder, shards):
     """Each shard has 50 documents that the others have too, with another last line."""
-    folder.mkdir(parents=True, exist_ok=True)
-    made = int(count.read_text()) if (count := folder.with_suffix(".count")).exists() else 0
+    files, path = fsspec.url_to_fs(folder, file={"auto_mkdir": True})
+    made = int(files.cat_file(f"{path}.count")) if files.exists(f"{path}.count") else 0
     for index in range(made, shards):  # so a shard that was taken down stays away
         texts = [f"{text} Page {index}." for text in corpus.texts(index)]
         lines = [json.dumps({"id": f"{index}-{n}", "text": text}) + "\n" for n, text in enumerate(texts)]
-        (folder / f"shard-{index:04}.jsonl").write_text("".join(lines))
-    count.write_text(str(max(made, shards)))
+        files.pipe_file(f"{path}/shard-{index:04}.jsonl", "".join(lines).encode())
+    files.pipe_file(f"{path}.count", str(max(made, shards)).encode())
     return folder
 
 
@@ -145,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", nargs="?", choices=steps, help="left out, all three")
     parser.add_argument("--input", default=os.environ.get("INPUT"), help="a folder or a pattern; also $INPUT")
-    parser.add_argument("--work", type=Path, default=os.environ.get("WORK") or os.environ.get("JOB_DIR", "."))
+    parser.add_argument("--work", default=os.environ.get("WORK") or os.environ.get("JOB_DIR", "."))
     parser.add_argument("--min-words", type=int, default=os.environ.get("MIN_WORDS") or 20, help="also $MIN_WORDS")
     parser.add_argument(
         "--max-failed",
@@ -160,7 +165,8 @@ def main():
     )
     parser.add_argument("--shards", type=int, default=24, help="how many to generate, with no --input")
     args = parser.parse_args()
-    args.work = args.work.resolve()  # so that a shard has one path, in the shuffle and in map_shards
+    # So that a shard has one path, in the shuffle and in map_shards:
+    args.work = args.work.rstrip("/") if "://" in args.work else str(Path(args.work).expanduser().resolve())
     with Client():
         if args.step:
             steps[args.step](args)

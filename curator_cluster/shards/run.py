@@ -108,11 +108,7 @@ class Execution:
                 if (record := self.state.records[shard.name]).status is Status.DONE:
                     self._seconds, self._bytes = self._seconds + written["seconds"], self._bytes + shard.weight
                     self.counts.finished(shard, record)
-        secrets = self.publisher.storage.access.secrets
-        failed, mask = (
-            [],
-            Mask({**os.environ, **secrets} if news.set_aside else {}),
-        )  # the script may have set variables
+        failed, mask = [], Mask(os.environ if news.set_aside else {})  # the script may have set variables since
         for shard, failure in () if self.limit.terminated else news.set_aside:  # SIGTERM may be what they died of
             failure["cause"] = mask.apply(failure["cause"])[:1000]
             failure["traceback"] = mask.apply(failure["traceback"])[-8000:]

@@ -41,9 +41,9 @@ class Quiet(http.server.BaseHTTPRequestHandler):
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, handler, port=0):
-        super().__init__(("127.0.0.1", port), handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, handler, port=0, host="127.0.0.1"):
+        super().__init__((host, port), handler)
+        self.url = f"http://{host}:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def handle_error(self, *_):
@@ -91,10 +91,10 @@ class Forwarder(Quiet):
 class Proxy(Server):
     """`fault` gets each request. It may wait, and returns a status, CUT, HANG_UP, or None to let the request pass."""
 
-    def __init__(self, behind, port=0, delay=0):
+    def __init__(self, behind, port=0, delay=0, host="127.0.0.1"):
         self.behind, self.delay, self.requests, self.dropped_headers = behind, delay, [], ()
         self.fault = lambda request: None
-        super().__init__(Forwarder, port)
+        super().__init__(Forwarder, port, host)
 
     def paths(self, method, containing=""):
         return [one.path for one in self.requests if one.method == method and containing in one.path]

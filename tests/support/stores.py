@@ -5,6 +5,7 @@ MinIO and moto serve S3's protocol, Azurite Azure's, and gcp-storage-emulator Go
 
 import base64
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -31,7 +32,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def command_of(kind, host, port, folder):
+def command_of(kind, port, folder, host="127.0.0.1"):
     """With the variables that it needs. None of them may call its maker."""
     if kind == "MinIO":
         words = [environments.from_conda_forge("minio-server") / "minio", "server", "--quiet", "--address"]
@@ -55,7 +56,7 @@ def command_of(kind, host, port, folder):
 def serving(kind):
     """Yields the port."""
     with tempfile.TemporaryDirectory(prefix="store-", dir="/var/tmp") as folder:
-        words, variables = command_of(kind, "127.0.0.1", port := free_port(), folder)
+        words, variables = command_of(kind, port := free_port(), folder)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": folder}
         with subprocess.Popen(list(map(str, words)), env={**os.environ, **variables}, **quiet) as server:
             try:
@@ -127,7 +128,10 @@ class Bucket:
         return sorted(data.decode() for data in self.everything(f"{folder}/withdrawn").values())
 
     def open_uploads(self):
-        return [upload["Key"] for upload in self.fs.list_multipart_uploads(self.name)]
+        """MinIO lists those of all buckets, unless it is asked for one key."""
+        keys = sorted({upload["Key"] for upload in self.fs.list_multipart_uploads(self.name)})
+        asking = functools.partial(self.fs.call_s3, "list_multipart_uploads", Bucket=self.name)
+        return [key for key in keys if asking(Prefix=key).get("Uploads")]
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,7 @@ from typing import Any, NamedTuple, NoReturn, TypedDict
 import distributed
 
 from curator_cluster.shards.worker.content import Stamp, digest_of, fresh_stamp_of, sizes_in, to_record, walk
+from curator_cluster.shards.worker.store_errors import without
 
 BATCH_SECONDS = 0.1  # a batch starts no shard after this long, so only quick shards share one
 FUNCTIONS = "curator_cluster_functions"  # the worker's attribute that holds each run's `UserCode`
@@ -103,6 +104,7 @@ class Call(NamedTuple):
     folders: list[str]  # their paths: for the output, then for each of `sides`
     sides: list[str]
     in_scratch: Sequence[str] = ()  # those folders whose files will be uploaded
+    secrets: Sequence[str] = ()  # of the stores, which no log may show
 
 
 def private_folder(batch: int, index: int) -> str:
@@ -199,7 +201,7 @@ def try_on_file(call: Call, source: str, listed: Stamp) -> Outcome:
         with contextlib.suppress(OSError):
             if stamp and _has_changed(source, stamp):
                 return {"new_stamp": fresh_stamp_of(source)}
-        return raised(error, source)
+        return raised(error, source, call.secrets)
 
 
 def write_outputs(call: Call, source: str, stamp: Stamp, digest: str, began: float) -> Written:
@@ -254,15 +256,16 @@ def _end_forked_child(error: BaseException) -> NoReturn:
     os._exit(1)
 
 
-def raised(error: BaseException, source: str) -> Raised:
-    logging.getLogger("distributed.worker").warning("The shard %s failed", source, exc_info=True)
+def raised(error: BaseException, source: str, secrets: Sequence[str]) -> Raised:
+    trace = without(secrets, _traceback(error))
+    logging.getLogger("distributed.worker").warning("The shard %s failed\n%s", source, trace.rstrip())
     cause = type(error).__name__
     with contextlib.suppress(Exception):  # its __str__ is the user's code
         cause = f"{cause}: {error}".removesuffix(": ")
     statuses = [status for number in STOP_SIGNALS for status in (-number, 128 + number)]
     was_stopped = vars(error).get("returncode") in statuses
     # The script keeps less. It masks secrets first, and would not know half of one.
-    return {"cause": cause[:8000], "traceback": _traceback(error)[-16000:], "is_excused": was_stopped}
+    return {"cause": without(secrets, cause)[:8000], "traceback": trace[-16000:], "is_excused": was_stopped}
 
 
 def _traceback(error: BaseException) -> str:

@@ -22,8 +22,17 @@ from distributed.utils import sync
 
 from curator_cluster.shards.worker import batch
 from curator_cluster.shards.worker.batch import Order, Outcome, Raised, Receipt, Written
-from curator_cluster.shards.worker.content import walk
-from curator_cluster.shards.worker.transfers import LONGEST_WAIT, Answer, Remote, Setup, Transfers, deadline_for, using
+from curator_cluster.shards.worker.content import Stamp, walk
+from curator_cluster.shards.worker.transfers import (
+    LONGEST_WAIT,
+    NO_ROOM,
+    Answer,
+    Remote,
+    Setup,
+    Transfers,
+    deadline_for,
+    using,
+)
 
 
 class RemoteOrder(TypedDict):
@@ -54,10 +63,13 @@ class RemoteBatch:
         self._folders: dict[str, str] = {}  # these two by URL, until the shard has had its try
         self._downloads: dict[str, Future[Answer]] = {}
         self._finishing: list[Future[Answer]] = []
+        self._is_alone = transfers.is_short_of_room and transfers.users == len(order["inputs"]) == 1  # in scratch
 
     def run(self, sources: Sequence[str]) -> None:
         transfers, remotes = self.transfers, self.remote["remotes"]
         transfers.drop(self.remote["dropped"])
+        if transfers.is_short_of_room:
+            transfers.make_room()
         for url, source in remotes.items():
             self._folders[url], self._downloads[url] = transfers.download(source)
         transfers.download_ahead(self.remote["ahead"])
@@ -79,12 +91,8 @@ class RemoteBatch:
     def _downloaded(self, source: Remote) -> Answer:
         """A download that was ahead of its turn may have failed for that reason."""
         url, timeout = source["url"], deadline_for(source["stamp"][0])
-        for is_second in (False, True):
-            answer = self._downloads[url].result(timeout)
-            if "cause" in answer and (answer.get("has_no_room") or not is_second):
-                if is_second:
-                    self.transfers.make_room(timeout)
-                self._folders[url], self._downloads[url] = self.transfers.download(source)
+        if "cause" in self._downloads[url].result(timeout):
+            self._folders[url], self._downloads[url] = self.transfers.download(source)
         return self._downloads[url].result(timeout)
 
     def _note(self, receipts: Sequence[Receipt]) -> None:
@@ -100,49 +108,58 @@ class RemoteBatch:
         places = [f"{work}/{private}" for work in order["work_folders"]]
         folders = [f"{scratch}-{number}" if "://" in place else place for number, place in enumerate(places)]
         own = [folder for folder, place in zip(folders, places, strict=True) if folder != place]
-        batch.make_folders(folders, name)
-        call = batch.Call(self._without_links(function, folders, own), name, private, folders, order["sides"], own)
-        if remote:
-            own = [*own, self._folders.pop(source)]
-            outcome = self._try_on_copy(call, remote)
-        else:
-            outcome = batch.try_on_file(call, source, order["inputs"][index]["stamp"])
+        secrets = self.remote["setup"]["stores"]["hidden"]
+        call = batch.Call(
+            self._without_links(function, folders, own), name, private, folders, order["sides"], own, secrets
+        )
+        batch.make_folders([folder for folder in folders if folder not in own], name)
+        in_scratch = [*own, self._folders.pop(source)] if remote else own
+        outcome = self._try(call, source, order["inputs"][index]["stamp"])
         if "files" not in outcome:
-            for folder in {*folders, *own}:
+            for folder in {*folders, *in_scratch}:
                 shutil.rmtree(folder, ignore_errors=True)
-            return self._with_urls(outcome, dict(zip(folders, places, strict=True)))
+            outputs = {
+                folder: place.rsplit("/", 3)[0] for folder, place in zip(folders, places, strict=True) if folder in own
+            }
+            return self._explained(cast(Raised, outcome), outputs) if "cause" in outcome else outcome
         written, uploads = cast(Written, outcome), {}
         for folder, place, files in zip(folders, places, written["files"], strict=True):
-            for file in list(files) if folder != place else ():
+            for file in list(files) if folder in own else ():
                 if files[file] == {}:  # a store has no empty folders
                     del files[file]
                 else:
                     uploads[f"{folder}/{file}"] = f"{place}/{file}"
-        finishing = self.transfers.ask("finish", source=remote, uploads=uploads, folders=own)
+        finishing = self.transfers.ask("finish", source=remote, uploads=uploads, folders=in_scratch)
         finishing.add_done_callback(functools.partial(self._finished, index))
         self._finishing.append(finishing)
         return written
 
-    def _try_on_copy(self, call: batch.Call, source: Remote) -> Outcome:
-        copy = self._downloads.pop(source["url"]).result()
+    def _try(self, call: batch.Call, source: str, listed: Stamp) -> Outcome:
+        copy: Answer = self._downloads.pop(source).result() if source in self._downloads else {}
         if "cause" in copy:
-            return {"cause": copy["cause"], "traceback": "", "is_excused": copy.get("is_excused", False)}
+            return {"cause": copy["cause"], "traceback": "", "is_excused": False}
         try:
-            return batch.write_outputs(call, copy["path"], source["stamp"], copy["digest"], time.monotonic())
+            batch.make_folders(call.in_scratch, call.name)
+            if not copy:
+                return batch.try_on_file(call, source, listed)
+            return batch.write_outputs(call, copy["path"], listed, copy["digest"], time.monotonic())
         except BaseException as error:
-            raised = batch.raised(error, source["url"])
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                raised["cause"] += f" (the function works in the scratch folder {self.worker.local_directory})"
-        now = self.transfers.ask("finish", source=source, uploads={}, folders=[]).result(LONGEST_WAIT)
+            raised = batch.raised(error, source, call.secrets)
+        remote = self.remote["remotes"].get(source)
+        now = self.transfers.ask("finish", source=remote, uploads={}, folders=[]).result(LONGEST_WAIT)
         if "new_stamp" in now:
             return {"new_stamp": now["new_stamp"]}
-        raised["is_excused"] |= self.transfers.is_closed  # which has removed the copy
-        return _replaced(raised, {copy["path"]: source["url"]})
+        return _replaced(raised, {copy.get("path", source): source})
 
-    def _with_urls(self, outcome: Outcome, places: dict[str, str]) -> Outcome:
-        """An error names an output as the user knows it."""
-        outputs = {folder: place.rsplit("/", 3)[0] for folder, place in places.items() if folder != place}
-        return _replaced(cast(Raised, outcome), outputs) if "cause" in outcome else outcome
+    def _explained(self, raised: Raised, outputs: dict[str, str]) -> Raised:
+        """Names each output as the user knows it, and excuses what the transfers are to blame for."""
+        if is_full := f"[Errno {errno.ENOSPC}]" in raised["cause"]:
+            raised["cause"] += f" (the function works in the scratch folder {self.worker.local_directory})"
+        if is_full or raised["cause"].startswith(NO_ROOM):
+            self.transfers.is_short_of_room = True
+            raised["is_excused"] |= not self._is_alone
+        raised["is_excused"] |= self.transfers.is_closed  # which has removed the scratch folder
+        return _replaced(raised, outputs)
 
     def _without_links(
         self, function: Callable[..., object], folders: Sequence[str], uploaded: Sequence[str]

@@ -152,15 +152,16 @@ class Store:
 
     def abort_uploads(self, folder: str, is_ours: Callable[[str], bool]) -> None:
         """S3 bills the parts of an unfinished upload for ever. Google and Azure drop them within a week."""
-        for url, names in list(self._open_uploads(folder)) if self.scheme == "s3" else ():
-            if is_ours(url):
+        for url, names in list(self._open_uploads()) if self.scheme == "s3" else ():
+            if url.startswith(f"{folder}/") and is_ours(url):
                 with contextlib.suppress(FileNotFoundError):
                     self._call_s3(url, "abort_multipart_upload", **names)
 
-    def _open_uploads(self, folder: str) -> Iterator[tuple[str, dict[str, str]]]:
-        asked = {"Prefix": f"{folder}/"[len(self.root) + 1 :]}
+    def _open_uploads(self) -> Iterator[tuple[str, dict[str, str]]]:
+        """Of the whole bucket, because MinIO takes no prefix but a whole key."""
+        asked: dict[str, str] = {}
         while True:
-            page = self._call_s3(folder, "list_multipart_uploads", **asked)
+            page = self._call_s3(self.root, "list_multipart_uploads", **asked)
             for upload in page.get("Uploads", ()):
                 yield f"{self.root}/{upload['Key']}", {"Key": upload["Key"], "UploadId": upload["UploadId"]}
             if not page.get("IsTruncated"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -21,8 +22,9 @@ def status_of(error: BaseException) -> int | None:
         response = getattr(one, "response", None)
         of_boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
         own = (getattr(holder, name, None) for holder in (one, response) for name in ("status", "status_code", "code"))
-        if status := next((value for value in (of_boto, *own) if isinstance(value, int) and 300 <= value < 600), None):
-            return status
+        for status in itertools.chain([of_boto], own):
+            if isinstance(status, int) and 300 <= status < 600:
+                return status
     return None
 
 
@@ -59,6 +61,12 @@ def missing(url: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "there is no such object: correct the URL", url)
 
 
+def without(secrets: Iterable[str], words: str) -> str:
+    for secret in secrets:
+        words = words.replace(secret, "...")
+    return words
+
+
 def _chain(error: BaseException) -> list[BaseException]:
     chain = [error]
     while cause := chain[-1].__cause__:
@@ -72,7 +80,5 @@ def _is_named(error: BaseException, names: re.Pattern[str]) -> bool:
 
 def _in_brief(error: BaseException, secrets: Iterable[str]) -> str:
     root = _chain(error)[-1]
-    words = f"{type(root).__name__}: {root}"
-    for secret in secrets:
-        words = words.replace(secret, "...")
+    words = without(secrets, f"{type(root).__name__}: {root}")
     return " ".join(URL_SECRETS.sub("...", words).split())[:300].rstrip(".")

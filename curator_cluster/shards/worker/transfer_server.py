@@ -20,7 +20,7 @@ from typing import Any
 from curator_cluster.shards.worker import copies
 from curator_cluster.shards.worker.content import digest_of, sizes_in
 from curator_cluster.shards.worker.store import Store
-from curator_cluster.shards.worker.transfers import Answer, Remote, Stores
+from curator_cluster.shards.worker.transfers import NO_ROOM, Answer, Remote, Stores
 
 AT_ONCE = 32  # requests of the worker
 SHARE_AHEAD = 0.1  # of the free scratch space: the most that an input may take before its turn
@@ -83,7 +83,7 @@ class Server:
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             if error.errno == errno.ENOSPC:
-                return {"cause": f"NoRoom: {self._no_room(source['url'], size)}", "has_no_room": True}
+                return {"cause": f"{NO_ROOM}: {self._no_room(source['url'], size)}"}
             self._raise_if_store_is_to_blame(error)
             raise
 

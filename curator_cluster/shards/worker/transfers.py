@@ -24,6 +24,7 @@ from curator_cluster.shards.worker.content import Stamp, identify
 
 TRANSFERS = "curator_cluster_transfers"  # the worker's attributes: each run's `Transfers`
 TRANSFERS_LOCK = "curator_cluster_transfers_lock"
+NO_ROOM = "NoRoom"  # begins the cause of a shard that does not fit into the scratch folder
 IDLE = 300  # seconds without a shard, after which the script is taken for dead
 SLOWEST, LONGEST_WAIT = 100_000, 3600  # bytes a second, and seconds beyond that, after which a transfer is given up
 # The process finds modules where the worker does, and then gets its program by value.
@@ -65,7 +66,6 @@ class Answer(TypedDict, total=False):
     uploaded: dict[str, str]  # the digest of each, by its URL
     new_stamp: Stamp  # the input has changed
     cause: str  # of the shard's failure
-    has_no_room: bool
     is_excused: bool
     unusable: str  # why this worker cannot use a store at all
 
@@ -78,6 +78,7 @@ class Transfers:
     def __init__(self, setup: Setup, local_directory: str) -> None:
         self.scratch = tempfile.mkdtemp(prefix="shards-", dir=local_directory)
         self.users, self.last_used, self.is_closed = 0, time.monotonic(), False
+        self.is_short_of_room = False  # then one shard's transfers end before the next one's begin
         self._lock, self._numbers = threading.RLock(), itertools.count()
         self._waiting: dict[int, Future[Answer]] = {}
         self._ahead: dict[str, tuple[str, Future[Answer]]] = {}  # by URL: the folder of a copy, and its download
@@ -111,7 +112,7 @@ class Transfers:
 
     def download_ahead(self, sources: Iterable[Remote]) -> None:
         with self._lock:
-            for source in sources:
+            for source in () if self.is_short_of_room else sources:
                 if source["url"] not in self._taken and source["url"] not in self._ahead:
                     self._ahead[source["url"]] = self._download(source, is_ahead=True)
 
@@ -123,9 +124,9 @@ class Transfers:
         for folder, future in filter(None, [self._ahead.pop(url, None) for url in urls]):
             future.add_done_callback(lambda _, folder=folder: shutil.rmtree(folder, ignore_errors=True))  # type: ignore[misc]
 
-    def make_room(self, timeout: float) -> None:
+    def make_room(self) -> None:
         """Waits for the uploads, and gives up what was downloaded ahead."""
-        wait(list(self._waiting.values()), timeout)
+        wait(list(self._waiting.values()), LONGEST_WAIT)
         self.drop(list(self._ahead))
 
     def _download(self, source: Remote, *, is_ahead: bool) -> tuple[str, Future[Answer]]:

@@ -7,7 +7,6 @@ has real ones. MODEL_SEEDS=200 runs more histories.
 
 import contextlib
 import functools
-import itertools
 import os
 import random
 import shutil
@@ -54,18 +53,20 @@ class Killed(BaseException):
 
 @contextlib.contextmanager
 def killed_at(write):
-    writes = itertools.count()
+    left = [write]
 
     def mortal(function):
         def call(*arguments, **options):
-            if "_keep_beating" not in threading.current_thread().name and next(writes) >= write:
-                raise Killed
+            if "_keep_beating" not in threading.current_thread().name:
+                left[0] -= function.__name__ != "remove_folder"  # which only tidies up
+                if left[0] < 0:
+                    raise Killed
             return function(*arguments, **options)
 
         return call
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
-        for name in ("create", "move", "remove", "remove_folder"):
+        for name in ("create", "move", "move_with_ending", "remove", "remove_folder"):
             patch.setattr(Storage, name, mortal(getattr(Storage, name)))
         yield
 
