@@ -10,6 +10,7 @@ from support import environments
 from support.container import image  # noqa: F401
 from support.fakes.vertex import Vertex
 from support.harness import NO_CLOUD, ROOT, LoginSandbox, Sandbox, Testbed, require, require_programs
+from support.stores import bucket, servers  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

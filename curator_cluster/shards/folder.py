@@ -70,7 +70,7 @@ class OutputFolder:
                 if self.others.was_withdrawn(path):
                     return INPUT_WITHDRAWN
             except OSError as error:  # a colleague's input, or one in a store that we cannot reach
-                if not (isinstance(error, PermissionError) or is_url(path)):
+                if not self.storage.access.is_beyond_reach(error):
                     raise
         is_damaged = survey.is_damaged(record, self.layout)
         reason = plan.reason_to_do(record, self.comparison, is_same_input=is_same_input, is_damaged=is_damaged)

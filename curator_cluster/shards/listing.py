@@ -21,7 +21,7 @@ from curator_cluster.shards.storage.access import AROUND_URL, URL
 from curator_cluster.shards.storage.listings import WITH_QUERY
 from curator_cluster.shards.worker.content import OWN_FOLDER
 from curator_cluster.shards.worker.copies import local_name
-from curator_cluster.shards.worker.store import WEB
+from curator_cluster.shards.worker.libraries import WEB
 
 Location = str | os.PathLike[str]
 

@@ -54,7 +54,9 @@ def whereabouts(listing: Listing, state: State, was_withdrawn: Callable[[str], b
     def is_in_store(url: str) -> bool:
         try:
             return layout.storage.exists(url)
-        except OSError:  # an earlier call may have had other credentials, or another network
+        except OSError as error:
+            if not layout.storage.access.is_beyond_reach(error):
+                raise
             return True
 
     def of(record: Record, shard: Shard | None) -> Whereabouts:

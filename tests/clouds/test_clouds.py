@@ -12,6 +12,7 @@ from support import environments
 from support.clouds import AS_LIST, AS_MAPPING, job_file, no_cluster_is_billing
 from support.harness import until, until_exists
 from support.job_files import request
+from support.stores import UPPER, variables_for
 
 ODD = 'it\'s $(HOME) $$ $$(HOME) `id` "q"\nnext'
 SKY_TASK = """\
@@ -269,3 +270,17 @@ def test_activate_reaches_setup_and_the_command(cloud, platform):
     content = {"envs": {"WHO": "it's me"}, "activate": 'export MARK="$WHO"', "setup": 'echo "setup: $MARK"'}
     file = job_file(cloud, **content, run='echo "run: $MARK"')
     cloud.cli("submit", file, "--on", platform, "--wait").exits(0).says("setup: it's me").says("run: it's me")
+
+
+@pytest.mark.parametrize("platform", ["vertex", "skypilot"])
+def test_map_shards_goes_from_bucket_to_bucket(cloud, bucket, platform):
+    bucket.make()
+    call = f"cc.map_shards(shutil.copyfile, '{bucket / 'in'}', '{bucket / 'out'}')"
+    python = environments.build("dependencies-s3") / "python3"
+    run = f'python3 -c "import curator_cluster as cc, shutil; print({call})"'
+    envs = variables_for(bucket.proxy.url)
+    file = job_file(
+        cloud, num_nodes=2, run=run, activate=f"export PATH={python.parent}:$PATH", cluster={"workers": 1}, envs=envs
+    )
+    assert "done=6" in cloud.cli("submit", file, "--on", platform, "--wait").exits(0).stdout
+    assert bucket.outputs() == {name: name for name in UPPER}

@@ -40,6 +40,7 @@ RECIPES = {
     "stores": (None, "moto[s3] flask flask-cors gcp-storage-emulator", ""),
     "torch": ("", "", ""),
     "dependencies": (None, "click cryptography dask[distributed] psutil", ""),
+    "dependencies-s3": (None, "click cryptography dask[distributed] psutil s3fs", ""),
     "empty": (None, "", ""),
 }
 

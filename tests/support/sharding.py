@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 from distributed import Client, LocalCluster
 
+import curator_cluster as cc
 from curator_cluster import cli
 from curator_cluster.shards.dispatch import waiting
 from support.harness import PATIENCE, until
@@ -145,3 +146,8 @@ def holding(box, before=""):
     until(lambda: Path("starts").exists() and len(Path("starts").read_text().split()) == 32, lambda: run.output)
     until(lambda: shards_command()["done"] == 30)
     return run, script
+
+
+def run(bucket, function=None, inputs="in", output="out", **options):
+    options = {"storage_options": bucket.options, **options}
+    return cc.map_shards(function or upper(), bucket / inputs, bucket / output, **options)

@@ -15,11 +15,9 @@ import uuid
 import fsspec
 import pytest
 
-import curator_cluster as cc
 from support import environments
 from support.harness import NO_CLOUD, until
 from support.proxy import Proxy
-from support.sharding import upper
 
 KEY, SECRET = "testerkeyid", "plain words of a tester"
 AZURE_KEY = base64.b64encode(b"a key for the tests only").decode()
@@ -157,8 +155,3 @@ def bucket(request, servers):
 
 def on(*kinds):
     return pytest.mark.parametrize("bucket", kinds or list(KINDS), indirect=True)
-
-
-def run(bucket, function=None, inputs="in", output="out", **options):
-    options = {"storage_options": bucket.options, **options}
-    return cc.map_shards(function or upper(), bucket / inputs, bucket / output, **options)

@@ -13,7 +13,7 @@ from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.locations import is_url, root_of
 from curator_cluster.shards.plan import Shard
 from curator_cluster.shards.storage.access import Access
-from curator_cluster.shards.worker.store import WEB
+from curator_cluster.shards.worker.libraries import WEB
 from curator_cluster.shards.worker.transfer_server import serve
 from curator_cluster.shards.worker.transfers import Remote, Setup, Stores
 
@@ -26,12 +26,12 @@ def setup_of(run: str, layout: Layout, shards: Iterable[Shard], *, is_writing: b
     work_folders = list(filter(is_url, layout.work_folders(run))) if is_writing else []
     if not (roots := {*urls, *map(root_of, work_folders)} - {""}):
         return None
-    buckets = {root: some for root, some in urls.items() if root and not root.startswith(WEB)}
+    buckets = [some for root, some in urls.items() if root and not root.startswith(WEB)]
     stores = Stores(
         options={root: access.options_for(root) for root in roots},
         hidden=list(access.secrets.values()),
         work_folders=work_folders,
-        witnesses={root: [some[0], some[len(some) // 2], some[-1]] for root, some in buckets.items()},
+        witnesses=[[some[0], some[len(some) // 2], some[-1]] for some in buckets],
     )
     try:
         cloudpickle.dumps(stores)

@@ -13,7 +13,6 @@ import secrets
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.shards.locations import is_url, root_of
@@ -22,12 +21,10 @@ from curator_cluster.shards.storage.access import READ_ONLY, Access
 from curator_cluster.shards.storage.disk import ABSENT as ABSENT
 from curator_cluster.shards.storage.disk import Entry as Entry
 from curator_cluster.shards.storage.disk import Sizes as Sizes
-from curator_cluster.shards.storage.listings import REQUESTS_AT_ONCE, Listings
+from curator_cluster.shards.storage.listings import Listings
 from curator_cluster.shards.worker import content, copies, stamps, store_errors
 from curator_cluster.shards.worker.content import Stamp
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from curator_cluster.shards.worker.copies import Item, Result
 
 
 def problem_of(error: OSError) -> Problem | None:
@@ -50,7 +47,7 @@ class Storage:
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Side by side, where each call may wait for a store."""
-        return copies.at_once(function, items, REQUESTS_AT_ONCE) if self.has_urls else list(map(function, items))
+        return self.access.at_once(function, items) if self.has_urls else list(map(function, items))
 
     # Asking the stores ahead. A disk is asked when the question comes.
 

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import fsspec
@@ -15,11 +15,15 @@ from curator_cluster import masking, text
 from curator_cluster.errors import BadInput, suggestion
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.shards.locations import resolve, root_of
-from curator_cluster.shards.worker.store import WEB, Store
+from curator_cluster.shards.worker import copies
+from curator_cluster.shards.worker.copies import Item, Result
+from curator_cluster.shards.worker.libraries import WEB
+from curator_cluster.shards.worker.store import Store
 from curator_cluster.shards.worker.store_errors import EXTRAS
 
 URL = re.compile(r"([A-Za-z][\w+.-]+):(//?|:(?=\w+:/))(.*)", re.DOTALL)  # Path() leaves one slash of the two
 AROUND_URL = "\ufeff \t\r\n\"'"  # as on a line of a list of URLs
+REQUESTS_AT_ONCE = 32
 SAME_SCHEME = {"s3a": "s3", "gcs": "gs", "az": "abfs"}
 READ_ONLY = (*WEB, "hf")
 SECRET_OPTION = re.compile(rf"{masking.SECRET_NAME.pattern}|connection_string|cookie", re.IGNORECASE)
@@ -90,6 +94,14 @@ class Access:
                 self._stores[root].addresses = self.addresses
             return self._stores[root]
 
+    def at_once(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return copies.at_once(function, items, REQUESTS_AT_ONCE, on_interrupt=self.hurry)
+
+    def is_beyond_reach(self, error: OSError) -> bool:
+        """For the input of another call, which may have had other credentials or another network."""
+        root = root_of(str(error.filename))
+        return isinstance(error, PermissionError) or bool(root and root not in self.roots)
+
     def hurry(self) -> None:
         """From now on, no request that fails is repeated."""
         with self._lock:
@@ -107,7 +119,7 @@ def _text_of(given: object, what: str) -> str:
 
 def _scheme_of(url: re.Match[str], what: str) -> str:
     scheme = SAME_SCHEME.get(url[1].lower(), url[1].lower())
-    if url[2] == ":" or ("::" in url[3].partition("://")[0][-20:] and "://" in url[3] and scheme not in WEB):
+    if scheme not in WEB and re.search(r"::\w+:/", url[0]):
         raise BadInput(f"{what} is a chain of URLs, which map_shards does not take: give the store's own URL.")
     if scheme == "memory":
         raise BadInput(f"{what} is on memory://, which no other process sees: choose a bucket or a folder.")

@@ -11,11 +11,9 @@ from dataclasses import dataclass, field
 from curator_cluster.shards.locations import parents_of
 from curator_cluster.shards.storage.access import Access
 from curator_cluster.shards.worker.content import Stamp
-from curator_cluster.shards.worker.copies import at_once
+from curator_cluster.shards.worker.libraries import WEB
 from curator_cluster.shards.worker.stamps import Found
-from curator_cluster.shards.worker.store import WEB
 
-REQUESTS_AT_ONCE = 32
 FIRST_FEW = 3  # objects of a folder that cannot be listed. If all of these fail too, so would the rest.
 WITH_QUERY = "?..."  # ends the recorded URL of an input whose query was left out
 
@@ -41,9 +39,9 @@ class Listings:
 
     def list_ahead(self, urls: Iterable[str], *, at_any_depth: bool) -> None:
         if at_any_depth:
-            at_once(self._list_all, [url for url in urls if not self._is_all_known(url)], REQUESTS_AT_ONCE)
+            self.access.at_once(self._list_all, [url for url in urls if not self._is_all_known(url)])
         else:
-            at_once(self._list_one, [url for url in urls if not self._known(url)], REQUESTS_AT_ONCE)
+            self.access.at_once(self._list_one, [url for url in urls if not self._known(url)])
 
     def look_up(self, urls: Iterable[str]) -> None:
         """One listing serves all that lie in one folder. An error waits for the question about its URL."""
@@ -51,7 +49,7 @@ class Listings:
         for url in urls:
             if url not in self._looked_up:
                 by_folder[url.rpartition("/")[0]].append(url)
-        alone = at_once(lambda item: self._look_up_together(*item), by_folder.items(), REQUESTS_AT_ONCE)
+        alone = self.access.at_once(lambda item: self._look_up_together(*item), by_folder.items())
         self.look_up_each(url for some in alone for url in some)
 
     def _look_up_together(self, folder: str, urls: list[str]) -> list[str]:
@@ -74,7 +72,7 @@ class Listings:
             except OSError as error:
                 self._looked_up[url] = error
 
-        at_once(look_up, urls, REQUESTS_AT_ONCE)
+        self.access.at_once(look_up, urls)
 
     # Questions
 

@@ -14,7 +14,8 @@ from typing import TypeVar
 
 from curator_cluster.shards.worker import stamps, store_errors
 from curator_cluster.shards.worker.content import Stamp, digest_of
-from curator_cluster.shards.worker.store import WEB, Store
+from curator_cluster.shards.worker.libraries import WEB
+from curator_cluster.shards.worker.store import Store
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,12 +23,21 @@ Result = TypeVar("Result")
 AT_ONCE = 8  # files of one shard
 
 
-def at_once(function: Callable[[Item], Result], items: Iterable[Item], most: int = AT_ONCE) -> list[Result]:
+def at_once(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    most: int = AT_ONCE,
+    on_interrupt: Callable[[], None] = lambda: None,
+) -> list[Result]:
     """After an error, the calls that have begun end first, and no other begins."""
     if len(items := list(items)) < 2:
         return list(map(function, items))
     with ThreadPoolExecutor(most) as threads:
-        return list(threads.map(function, items))
+        try:
+            return list(threads.map(function, items))
+        except KeyboardInterrupt:
+            on_interrupt()
+            raise
 
 
 def local_name(url: str) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import random
 import re
@@ -14,16 +15,17 @@ import secrets
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from curator_cluster.shards.worker import stamps, store_errors
+from curator_cluster.shards.worker import s3_pages, stamps, store_errors
 from curator_cluster.shards.worker.content import Stamp
+from curator_cluster.shards.worker.libraries import WEB, open_library
 
 Result = TypeVar("Result")
 
-WEB = ("http", "https")
 OBJECT_STORES = ("s3", "gs", "abfs", "abfss")  # they have no folders, and an object appears whole
+LISTED_WHOLE = (*OBJECT_STORES, "hf")  # in one go. For the others, fsspec would skip a folder that it cannot read.
 PATIENCE = 600  # seconds for which a request is repeated
 FIRST_CONTACT = 5  # the same, while the store has never answered
 FIRST_PAUSE, LONGEST_PAUSE = 0.2, 20  # seconds
@@ -40,8 +42,7 @@ class Store:
         self._library: Any = None
         self._opening = threading.Lock()
         # The clients for SFTP and the like serve one request at a time.
-        is_parallel = self.scheme in (*WEB, *OBJECT_STORES, "hf")
-        self._turn = contextlib.nullcontext() if is_parallel else threading.Lock()
+        self._turn = contextlib.nullcontext() if self.scheme in (*WEB, *LISTED_WHOLE) else threading.Lock()
         self._has_answered = False
         self._given_up: OSError | None = None
 
@@ -60,7 +61,7 @@ class Store:
 
     def children(self, url: str) -> dict[str, Stamp | None]:
         """What lies directly in a folder. A folder among them has a `/` at the end of its name, and no stamp."""
-        listed = self._list(url, lambda fs, key: fs.ls(key, detail=True))
+        listed = self._list(url, at_any_depth=False)
         return dict(
             (f"{name.rstrip('/')}/", None) if info["type"] == "directory" else (name, stamps.of_object(info))
             for name, info in listed
@@ -68,22 +69,34 @@ class Store:
 
     def find(self, url: str) -> dict[str, Stamp]:
         """The objects in a folder at any depth, by their relative names."""
+        if self.scheme in LISTED_WHOLE:
+            listed = self._list(url, at_any_depth=True)
+            return {name: stamps.of_object(info) for name, info in listed if not name.endswith("/")}
+        found: dict[str, Stamp] = {}
+        for name, stamp in self.children(url).items():
+            inside = {"": stamp} if stamp else self.find(f"{url}/{name[:-1]}")
+            found |= {name + inner: one for inner, one in inside.items()}
+        return found
 
-        def find(fs: Any, key: str) -> Any:
-            found = fs.find(key, detail=True)
-            return found.values() if isinstance(found, dict) else ()  # adlfs has a list, if this is no folder
+    def _list(self, url: str, *, at_any_depth: bool) -> Iterable[tuple[str, Any]]:
+        """Each relative name, with fsspec's description."""
 
-        listed = self._list(url, find)
-        return {name: stamps.of_object(info) for name, info in listed if not name.endswith("/")}
+        def request(fs: Any, key: str) -> list[tuple[str, Any]]:
+            found = fs.find(key, detail=True) if at_any_depth else fs.ls(key, detail=True)
+            prefix, infos = f"{key.rstrip('/')}/", found.values() if isinstance(found, dict) else found
+            inside = (one for one in infos if isinstance(one, dict) and one["name"].startswith(prefix))
+            named = ((info["name"][len(prefix) :], info) for info in inside if info["name"] != prefix)
+            return [(name, _behind_link(fs, prefix + name) if info["type"] == "link" else info) for name, info in named]
 
-    def _list(self, url: str, request: Callable[[Any, str], Any]) -> list[tuple[str, Any]]:
-        def relative(fs: Any, key: str) -> list[tuple[str, Any]]:
-            prefix = f"{key.rstrip('/')}/"
-            inside = (info for info in request(fs, key) if info["name"].startswith(prefix) and info["name"] != prefix)
-            return [(info["name"][len(prefix) :], info) for info in inside]
-
+        if self.scheme == "s3":
+            return s3_pages.objects(
+                functools.partial(self._call_s3, url),
+                f"{url}/"[len(self.root) + 1 :],
+                self.hurry,
+                at_any_depth=at_any_depth,
+            )
         try:
-            return self._request(url, relative)
+            return self._request(url, request)
         except FileNotFoundError:
             return []
 
@@ -152,24 +165,15 @@ class Store:
 
     def abort_uploads(self, folder: str, is_ours: Callable[[str], bool]) -> None:
         """S3 bills the parts of an unfinished upload for ever. Google and Azure drop them within a week."""
-        for url, names in list(self._open_uploads()) if self.scheme == "s3" else ():
-            if url.startswith(f"{folder}/") and is_ours(url):
+        uploads = list(s3_pages.open_uploads(functools.partial(self._call_s3, folder))) if self.scheme == "s3" else []
+        for key, upload in uploads:
+            if (url := f"{self.root}/{key}").startswith(f"{folder}/") and is_ours(url):
                 with contextlib.suppress(FileNotFoundError):
-                    self._call_s3(url, "abort_multipart_upload", **names)
-
-    def _open_uploads(self) -> Iterator[tuple[str, dict[str, str]]]:
-        """Of the whole bucket, because MinIO takes no prefix but a whole key."""
-        asked: dict[str, str] = {}
-        while True:
-            page = self._call_s3(self.root, "list_multipart_uploads", **asked)
-            for upload in page.get("Uploads", ()):
-                yield f"{self.root}/{upload['Key']}", {"Key": upload["Key"], "UploadId": upload["UploadId"]}
-            if not page.get("IsTruncated"):
-                return
-            asked |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+                    self._call_s3(url, "abort_multipart_upload", Key=key, UploadId=upload)
 
     def _call_s3(self, url: str, method: str, **arguments: str) -> Any:
-        return self._request(url, lambda fs, _: fs.call_s3(method, Bucket=self.root.rpartition("/")[2], **arguments))
+        bucket = self.root.rpartition("/")[2]
+        return self._request(url, lambda fs, _: fs.call_s3(method, Bucket=bucket, **fs.req_kw, **arguments))
 
     # Requests
 
@@ -204,30 +208,14 @@ class Store:
         return key
 
     def _open(self) -> Any:
-        """fsspec would share the instance, and keep each listing for ever."""
         with self._opening:
             if self._library is None:
-                import fsspec
-
-                fsspec.get_filesystem_class(self.scheme)  # which raises ImportError, with the library's name
-                options = _merged(_merged(self._defaults(), fsspec.config.conf.get(self.scheme, {})), self.options)
-                options |= {"skip_instance_cache": True, "use_listings_cache": False}
-                self._library = fsspec.core.url_to_fs(f"{self.root}/", **options)[0]
+                self._library = open_library(self.root, self.options)
             return self._library
 
-    def _defaults(self) -> dict[str, Any]:
-        if self.scheme == "s3":
-            return {"max_concurrency": 4, "config_kwargs": {"max_pool_connections": 64}}
-        if self.scheme in WEB:
-            import aiohttp
 
-            # By default, aiohttp ends a download after five minutes, and may unpack a .gz file under its old name.
-            timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=60)
-            client = {"timeout": timeout, "auto_decompress": False, "trust_env": True}
-            return {"encoded": True, "headers": {"Accept-Encoding": "identity"}, "client_kwargs": client}
-        return {}
-
-
-def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    both = (key for key, value in given.items() if isinstance(value, Mapping) and isinstance(defaults.get(key), dict))
-    return {**defaults, **given, **{key: {**defaults[key], **given[key]} for key in both}}
+def _behind_link(fs: Any, key: str) -> Any:
+    try:
+        return fs.info(key)
+    except FileNotFoundError:  # which would read as an empty folder
+        raise ValueError(f"{key} is a link that leads nowhere") from None

@@ -41,7 +41,7 @@ def translated(error: Exception, url: str, secrets: Iterable[str]) -> OSError:
     if isinstance(error, ImportError):
         extra = EXTRAS.get(url.partition(":")[0])
         fix = f'install curator-cluster with its extra, as in pip install ".[{extra}]"' if extra else "install it"
-        return OSError(errno.ENOPKG, f"the library for this kind of URL is missing ({words}): {fix}", url)
+        return OSError(errno.ENOPROTOOPT, f"the library for this kind of URL is missing ({words}): {fix}", url)
     if is_passing(error):
         trouble = "keeps failing" if status else "does not answer"
         return ConnectionError(errno.EIO, f"the store {trouble} ({words}): check its address, or try again later", url)

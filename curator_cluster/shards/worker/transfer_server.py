@@ -5,6 +5,7 @@ A thread of the worker would get the GIL too seldom beside a busy function, and 
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
@@ -48,25 +49,23 @@ def serve(descriptor: int, scratch: str, stores: Stores) -> None:
         os._exit(0)
 
 
-class StoreUnusable(Exception):
-    """No shard is to blame, and no other would fare better."""
-
-
 class Server:
     def __init__(self, scratch: str, stores: Stores) -> None:
-        self.scratch, self.witnesses = scratch, stores["witnesses"]
+        self.scratch, self.witnesses, self.work_folders = scratch, stores["witnesses"], stores["work_folders"]
         self._stores = {root: Store(root, options, stores["hidden"]) for root, options in stores["options"].items()}
-        self._checked: Future[object] = ThreadPoolExecutor(1).submit(self._check, stores["work_folders"])
+        self._checked: Future[object] = ThreadPoolExecutor(1).submit(self._check)
 
     def answer(self, request: str, arguments: Mapping[str, Any]) -> Answer:
         try:
             self._checked.result()
-            reply: Answer = getattr(self, request)(**arguments)
-            return reply
-        except StoreUnusable as error:
-            return {"unusable": str(error)}
+            try:
+                reply: Answer = getattr(self, request)(**arguments)
+            except Exception as error:
+                self._raise_if_store_is_to_blame(error)
+                reply = {"cause": f"{type(error).__name__}: {_in_words(error)}"}
         except Exception as error:
-            return {"cause": f"{type(error).__name__}: {_in_words(error)}"}
+            reply = {"unusable": _in_words(error)}
+        return reply
 
     # The requests
 
@@ -84,7 +83,6 @@ class Server:
             shutil.rmtree(folder, ignore_errors=True)
             if error.errno == errno.ENOSPC:
                 return {"cause": f"{NO_ROOM}: {self._no_room(source['url'], size)}"}
-            self._raise_if_store_is_to_blame(error)
             raise
 
     def finish(self, source: Remote | None, uploads: Mapping[str, str], folders: list[str]) -> Answer:
@@ -95,20 +93,13 @@ class Server:
                 if stamp[:2] != source["stamp"][:2]:
                     return {"new_stamp": stamp}
             return {"uploaded": dict(zip(uploads.values(), copies.at_once(self._upload, uploads.items()), strict=True))}
-        except OSError as error:
-            self._raise_if_store_is_to_blame(error)
-            raise
         finally:
             for folder in folders:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def identify(self, source: Remote) -> Answer:
         store, url, stamp = self._store_of(source), source["url"], source["stamp"]
-        try:
-            return {"identity": copies.identify(store, url, stamp, self.scratch, is_folder=source["is_folder"])}
-        except OSError as error:
-            self._raise_if_store_is_to_blame(error)
-            raise
+        return {"identity": copies.identify(store, url, stamp, self.scratch, is_folder=source["is_folder"])}
 
     # Their parts
 
@@ -116,10 +107,7 @@ class Server:
         """Returns the digest."""
         path, url = path_and_url
         inside = [f"/{name}" for name in sizes_in(path)] if os.path.isdir(path) else [""]
-        try:
-            copies.at_once(lambda name: self._store_at(url).upload(path + name, url + name), inside)
-        except (PermissionError, FileNotFoundError) as error:
-            raise StoreUnusable(_in_words(error)) from None
+        copies.at_once(lambda name: self._store_at(url).upload(path + name, url + name), inside)
         return digest_of(path)
 
     def _store_at(self, url: str) -> Store:
@@ -130,32 +118,25 @@ class Server:
         store.addresses[source["url"]] = source["address"]
         return store
 
-    def _check(self, work_folders: list[str]) -> None:
+    def _check(self) -> None:
         """This node may lack the library, the credentials or the network that the script's node has."""
-        try:
-            for url in work_folders:
-                self._store_at(url).write(f"{url}/probe-{os.path.basename(self.scratch)}", b"")
-        except OSError as error:
-            raise StoreUnusable(_in_words(error)) from None
-        for root in self.witnesses:
-            self._check_witnesses(root)
+        for url in self.work_folders:
+            self._store_at(url).write(f"{url}/probe-{os.path.basename(self.scratch)}", b"")
+        for urls in self.witnesses:
+            self._read_any(urls)
 
-    def _check_witnesses(self, root: str) -> None:
-        """One refused object is a bad shard. If a few others are refused too, the credentials are bad."""
-        refusal = None
-        for url in self.witnesses.get(root, ()):
-            try:
-                self._stores[root].describe(url)
+    def _read_any(self, urls: list[str]) -> None:
+        for url in urls[:-1]:
+            with contextlib.suppress(OSError):
+                self._store_at(url).describe(url)
                 return
-            except OSError as error:
-                refusal = error
-        if refusal:
-            raise StoreUnusable(_in_words(refusal))
+        self._store_at(urls[-1]).describe(urls[-1])
 
-    def _raise_if_store_is_to_blame(self, error: OSError) -> None:
-        if isinstance(error, ConnectionError) or error.errno == errno.ENOPKG:
-            raise StoreUnusable(_in_words(error))
-        self._check_witnesses("/".join(str(error.filename).split("/")[:3]))
+    def _raise_if_store_is_to_blame(self, error: Exception) -> None:
+        """One refused object is a bad shard. If other objects are refused too, the credentials are bad."""
+        if isinstance(error, OSError) and (isinstance(error, ConnectionError) or error.errno == errno.ENOPROTOOPT):
+            raise error
+        self._check()
 
     def _no_room(self, url: str, size: int) -> str:
         needed, free = math.ceil(size / 2**20), shutil.disk_usage(self.scratch).free // 2**20

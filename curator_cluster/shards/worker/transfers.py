@@ -41,7 +41,7 @@ class Stores(TypedDict):
     options: dict[str, Mapping[str, Any]]  # by the root of each URL
     hidden: list[str]  # the secrets among those
     work_folders: list[str]  # those that are URLs
-    witnesses: dict[str, list[str]]  # by root: a few inputs
+    witnesses: list[list[str]]  # a few inputs of each bucket
 
 
 class Setup(TypedDict):

@@ -16,8 +16,8 @@ from curator_cluster.shards.worker import store
 from support import environments
 from support.harness import NOWHERE, PATIENCE, kill_at_once, until
 from support.proxy import CUT, HANG_UP
-from support.sharding import cluster, starts, upper, waiting_for_file
-from support.stores import KEY, SECRET, UPPER, on, run, variables_for
+from support.sharding import cluster, run, starts, upper, waiting_for_file
+from support.stores import KEY, SECRET, UPPER, on, variables_for
 
 ONE_TRY = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}  # so that botocore leaves the errors to us
 
@@ -289,3 +289,26 @@ def test_after_a_kill_each_object_is_whole_and_the_next_run_finishes_and_aborts_
     start().exits(0)
     assert (digests(found := bucket.outputs()), len(found)) == (right, 12)
     assert bucket.open_uploads() == ["out/a colleague's.bin"]
+
+
+@pytest.mark.extras
+def test_at_sigterm_for_every_process_the_running_shard_is_uploaded_and_a_job_names_urls(box, bucket):
+    bucket.make()
+    script = f"""
+        import curator_cluster as cc
+        def copy(source, target):
+            if source.stem == "02":
+                open("holding", "w"), hold()
+            target.write_text("whole")
+        Client()
+        cc.map_shards(copy, "{bucket / "in"}", "{bucket / "out"}")
+    """
+    job = box.run(script, "--workers", 1, "--grace-period", 100, env=variables_for(bucket.proxy.url))
+    until(lambda: (box.dir / "holding").exists() and "2 of 6" in box.cli("status").exits(0).stdout, lambda: job.output)
+    assert bucket / "out" in box.cli("status").exits(0).stdout
+    assert [bucket / "in/02.txt"] in [task["inputs"] for task in box.cli("tasks", "--json").json()]
+    for process in box.processes():
+        process.terminate()
+    job.says("no more shards start"), box.release(), job.exits(143)
+    assert bucket.outputs() == dict.fromkeys(["00.txt", "01.txt", "02.txt"], "whole")
+    box.ended("interrupted", 143)

@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from distributed import Client
 
 import curator_cluster as cc
 from curator_cluster.errors import BadInput
-from support.sharding import make, outputs, shards_command, starts, upper
-from support.stores import UPPER, Bucket, on, run, variables_for
+from support import environments
+from support.harness import require, require_programs, until
+from support.sharding import cluster, make, outputs, run, shards_command, starts, upper, waiting_until, withdrawn
+from support.stores import UPPER, Bucket, free_port, is_listening, on, variables_for
 
 
 @on()
@@ -262,3 +265,50 @@ def test_a_function_may_write_nothing_or_an_empty_folder(client, bucket):
 
     bucket.make("a.txt", "b.txt")
     assert (run(bucket, sparse).done, run(bucket, sparse).skipped, bucket.outputs()) == (2, 2, {})
+
+
+def test_workers_need_the_stores_library_but_not_our_package(box, bucket):
+    programs = environments.build("dependencies-s3")
+    bucket.make()
+    with cluster(n_workers=0) as made, Client(made):
+        box.start(
+            programs / "dask", "worker", made.scheduler_address, "--no-nanny", "--no-dashboard", "--host=127.0.0.1"
+        )
+        assert run(bucket, shutil.copyfile).done == 6
+    assert bucket.outputs() == {name: name for name in UPPER}
+
+
+def test_an_idle_worker_takes_over_what_a_busy_one_has_downloaded_ahead(client, bucket):
+    bucket.make()
+    others = f"len(open({os.path.abspath('starts')!r}).read().split()) == 6"
+    assert run(bucket, upper(on_00=waiting_until(others))).done == 6
+    assert (bucket.outputs(), starts()) == (UPPER, dict.fromkeys(UPPER, 1))
+
+
+@pytest.fixture
+def sftp(box):
+    """A real sshd on loopback. Returns the URL of the sandbox, and the options."""
+    require(os.getuid() == 0, "root, to start sshd"), require_programs("sshd")
+    os.makedirs("/run/sshd", exist_ok=True)
+    box.start("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key := box.dir / "key").exits(0)
+    settings = [f"AuthorizedKeysFile {key}.pub", "StrictModes no", "PidFile none", "Subsystem sftp internal-sftp"]
+    config = box.write("sshd_config", "\n".join([*settings, "UsePAM yes", "ListenAddress 127.0.0.1"]))
+    box.start("/usr/sbin/sshd", "-D", "-f", config, "-h", key, "-p", port := free_port())
+    until(lambda: is_listening(port), "sshd")
+    return f"sftp://root@127.0.0.1:{port}{box.dir}", {"key_filename": str(key), "look_for_keys": False}
+
+
+def test_a_file_system_behind_a_url_serves_too(client, box, sftp):
+    def call(**options):
+        return cc.map_shards(upper(), f"{sftp[0]}/in", f"{sftp[0]}/out", storage_options=sftp[1], **options)
+
+    make("a.txt", folder=box.dir / "in"), make("b.txt", folder=box.dir / "linked")
+    (box.dir / "in/de").symlink_to(box.dir / "linked")
+    assert (call().done, call().skipped, call(version=2).done) == (2, 2, 2)
+    box.write("in/a.txt", "x.txt"), os.remove(box.dir / "in/de/b.txt")
+    assert call(version=2, orphans="remove").done == 1
+    assert (outputs(box.dir / "out"), withdrawn(box.dir / "out")) == ({"a.txt": "X.TXT"}, ["B.TXT"])
+    assert not list(box.dir.glob("out/.shards/work-*"))
+    (box.dir / "in/not mounted").symlink_to(box.dir / "nowhere")
+    with pytest.raises(BadInput, match="in/not mounted is a link that leads nowhere"):
+        call()
