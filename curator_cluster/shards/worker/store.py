@@ -103,7 +103,9 @@ class Store:
     def require_bucket(self) -> None:
         """The libraries tell no empty folder from a missing bucket. A user may be allowed a folder, and not to ask."""
         try:
-            if self.scheme in OBJECT_STORES:
+            if self.scheme == "s3":  # an older s3fs takes an empty bucket for a missing one
+                self._call_s3(self.root, "head_bucket")
+            elif self.scheme in OBJECT_STORES:
                 self._request(self.root, lambda fs, key: fs.info(key))
         except PermissionError:
             return
