@@ -17,7 +17,7 @@ from curator_cluster.shards.pattern import ANY_DEPTH, HIDDEN, WILDCARD, Pattern,
 from curator_cluster.shards.plan import Shard
 from curator_cluster.shards.result import NamedInput
 from curator_cluster.shards.storage import Entry, problem_of
-from curator_cluster.shards.storage.access import AROUND_URL, URL
+from curator_cluster.shards.storage.access import AROUND_URL, URL, text_of
 from curator_cluster.shards.storage.listings import WITH_QUERY
 from curator_cluster.shards.worker.content import OWN_FOLDER
 from curator_cluster.shards.worker.copies import local_name
@@ -67,10 +67,10 @@ class Listing:
             return [Listed(locate(one, "an input"), one.name if isinstance(one, NamedInput) else "") for one in inputs]
         if (path := locate(inputs, "inputs")).startswith(WEB):
             return [Listed(path, "")]
-        typed = os.fsdecode(inputs) if isinstance(inputs, str | os.PathLike) else str(inputs)
-        return path, path + "/" * typed.endswith("/") if URL.match(typed.strip(AROUND_URL)) else os.path.expanduser(
-            typed
-        )
+        typed = text_of(inputs, "inputs")
+        if URL.match(typed.strip(AROUND_URL)):
+            return path, path + "/" * typed.endswith("/")
+        return path, os.path.expanduser(typed)
 
     def list_ahead(self) -> None:
         """The slow part of `find`, which needs no state."""
@@ -154,10 +154,8 @@ class Listing:
                 self._walk(
                     os.path.join(folder, entry.name), f"{prefix}{entry.name}/", pattern, following, (*above, real)
                 )
-            elif pattern.goes_on(following) and entry.is_link:
-                self.storage.stamp_of(
-                    os.path.join(folder, entry.name)
-                )  # raises for a link to a folder that is not mounted
+            elif pattern.goes_on(following) and entry.is_link:  # raises for a link to a folder that is not mounted
+                self.storage.stamp_of(os.path.join(folder, entry.name))
             elif is_hidden:
                 unhidden = pattern.after(positions, entry.name, with_hidden=True)
                 if pattern.takes(unhidden, is_folder=False) or (entry.is_folder and unhidden):

@@ -9,7 +9,7 @@ from curator_cluster.errors import BadInput
 from curator_cluster.shards import survey
 from curator_cluster.shards.folder import OutputFolder
 from curator_cluster.shards.listing import Listing
-from curator_cluster.shards.locations import parents_of
+from curator_cluster.shards.locations import is_url, parents_of
 from curator_cluster.shards.recipes import Reason
 from curator_cluster.shards.record import Record, Status
 
@@ -35,6 +35,7 @@ def check(folder: OutputFolder, listing: Listing) -> list[str]:
         )
     folder.look_ahead(records)
     deleted = {one.name: one for one in others if one.files and not survey.has_any_file(one, folder.layout)}
+    _refuse_if_published_meanwhile(folder, deleted.values())
     for record in records:
         has_output = (record.is_whole or record.files) and record.name not in deleted
         if has_output and (reason := folder.why_outdated(record)):
@@ -49,6 +50,13 @@ def check(folder: OutputFolder, listing: Listing) -> list[str]:
     lacking = {why: [record for record in records if record.status is status] for status, why in lacks.items()}
     lacking["whose output was deleted"] = list(deleted.values())
     return [f"{output} lacks {_some(some, f' {why}')}" for why, some in lacking.items() if some]
+
+
+def _refuse_if_published_meanwhile(folder: OutputFolder, absent: Iterable[Record]) -> None:
+    """A bucket's listing may take minutes, in which the call before may have finished."""
+    urls = [url for record in absent for name in record.files if is_url(url := folder.layout.path_of(name))]
+    if any(folder.storage.each(folder.storage.has_file, urls)):
+        raise BadInput(f"map_shards wrote to {folder.layout.output} while it was listed: run this call again.")
 
 
 def _some(records: list[Record], which: str = "") -> str:

@@ -46,7 +46,7 @@ class Access:
 
     def locate(self, given: object, what: str, *, is_written: bool = False) -> str:
         """An absolute path, or a URL with no secret in it."""
-        typed = _text_of(given, what)
+        typed = text_of(given, what)
         if not (url := URL.fullmatch(typed.strip(AROUND_URL))):
             return str(absolute(typed))
         scheme, rest = _scheme_of(url, what), url[3]
@@ -109,7 +109,7 @@ class Access:
                 store.hurry.set()
 
 
-def _text_of(given: object, what: str) -> str:
+def text_of(given: object, what: str) -> str:
     if getattr(given, "protocol", None) and hasattr(given, "storage_options"):  # a UPath
         return str(given)
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):

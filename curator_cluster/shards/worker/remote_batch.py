@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypedDict, cast
 
@@ -22,11 +22,12 @@ from distributed.utils import sync
 
 from curator_cluster.shards.worker import batch
 from curator_cluster.shards.worker.batch import Order, Outcome, Raised, Receipt, Written
-from curator_cluster.shards.worker.content import Stamp, walk
+from curator_cluster.shards.worker.content import OWN_FOLDER, Stamp, walk
 from curator_cluster.shards.worker.transfers import (
     LONGEST_WAIT,
     NO_ROOM,
     Answer,
+    Download,
     Remote,
     Setup,
     Transfers,
@@ -60,8 +61,7 @@ def run_remote_batch(sources: Sequence[str], order: Order, remote: RemoteOrder) 
 class RemoteBatch:
     def __init__(self, worker: Any, transfers: Transfers, order: Order, remote: RemoteOrder) -> None:
         self.worker, self.transfers, self.order, self.remote = worker, transfers, order, remote
-        self._folders: dict[str, str] = {}  # these two by URL, until the shard has had its try
-        self._downloads: dict[str, Future[Answer]] = {}
+        self._downloads: dict[str, Download] = {}  # by URL, until the shard has had its try
         self._finishing: list[Future[Answer]] = []
         self._is_alone = transfers.is_short_of_room and transfers.users == len(order["inputs"]) == 1  # in scratch
 
@@ -71,7 +71,7 @@ class RemoteBatch:
         if transfers.is_short_of_room:
             transfers.make_room()
         for url, source in remotes.items():
-            self._folders[url], self._downloads[url] = transfers.download(source)
+            self._downloads[url] = transfers.download(source)
         transfers.download_ahead(self.remote["ahead"])
         try:
             self._note([batch.begun(self.worker, self.order)])
@@ -83,17 +83,17 @@ class RemoteBatch:
                 return
             batch.run_each(self.worker, sources, self._note, functools.partial(self._try_shard, function))
         finally:
-            for url, download in self._downloads.items():
-                transfers.keep(remotes[url], (self._folders[url], download))
+            for download in self._downloads.values():
+                transfers.keep(download)
         if self.remote["is_last"] or self.worker.status.name != "running":
             wait(self._finishing, LONGEST_WAIT)
 
     def _downloaded(self, source: Remote) -> Answer:
         """A download that was ahead of its turn may have failed for that reason."""
         url, timeout = source["url"], deadline_for(source["stamp"][0])
-        if "cause" in self._downloads[url].result(timeout):
-            self._folders[url], self._downloads[url] = self.transfers.download(source)
-        return self._downloads[url].result(timeout)
+        if "cause" in self._downloads[url].answer.result(timeout):
+            self._downloads[url] = self.transfers.download(source)
+        return self._downloads[url].answer.result(timeout)
 
     def _note(self, receipts: Sequence[Receipt]) -> None:
         self._tell({"batch": self.order["number"], "receipts": receipts})
@@ -103,39 +103,35 @@ class RemoteBatch:
         sync(self.worker.loop, self.worker.scheduler.log_event, callback_timeout=LONGEST_WAIT, **event)
 
     def _try_shard(self, function: Callable[..., object], source: str, index: int) -> Outcome:
-        order, remote, scratch = self.order, self.remote["remotes"].get(source), self.transfers.new_folder()
+        order, remote = self.order, self.remote["remotes"].get(source)
         name, private = order["inputs"][index]["name"], batch.private_folder(order["number"], index)
-        places = [f"{work}/{private}" for work in order["work_folders"]]
-        folders = [f"{scratch}-{number}" if "://" in place else place for number, place in enumerate(places)]
-        own = [folder for folder, place in zip(folders, places, strict=True) if folder != place]
-        secrets = self.remote["setup"]["stores"]["hidden"]
-        call = batch.Call(
-            self._without_links(function, folders, own), name, private, folders, order["sides"], own, secrets
-        )
-        batch.make_folders([folder for folder in folders if folder not in own], name)
-        in_scratch = [*own, self._folders.pop(source)] if remote else own
+        folders, urls = self._private_folders(private)
+        batch.make_folders([folder for folder in folders if folder not in urls], name)
+        function, secrets = self._without_links(function, folders, urls), self.remote["setup"]["stores"]["hidden"]
+        call = batch.Call(function, name, private, folders, order["sides"], [*urls], secrets)
+        in_scratch = [*urls, self._downloads[source].folder] if remote else [*urls]
         outcome = self._try(call, source, order["inputs"][index]["stamp"])
         if "files" not in outcome:
             for folder in {*folders, *in_scratch}:
                 shutil.rmtree(folder, ignore_errors=True)
-            outputs = {
-                folder: place.rsplit("/", 3)[0] for folder, place in zip(folders, places, strict=True) if folder in own
-            }
-            return self._explained(cast(Raised, outcome), outputs) if "cause" in outcome else outcome
-        written, uploads = cast(Written, outcome), {}
-        for folder, place, files in zip(folders, places, written["files"], strict=True):
-            for file in list(files) if folder in own else ():
-                if files[file] == {}:  # a store has no empty folders
-                    del files[file]
-                else:
-                    uploads[f"{folder}/{file}"] = f"{place}/{file}"
+            return self._explained(cast(Raised, outcome), urls) if "cause" in outcome else outcome
+        uploads = _uploads_of(cast(Written, outcome), folders, urls)
         finishing = self.transfers.ask("finish", source=remote, uploads=uploads, folders=in_scratch)
         finishing.add_done_callback(functools.partial(self._finished, index))
         self._finishing.append(finishing)
-        return written
+        return outcome
+
+    def _private_folders(self, name: str) -> tuple[list[str], dict[str, str]]:
+        """One for each destination; and for those that stand in for a folder in a store, its URL."""
+        folders, urls = [], {}
+        for work in self.order["work_folders"]:
+            folders.append(self.transfers.new_folder() if "://" in work else f"{work}/{name}")
+            if "://" in work:
+                urls[folders[-1]] = f"{work}/{name}"
+        return folders, urls
 
     def _try(self, call: batch.Call, source: str, listed: Stamp) -> Outcome:
-        copy: Answer = self._downloads.pop(source).result() if source in self._downloads else {}
+        copy: Answer = self._downloads.pop(source).answer.result() if source in self._downloads else {}
         if "cause" in copy:
             return {"cause": copy["cause"], "traceback": "", "is_excused": False}
         try:
@@ -151,7 +147,7 @@ class RemoteBatch:
             return {"new_stamp": now["new_stamp"]}
         return _replaced(raised, {copy.get("path", source): source})
 
-    def _explained(self, raised: Raised, outputs: dict[str, str]) -> Raised:
+    def _explained(self, raised: Raised, urls: dict[str, str]) -> Raised:
         """Names each output as the user knows it, and excuses what the transfers are to blame for."""
         if is_full := f"[Errno {errno.ENOSPC}]" in raised["cause"]:
             raised["cause"] += f" (the function works in the scratch folder {self.worker.local_directory})"
@@ -159,10 +155,11 @@ class RemoteBatch:
             self.transfers.is_short_of_room = True
             raised["is_excused"] |= not self._is_alone
         raised["is_excused"] |= self.transfers.is_closed  # which has removed the scratch folder
-        return _replaced(raised, outputs)
+        destinations = {folder: url.rpartition(f"/{OWN_FOLDER}/")[0] for folder, url in urls.items()}
+        return _replaced(raised, destinations)
 
     def _without_links(
-        self, function: Callable[..., object], folders: Sequence[str], uploaded: Sequence[str]
+        self, function: Callable[..., object], folders: Sequence[str], uploaded: Collection[str]
     ) -> Callable[..., object]:
         """A store has no links, and a link into the scratch folder would soon lead nowhere."""
         scratch = os.path.join(os.path.realpath(self.transfers.scratch), "")
@@ -183,10 +180,20 @@ class RemoteBatch:
         self.worker.log_event(self.order["receipts"], json.dumps(message))
 
 
+def _uploads_of(written: Written, folders: Sequence[str], urls: dict[str, str]) -> dict[str, str]:
+    """The URL for each path. A store has no empty folders, so those are taken out of `written`."""
+    uploads = {}
+    for folder, files in zip(folders, written["files"], strict=True):
+        for name in list(files) if folder in urls else ():
+            if files[name] == {}:
+                del files[name]
+            else:
+                uploads[f"{folder}/{name}"] = f"{urls[folder]}/{name}"
+    return uploads
+
+
 def _replaced(raised: Raised, urls: dict[str, str]) -> Raised:
-    for path, url in urls.items():
-        raised["cause"], raised["traceback"] = (
-            raised["cause"].replace(path, url),
-            raised["traceback"].replace(path, url),
-        )
+    for path in sorted(urls, key=len, reverse=True):
+        raised["cause"] = raised["cause"].replace(path, urls[path])
+        raised["traceback"] = raised["traceback"].replace(path, urls[path])
     return raised

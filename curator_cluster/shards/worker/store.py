@@ -34,7 +34,9 @@ SIGNATURE = re.compile(r"x-(amz|goog)-.*|.*(sig|token|key|expires|policy|accessi
 
 
 class Store:
-    def __init__(self, root: str, options: Mapping[str, Any], hidden: Sequence[str]) -> None:
+    def __init__(
+        self, root: str, options: Mapping[str, Any], hidden: Sequence[str], first_contact: float = FIRST_CONTACT
+    ) -> None:
         """No error shows a text among `hidden`."""
         self.root, self.scheme, self.options, self.hidden = root, root.partition(":")[0], options, hidden
         self.addresses: dict[str, str] = {}  # the web addresses with their logins and queries, by the URL without
@@ -43,7 +45,7 @@ class Store:
         self._opening = threading.Lock()
         # The clients for SFTP and the like serve one request at a time.
         self._turn = contextlib.nullcontext() if self.scheme in (*WEB, *LISTED_WHOLE) else threading.Lock()
-        self._has_answered = False
+        self._patience = first_contact
         self._given_up: OSError | None = None
 
     # Reading
@@ -107,10 +109,10 @@ class Store:
                 self._call_s3(self.root, "head_bucket")
             elif self.scheme in OBJECT_STORES:
                 self._request(self.root, lambda fs, key: fs.info(key))
-        except PermissionError:
-            return
         except FileNotFoundError:
             raise OSError(errno.ENODEV, "there is no such bucket: create it, or correct the URL", self.root) from None
+        except OSError:
+            return
 
     def read(self, url: str) -> bytes:
         return bytes(self._request(url, lambda fs, key: fs.cat_file(key)))
@@ -187,15 +189,16 @@ class Store:
                 with self._turn:
                     fs = self._open()
                     result = request(fs, self._key(fs, url))
-                self._has_answered = True
+                self._patience = PATIENCE
                 return result
             except Exception as error:
                 translated = store_errors.translated(error, url, self.hidden)
                 is_passing = isinstance(translated, ConnectionError)
-                self._has_answered |= not is_passing or bool(store_errors.status_of(error))
+                if not is_passing or store_errors.status_of(error):
+                    self._patience = PATIENCE
             if not is_passing:
                 raise translated
-            is_late = time.monotonic() - began > (PATIENCE if self._has_answered else FIRST_CONTACT)
+            is_late = time.monotonic() - began > self._patience
             if is_late or self.hurry.wait(pause * random.uniform(0.5, 1.5)):
                 self._given_up = translated  # or each step of the clean-up would wait as long again
             pause = min(2 * pause, LONGEST_PAUSE)

@@ -24,6 +24,7 @@ from curator_cluster.shards.worker.store import Store
 from curator_cluster.shards.worker.transfers import NO_ROOM, Answer, Remote, Stores
 
 AT_ONCE = 32  # requests of the worker
+FIRST_CONTACT = 60  # seconds. The store has answered the script, so its silence may well pass.
 SHARE_AHEAD = 0.1  # of the free scratch space: the most that an input may take before its turn
 
 
@@ -52,7 +53,9 @@ def serve(descriptor: int, scratch: str, stores: Stores) -> None:
 class Server:
     def __init__(self, scratch: str, stores: Stores) -> None:
         self.scratch, self.witnesses, self.work_folders = scratch, stores["witnesses"], stores["work_folders"]
-        self._stores = {root: Store(root, options, stores["hidden"]) for root, options in stores["options"].items()}
+        self._stores = {
+            root: Store(root, one, stores["hidden"], FIRST_CONTACT) for root, one in stores["options"].items()
+        }
         self._checked: Future[object] = ThreadPoolExecutor(1).submit(self._check)
 
     def answer(self, request: str, arguments: Mapping[str, Any]) -> Answer:

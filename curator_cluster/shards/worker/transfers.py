@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import shutil
@@ -15,7 +16,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from multiprocessing import Pipe
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import cloudpickle
 import distributed
@@ -70,6 +71,12 @@ class Answer(TypedDict, total=False):
     unusable: str  # why this worker cannot use a store at all
 
 
+class Download(NamedTuple):
+    source: Remote
+    folder: str  # of the copy, which is for the download's owner to remove
+    answer: Future[Answer]
+
+
 def deadline_for(size: int) -> float:
     return LONGEST_WAIT + size / SLOWEST
 
@@ -81,7 +88,7 @@ class Transfers:
         self.is_short_of_room = False  # then one shard's transfers end before the next one's begin
         self._lock, self._numbers = threading.RLock(), itertools.count()
         self._waiting: dict[int, Future[Answer]] = {}
-        self._ahead: dict[str, tuple[str, Future[Answer]]] = {}  # by URL: the folder of a copy, and its download
+        self._ahead: dict[str, Download] = {}  # by URL
         self._taken: set[str] = set()
         self._lost: Answer = {"cause": "TransferLost: the worker's transfer process has ended", "is_excused": True}
         self._connection, theirs = Pipe()
@@ -102,13 +109,15 @@ class Transfers:
         return future
 
     def new_folder(self) -> str:
-        return os.path.join(self.scratch, str(next(self._numbers)))
+        return os.path.join(self.scratch, f"{next(self._numbers)}.shard")
 
-    def download(self, source: Remote) -> tuple[str, Future[Answer]]:
-        """The folder of the copy, which is the caller's to remove, and the download, which may have begun before."""
+    def download(self, source: Remote) -> Download:
+        """It may have begun before, unless the input has changed since."""
         with self._lock:
-            self._taken.add(source["url"])
-            return self._ahead.pop(source["url"], None) or self._download(source, is_ahead=False)
+            self._taken.add(url := source["url"])
+            if url in self._ahead and self._ahead[url].source["stamp"] != source["stamp"]:
+                self.drop([url])
+            return self._ahead.pop(url, None) or self._download(source, is_ahead=False)
 
     def download_ahead(self, sources: Iterable[Remote]) -> None:
         with self._lock:
@@ -116,22 +125,25 @@ class Transfers:
                 if source["url"] not in self._taken and source["url"] not in self._ahead:
                     self._ahead[source["url"]] = self._download(source, is_ahead=True)
 
-    def keep(self, source: Remote, download: tuple[str, Future[Answer]]) -> None:
+    def keep(self, download: Download) -> None:
         """For a later batch."""
-        self._ahead[source["url"]] = download
+        with self._lock:
+            self._ahead[download.source["url"]] = download
 
     def drop(self, urls: Iterable[str]) -> None:
-        for folder, future in filter(None, [self._ahead.pop(url, None) for url in urls]):
-            future.add_done_callback(lambda _, folder=folder: shutil.rmtree(folder, ignore_errors=True))  # type: ignore[misc]
+        with self._lock:
+            dropped = [self._ahead.pop(url) for url in set(urls) if url in self._ahead]
+        for download in dropped:
+            download.answer.add_done_callback(functools.partial(_remove, download.folder))
 
     def make_room(self) -> None:
         """Waits for the uploads, and gives up what was downloaded ahead."""
         wait(list(self._waiting.values()), LONGEST_WAIT)
         self.drop(list(self._ahead))
 
-    def _download(self, source: Remote, *, is_ahead: bool) -> tuple[str, Future[Answer]]:
+    def _download(self, source: Remote, *, is_ahead: bool) -> Download:
         folder = self.new_folder()
-        return folder, self.ask("download", source=source, folder=folder, is_ahead=is_ahead)
+        return Download(source, folder, self.ask("download", source=source, folder=folder, is_ahead=is_ahead))
 
     def close(self) -> None:
         """The process hears this even if the function has forked, and a child holds the connection too."""
@@ -170,6 +182,10 @@ class Transfers:
             if self._connection.poll(1):
                 number, answer = self._connection.recv()
                 self._waiting.pop(number).set_result(answer)
+
+
+def _remove(folder: str, _: object) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

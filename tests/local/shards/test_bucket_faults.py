@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import signal
 import threading
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from distributed import Client
 import curator_cluster as cc
 from curator_cluster.errors import BadInput
 from curator_cluster.shards import claims
-from curator_cluster.shards.worker import store
+from curator_cluster.shards.dispatch.cluster import pickled
+from curator_cluster.shards.worker import store, transfers
+from curator_cluster.shards.worker.transfer_server import serve
 from support import environments
 from support.harness import NOWHERE, PATIENCE, kill_at_once, until
 from support.proxy import CUT, HANG_UP
@@ -312,3 +315,39 @@ def test_at_sigterm_for_every_process_the_running_shard_is_uploaded_and_a_job_na
     job.says("no more shards start"), box.release(), job.exits(143)
     assert bucket.outputs() == dict.fromkeys(["00.txt", "01.txt", "02.txt"], "whole")
     box.ended("interrupted", 143)
+
+
+@pytest.fixture
+def held(bucket, tmp_path):
+    """A worker's transfers, which have downloaded one input ahead."""
+    bucket.make("a.txt")
+    known = {"options": {bucket.url: bucket.options}, "hidden": [], "work_folders": [], "witnesses": []}
+    made = transfers.Transfers({"run": "one", "server": pickled(serve), "stores": known}, tmp_path)
+    made.source = {"url": bucket / "in/a.txt", "address": "", "stamp": (5, 1, -1), "is_folder": False}
+    made.download_ahead([made.source])
+    until(lambda: [path for path in tmp_path.rglob("a.txt") if path.read_text()])
+    yield made
+    made.close()
+
+
+@pytest.mark.parametrize(("stamp", "text"), [((5, 1, -1), "a.txt"), ((5, 2, -1), "newer")])
+def test_a_copy_that_was_downloaded_ahead_serves_only_the_version_that_was_asked_for(bucket, held, stamp, text):
+    bucket.put("in/a.txt", "newer")
+    assert Path(held.download(held.source | {"stamp": stamp}).answer.result(PATIENCE)["path"]).read_text() == text
+
+
+def test_a_worker_whose_script_has_died_gives_up_what_it_has_downloaded_ahead(held, monkeypatch):
+    monkeypatch.setattr(transfers, "IDLE", 0)
+    until(lambda: held.is_closed and not os.path.exists(held.scratch))
+
+
+def test_ctrl_c_does_not_wait_for_a_store_that_keeps_failing(box, bucket):
+    bucket.proxy.fault = lambda _: 503
+    script = f"""
+        import curator_cluster as cc, shutil
+        cc.map_shards(shutil.copyfile, "{bucket / "in"}", "{bucket / "out"}", dry_run=True, storage_options={ONE_TRY})
+    """
+    call = box.start(environments.OWN_BIN / "python", box.script(script), env=variables_for(bucket.proxy.url))
+    until(lambda: len(bucket.proxy.requests) > 2, lambda: call.output)
+    call.popen.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in call.exits(-signal.SIGINT).stderr

@@ -312,3 +312,16 @@ def test_a_file_system_behind_a_url_serves_too(client, box, sftp):
     (box.dir / "in/not mounted").symlink_to(box.dir / "nowhere")
     with pytest.raises(BadInput, match="in/not mounted is a link that leads nowhere"):
         call()
+
+
+def test_a_listing_that_the_stage_before_has_overtaken_is_not_taken_for_its_whole_output(client, bucket):
+    def fault(request):
+        if request.method == "GET" and "/out/.shards/records/" in request.path:
+            bucket.put("out/05.txt", "05.TXT")
+
+    bucket.make()
+    run(bucket), bucket.remove("out/05.txt")
+    bucket.proxy.fault = fault
+    with pytest.raises(BadInput, match="while it was listed"):
+        run(bucket, inputs="out", output="two")
+    assert run(bucket, inputs="out", output="two").done == 6
