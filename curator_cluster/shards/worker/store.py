@@ -119,7 +119,9 @@ class Store:
 
     def download(self, url: str, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        self._request(url, lambda fs, key: fs.get_file(key, path))
+        # By itself, s3fs would hold several parts of 50 MiB in memory, for every worker of the node.
+        streams = {"max_concurrency": self.options.get("max_concurrency", 1)} if self.scheme == "s3" else {}
+        self._request(url, lambda fs, key: fs.get_file(key, path, **streams))
 
     # Writing. No call opens a file of fsspec's, which would publish a cut object after an exception.
 

@@ -227,6 +227,16 @@ class History:
         self.wait_for_workers(stage)
         self.check_next_stage_is_not_misled(stage, before)
 
+    def kill_a_new_shard_at_each_write(self):
+        """Chance seldom finds the one write between a new file and its record."""
+        self.run_all()
+        for write in range(3, 12):
+            self.write(f"new-{write}.txt")
+            with self.watching(0), killed_at(write):
+                self.call(0)
+            self.wait_for_workers(0)
+            self.run_all()
+
     def wait_for_workers(self, stage):
         """The tasks of a killed script are still running."""
         self.client.gather([self.client.submit(int, workers=[one], pure=False) for one in self.client.nthreads()])
@@ -312,8 +322,12 @@ def test_after_any_history_the_outputs_are_a_first_runs_and_no_shard_has_run_in_
     History(seed, threads_client, tmp_path).play()
 
 
+def test_a_kill_at_any_write_of_a_new_shard_is_mended(threads_client, tmp_path):
+    History(0, threads_client, tmp_path).kill_a_new_shard_at_each_write()
+
+
 @pytest.mark.waits
-@pytest.mark.parametrize("seed", SEEDS if "MODEL_SEEDS" in os.environ else [0])
+@pytest.mark.parametrize("seed", SEEDS if "MODEL_SEEDS" in os.environ else [4])  # kills, copies and takedowns
 def test_the_same_holds_in_a_bucket(tmp_path, monkeypatch, bucket, seed):
     for name, value in variables_for(bucket.proxy.url).items():
         monkeypatch.setenv(name, value)
@@ -348,5 +362,7 @@ BROKEN_RULES = {
 def test_the_model_catches_a_rule_that_is_broken_on_purpose(threads_client, tmp_path, monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises((AssertionError, cc.Problem, pytest.fail.Exception)):
+        if name == "publish":
+            History(0, threads_client, tmp_path / "killed").kill_a_new_shard_at_each_write()
         for seed in range(20):
             History(seed, threads_client, tmp_path / str(seed)).play()
