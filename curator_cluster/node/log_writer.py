@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from curator_cluster.background import off_loop
@@ -83,9 +83,14 @@ class Logs:
         """Wait until what the children have written so far has been passed on."""
         if live := [relay for relay in self._relays if not relay.has_ended]:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*(off_loop(relay.catch_up) for relay in live)), seconds)
+                await asyncio.wait_for(_catch_up(live), seconds)
 
     async def quote(self, log: Log) -> str:
         await self.catch_up(QUOTE_TIMEOUT)
         lines = log.last_lines()
         return "\n".join([f"the end of {log.path}:", *(f"  | {line}" for line in lines)]) if lines else ""
+
+
+async def _catch_up(relays: Iterable[Relay]) -> None:
+    """A bare gather() would, once `wait_for` is cancelled, log that nobody took its result."""
+    await asyncio.gather(*(off_loop(relay.catch_up) for relay in relays))
