@@ -6,7 +6,6 @@ run is killed, each file is known as ours, and none is taken for current.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -140,7 +139,10 @@ class Publisher:
         target = self.layout.in_state(
             WITHDRAWN, self.run.id, *(part for part in name.split("/") if part not in ("..", ""))
         )
-        with contextlib.suppress(*ABSENT):
+        try:
             place = self.storage.move_with_ending(path, target, ENDING)
+        except ABSENT:
+            if self.storage.has_file(path) if is_url(path) else self.storage.exists(path):  # something else is missing
+                raise
         self.storage.remove_empty_parents(path, self.layout.destinations)
         return place

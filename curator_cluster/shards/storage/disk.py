@@ -17,6 +17,7 @@ from curator_cluster.shards.worker import content
 
 Sizes = int | dict[str, int]  # of a file; or of each file in a folder, by its relative name
 ABSENT = (FileNotFoundError, NotADirectoryError)
+MAX_MOVES = 20  # tries of one
 LONGEST_NAME = 255  # bytes
 STATE_ATTRIBUTE = "user.curator_cluster.state"
 
@@ -72,17 +73,25 @@ def create(path: str, data: bytes, *, is_durable: bool = False) -> None:
 
 def move(source: str, target: str) -> None:
     """The target appears whole, also on another file system. It replaces a file of its name."""
-    folder = os.path.dirname(target)
+    for _ in range(MAX_MOVES):  # other threads and runs make the target's folder too, and remove it once it is empty
+        try:
+            return _replace(source, target)
+        except FileNotFoundError:
+            if not os.path.lexists(source):
+                raise
+        with contextlib.suppress(FileNotFoundError):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+    return _replace(source, target)
+
+
+def _replace(source: str, target: str) -> None:
     try:
         os.replace(source, target)
     except OSError as error:
-        if error.errno == errno.ENOENT and os.path.lexists(source) and not os.path.isdir(folder):
-            os.makedirs(folder, exist_ok=True)
-            move(source, target)
-        elif error.errno == errno.EXDEV:
-            os.replace(shutil.move(source, f"{folder}/{content.OWN_FOLDER}.copy-{secrets.token_hex(4)}"), target)
-        else:
+        if error.errno != errno.EXDEV:
             raise
+        copy = f"{os.path.dirname(target)}/{content.OWN_FOLDER}.copy-{secrets.token_hex(4)}"
+        os.replace(shutil.move(source, copy), target)
 
 
 def move_with_ending(source: str, target: str, ending: str) -> str:

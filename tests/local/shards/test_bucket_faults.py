@@ -336,8 +336,8 @@ def test_a_copy_that_was_downloaded_ahead_serves_only_the_version_that_was_asked
     assert Path(held.download(held.source | {"stamp": stamp}).answer.result(PATIENCE)["path"]).read_text() == text
 
 
-def test_a_worker_whose_script_has_died_gives_up_what_it_has_downloaded_ahead(held, monkeypatch):
-    monkeypatch.setattr(transfers, "IDLE", 0)
+def test_a_worker_whose_script_has_died_gives_up_what_it_has_downloaded_ahead(held):
+    held.last_used -= transfers.IDLE
     until(lambda: held.is_closed and not os.path.exists(held.scratch))
 
 

@@ -1,6 +1,7 @@
 """What `map_shards` takes as input, what it refuses before any work, and how live runs share an output."""
 
 import contextlib
+import errno
 import json
 import os
 import subprocess
@@ -355,3 +356,31 @@ def test_after_a_spell_of_a_read_only_disk_the_same_python_goes_on(client, tmpfs
         assert "Read-only file system" in str(call.exception(PATIENCE))
     remount("rw")
     assert (cc.map_shards(upper(), "in", output).done, outputs(output)) == (1, {"a.txt": "A.TXT"})
+
+
+@pytest.mark.parametrize("meddling", ["makes the folder first", "removes the folder again"])
+def test_a_withdrawal_is_not_lost_when_another_thread_or_run_uses_the_same_folder(client, monkeypatch, meddling):
+    def replace(source, target):
+        folder = os.path.dirname(target)
+        if "/withdrawn/" not in str(target) or os.path.isdir(folder) == (meddling == "makes the folder first") or met:
+            return os.rename(source, target)
+        met.append(os.rmdir(folder) if os.path.isdir(folder) else os.makedirs(folder))
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+
+    make("a.txt", "de/b.txt"), cc.map_shards(upper(), "in", "out"), os.remove("in/de/b.txt")
+    met = []
+    monkeypatch.setattr(os, "replace", replace)
+    cc.map_shards(upper(), "in", "out", orphans="remove")
+    assert (outputs(), withdrawn(), len(met)) == ({"a.txt": "A.TXT"}, ["DE/B.TXT"], 1)
+
+
+def test_an_output_that_cannot_be_withdrawn_ends_the_call_and_is_withdrawn_by_the_next(client, monkeypatch):
+    def failing(*_):
+        raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
+
+    make("a.txt", "b.txt"), cc.map_shards(upper(), "in", "out"), os.remove("in/b.txt")
+    with monkeypatch.context() as patch, pytest.raises(cc.Problem, match="Not a directory"):
+        patch.setattr(disk, "move", failing)
+        cc.map_shards(upper(), "in", "out", orphans="remove")
+    cc.map_shards(upper(), "in", "out", orphans="remove")
+    assert (outputs(), withdrawn()) == ({"a.txt": "A.TXT"}, ["B.TXT"])
