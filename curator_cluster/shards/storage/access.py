@@ -14,7 +14,7 @@ import fsspec
 from curator_cluster import masking, text
 from curator_cluster.errors import BadInput, suggestion
 from curator_cluster.jobdir.job import absolute
-from curator_cluster.shards.locations import resolve, root_of
+from curator_cluster.shards.locations import is_url, resolve, root_of
 from curator_cluster.shards.worker import copies
 from curator_cluster.shards.worker.copies import Item, Result
 from curator_cluster.shards.worker.libraries import WEB
@@ -38,7 +38,7 @@ class Access:
             _normal_key(key): value for key, value in given.items() if _is_for_one_store(key, value)
         }
         self._plain = {key: value for key, value in given.items() if not _is_for_one_store(key, value)}
-        self.secrets = dict(_secrets_in(given, "storage_options"))  # by a name for each
+        self.secrets = dict(_secrets_in(given))  # by a name for each
         self.roots: set[str] = set()  # of the URLs that the user has given
         self.addresses: dict[str, str] = {}  # the web addresses with a login or a query, by the URL without
         self._stores: dict[str, Store] = {}
@@ -58,7 +58,7 @@ class Access:
         self.roots.add(root := root_of(location))
         if own_options := getattr(given, "storage_options", None):  # of a UPath
             self._keyed.setdefault(root, dict(own_options))
-            self.secrets |= _secrets_in(own_options, "storage_options")
+            self.secrets |= _secrets_in({root: own_options})
         return location
 
     def _of_web(self, scheme: str, rest: str) -> str:
@@ -149,9 +149,11 @@ def _normal_key(key: str) -> str:
     return f"{scheme}://{bucket}" if bucket else scheme
 
 
-def _secrets_in(value: object, name: str) -> Iterator[tuple[str, str]]:
+def _secrets_in(value: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """Each is named after all the keys that lead to it. A bucket among those does not make it a secret."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
-            yield from _secrets_in(inner, f"{name}_{'' if '://' in str(key) else key}")
-    elif isinstance(value, str) and len(value) >= masking.SHORTEST_GUESSED and SECRET_OPTION.search(name):
-        yield name, value
+            yield from _secrets_in(inner, (*keys, str(key)))
+    elif isinstance(value, str) and len(value) >= masking.SHORTEST_GUESSED:
+        if SECRET_OPTION.search("_".join(key for key in keys if not is_url(key))):
+            yield "_".join(("storage_options", *keys)), value

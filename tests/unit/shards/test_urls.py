@@ -139,3 +139,15 @@ def test_the_record_of_a_script_has_none_of_its_storage_secrets(line):
     secret = "wJ4lrXUtn7EMI/K7MDENG%2BbPxR3fiCY5EXAMPLE=="
     recorded = Redactor({}, {}).of_file("pipeline.py", line.replace("SECRET", secret).encode()).decode()
     assert "K7MDENG" not in recorded and "<masked:" in recorded
+
+
+def test_the_secrets_of_every_bucket_are_known_and_a_buckets_name_makes_no_option_secret():
+    options = {
+        f"s3://{name}": {"secret": f"secret of {name}", "endpoint_url": "http://host"} for name in ("a", "tokens")
+    }
+    access = Access(options)
+    for name in ("c", "d"):
+        path = type("UPath", (), {"protocol": "s3", "__str__": lambda _, name=name: f"s3://{name}"})()
+        path.storage_options = {"secret": f"secret of {name}"}
+        access.locate(path, "inputs")
+    assert sorted(access.secrets.values()) == [f"secret of {name}" for name in ("a", "c", "d", "tokens")]
