@@ -6,19 +6,17 @@ It needs `pip install datatrove orjson regex xxhash`, and micromamba for MinIO. 
 The text is the docstrings of the installed Dask.
 """
 
-import argparse
 import contextlib
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import fsspec
-from reruns import ROOT, documents
+from reruns import ROOT, documents, run_parts
 
 sys.path.insert(0, str(ROOT / "tests"))
 from support import stores
@@ -98,7 +96,8 @@ def on_workers(count):
     return [sys.executable, "-m", "curator_cluster", "run", "--workers", count, "--", sys.executable]
 
 
-def first():
+def first(home):
+    os.chdir(home)
     shutil.copy(ROOT / "examples/corpus.py", ".")
     for name, source in {"steps.py": STEPS, "ours.py": OURS, "peer.py": DATATROVE}.items():
         Path(name).write_text(source)
@@ -140,7 +139,8 @@ print(time.perf_counter() - began, len(found))
 """
 
 
-def rerun():
+def rerun(home):
+    os.chdir(home)
     Path("rerun.py").write_text(RERUN), Path("listing.py").write_text(LISTING)
     with bucket() as (direct, port, environ):
         for start in range(0, OBJECTS, 1000):
@@ -161,16 +161,5 @@ def rerun():
         print(f"a rerun takes {ours:.1f} s, and one listing of its inputs {listing:.1f} s: {ours / listing:.2f}x")
 
 
-def main():
-    parts = {"first": first, "rerun": rerun}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for part in [only] if only else parts:
-        with tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
-            parts[part]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts({"first": first, "rerun": rerun}, __doc__)

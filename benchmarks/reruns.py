@@ -275,9 +275,9 @@ def first(home):
         print(f"| {function} | {medians} | {statistics.median(ratios):.3f} | {ratios[0]:.2f} to {ratios[-1]:.2f} |")
 
 
-def main():
-    parts = {"campaign": campaign, "first": first}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(parts, description):
+    """Gives each part, or the one that --only names, a folder of its own."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
     for part in [only] if only else parts:
@@ -288,4 +288,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_parts({"campaign": campaign, "first": first}, __doc__)

@@ -14,9 +14,9 @@ from curator_cluster.errors import BadInput
 from curator_cluster.settings import values
 from curator_cluster.shards.layout import Layout, default_state
 from curator_cluster.shards.listing import Location
-from curator_cluster.shards.locations import is_inside, is_url
 from curator_cluster.shards.plan import Choices
 from curator_cluster.shards.storage import Storage
+from curator_cluster.shards.worker.locations import is_inside, is_url
 
 Time = float | str | datetime.timedelta | None
 

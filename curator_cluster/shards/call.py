@@ -30,7 +30,6 @@ from curator_cluster.shards.dispatch.in_flight import Job
 from curator_cluster.shards.display import Display
 from curator_cluster.shards.folder import OutputFolders
 from curator_cluster.shards.listing import Listing, Location
-from curator_cluster.shards.locations import is_inside, is_url, relative, resolve
 from curator_cluster.shards.plan import Choices, Facts, Identity, Plan, Shard
 from curator_cluster.shards.publishing import Publisher
 from curator_cluster.shards.recipes import Comparison
@@ -40,6 +39,7 @@ from curator_cluster.shards.run import Execution
 from curator_cluster.shards.state import State
 from curator_cluster.shards.storage import Storage, problem_of
 from curator_cluster.shards.time_limit import TimeLimit
+from curator_cluster.shards.worker.locations import is_inside, is_url, relative, resolve
 from curator_cluster.shards.worker.store import Store
 
 

@@ -20,7 +20,7 @@ from curator_cluster.errors import BadInput, Problem
 from curator_cluster.machine import resources
 from curator_cluster.machine.placement import hostname
 from curator_cluster.shards.layout import RUNS, Layout
-from curator_cluster.shards.locations import is_url
+from curator_cluster.shards.worker.locations import is_url
 
 CLAIM, BEAT = ".claim", ".beat"
 HEARTBEAT = 1  # seconds

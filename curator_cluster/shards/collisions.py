@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from curator_cluster.errors import BadInput
 from curator_cluster.shards.listing import Listing
-from curator_cluster.shards.locations import is_inside, parents_of
 from curator_cluster.shards.plan import Plan, Shard
 from curator_cluster.shards.record import Record
 from curator_cluster.shards.worker.content import OWN_FOLDER
+from curator_cluster.shards.worker.locations import is_inside, parents_of
 
 
 class Paths:

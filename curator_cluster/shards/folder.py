@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from curator_cluster.errors import BadInput
 from curator_cluster.shards import migration, plan, survey
 from curator_cluster.shards.layout import Layout, default_state, states_of
-from curator_cluster.shards.locations import is_inside, is_url, parents_of, relative, resolve
 from curator_cluster.shards.plan import Identity, Shard
 from curator_cluster.shards.recipes import OF_THE_RECIPE, Comparison
 from curator_cluster.shards.record import Recipe, Record, Run, Status
 from curator_cluster.shards.state import State
 from curator_cluster.shards.storage import ABSENT, Storage
+from curator_cluster.shards.worker.locations import is_inside, is_url, parents_of, relative, resolve
 from curator_cluster.shards.worker.stamps import UNSURE
 
 INPUT_WITHDRAWN = "the input was withdrawn"

@@ -13,9 +13,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from curator_cluster.shards.locations import is_url, relative, resolve
 from curator_cluster.shards.storage import Storage, disk
 from curator_cluster.shards.worker.content import OWN_FOLDER
+from curator_cluster.shards.worker.locations import is_url, relative, resolve
 
 RECORDS, RUNS, WITHDRAWN = "records", "runs", "withdrawn"  # under the state folder
 POINTER = "side-of-"  # begins the name of a file in a side folder, which holds the way to the state

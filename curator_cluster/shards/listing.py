@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from curator_cluster.errors import BadInput
 from curator_cluster.shards.layout import Layout
-from curator_cluster.shards.locations import is_inside, is_url, root_of
 from curator_cluster.shards.pattern import ANY_DEPTH, HIDDEN, WILDCARD, Pattern, Positions
 from curator_cluster.shards.plan import Shard
 from curator_cluster.shards.result import NamedInput
@@ -22,6 +21,7 @@ from curator_cluster.shards.storage.listings import WITH_QUERY
 from curator_cluster.shards.worker.content import OWN_FOLDER
 from curator_cluster.shards.worker.copies import local_name
 from curator_cluster.shards.worker.libraries import WEB
+from curator_cluster.shards.worker.locations import is_inside, is_url, root_of
 
 Location = str | os.PathLike[str]
 

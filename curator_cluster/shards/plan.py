@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from curator_cluster import text
 from curator_cluster.errors import BadInput
-from curator_cluster.shards.locations import resolve
 from curator_cluster.shards.recipes import OF_THE_RECIPE, Comparison, Reason
 from curator_cluster.shards.record import Record, Stamp, Status
+from curator_cluster.shards.worker.locations import resolve
 from curator_cluster.shards.worker.stamps import BY_CONTENT, UNSURE
 
 Identity = tuple[Stamp, str]  # an input's stamp, and the digest that it had with that stamp

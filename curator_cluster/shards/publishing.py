@@ -15,12 +15,12 @@ from curator_cluster.errors import BadInput
 from curator_cluster.shards import survey
 from curator_cluster.shards.collisions import Names
 from curator_cluster.shards.layout import WITHDRAWN, Layout
-from curator_cluster.shards.locations import is_url
 from curator_cluster.shards.plan import Shard
 from curator_cluster.shards.record import Record, Run, Stamp, Status
 from curator_cluster.shards.state import State
 from curator_cluster.shards.storage import ABSENT
 from curator_cluster.shards.worker.batch import Written
+from curator_cluster.shards.worker.locations import is_url
 
 ENDING = ".withdrawn"  # which no reader of data takes
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from curator_cluster import text
 from curator_cluster.errors import Cause, Problem
-from curator_cluster.shards.locations import is_url
+from curator_cluster.shards.worker.locations import is_url
 
 MAX_NAMED = 10
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from curator_cluster.shards.layout import Layout
 from curator_cluster.shards.listing import Listing, renamed
-from curator_cluster.shards.locations import is_url, parents_of
 from curator_cluster.shards.plan import Shard, Whereabouts
 from curator_cluster.shards.record import Record, Status
 from curator_cluster.shards.state import State
 from curator_cluster.shards.storage import Sizes
+from curator_cluster.shards.worker.locations import is_url, parents_of
 
 
 def is_intact(found: Sizes | None, recorded: Sizes) -> bool:
@@ -73,10 +73,11 @@ def whereabouts(listing: Listing, state: State, was_withdrawn: Callable[[str], b
             Whereabouts.LISTED if shard and layout.storage.real_path(path) == shard.real_path else Whereabouts.PRESENT
         )
 
-    found = {}
-    records = [(record, listing.shards.get(name)) for name, record in state.records.items()]
-    records = [(one, shard) for one, shard in records if not (shard and one.source in ("", shard.source))]
-    records = [(record, shard) for record, shard in records if record.status is not Status.GONE]
+    found, records = {}, []
+    for name, record in state.records.items():
+        shard = listing.shards.get(name)
+        if record.status is not Status.GONE and not (shard and record.source in ("", shard.source)):
+            records.append((record, shard))
     layout.storage.look_up(layout.path_of(record.source) for record, _ in records if record.source)
     for record, shard in records:
         found[record.name] = of(record, shard)

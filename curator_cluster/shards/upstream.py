@@ -9,9 +9,9 @@ from curator_cluster.errors import BadInput
 from curator_cluster.shards import survey
 from curator_cluster.shards.folder import OutputFolder
 from curator_cluster.shards.listing import Listing
-from curator_cluster.shards.locations import is_url, parents_of
 from curator_cluster.shards.recipes import Reason
 from curator_cluster.shards.record import Record, Status
+from curator_cluster.shards.worker.locations import is_url, parents_of
 
 
 def check(folder: OutputFolder, listing: Listing) -> list[str]:

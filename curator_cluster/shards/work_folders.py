@@ -7,10 +7,10 @@ import re
 
 from curator_cluster.shards.claims import Claim
 from curator_cluster.shards.layout import WITHDRAWN, Layout, default_state
-from curator_cluster.shards.locations import is_url, parents_of
 from curator_cluster.shards.record import Status
 from curator_cluster.shards.state import State
 from curator_cluster.shards.worker.content import OWN_FOLDER
+from curator_cluster.shards.worker.locations import is_url, parents_of
 
 OF_A_RUN = re.compile(rf"/(?:{re.escape(OWN_FOLDER)}/work-|{WITHDRAWN}/)([0-9a-f]+)/")
 

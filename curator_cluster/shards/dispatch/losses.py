@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from curator_cluster import text
 from curator_cluster.shards.dispatch.batches import Batch, Worker
 from curator_cluster.shards.dispatch.in_flight import InFlight
-from curator_cluster.shards.locations import is_url
 from curator_cluster.shards.plan import Shard
 from curator_cluster.shards.worker import requests
 from curator_cluster.shards.worker.batch import (
     private_folder,
 )
+from curator_cluster.shards.worker.locations import is_url
 
 DIED = "KilledWorker: its worker died, as when the shard crashes it or memory runs out"
 LEFT = "KilledWorker: its node was lost again and again"

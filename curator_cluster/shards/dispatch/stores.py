@@ -10,10 +10,10 @@ import cloudpickle
 from curator_cluster.errors import BadInput
 from curator_cluster.shards.dispatch.cluster import pickled
 from curator_cluster.shards.layout import Layout
-from curator_cluster.shards.locations import is_url, root_of
 from curator_cluster.shards.plan import Shard
 from curator_cluster.shards.storage.access import Access
 from curator_cluster.shards.worker.libraries import WEB
+from curator_cluster.shards.worker.locations import is_url, root_of
 from curator_cluster.shards.worker.transfer_server import serve
 from curator_cluster.shards.worker.transfers import Remote, Setup, Stores
 

@@ -15,7 +15,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from curator_cluster.errors import BadInput, Problem
-from curator_cluster.shards.locations import is_url, root_of
 from curator_cluster.shards.storage import disk
 from curator_cluster.shards.storage.access import READ_ONLY, Access
 from curator_cluster.shards.storage.disk import ABSENT as ABSENT
@@ -25,6 +24,7 @@ from curator_cluster.shards.storage.listings import Listings
 from curator_cluster.shards.worker import content, copies, stamps, store_errors
 from curator_cluster.shards.worker.content import Stamp
 from curator_cluster.shards.worker.copies import Item, Result
+from curator_cluster.shards.worker.locations import is_url, root_of
 
 
 def problem_of(error: OSError) -> Problem | None:

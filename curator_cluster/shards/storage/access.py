@@ -14,10 +14,10 @@ import fsspec
 from curator_cluster import masking, text
 from curator_cluster.errors import BadInput, suggestion
 from curator_cluster.jobdir.job import absolute
-from curator_cluster.shards.locations import is_url, resolve, root_of
 from curator_cluster.shards.worker import copies
 from curator_cluster.shards.worker.copies import Item, Result
 from curator_cluster.shards.worker.libraries import WEB
+from curator_cluster.shards.worker.locations import is_url, resolve, root_of
 from curator_cluster.shards.worker.store import Store
 from curator_cluster.shards.worker.store_errors import EXTRAS
 
@@ -138,7 +138,7 @@ def _of_bucket(scheme: str, rest: str, what: str) -> str:
 
 
 def _is_for_one_store(key: str, value: object) -> bool:
-    return isinstance(value, Mapping) and ("://" in key or key.lower() in fsspec.available_protocols())
+    return isinstance(value, Mapping) and (is_url(key) or key.lower() in fsspec.available_protocols())
 
 
 def _normal_key(key: str) -> str:
@@ -155,5 +155,6 @@ def _secrets_in(value: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str
         for key, inner in value.items():
             yield from _secrets_in(inner, (*keys, str(key)))
     elif isinstance(value, str) and len(value) >= masking.SHORTEST_GUESSED:
-        if SECRET_OPTION.search("_".join(key for key in keys if not is_url(key))):
+        option = "_".join(key for key in keys if not is_url(key))
+        if SECRET_OPTION.search(option):
             yield "_".join(("storage_options", *keys)), value

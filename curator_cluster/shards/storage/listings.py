@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from curator_cluster.shards.locations import parents_of
 from curator_cluster.shards.storage.access import Access
 from curator_cluster.shards.worker.content import Stamp
 from curator_cluster.shards.worker.libraries import WEB
+from curator_cluster.shards.worker.locations import parents_of
 from curator_cluster.shards.worker.stamps import Found
 
 FIRST_FEW = 3  # objects of a folder that cannot be listed. If all of these fail too, so would the rest.

@@ -8,5 +8,5 @@ library.
     transfer_server.py, copies.py         the process beside each worker that downloads and uploads
     store.py                              one store, with libraries.py, s3_pages.py, stamps.py and store_errors.py
 
-The script uses the last group too.
+The script uses the last group too, and locations.py.
 """

@@ -23,6 +23,7 @@ from distributed.utils import sync
 from curator_cluster.shards.worker import batch
 from curator_cluster.shards.worker.batch import Order, Outcome, Raised, Receipt, Written
 from curator_cluster.shards.worker.content import OWN_FOLDER, Stamp, walk
+from curator_cluster.shards.worker.locations import is_url
 from curator_cluster.shards.worker.transfers import (
     LONGEST_WAIT,
     NO_ROOM,
@@ -125,8 +126,8 @@ class RemoteBatch:
         """One for each destination; and for those that stand in for a folder in a store, its URL."""
         folders, urls = [], {}
         for work in self.order["work_folders"]:
-            folders.append(self.transfers.new_folder() if "://" in work else f"{work}/{name}")
-            if "://" in work:
+            folders.append(self.transfers.new_folder() if is_url(work) else f"{work}/{name}")
+            if is_url(work):
                 urls[folders[-1]] = f"{work}/{name}"
         return folders, urls
 

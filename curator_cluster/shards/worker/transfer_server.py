@@ -20,6 +20,7 @@ from typing import Any
 
 from curator_cluster.shards.worker import copies
 from curator_cluster.shards.worker.content import digest_of, sizes_in
+from curator_cluster.shards.worker.locations import root_of
 from curator_cluster.shards.worker.store import Store
 from curator_cluster.shards.worker.transfers import NO_ROOM, Answer, Remote, Stores
 
@@ -114,7 +115,7 @@ class Server:
         return digest_of(path)
 
     def _store_at(self, url: str) -> Store:
-        return self._stores["/".join(url.split("/")[:3])]
+        return self._stores[root_of(url)]
 
     def _store_of(self, source: Remote) -> Store:
         store = self._store_at(source["url"])

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curator_cluster.provenance.redaction import Redactor
-from curator_cluster.shards import locations
 from curator_cluster.shards.storage.access import Access
-from curator_cluster.shards.worker import copies, stamps, store_errors
+from curator_cluster.shards.worker import copies, locations, stamps, store_errors
 from curator_cluster.shards.worker.stamps import BY_CONTENT, BY_VERSION, UNSURE
 
 PLACES = st.builds(
