@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from curator_cluster.api.cluster import Cluster
     from curator_cluster.api.job import Job, JobStatus, open_job, report, submit
+    from curator_cluster.api.jobqueue.cluster import SLURMCluster
     from curator_cluster.api.stage import stage
     from curator_cluster.errors import Problem
     from curator_cluster.shards.call import map_shards
@@ -24,6 +25,7 @@ __all__ = [
     "JobStatus",
     "PendingShard",
     "Problem",
+    "SLURMCluster",
     "ShardResult",
     "ShardsFailed",
     "__version__",
@@ -39,6 +41,7 @@ _MODULES = {
     **dict.fromkeys(["FailedShard", "PendingShard", "ShardResult", "ShardsFailed"], "shards.result"),
     "map_shards": "shards.call",
     "Cluster": "api.cluster",
+    "SLURMCluster": "api.jobqueue.cluster",
     "Problem": "errors",
     "stage": "api.stage",
 }

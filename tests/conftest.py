@@ -14,7 +14,7 @@ from support.stores import bucket, servers  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
-os.environ.update(NO_CLOUD)
+os.environ.update(NO_CLOUD, SLURM_CONF=os.devnull)  # or Slurm's commands look for a controller
 gc.set_threshold(20_000)  # with pandas, Dask and Google's client loaded, each full collection is slow
 
 # Under nohup, or in a script's background, these are ignored, and all that the tests start would inherit that.

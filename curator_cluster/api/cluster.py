@@ -1,4 +1,4 @@
-"""`Cluster`: a job behind the interface that dask-jobqueue's users know. See docs/scaling.md."""
+"""`Cluster`: a job behind the interface of Dask's own clusters. See docs/scaling.md."""
 
 from __future__ import annotations
 
@@ -6,50 +6,38 @@ import asyncio
 import contextlib
 import dataclasses
 import math
+import numbers
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import distributed.deploy
-from dask.utils import parse_bytes, parse_timedelta
-from distributed import Status, rpc
+from distributed import Security, Status, rpc
+from distributed.comm import CommClosedError
 from distributed.utils import format_dashboard_link
 
-from curator_cluster import jobfile, platforms, text
+from curator_cluster import text
+from curator_cluster.api import cluster_plan, tunnel
 from curator_cluster.api import job as jobs
-from curator_cluster.api import tunnel
-from curator_cluster.engines.dask.client import connection
-from curator_cluster.engines.registry import DASK
-from curator_cluster.errors import BadInput
-from curator_cluster.jobdir.attempts import AttemptFiles
-from curator_cluster.jobfile import JobFile
+from curator_cluster.api.cluster_plan import ClusterPlan
+from curator_cluster.api.cluster_watch import ClusterWatch
+from curator_cluster.engines.dask.client import connection, dask_values
+from curator_cluster.errors import BadInput, Problem, in_brief
+from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobs import live
-from curator_cluster.jobs.submit import submitter as submitting
-from curator_cluster.plan import scaling
+from curator_cluster.machine.placement import hostname
 from curator_cluster.platforms import base
 from curator_cluster.protocol import timeouts
-from curator_cluster.protocol.messages import ScaleRequest
+from curator_cluster.protocol.messages import ScaleRequest, StatusRequest
+from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.settings import values
 
-# dask-jobqueue's jobs come and go, so here too the loss of a node does not end the cluster.
-DEFAULTS = {"lease": "120", "min_nodes": "1"}
 QUEUE_TIMEOUT = 24 * 3600
-# dask-jobqueue's arguments, and ours for the same.
-INSTEAD = {
-    "queue": "slurm={'partition': ...}",
-    "account": "slurm={'account': ...}",
-    "walltime": "slurm={'time': ...}",
-    "cores": "slurm={'cpus': ...}",
-    "memory": "slurm={'memory': ...}",
-    "job_extra_directives": "slurm={'options': ...}",
-    "processes": "cluster={'workers': ...}",
-    "interface": "cluster={'interface': ...}",
-    "n_workers": "num_nodes=...",
-    "local_directory": "cluster={'scratch_dir': ...}",
-    "job_script_prologue": "activate=...",
-}
+LOOK_EVERY = 2  # seconds between two looks at the job's files
+CAUSE_TIMEOUT = 60  # seconds after a broken connection, in which the job's end may still explain that
+HERE = 'With scheduler="here", the scheduler runs beside this Python, and every job only works.'
 
 
 @dataclasses.dataclass
@@ -57,6 +45,8 @@ class Adapting:
     """What `adapt` returns. The job itself does the adapting."""
 
     stop: Callable[[], Any]
+    minimum: int  # these two count workers
+    maximum: int
     periodic_callback: bool = True  # by which Dask's widget knows that it is on
 
 
@@ -64,6 +54,8 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
     """Submit a job with no command, wait until its cluster is up, and end it on `close()`.
 
     `spec` and `on` are those of `curator_cluster.submit`, and `keys` are a job file's, which beat those of `spec`.
+    With `scheduler="job"` the scheduler runs on the job's first node. With `scheduler="here"` it runs on this machine,
+    and each node is a Slurm job of its own, which is replaced when it ends.
     The job also ends if this Python dies. `job` is its `curator_cluster.Job`.
     """
 
@@ -72,18 +64,25 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         spec: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         on: str | Sequence[str] | None = None,
         *,
+        scheduler: str = "job",
         timeout: float = QUEUE_TIMEOUT,
         asynchronous: bool = False,
         loop: Any = None,
         **keys: Any,
     ) -> None:
-        self._submission = _plan(spec, on, keys)
-        super().__init__(asynchronous=asynchronous, loop=loop, name=self._submission.job.directory.name)
-        self._timeout = timeout
+        self._open(cluster_plan.of(spec, on, scheduler, keys), timeout, asynchronous, loop)
+
+    def _open(self, plan: ClusterPlan, timeout: float, asynchronous: bool, loop: Any) -> None:
+        super().__init__(asynchronous=asynchronous, loop=loop, name=plan.name or plan.submission.job.directory.name)
+        self._plan, self._timeout = plan, timeout
         self._adaptive: Adapting | None = None
         self._lease_holder: subprocess.Popen[bytes] | None = None
         self._tunnel: asyncio.Server | None = None
+        self._security: Security | None = None
         self._starting: asyncio.Future[None] | None = None
+        self._watching: asyncio.Future[None] | None = None
+        self._scaling: asyncio.Future[None] | None = None
+        self._has_ended = asyncio.Event()
         if not self.called_from_running_loop:
             self._loop_runner.start()
             try:
@@ -105,132 +104,120 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         async def started() -> Cluster:
             if self.status == Status.created:
                 self._starting = self._starting or asyncio.ensure_future(start())
+            if self._starting:
                 await self._starting
             return self
 
         return started().__await__()
 
     def _submit(self) -> None:
-        self.job = jobs.send(self._submission)
-        lease = self._submission.spec.own_settings.lease
-        argv = [
-            sys.executable,
-            "-m",
-            "curator_cluster.jobs.lease_holder",
-            str(self.job.directory),
-            str(os.getpid()),
-            str(lease),
-        ]
-        self._lease_holder = base.detach(argv, self._submission.job, os.environ)
-        self._live: AttemptFiles = live.ready(self.job._ref, self._timeout, text.say)
+        submission = self._plan.submission
+        self.job = jobs.send(submission)
+        holder = [sys.executable, "-m", "curator_cluster.jobs.lease_holder", str(self.job.directory)]
+        lease = submission.spec.own_settings.lease
+        self._lease_holder = base.detach([*holder, str(os.getpid()), str(lease)], submission.job, os.environ)
+        ready = live.ready(self.job._ref, self._timeout, text.log.debug if self._plan.worker_job else text.say)
+        self._watch = ClusterWatch(self.job, ready, self._plan.log_level)
+        try:
+            live.ask(ready, StatusRequest(), AttemptSnapshot)
+        except live.OutOfReach as problem:
+            raise Problem(f"{problem} {HERE}" if ready.step else str(problem)) from None
+        if self._plan.nodes:
+            self._ask(ScaleRequest(self._plan.nodes))
 
     async def _connect(self) -> None:
-        snapshot = self._live.snapshot
-        self.security = connection.security_for(self._live)
-        self.scheduler_comm = rpc(snapshot.scheduler, connection_args=self.security.get_connection_args("client"))
-        await asyncio.wait_for(self._start(), timeouts.HANDSHAKE)
-        if snapshot.dashboard and snapshot.control:
-            self._tunnel = await tunnel.to_dashboard(snapshot.control, self._live.attempt.key)
+        plan, ready = self._plan, self._watch.live
+        self._security = connection.security_for(ready)
+        self.scheduler_comm = rpc(
+            ready.snapshot.scheduler, connection_args=self._security.get_connection_args("client")
+        )
+        try:
+            await asyncio.wait_for(self._start(), timeouts.HANDSHAKE)
+        except (OSError, asyncio.TimeoutError) as error:
+            silent = f"the scheduler at {ready.snapshot.scheduler} does not answer {hostname()} ({in_brief(error)})"
+            raise Problem(f"{silent}: give `ports` that the firewall lets through.") from None
+        self._watching = asyncio.ensure_future(self._keep_watching())
+        if ready.snapshot.dashboard and ready.snapshot.control:
+            self._tunnel = await tunnel.to_dashboard(ready.snapshot.control, ready.attempt.key, plan.dashboard_port)
+        if plan.nodes and plan.waits_for_nodes:
+            await self._unless_it_ends(self._wait_for_nodes(plan.nodes))
+        if plan.then_adapts:
+            await asyncio.to_thread(self._adapt, plan.then_adapts)
+
+    async def _wait_for_nodes(self, count: int) -> None:
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        while len((await asyncio.to_thread(self._watch.live.attempt.read_state)).nodes or ()) < count:
+            if asyncio.get_running_loop().time() > deadline:
+                raise Problem(
+                    f"after {text.duration(self._timeout)}, the {text.count(count, 'node')} had not all come."
+                )
+            await asyncio.sleep(timeouts.TICK)
+
+    # Its end
 
     @property
-    def dashboard_link(self) -> str:
-        """On this machine's loopback, for this user alone. Empty if the nodes lack bokeh."""
-        sockets = self._tunnel.sockets if self._tunnel else ()
-        return str(format_dashboard_link("127.0.0.1", sockets[0].getsockname()[1])) if sockets else ""
+    def _is_connected(self) -> bool:
+        return not self._watch_worker_status_task.done()
 
-    @property
-    def plan(self) -> set[str]:
-        return set(self.observed)
+    async def _keep_watching(self) -> None:
+        """A job that Slurm has requeued would bill again for a cluster that nobody holds, so it is stopped."""
+        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, and starts no more threads
+            while not await asyncio.to_thread(self._watch.look, is_connected=self._is_connected):
+                if self._is_connected:
+                    await asyncio.wait([self._watch_worker_status_task], timeout=LOOK_EVERY)
+                else:
+                    await asyncio.sleep(LOOK_EVERY)
+            self.status = Status.failed
+            self._has_ended.set()
+            with contextlib.suppress(Problem):  # `close` tries again
+                await asyncio.to_thread(self.job.stop)
 
-    requested = plan
-
-    def scale(
-        self,
-        n: int | None = None,
-        jobs: int | None = None,
-        memory: str | float | None = None,
-        cores: int | None = None,
-        *,
-        nodes: int | None = None,
-    ) -> Any:
-        """Go to so many workers, nodes (or `jobs`), cores or bytes, rounded up to whole nodes. The first one stays.
-
-        It returns once Slurm has taken the requests; `wait_for_workers` waits for them. It ends `adapt`.
-        """
-        wanted = self._nodes(n, nodes if jobs is None else jobs, cores, memory)
-        if wanted is None:
-            raise BadInput("scale() needs a size: give the number of workers, or nodes=N.")
-        return self.sync(self._request, ScaleRequest(wanted))
-
-    def adapt(
-        self,
-        *,
-        minimum: int | None = None,
-        maximum: float | None = None,
-        release_idle: str | float | None = None,
-        interval: str | float | None = None,
-        wait_count: int | None = None,
-        target_duration: object = None,
-        **bounds: Any,
-    ) -> Adapting:
-        """Let the job size itself between so many workers, in whole nodes.
-
-        `minimum_nodes` and `maximum_nodes` give the bounds too, as do dask-jobqueue's `_jobs`, `_cores` and `_memory`.
-        A node goes after `release_idle`; or after `wait_count` times `interval`, if one of those is given.
-        `target_duration` is ignored: a node is asked for if it would work for longer than it takes to start.
-        """
-
-        def bound(side: str, workers: float | None) -> int | None:
-            nodes, jobs, cores, memory = (
-                bounds.pop(f"{side}_{unit}", None) for unit in ("nodes", "jobs", "cores", "memory")
-            )
-            return self._nodes(workers, nodes if jobs is None else jobs, cores, memory)
-
-        least, most = bound("minimum", minimum) or 1, bound("maximum", maximum) or values.MAX_RANKS
-        if bounds:
-            raise BadInput(f"adapt() has no argument {text.some(bounds)}: see help(curator_cluster.Cluster.adapt).")
-        if least > most:
-            raise BadInput(f"adapt()'s minimum is {least} nodes, and its maximum only {most}: raise that.")
-        if release_idle is None and (interval is not None or wait_count is not None):
-            release_idle = parse_timedelta(interval or 1) * (3 if wait_count is None else wait_count)
-        idle = None if release_idle is None else values.argument("release_idle", release_idle, values.seconds(0))
-        # Dask's callers do not await this, so it blocks for its one question even on an event loop.
-        live.scale(self.job._ref, ScaleRequest(least=least, most=most, release_idle=idle))
-        self._adaptive = Adapting(self._stop_adapting)
-        return self._adaptive
-
-    def _stop_adapting(self) -> None:
-        if self._adaptive:
-            self._adaptive = None
-            live.scale(self.job._ref, ScaleRequest())
-
-    def _request(self, request: ScaleRequest) -> asyncio.Future[None]:
-        """A task, because dask-labextension does not await `scale`."""
-
-        async def ask() -> None:
-            await asyncio.to_thread(live.scale, self.job._ref, request)
-            self._adaptive = None
-
-        return asyncio.ensure_future(ask())
-
-    def _nodes(
-        self, workers: float | None, nodes: float | None, cores: float | None, memory: str | float | None
-    ) -> int | None:
-        """The fewest that have all of this, if each is like the first."""
+    def _check(self) -> None:
+        """Raises why it has ended, if that was not by `close`."""
+        if self.status in (Status.running, Status.failed) and (
+            why := self._watch.look(is_connected=self._is_connected)
+        ):
+            raise Problem.of(why.outcome)
         if self.status != Status.running:
-            raise BadInput(f"the cluster is {self.status.name}, so it cannot be scaled.")
-        first = (self._live.attempt.read_state().nodes or self._live.snapshot.nodes or [])[0]
-        size = parse_bytes(memory) if isinstance(memory, str) else memory
-        amounts = [(workers, first.workers), (nodes, 1), (cores, first.threads or first.cpus), (size, first.memory)]
-        if bad := [one for one, _ in amounts if one is not None and not (isinstance(one, int | float) and one >= 0)]:
-            raise BadInput(f"{bad[0]!r:.80} is not a size: use a number, 0 or more.")
-        needed = [min(amount / each, values.MAX_RANKS) for amount, each in amounts if amount is not None]
-        return max(1, math.ceil(max(needed))) if needed else None
+            hint = ": await it first" if self.status == Status.created else ""
+            raise BadInput(f"the cluster is {self.status.name}{hint}.")
+
+    async def _unless_it_ends(self, work: Awaitable[Any]) -> Any:
+        """For whatever would wait for ever on a scheduler that is gone, or fail with a broken connection."""
+        working, ended = asyncio.ensure_future(work), asyncio.ensure_future(self._has_ended.wait())
+        try:
+            await asyncio.wait([working, ended], return_when=asyncio.FIRST_COMPLETED)
+            if working.done() and isinstance(working.exception(), CommClosedError):
+                await asyncio.wait([ended], timeout=CAUSE_TIMEOUT)
+            if self._watch.ending:
+                raise Problem.of(self._watch.ending.outcome)
+            return working.result()
+        finally:
+            working.cancel()
+            ended.cancel()
+
+    async def _wait_for_workers(self, n_workers: int = 0, timeout: float | None = None) -> None:
+        await self._unless_it_ends(super()._wait_for_workers(n_workers, timeout))
+
+    async def _get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        await asyncio.to_thread(self._check)
+        self._cluster_manager_logs = list(self._watch.events)
+        return await self._unless_it_ends(super()._get_logs(cluster, scheduler, workers))
+
+    @property
+    def security(self) -> Security | None:
+        """`Client(cluster)` reads this first, so here it learns why a cluster has ended."""
+        if self.status in (Status.running, Status.failed):
+            self._check()
+        return self._security
 
     async def _close(self) -> None:
         if self.status == Status.closed:
             return
         self._adaptive = None
+        if self._watching:
+            self._watching.cancel()
+            self._watch.log_level = math.inf  # a look may be under way, and this end is no news
         if self._tunnel:
             self._tunnel.close()
         await super()._close()
@@ -246,18 +233,145 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
                 self._loop_runner.stop()
         return closing
 
+    # What it shows
 
-def _plan(spec: Any, on: str | Sequence[str] | None, keys: Mapping[str, Any]) -> submitting.Submission:
-    if known := [f"{INSTEAD[key]} in place of {key}" for key in keys if key in INSTEAD]:
-        raise BadInput(f"Cluster takes the keys of a job file: write {', and '.join(known)}.")
-    read: JobFile = jobfile.laid_over({} if spec is None else spec, {"cluster": {}, **keys}, os.environ)
-    if read.stages or read.engine is not DASK:
-        raise BadInput("a Cluster is one Dask cluster: leave out `stages` and cluster.mode, and use stage().")
-    if read.run or "script_path" in read.cluster:
-        text.log.warning(f"a Cluster runs no command, so that of {read.path} is ignored.")
-    read = dataclasses.replace(read, run="", cluster={**DEFAULTS, **read.cluster, "script_path": ""})
-    names = submitting.choose(read, jobs.as_list(on))
-    for name in names:
-        if platforms.named(name).TRAITS.is_cloud:
-            raise BadInput(f"a Cluster on {scaling.NAMES[name]} could not be reached from here: submit a script.")
-    return submitting.plan(read, names)
+    @property
+    def dashboard_link(self) -> str:
+        """On this machine's loopback, for this user alone. Empty if the scheduler's Python lacks bokeh."""
+        sockets = self._tunnel.sockets if self._tunnel else ()
+        return str(format_dashboard_link("127.0.0.1", sockets[0].getsockname()[1])) if sockets else ""
+
+    @property
+    def plan(self) -> set[str]:
+        return set(self.observed)
+
+    requested = plan
+
+    def job_script(self) -> str:
+        """The text that is sent to the platform: on Slurm, the batch script."""
+        return next(iter(self._plan.submission.requests.values())).text
+
+    # Its size
+
+    def scale(
+        self,
+        n: int | None = None,
+        jobs: int | None = None,
+        memory: str | float | None = None,
+        cores: int | None = None,
+        *,
+        nodes: int | None = None,
+    ) -> Any:
+        """Go to so many workers, nodes (or `jobs`), cores or bytes, rounded up to whole nodes.
+
+        It returns once Slurm has taken the requests; `wait_for_workers` waits for them. It ends `adapt`.
+        A node that holds the scheduler stays.
+        """
+        needed = self._in_nodes(n, nodes if jobs is None else jobs, cores, memory)
+        if not needed:
+            raise BadInput("scale() needs a size: give the number of workers, or nodes=N.")
+        wanted = math.ceil(max(needed.values()))
+        if wanted < self._fewest_nodes:
+            text.log.warning(f"the first node holds the scheduler, so it stays and is billed until close(). {HERE}")
+        return self.sync(self._request, ScaleRequest(max(self._fewest_nodes, wanted)))
+
+    def adapt(
+        self,
+        *,
+        minimum: int | None = None,
+        maximum: float | None = None,
+        release_idle: str | float | None = None,
+        interval: str | float | None = None,
+        wait_count: int | None = None,
+        target_duration: str | float | None = None,
+        **bounds: Any,
+    ) -> Adapting:
+        """Let the job size itself between so many workers, in whole nodes.
+
+        `minimum_nodes` and `maximum_nodes` give the bounds too, as do dask-jobqueue's `_jobs`, `_cores` and `_memory`.
+        A node goes after `release_idle`; or after `wait_count` times `interval`, if one of those is given.
+        A node is asked for if each of its threads would have work for `target_duration`: by default, for as long as a
+        node takes to start.
+        """
+
+        def bound(side: str, workers: float | None) -> dict[str, float]:
+            nodes, jobs, cores, memory = (
+                bounds.pop(f"{side}_{unit}", None) for unit in ("nodes", "jobs", "cores", "memory")
+            )
+            return self._in_nodes(workers, nodes if jobs is None else jobs, cores, memory)
+
+        lower, upper = bound("minimum", minimum), bound("maximum", maximum)
+        if bounds:
+            raise BadInput(f"adapt() has no argument {text.some(bounds)}: see help(curator_cluster.Cluster.adapt).")
+        least = max([self._fewest_nodes, *map(math.ceil, lower.values())])
+        # As in dask-jobqueue, a part of a node counts as one for workers, and as none for cores or memory.
+        rounded = [math.ceil(nodes) if unit == "workers" else math.floor(nodes) for unit, nodes in upper.items()]
+        most = max(self._fewest_nodes, min(rounded, default=values.MAX_RANKS))
+        if least > most or (not most and all(upper.values())):
+            needs = f"its minimum needs {least}" if least else "a task needs one"
+            raise BadInput(f"adapt()'s maximum allows {text.count(most, 'node')}, and {needs}: raise the maximum.")
+        if release_idle is None and (interval is not None or wait_count is not None):
+            release_idle = dask_values.seconds("interval", interval or 1) * (3 if wait_count is None else wait_count)
+        idle = None if release_idle is None else values.argument("release_idle", release_idle, values.seconds(0))
+        worth = None if target_duration is None else dask_values.seconds("target_duration", target_duration)
+        # Dask's callers do not await this, so it blocks for its one question even on an event loop.
+        return self._adapt(ScaleRequest(None if most else 0, least, most, idle, worth))
+
+    def _adapt(self, request: ScaleRequest) -> Adapting:
+        self._ask(request)
+        workers = self._typical_node().workers
+        self._adaptive = Adapting(self._stop_adapting, request.least * workers, (request.most or 0) * workers)
+        return self._adaptive
+
+    def _stop_adapting(self) -> None:
+        if self._adaptive:
+            self._adaptive = None
+            self._ask(ScaleRequest())
+
+    def _request(self, request: ScaleRequest) -> asyncio.Future[None]:
+        """A task, because dask-labextension does not await `scale`. So its requests must not overtake each other."""
+        earlier = self._scaling
+
+        async def ask() -> None:
+            if earlier:
+                await asyncio.wait([earlier])
+            await asyncio.to_thread(self._ask, request)
+
+        self._adaptive, self._scaling = None, asyncio.ensure_future(ask())
+        return self._scaling
+
+    def _ask(self, request: ScaleRequest) -> None:
+        try:
+            live.scale(self.job._ref, request)
+        except Problem as problem:
+            if problem.exit_code == BadInput.exit_code or not self._watch.live.step:
+                raise
+            asker = f"The job asks from its first node, {self._watch.live.snapshot.host}"
+            raise Problem(f'{problem} {asker}. With scheduler="here", this machine asks.') from None
+
+    @property
+    def _fewest_nodes(self) -> int:
+        return 0 if self._plan.worker_job else 1
+
+    def _typical_node(self) -> NodeInfo:
+        """The first that has come, or else what a worker job is expected to bring."""
+        if nodes := self._watch.live.snapshot.nodes or self._watch.live.snapshot.left:
+            return nodes[0]
+        assert self._plan.worker_job
+        return self._plan.worker_job.node
+
+    def _in_nodes(
+        self, workers: float | None, nodes: float | None, cores: float | None, memory: str | float | None
+    ) -> dict[str, float]:
+        """Each amount that is given, by its unit, as a number of nodes that may have a fraction."""
+        self._check()
+        node = self._typical_node()
+        size = values.argument("memory", memory, dask_values.size) if isinstance(memory, str) else memory
+        amounts = {"workers": workers, "nodes": nodes, "cores": cores, "memory": size}
+        each = {"workers": node.workers, "nodes": 1, "cores": node.threads or node.cpus, "memory": node.memory}
+        given = {unit: amount for unit, amount in amounts.items() if amount is not None}
+        if bad := [one for one in given.values() if not (isinstance(one, numbers.Real) and one >= 0)]:
+            raise BadInput(f"{bad[0]!r:.80} is not a size: use a number, 0 or more.")
+        if "memory" in given and not node.memory:
+            raise BadInput("the memory of a node is not known until one has joined: give workers or nodes.")
+        return {unit: min(amount / each[unit], values.MAX_RANKS) for unit, amount in given.items()}

@@ -13,7 +13,8 @@ from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.messages import DashboardRequest
 
 
-async def to_dashboard(control: tuple[str, int], key_file: Path) -> asyncio.Server:
+async def to_dashboard(control: tuple[str, int], key_file: Path, port: int = 0) -> asyncio.Server:
+    """If `port` is taken, another serves."""
     tls = credentials.context(key_file, server=False)
 
     async def dial() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -28,4 +29,6 @@ async def to_dashboard(control: tuple[str, int], key_file: Path) -> asyncio.Serv
             if await asyncio.to_thread(peers.is_our_users, *ports):
                 await Link(reader, writer).splice(dial())
 
+    with contextlib.suppress(OSError):
+        return await asyncio.start_server(serve, LOOPBACK, port)
     return await asyncio.start_server(serve, LOOPBACK, 0)

@@ -102,7 +102,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
     nested = environment.is_nested(os.environ)  # then it is on its own, whatever the platform's variables say
     environ = environment.for_nested_run(os.environ) if nested else environment.without_inherited(os.environ)
     placement = detect.locate({} if nested else environ)
-    environ.pop(detect.PLACEMENT, None)
+    environ.pop(variables.PLACEMENT, None)
     named = environ.pop(variables.JOIN, "") or None
     if (join := named if join is None else join) is not None:
         if dry_run or argv:
@@ -113,7 +113,8 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
 
         resolved, placement, environ = enter(join, read_flags(flags), environ, placement)
     else:
-        resolved = settings.resolve(read_flags(flags), environ, argv).expanded(environ)
+        resolved = settings.resolve(read_flags(flags), environ, argv)
+        resolved = (resolved.less_those_of_workers() if placement.is_scheduler_only else resolved).expanded(environ)
         placement = detect.refine(placement, resolved, environ)
     if nested and join is None:
         for warning in environment.nested_run_warnings(os.environ):

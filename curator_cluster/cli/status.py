@@ -46,8 +46,8 @@ def as_text(ref: JobRef, status: JobStatus, *, with_bars: bool = False) -> str:
     parts.append(_shards(shards, with_bars, with_failures=not status.detail))
     if status.outcome:
         parts += [status.outcome.detail, cluster_text.nodes(snapshot.nodes) if snapshot.nodes else ""]
-    elif snapshot.nodes and is_up(status):
-        parts.append(_usage_table(snapshot))
+    elif snapshot.nodes is not None and is_up(status):
+        parts.append(_usage_table(snapshot) if snapshot.nodes else "")
         if snapshot.work:
             parts += _work(snapshot.work, shards, with_bars)
     parts.append(_last_events(snapshot))
@@ -94,7 +94,8 @@ def _size(snapshot: AttemptSnapshot) -> str:
     sizing, nodes = snapshot.sizing, [node for node in snapshot.nodes or [] if node.rank not in snapshot.lost]
     assert sizing
     parts = [
-        (sizing.target, f"going to {sizing.target}"),
+        (snapshot.is_scheduler_only, f"the scheduler runs on {snapshot.host}"),
+        (sizing.target not in (None, len(nodes)), f"going to {sizing.target}"),
         (sizing.most, f"sizes itself from {sizing.least} to {sizing.most}"),
         (sizing.queued, cluster_text.queued_nodes(sizing)),
         (sizing.arriving, f"arriving: {text.some(sizing.arriving)}"),

@@ -40,6 +40,7 @@ from curator_cluster.render import bill_text, cluster_text
 from curator_cluster.settings import Settings
 from curator_cluster.slurm import container_errors
 from curator_cluster.slurm.broker import Broker
+from curator_cluster.slurm.worker_jobs import WorkerJobBroker
 
 MAX_NOTES = 200  # the last ones are kept, and all are counted
 
@@ -53,7 +54,8 @@ class CoordinatorService:
         self.rules = Coordinator(settings, placement, str(layout.log_dir), billed_before)
         self.writer = AttemptWriter(layout, placement)
         self.server = ControlServer(self.handle, self._answer, lambda: self.description.dashboard)
-        self.slurm = Broker(placement, layout.log_dir, layout.attempt.directory)
+        broker = WorkerJobBroker if placement.is_scheduler_only else Broker
+        self.slurm = broker(placement, layout.log_dir, layout.attempt.directory)
         self._notebook_idle: Callable[[], float] | None = None
         self._reply: JoinReply | Scaled = Scaled()
         self._slurm_calls: set[asyncio.Task[None]] = set()
@@ -76,6 +78,7 @@ class CoordinatorService:
             host=hostname(),
             mode=settings.mode,
             serves=settings.serves_notebook,
+            is_scheduler_only=placement.is_scheduler_only,
             profiles_dir=os.path.relpath(layout.profiles_dir, layout.log_dir),
             scheduler_log=os.path.relpath(layout.scheduler_log, layout.log_dir),
             done_marker=os.path.relpath(layout.done_marker, layout.log_dir),
@@ -211,7 +214,8 @@ class CoordinatorService:
     async def close(self) -> Exit:
         self.handle(events.Finished(time.time()))
         is_marked = await self._write_verdict()
-        if self.rules.autoscaler.requests.count or any(node.slurm_id for node in self.rules.roster.nodes.values()):
+        has_joiners = any(node.slurm_id for node in self.rules.roster.nodes.values())
+        if has_joiners or self.rules.autoscaler.requests.count or self.placement.is_scheduler_only:
             await self.tasks.within(timeouts.SCONTROL, self._until_slurm_has_answered())
             await self.tasks.within(timeouts.SCONTROL, off_loop(self.slurm.end_joiners))
         verdict, placement = self.rules.verdict, self.placement
@@ -248,7 +252,8 @@ class CoordinatorService:
 
     async def announce_running(self) -> None:
         took = text.duration(time.time() - (self.description.started or 0))
-        self.console.say(cluster_text.nodes(self.rules.roster.shown or []))
+        if shown := self.rules.roster.shown:
+            self.console.say(cluster_text.nodes(shown))
         if not self.rules.stages.has_finished_any:
             self.console.say(job_output.ready(self.placement.job_id, took, self.layout.log_dir))
         self.report(messages.Running(self.rules.stages.first_generation))

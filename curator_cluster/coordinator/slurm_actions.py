@@ -15,11 +15,12 @@ def carry_out(slurm: Broker, action: actions.ForSlurm) -> events.FromSlurm | Non
             try:
                 return events.NodeQueued(slurm.queue_joiner())
             except Refused as refusal:
-                return events.NodeQueued("", str(refusal))
-        case actions.ListQueue():
+                return events.NodeQueued("", str(refusal), refusal.will_pass or refusal.is_submit_limit)
+        case actions.ListQueue(awaited):
             with contextlib.suppress(Refused):
                 states, reasons = slurm.list_joiners()
-                return events.QueueListed(states, reasons, slurm.never_starting(reasons))
+                last_words = {job: slurm.last_words(job) for job in awaited if job not in states}
+                return events.QueueListed(states, reasons, slurm.never_starting(reasons), last_words)
             return events.QueueListed(None)
         case actions.CheckNodes():
             with contextlib.suppress(Refused):

@@ -67,7 +67,7 @@ class StageState:
 class SizeState:
     """How the job is growing or shrinking."""
 
-    target: int | None = None  # from `scale`, until it is reached
+    target: int | None = None  # from `scale`, until it is reached; with worker jobs, for good
     least: int | None = None  # these three while it sizes itself
     most: int | None = None
     release_idle: float | None = None
@@ -91,6 +91,7 @@ class AttemptSnapshot:
     host: str = ""
     mode: str = "dask"
     serves: bool = False
+    is_scheduler_only: bool = False  # rank 0 has no workers, so it is among neither the nodes nor their bills
     profiles_dir: str = ""  # these three are relative to the log directory
     scheduler_log: str = "scheduler.log"
     done_marker: str = "done.txt"

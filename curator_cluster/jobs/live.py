@@ -15,7 +15,7 @@ from curator_cluster.errors import BadInput, Problem, in_brief
 from curator_cluster.jobdir import attempts
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.job import STALE_AFTER, Attempt, JobDirectory
-from curator_cluster.jobdir.state import Phase
+from curator_cluster.jobdir.state import AttemptSnapshot, Phase
 from curator_cluster.jobs.lookup.job_ref import JobRef, job_dir_of
 from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import poll
@@ -31,6 +31,10 @@ from curator_cluster.settings import values
 T = TypeVar("T")
 WAIT_TIMEOUT = 3600
 APPEARS_WITHIN = 5  # seconds: a job that was started a moment ago has not made its directory yet
+
+
+class OutOfReach(Problem):
+    """Rank 0 does not answer, though nothing shows that its job has ended."""
 
 
 def named_by_path(name: str) -> AttemptFiles | None:
@@ -64,12 +68,20 @@ def ask(live: AttemptFiles, request: Request, reply: type[T], timeout: float = t
         return channel.ask(snapshot.control, live.attempt.key, request, reply, timeout)
     except (OSError, ValueError) as error:
         ended = (attempts.read(live.job, live.attempt) or live).marker
-        silent = f"rank 0 of job {name} does not answer ({in_brief(error)}): it has ended, or is out of reach."
-        raise Problem(f"job {name} has ended: {ended.outcome.reason}" if ended else silent) from None
+        if ended:
+            raise Problem(f"job {name} has ended: {ended.outcome.reason}") from None
+        address = "{}:{}".format(*snapshot.control)
+        silent = f"rank 0 of job {name} does not answer at {address} on {snapshot.host} ({in_brief(error)})"
+        raise OutOfReach(f"{silent}: it has ended, or {hostname()} cannot reach it. {_cure(snapshot)}") from None
+
+
+def _cure(snapshot: AttemptSnapshot) -> str:
+    cure = "Choose an interface that both machines have, or give `ports` that the firewall lets through"
+    return f"{cure}, or run your Python on a compute node." if snapshot.is_scheduler_only else f"{cure}."
 
 
 def node_count(name: str, value: object) -> int:
-    return values.argument(name, value, values.whole(1, values.MAX_RANKS), " A job always keeps its first node.")
+    return values.argument(name, value, values.whole(0, values.MAX_RANKS))
 
 
 def scale(ref: JobRef, request: ScaleRequest, timeout: float = WAIT_TIMEOUT) -> str:

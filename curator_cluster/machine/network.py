@@ -46,7 +46,7 @@ def own_address(settings: Settings, placement: Placement) -> str:
     if settings.interface:
         return _on_chosen_interface(settings, placement, known)
     if placement.platform == "local":
-        return LOOPBACK
+        return placement.address or LOOPBACK
     own = [a for name, addresses in known.items() if not name.startswith(VIRTUAL) for a in addresses]
     if (given := resolve(placement.address)) and (given in own or is_loopback(given)):
         return given

@@ -38,6 +38,18 @@ class Holding:
 
 
 @dataclass(frozen=True)
+class WorkerJobs:
+    """The Slurm jobs that run the workers, for a rank 0 that runs only the scheduler."""
+
+    script: str  # the batch script of each
+    flags: list[str] = field(default_factory=list)  # for sbatch, beside the script's own directives
+    threads: int = 1  # that the workers of one job are expected to have in all
+    lifetime: float | None = None  # seconds after which a job is replaced, if the user has chosen that
+    lifetime_stagger: float = 0  # the most by which one job's lifetime is longer or shorter
+    import_paths: list[str] = field(default_factory=list)  # the owner's, because the scheduler unpickles the graphs
+
+
+@dataclass(frozen=True)
 class Placement:
     platform: str
     job_id: str
@@ -77,6 +89,7 @@ class Placement:
     is_joiner: bool = False  # it came to a live job, which gave it `attempt` and `rank`. The rest is its own.
     batch_folder: str = ""  # under LOGDIR: where the nodes and a batch script of ours talk through plain files
     has_broker: bool = False  # Slurm can be called, by the batch script or by this node
+    worker_jobs: WorkerJobs | None = None  # for `cc.Cluster(scheduler="here")`
     restarts_failures: bool = False  # the platform starts a failed node again under the same attempt
     prints_marker: bool = False  # the submitter sees our output, but none of our files
     exit_codes: Mapping[int, int] = field(default_factory=dict)  # codes that the platform would misread
@@ -89,6 +102,11 @@ class Placement:
     @property
     def leads(self) -> bool:
         return self.rank == 0 and not self.is_extra_task
+
+    @property
+    def is_scheduler_only(self) -> bool:
+        """Whether this is a rank 0 with no workers, outside any allocation. All other nodes are then joiners."""
+        return self.worker_jobs is not None
 
     def name_of(self, rank: int) -> str:
         return f"{self.names[rank]} (rank {rank})" if rank < len(self.names) else f"rank {rank}"

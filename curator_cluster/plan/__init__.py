@@ -155,6 +155,13 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             "PROTOCOL=ucx would leave the cluster open, as UCX has no TLS: anyone who can reach it could run code as "
             "you. To accept that, set CURATOR_CLUSTER_PROTOCOL=ucx; for TLS, unset PROTOCOL."
         )
+    if settings.protocol != "tls":
+        warnings["protocol"] = (
+            f"{settings.named('protocol')}={settings.protocol} leaves the cluster open: anyone who can reach "
+            "it can run code as you. Unset it to use TLS."
+        )
+    if placement.is_scheduler_only:
+        return Plan(machine.address, grant, device, "only the scheduler runs here", (), warnings=warnings)
     shared = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
     workers = len(ids) if on_gpu else settings.workers or max(1, grant.cpus // settings.threads)
     asked = settings.memory_limit
@@ -169,11 +176,6 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
             f"needs {needed} for its {text.count(workers, 'worker')}: widen the range, or start fewer workers."
         )
 
-    if settings.protocol != "tls":
-        warnings["protocol"] = (
-            f"{settings.named('protocol')}={settings.protocol} leaves the cluster open: anyone who can reach "
-            "it can run code as you. Unset it to use TLS."
-        )
     if not on_gpu and workers * settings.threads > max(2 * grant.cpus, 4):
         warnings["workers"] = (
             f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {placement.name}: "

@@ -29,7 +29,7 @@ def refusal(settings: Settings, placement: Placement, *, needs_slurm: bool) -> s
     if needs_slurm and placement.platform == "slurm" and not placement.has_broker:
         hint = "start it with `submit`, or with the job scripts that `curator-cluster scripts` writes."
         return f"the job cannot call Slurm from {placement.name}, as in a container: {hint}"
-    return platform_refusal(placement.platform, needs_slurm=needs_slurm)
+    return "" if placement.is_scheduler_only else platform_refusal(placement.platform, needs_slurm=needs_slurm)
 
 
 def check_range(settings: Settings, size: int) -> None:

@@ -12,15 +12,14 @@ import shutil
 from collections.abc import Mapping
 
 from curator_cluster.errors import BadInput
-from curator_cluster.machine.placement import Placement, new_id
+from curator_cluster.machine.placement import Placement, WorkerJobs, new_id
 from curator_cluster.settings import Settings
-from curator_cluster.settings.variables import SECRETS_UPLOAD, UPLOAD
+from curator_cluster.settings.variables import PLACEMENT, SECRETS_UPLOAD, UPLOAD
 from curator_cluster.slurm import scontrol
 from curator_cluster.slurm.variables import slurm
 
 Environ = Mapping[str, str]
 
-PLACEMENT = "CURATOR_CLUSTER_PLACEMENT"  # from `submit`, as JSON: fields of Placement
 CONTROL_PORT = 8785  # beside Dask's usual ports, which SkyPilot's Ray leaves alone
 VERTEX_PORT = 2222
 VERTEX_RETRIES = (6, 11, 134, 139)  # Vertex AI answers these exit codes by running the whole job again
@@ -56,7 +55,8 @@ def refine(placement: Placement, settings: Settings, environ: Environ) -> Placem
 def as_text(placement: Placement) -> str:
     """A placement as text, for `submitted` to read. What is at its default is left out."""
     defaults = vars(Placement("", "", "", name=""))
-    return json.dumps({name: value for name, value in vars(placement).items() if value != defaults[name]})
+    given = {name: value for name, value in vars(placement).items() if value != defaults[name]}
+    return json.dumps(given, default=vars)
 
 
 def submitted(environ: Environ) -> Placement | None:
@@ -65,6 +65,8 @@ def submitted(environ: Environ) -> Placement | None:
         return None
     fields = json.loads(environ[PLACEMENT])
     fields.update({name: tuple(value) for name, value in fields.items() if isinstance(value, list)})
+    if "worker_jobs" in fields:
+        fields["worker_jobs"] = WorkerJobs(**fields["worker_jobs"])
     return Placement(**fields)
 
 

@@ -14,11 +14,15 @@ from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement, hostname
 from curator_cluster.platforms import activation, base, detect, shipping
 from curator_cluster.platforms.base import PlatformState, PlatformStatus, Request, Sending, Traits
+from curator_cluster.settings.variables import PLACEMENT
 
 TRAITS = Traits(slowest_poll=2)
 
 
-def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Request:
+def request(
+    spec: JobFile, job: JobDirectory, environ: Mapping[str, str], placement: Placement | None = None
+) -> Request:
+    """`placement` is given for a rank 0 that runs only the scheduler."""
     base.needs_run(spec)
     base.needs_no_skypilot(spec)
     if (spec.num_nodes or 1) > 1:
@@ -27,12 +31,12 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Req
             "choose a platform with --on slurm, ssh, vertex or skypilot."
         )
     name = job.directory.name
-    placement = Placement("local", name, attempt=name)
+    placement = placement or Placement("local", name, attempt=name)
     variables = {
         **spec.variables(),
         **activation.variables(spec, sees_our_python=True),
         **base.places(job, spec.workdir),
-        detect.PLACEMENT: detect.as_text(placement),
+        PLACEMENT: detect.as_text(placement),
     }
     counts = spec.gpus and not spec.engine
     if counts:

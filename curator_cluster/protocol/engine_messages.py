@@ -27,6 +27,7 @@ class ServerSpec:
     dashboard: bool
     serves_notebook: bool
     generation: int = 0
+    is_scheduler_only: bool = False  # rank 0 has no workers, and stands outside the allocations
 
 
 @dataclass
@@ -97,6 +98,7 @@ class Retire:
     seconds: float  # after which it stays
     is_forced: bool = False  # it cannot stay, so what can be saved is saved first
     only_if_idle: bool = False
+    is_time_limit: bool = False  # its own, which the node that takes its place will have too
 
 
 @dataclass
@@ -150,6 +152,8 @@ class StageAnswer:
 class Ending:
     """The workers are about to close, which is no news for the log, and undoes none of their work."""
 
+    for_clients: str = ""  # why their tasks will not finish, if they are to be told
+
 
 @dataclass
 class Close:
@@ -201,6 +205,7 @@ class SchedulerUp:
     id: str
     address: str
     dashboard: int | None = None  # its port
+    versions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -254,6 +259,15 @@ class Retired:
 
 
 @dataclass
+class Unreachable:
+    """The scheduler cannot connect to this node's workers, so it could fetch none of their results."""
+
+    rank: int
+    address: str
+    error: str
+
+
+@dataclass
 class TasksListed:
     number: int  # that of the request
     found: TaskList
@@ -274,7 +288,7 @@ class Failed:
     quote_log: bool = False
 
 
-ForCoordinator = Sampled | Shards | StageRequested | WorkersPaused | Retired
+ForCoordinator = Sampled | Shards | StageRequested | WorkersPaused | Retired | Unreachable
 ServiceReport = (
     Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | PinCode | Failed | Note
 )

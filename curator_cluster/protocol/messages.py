@@ -242,6 +242,7 @@ class ScaleRequest:
     least: int = 1
     most: int | None = None
     release_idle: float | None = None
+    target_duration: float | None = None  # seconds of work for each thread, below which no further node is asked for
 
 
 @dataclass

@@ -71,6 +71,7 @@ class NodeSample:
     fullest: int | None = field(default=None, metadata=OMIT_NONE)  # percent of a worker's limit
     idle: float | None = field(default=None, metadata=OMIT_NONE)  # seconds with no task, and no part in a shuffle
     has_worked: bool = False
+    has_results: bool = False
 
 
 @dataclass

@@ -14,6 +14,7 @@ SLURM_CALL = 150  # sbatch may retry for two minutes
 SCALE_ANSWER = 30  # for Slurm to take the requests, before `scale` answers all the same
 RELEASE = 1800  # for a node's tasks and shuffles to end. After that it stays, and is tried again.
 FORCED_LEAVE = 600  # the same for one that cannot stay. Slurm may allow it much less.
+PROMPT_LEAVE = 2  # for one whose work cannot be saved, so that Dask only does not blame its tasks
 LEFT = 120  # for a node that is released to remove its scratch, and hang up
 
 # A connection is not a node: it may break and be made again.

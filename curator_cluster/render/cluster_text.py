@@ -80,3 +80,9 @@ def how_to_connect(state: AttemptSnapshot, job: str, token: str | None) -> str:
 def queued_nodes(sizing: SizeState) -> str:
     reasons = dict.fromkeys(sizing.reasons[job] for job in sizing.queued if job in sizing.reasons)
     return f"queued: Slurm job {text.some(sizing.queued)}" + (f" ({text.some(reasons)})" if reasons else "")
+
+
+def has_ended(reason: str, *, with_its_job: bool) -> str:
+    """For the owner of a `cc.Cluster`. `with_its_job`: Slurm has ended the job in which the scheduler ran."""
+    cure = ' Its scheduler ran in that job. With scheduler="here", a cluster outlives its jobs.'
+    return f"the cluster has ended: {reason}" + cure * with_its_job

@@ -303,6 +303,13 @@ class Settings:
         )
         return dataclasses.replace(self, **chosen, origins=origins, errors=tuple(errors), path_variables=variables)
 
+    def less_those_of_workers(self) -> Settings:
+        """For a rank 0 that runs only the scheduler. The joiners still get these, among `variables`."""
+        names = ("setup", "scratch_dir", "preload", "interface", "warn_before")
+        defaults = {name: getattr(Settings(), name) for name in names}
+        origins = {name: origin for name, origin in self.origins.items() if name not in names}
+        return dataclasses.replace(self, **defaults, device="cpu", origins=origins)
+
     def changed(self, given: Mapping[str, str]) -> Settings:
         """These settings, with those of a job file's stage or of `cc.stage` laid over them."""
         own = resolve(given, {PLAIN_TASK: given.get("plain_task", "")})

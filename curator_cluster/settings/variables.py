@@ -16,6 +16,7 @@ PLAIN_TASK = PREFIX + "PLAIN_TASK"  # a job file with no `cluster` section: its 
 ENV_NAMES = PREFIX + "ENV_NAMES"  # those of a job file's variables that do not travel in `env`
 UPLOAD = PREFIX + "UPLOAD"  # on Vertex AI: the archive in `vertex.staging`
 SECRETS_UPLOAD = PREFIX + "SECRETS_UPLOAD"  # the file beside it, with the job's `secrets` and its key
+PLACEMENT = PREFIX + "PLACEMENT"  # from `submit`, as JSON: fields of Placement
 SNAPSHOT = PREFIX + "SNAPSHOT"  # a job file's `snapshot`
 SUBMITTED_IN = PREFIX + "SUBMITTED_IN"  # where the nodes have a JOB_DIR of their own: the submitter's, with the record
 # For provenance/hook: the file with the pinned code, the folder that its names start from, the process's role, and

@@ -17,7 +17,7 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from curator_cluster import files, pauses, text
+from curator_cluster import files, masking, pauses, text
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import timeouts
 from curator_cluster.slurm import commands, hostlist, joiner_flags, library, pending, sbatch
@@ -28,6 +28,8 @@ NO_ANSWER = "no answer"
 WILL_PASS = re.compile(
     f"{NO_ANSWER}|try again|temporarily|Unable to contact|backup controller|{sbatch.IN_DOUBT.pattern}"
 )
+TAIL, LAST_LINES = 8192, 2  # the bytes that are read of a joiner's output, and the lines that are quoted
+SRUN_REMARK = re.compile(r"srun: error: \S+: task \d+: Exited")
 
 
 class Refused(Exception):
@@ -37,6 +39,15 @@ class Refused(Exception):
     def will_pass(self) -> bool:
         """Whether Slurm is only busy or out of reach, as against a site's rule."""
         return bool(WILL_PASS.search(str(self)))
+
+    @property
+    def is_submit_limit(self) -> bool:
+        """Whether the user or the account has too many jobs in the queue for now."""
+        return "MaxSubmitJob" in str(self)
+
+    @classmethod
+    def with_words(cls, said: str) -> Refused:
+        return cls(text.short(" ".join(re.sub(r"\w+: error: ", "", said).split()), 300) or NO_ANSWER)
 
 
 class Broker:
@@ -103,6 +114,17 @@ class Broker:
         is_only_job = limited and self._call("running").split() == [self.placement.job_id]
         return never | limited if is_only_job else never
 
+    def last_words(self, job_id: str) -> str:
+        """The end of a joiner's output, less srun's remarks on it."""
+        try:
+            with (self.log_dir / f"joiner_{job_id}.log").open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL))
+                lines = log.read(TAIL).decode(errors="replace").splitlines()
+        except OSError:
+            return ""
+        own = [line.removeprefix(text.PREFIX) for line in lines if line.strip() and not SRUN_REMARK.match(line)]
+        return text.short(masking.own().apply(" ".join(own[-LAST_LINES:])), 600).removesuffix(".")
+
     def cancel_joiner(self, job_id: str) -> None:
         self._call("cancel", job_id)
 
@@ -119,7 +141,7 @@ class Broker:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise Refused(f"{NO_ANSWER} ({getattr(error, 'strerror', None) or 'not in time'})") from None
         if code != "0":
-            raise Refused(text.short(" ".join(re.sub(r"\w+: error: ", "", said).split()), 300) or NO_ANSWER)
+            raise Refused.with_words(said)
         return said
 
     def _ask_batch_script(self, words: tuple[str, ...], timeout: float) -> str:

@@ -281,6 +281,10 @@ EPILOG
 
 # A joiner whose job has ended while it was queued need not start a container to find that out.
 exit_if_too_late() {
+  if [[ -n ${CURATOR_CLUSTER_JOIN:-} && -e $CURATOR_CLUSTER_JOIN/done.json ]]; then
+    echo "curator-cluster: the job that asked for this node has ended." >&2
+    exit 0
+  fi
   if [[ -z ${CURATOR_CLUSTER_ASKED_BY:-} ]]; then return; fi
   case $(slurm squeue --noheader --jobs="$CURATOR_CLUSTER_ASKED_BY" --format=%T 2>&1) in
     '' | *'Invalid job id'* | PENDING | COMPLETING)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from curator_cluster.errors import Problem
-from curator_cluster.slurm.commands import ANSWER_TIMEOUT, ask, call
+from curator_cluster.slurm.commands import ANSWER_TIMEOUT, NoSlurm, ask, call
 
 WAITING = (
     *("PENDING", "CONFIGURING", "RESV_DEL_HOLD"),
@@ -217,10 +217,32 @@ def own_cluster_in_federation() -> str | None:
     return found[1] if found else None
 
 
-def node_sizes(cluster: str | None) -> list[tuple[int, int, str]]:
-    """For each kind of node: its CPUs, its MiB and the list of its hosts."""
-    listed = ask(["sinfo", "--all", "--noheader", "--exact", "--format=%c %m %N"], cluster)
-    return [(int(cpus), int(mib), hosts) for cpus, mib, hosts in re.findall(r"(?m)^(\d+) (\d+) (\S+)$", listed)]
+@dataclass(frozen=True)
+class NodeKind:
+    """The nodes of one size in one partition."""
+
+    cpus: int
+    mib: int
+    hosts: str
+    partition: str
+    is_default: bool  # that partition
+
+
+def node_kinds(cluster: str | None) -> list[NodeKind]:
+    listed = ask(["sinfo", "--all", "--noheader", "--exact", "--format=%c %m %N %P"], cluster)
+    rows = re.findall(r"(?m)^(\d+) (\d+) (\S+) (\S+?)(\*?)$", listed)
+    return [NodeKind(int(cpus), int(mib), hosts, name, bool(star)) for cpus, mib, hosts, name, star in rows]
+
+
+def is_login_host(environ: Mapping[str, str]) -> bool:
+    """Whether this machine has a Slurm to submit to, and this process runs in none of its jobs."""
+    if "SLURMD_NODENAME" in environ:
+        return False
+    try:
+        ask(["sinfo", "--noheader", "--summarize"], None)
+    except Problem as problem:
+        return not isinstance(problem, NoSlurm)
+    return True
 
 
 def _number(cell: str) -> int:

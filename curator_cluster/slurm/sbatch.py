@@ -37,7 +37,10 @@ def submit(script: Path, flags: Sequence[str], environ: Mapping[str, str]) -> An
         return Answer(found["id"], found["cluster"], done.stderr.strip())
     if done.returncode <= 0 or IN_DOUBT.search(done.stderr):
         return Answer(None, remarks=(done.stderr or done.stdout).strip())
-    raise BadInput(f"Slurm refused the job, whose script is {script}.", done.stderr or done.stdout)
+    said = done.stderr or done.stdout
+    if "Memory specification" in said and (asked := [flag for flag in flags if flag.startswith("--mem")]):
+        said = f"{said.rstrip()}\nIt asks for {asked[-1]}, as a GB of slurm.memory is 1024 MiB: ask for less."
+    raise BadInput(f"Slurm refused the job, whose script is {script}.", said)
 
 
 def opinion(flags: Sequence[str], environ: Mapping[str, str]) -> str:

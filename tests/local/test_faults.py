@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from curator_cluster.platforms.detect import PLACEMENT
+from curator_cluster.settings.variables import PLACEMENT
 from support.faults import GRACEFUL
 from support.harness import HOLDING, ROOT, require_programs, until
 

@@ -80,12 +80,14 @@ class CheckNotebook:
 
 @dataclass
 class QueueNode:
-    """Ask Slurm for one more node like rank 0's. `NodeQueued` must follow."""
+    """Ask Slurm for one more node: a worker job, or else one like rank 0's. `NodeQueued` must follow."""
 
 
 @dataclass
 class ListQueue:
     """`QueueListed` must follow."""
+
+    slurm_ids: list[str]  # those that are awaited
 
 
 @dataclass

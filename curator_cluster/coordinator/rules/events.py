@@ -105,6 +105,7 @@ class ScaleSettled:
 class NodeQueued:
     slurm_id: str  # empty if Slurm has refused
     refusal: str = ""
+    may_pass: bool = False  # the refusal, with no change by the user
 
 
 @dataclass
@@ -112,6 +113,7 @@ class QueueListed:
     states: dict[str, str] | None  # of the joiners' jobs, by id. None if Slurm did not answer.
     reasons: dict[str, str] = field(default_factory=dict)  # for which some are still queued
     never_starting: set[str] = field(default_factory=set)  # those whose reason cannot pass
+    last_words: dict[str, str] = field(default_factory=dict)  # the end of the output of those that have ended
 
 
 @dataclass

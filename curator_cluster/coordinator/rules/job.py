@@ -34,6 +34,7 @@ from curator_cluster.coordinator.rules.nodes.admission import Admission
 from curator_cluster.coordinator.rules.nodes.barriers import Barriers
 from curator_cluster.coordinator.rules.nodes.connections import Connections
 from curator_cluster.coordinator.rules.nodes.drain import Drain
+from curator_cluster.coordinator.rules.nodes.lifetimes import Lifetimes
 from curator_cluster.coordinator.rules.nodes.losses import Losses
 from curator_cluster.coordinator.rules.nodes.roster import Loss, Roster, RosterEntry
 from curator_cluster.coordinator.rules.scaling import demand
@@ -65,8 +66,8 @@ class Coordinator:
         self.watch = WorkWatch(job, self.stages)
         self.swap = WorkerSwap(job, self.stages, self.connections, self.watch)
         self.drain = Drain(job, self.usage)
-        self.admission = Admission(job, self.swap, self.drain)
-        self.autoscaler = Autoscaler(job, self.drain)
+        self.admission, self.lifetimes = Admission(job, self.swap), Lifetimes(job, self.drain)
+        self.autoscaler = Autoscaler(job, self.drain, self.lifetimes)
         self.ending = Ending(job, self.stages, self.watch)
         self.losses = Losses(job, self.connections, self.drain, self.autoscaler, self.ending)
         self._changes_seen = 0
@@ -93,6 +94,7 @@ class Coordinator:
             events.NoteFound: self._note_found,
             events.NodesChecked: self._nodes_checked,
             engine_messages.Retired: self.drain.retired,
+            engine_messages.Unreachable: self.losses.unreachable,
             events.QueueListed: self.autoscaler.requests.listed,
             events.StagesRead: self._stages_read,
             engine_messages.StageRequested: self.swap.requested,
@@ -222,6 +224,8 @@ class Coordinator:
         elif isinstance(report, messages.Ready) and node.is_in(states.Starting):
             self.roster.move(node, states.Working())
             self.admission.ready(node)
+            if node.joiner:
+                self.autoscaler.ready()
         elif isinstance(report, messages.Done) and self.roster.may_move(node, states.Finished):
             self.roster.move(node, states.Finished())
         elif isinstance(report, messages.Running):
@@ -290,7 +294,8 @@ class Coordinator:
         else:
             node = self.admission.admit(request)
             self.usage.add(node.id, request.billed)
-            self.autoscaler.joined(node)
+            self.lifetimes.add(node, request)
+            self.autoscaler.joined(node, request.billed)
             self.out.add(messages.JoinReply(node=node.id))
 
     def _scale_requested(self, request: messages.ScaleRequest) -> None:
@@ -311,7 +316,8 @@ class Coordinator:
     def _resize(self) -> None:
         if self.autoscaler.has_goal and self.job.phase is Phase.RUNNING and not self.swap.is_under_way:
             sample, work = self.watch.health.fresh_sample, self.watch.diagnostics.work
-            wanted = demand.of(sample, work, self.watch.shards.calls.values()) if sample else demand.Demand()
+            guess = demand.UNTRIED_TASK if self.job.placement.is_scheduler_only else 0
+            wanted = demand.of(sample, work, self.watch.shards.calls.values(), guess) if sample else demand.Demand()
             self.autoscaler.decide(sample, wanted, may_grow=not self.time_limit.is_too_late_to_grow)
 
     # Stages
@@ -361,7 +367,9 @@ class Coordinator:
     def _check_joiners(self) -> None:
         self.losses.lose(self.admission.overdue())  # which never ends the job
         self._start_joiners()
-        self.admission.check_time_limits(self.time_limit.deadline)
+        self.lifetimes.check(self.time_limit.deadline, self.autoscaler.requests.queue_wait, self.watch.health.sample)
+        if self.autoscaler.worker_jobs and (hopeless := self.autoscaler.worker_jobs.hopeless()):
+            self.ending.begin(hopeless)
 
     def _check_work(self) -> None:
         health, are_workers_starting = self.watch.health, self.job.phase is Phase.STARTING or self.swap.is_under_way

@@ -7,6 +7,7 @@ import functools
 
 from curator_cluster.coordinator.rules.clock import LONGEST_GAP
 from curator_cluster.coordinator.rules.context import JobContext
+from curator_cluster.coordinator.rules.nodes import states
 from curator_cluster.coordinator.rules.nodes.roster import RosterEntry
 from curator_cluster.jobdir.bill import Bill, NodeBill
 from curator_cluster.protocol import timeouts
@@ -18,7 +19,7 @@ class UsageMeter:
     def __init__(self, job: JobContext) -> None:
         self.roster, self.clock = job.roster, job.clock
         self._generation, self._began = 0, 0.0
-        self._used = {node: NodeBill(node) for node in job.roster.nodes}  # in this generation
+        self._used = {node.id: NodeBill(node.id) for node in job.roster.counted(*states.ACTIVE)}  # in this generation
         self._earlier: dict[int, dict[int, NodeBill]] = {}  # by generation and node
         self._measured: dict[int, float] = {}
         self._came: dict[int, float] = {}  # of joiners
@@ -33,7 +34,7 @@ class UsageMeter:
 
     def measured(self, node: RosterEntry, usage: Usage | None) -> None:
         node.usage, billed = usage, self.clock.billed
-        if usage:
+        if usage and node.id in self._used:
             span = billed - self._measured.get(node.id, billed - timeouts.MEASURE)
             self._measured[node.id] = billed
             self._used[node.id].add(usage, min(span, 2 * LONGEST_GAP))
@@ -63,7 +64,7 @@ class UsageMeter:
 
     def _of(self, node: int) -> NodeBill:
         entry, used = self.roster.nodes[node], self._used[node]
-        like = entry.info or self.roster.nodes[0].info  # one that never joined was held all the same
+        like = entry.info or self.roster.typical_node()  # one that never joined was held all the same
         was_there = any(node in nodes for nodes in self._earlier.values())
         began = self._began if was_there else self._came.get(node, self._began)
         if like:

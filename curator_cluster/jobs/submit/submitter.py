@@ -28,7 +28,7 @@ from curator_cluster.jobs.submit import recording
 from curator_cluster.jobs.submit.after_check import Awaited, checking_command
 from curator_cluster.jobs.submit.recording import Recorder, Repetition, Snapshot
 from curator_cluster.jobs.submit.sweep import Place
-from curator_cluster.machine.placement import Placement, new_id
+from curator_cluster.machine.placement import Placement, hostname, new_id
 from curator_cluster.plan import environment
 from curator_cluster.platforms import base, shipping, skypilot, vertex
 from curator_cluster.platforms.base import NoCapacity, Request, Sending
@@ -37,7 +37,7 @@ from curator_cluster.platforms.slurm.batch_script import Runtime
 from curator_cluster.provenance import history
 from curator_cluster.provenance import record as job_records
 from curator_cluster.settings import values
-from curator_cluster.slurm import library
+from curator_cluster.slurm import library, queue
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,10 @@ class Submission:
         return list(dict.fromkeys([*self.spec.warnings(), *of_platforms, *of_code]))
 
 
+class OnLoginHost(BadInput):
+    """The default platform is this machine, which is shared and not meant for work."""
+
+
 def choose(spec: JobFile, on: str | None) -> list[str]:
     names = list(dict.fromkeys(values.names(on.lower()) if on else spec.sections))
     if not on and len(names) > 1:
@@ -78,6 +82,12 @@ def choose(spec: JobFile, on: str | None) -> list[str]:
     for name in names[:-1]:
         if not platforms.named(name).TRAITS.is_cloud:
             raise BadInput(f"--on: {name} never reports a lack of capacity, so it can only come last.")
+    has_workers = spec.engine or any(stage.whole.engine for stage in spec.chosen_stages)
+    if not (names or spec.vertex_spec) and has_workers and queue.is_login_host(os.environ):
+        raise OnLoginHost(
+            f"{spec.path} names no platform, so its workers would start on {hostname()}, a login host of Slurm: add a "
+            '`slurm` section. To start them here all the same, give --on local, or on="local" in Python.'
+        )
     return names or ["vertex" if spec.vertex_spec else "local"]
 
 

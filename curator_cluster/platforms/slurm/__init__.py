@@ -7,17 +7,17 @@ import os
 import re
 from collections.abc import Mapping
 
-from curator_cluster import files, settings
+from curator_cluster import settings
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir import same_id
 from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobfile import JobFile
 from curator_cluster.machine.placement import Placement
-from curator_cluster.platforms import activation, base, shipping
+from curator_cluster.platforms import activation, base
 from curator_cluster.platforms.base import Request, Sending, Traits
 from curator_cluster.platforms.slurm import batch_script, delivery, options, size
 from curator_cluster.settings import paths, values
-from curator_cluster.slurm import library, sbatch
+from curator_cluster.slurm import sbatch
 
 TRAITS = Traits(slowest_poll=30, has_queue=True)  # the whole site shares one controller
 HONOURED = ("resources.accelerators", "resources.cpus", "resources.memory")
@@ -54,11 +54,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
 
     def send(sending: Sending) -> None:
         path = job.directory / (f"job-{number + 1}.sbatch" if number else "job.sbatch")
-        files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
-        if not number:
-            files.publish(job.directory / library.NAME, library.FILE.read_bytes())
-        if runtime.brings_package and not (number and files.is_listed(job.directory / shipping.PACKAGE)):
-            files.publish(job.directory / shipping.PACKAGE, shipping.package())
+        batch_script.publish(script, path, runtime, is_first=not number)
         sending.note(
             {"cluster": options.clusters(spec, environ), **JobDirectory(layout.job_dir).way_to(layout.log_dir)}
         )
@@ -69,10 +65,10 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
         delivery.send(path, options.flags(chained), for_sbatch, sending)
         same_id.clear_id(layout.log_dir, str(sending.record["id"]), job.read_record()["submitted"])
 
-    return Request(script, send, _warnings(spec, runtime.container, asked), trial)
+    return Request(script, send, warnings_for(spec, runtime.container, asked), trial)
 
 
-def _warnings(spec: JobFile, container: str, asked: options.Options) -> list[str]:
+def warnings_for(spec: JobFile, container: str, asked: options.Options) -> list[str]:
     section = spec.sections.get("slurm", {})
     contained = container != "none"
     honoured = [*HONOURED, "file_mounts"]

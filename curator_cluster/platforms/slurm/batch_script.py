@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from curator_cluster import files
 from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.job import JobDirectory, Layout, absolute
 from curator_cluster.jobfile import JobFile
@@ -58,27 +59,51 @@ def render(
     variables: Mapping[str, str],
 ) -> str:
     """`late` has those of the layout's paths that hold variables, by their setting."""
-    program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
-    entrypoint = [*map(shlex.quote, activation.wrapper(spec)), shipping.quoted(runtime.interpreter)]
-    entrypoint += map(shlex.quote, [*program, "run"])
     requeues = spec.option("slurm", "requeue", values.whole(0, 1000))
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH {flag(name, value, quoted=True)}" for name, value in options.items()),
-        "set -eu",
-        "",
-        *base.exports(variables),
-        "",
-        f"source {shlex.quote(str(job.directory / library.NAME))}",
+        *directives(options),
+        *preamble(job, variables),
         *([f"if [[ -z ${{{JOIN}:-}} ]]; then {shlex.join(spec.after_check)}; fi"] if spec.after_check else []),
+        *places(spec, job, layout, late, runtime),
+        *(["survives_lost_nodes=1"] if "no-kill" in options else []),
+        *([f"max_requeues={requeues}"] if requeues else []),
+        last_line(spec, job, runtime),
+    ]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def directives(options: Options) -> list[str]:
+    return [f"#SBATCH {flag(name, value, quoted=True)}" for name, value in options.items()]
+
+
+def preamble(job: JobDirectory, variables: Mapping[str, str]) -> list[str]:
+    return ["set -eu", "", *base.exports(variables), "", f"source {shlex.quote(str(job.directory / library.NAME))}"]
+
+
+def places(spec: JobFile, job: JobDirectory, layout: Layout, late: Mapping[str, str], runtime: Runtime) -> list[str]:
+    """The lines that set `log_dir`, and that describe the container."""
+    return [
         *([] if "log_dir" in late else [f"log_dir={shlex.quote(str(layout.log_dir))}"]),
         *(f"{name}=$(whole_path {shlex.quote(path)})" for name, path in late.items()),
         *(_container(spec, job, layout, late, runtime) if runtime.container != "none" else []),
-        *(["survives_lost_nodes=1"] if "no-kill" in options else []),
-        *([f"max_requeues={requeues}"] if requeues else []),
-        f'run_job "$log_dir" {" ".join(entrypoint)}',
     ]
-    return "".join(f"{line}\n" for line in lines)
+
+
+def last_line(spec: JobFile, job: JobDirectory, runtime: Runtime, python: str | None = None) -> str:
+    """`python` is shell text that stands in place of the runtime's interpreter."""
+    program = [str(job.directory / shipping.PACKAGE)] if runtime.brings_package else ["-m", "curator_cluster"]
+    entrypoint = [*map(shlex.quote, activation.wrapper(spec)), python or shipping.quoted(runtime.interpreter)]
+    return f'run_job "$log_dir" {" ".join(entrypoint)} {shlex.join([*program, "run"])}'
+
+
+def publish(script: str, path: Path, runtime: Runtime, *, is_first: bool = True) -> None:
+    """Writes a batch script into its job's directory, with the files that it needs there."""
+    files.publish(path, script.encode(), mode=0o600)  # envs may hold tokens
+    if is_first:
+        files.publish(path.parent / library.NAME, library.FILE.read_bytes())
+    if runtime.brings_package and (is_first or not files.is_listed(path.parent / shipping.PACKAGE)):
+        files.publish(path.parent / shipping.PACKAGE, shipping.package())
 
 
 def _container(

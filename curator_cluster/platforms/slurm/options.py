@@ -112,8 +112,8 @@ def _extra_options(spec: JobFile) -> Options:
     if isinstance(section.value, dict):
         entries = [(name, item.text().strip(), item) for name, item in section.value.items()]
     else:
-        typed = [(re.split(r"[= ]", item.text().strip(), maxsplit=1), item) for item in section.items()]
-        entries = [(parts[0], "".join(parts[1:]).strip(), item) for parts, item in typed]
+        typed = [(re.split(r"[= ]", values.clean(item.text()), maxsplit=1), item) for item in section.items()]
+        entries = [(parts[0], values.clean("".join(parts[1:])), item) for parts, item in typed]
     options = {}
     for key, value, item in entries:
         name = key.strip().lstrip("-").lower().replace("_", "-")
@@ -142,9 +142,12 @@ def flags(options: Options) -> list[str]:
 
 
 def flag(name: str, value: str | None, *, quoted: bool = False) -> str:
-    if quoted and value and not re.fullmatch(r"[\w@%+=:,./-]+", value):
-        value = '"' + re.sub(r'(["\\#])', r"\\\1", value) + '"'
-    return f"--{name}" if value is None else f"--{name}={value}"
+    return f"--{name}" if value is None else f"--{name}={in_directive(value) if quoted and value else value}"
+
+
+def in_directive(value: str) -> str:
+    """A value as an #SBATCH line must spell it."""
+    return value if re.fullmatch(r"[\w@%+=:,./-]+", value) else '"' + re.sub(r'(["\\#])', r"\\\1", value) + '"'
 
 
 def environment(spec: JobFile, options: Options, environ: Mapping[str, str]) -> dict[str, str]:

@@ -46,7 +46,7 @@ def _memory(spec: JobFile) -> Amount | None:
 def _too_small(spec: JobFile, memory: Amount, cluster: str | None) -> list[str] | None:
     """sbatch has no floor for memory. None if Slurm does not say what its nodes have."""
     try:
-        kinds = queue.node_sizes(cluster)
+        kinds = list(dict.fromkeys((kind.cpus, kind.mib, kind.hosts) for kind in queue.node_kinds(cluster)))
     except Problem:
         return None
     too_small = [hosts for cpus, mib, hosts in kinds if mib < memory.for_cpus(cpus) * 1024]

@@ -17,6 +17,7 @@ from curator_cluster.platforms.ssh.fleet import Fleet
 from curator_cluster.platforms.ssh.hosts import Host
 from curator_cluster.protocol import credentials
 from curator_cluster.remote import ssh_messages as messages
+from curator_cluster.settings.variables import PLACEMENT
 
 
 def number_ranks(spec: JobFile, counts: Sequence[int]) -> list[list[int]]:
@@ -87,7 +88,7 @@ def launch(
             addresses=tuple(address.host for address in reached),
             is_behind_nat=reached[rank].is_behind_nat,
         )
-        own = {detect.PLACEMENT: detect.as_text(placement), credentials.SECRET_VARIABLE: secret}
+        own = {PLACEMENT: detect.as_text(placement), credentials.SECRET_VARIABLE: secret}
         if counts[rank] is not None:
             own["CURATOR_CLUSTER_GPUS"] = str(counts[rank])
         fleet.tell(rank, messages.Start(activation.wrapper(spec), {**spec.secret_variables(), **own, **variables}))

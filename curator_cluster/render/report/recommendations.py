@@ -40,7 +40,7 @@ def lines(cost: Cost, snapshot: AttemptSnapshot, *, has_succeeded: bool) -> list
         sizes = _workers_and_memory(cost, snapshot, node, peak) if node.workers else _memory_of_ranks(cost, node)
         workers_share = _workers_share(sizes, node)
     shrinks_to = int(nodes.value) / len(snapshot.nodes) * workers_share
-    if snapshot.platform != "slurm":  # a `slurm` section would send the job there
+    if snapshot.platform != "slurm" and not snapshot.is_scheduler_only:  # a `slurm` section would send the job there
         sizes = [_as_resources(line) if line.key == "slurm.memory" else line for line in sizes]
     if snapshot.serves:
         return [nodes, *sizes]

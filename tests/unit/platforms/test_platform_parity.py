@@ -262,7 +262,7 @@ NODES = [(16, 16 * 1024, "small[1-9]"), (16, 64 * 1024, "mid1,mid3"), (64, 128 *
     ],
 )
 def test_a_floor_is_no_cap_on_slurm(monkeypatch, asked, flags):
-    monkeypatch.setattr(queue, "node_sizes", lambda _: NODES)
+    monkeypatch.setattr(queue, "node_kinds", lambda _: [queue.NodeKind(*one, "main", True) for one in NODES])
     result = request("slurm", f"run: x\n{asked}")
     assert re.findall(r"#SBATCH --(.*)", result.text)[6:] == flags.split()
     assert bool(result.warnings) == bool(re.search(r"cpus: 4, memory: \d+[x+]", asked))

@@ -251,7 +251,7 @@ POOLS = {"cluster": {"workerpool0": ["a:1"], "workerpool1": ["b:1"]}, "task": {"
         ("SLURM_NODEID", "1", {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2"}),
         ("SKYPILOT_NODE_RANK", "1", {"SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2", "SKYPILOT_NUM_NODES": "2"}),
         ("CLUSTER_SPEC", json.dumps(POOLS), {}),
-        (detect.PLACEMENT, detect.as_text(dataclasses.replace(HERE, rank=1, size=2)), {}),
+        ("CURATOR_CLUSTER_PLACEMENT", detect.as_text(dataclasses.replace(HERE, rank=1, size=2)), {}),
     ],
     ids=["Slurm", "SkyPilot", "Vertex AI", "SSH"],
 )

@@ -65,7 +65,8 @@ class ClusterHealth:
         if self.unheard > FRESH:
             return None
         # With nothing waiting, a script may well do without workers.
-        is_stuck = (sample.waiting or sample.running) and sample.paused == sample.workers
+        is_queueing = self.job.placement.is_scheduler_only and not sample.workers
+        is_stuck = (sample.waiting or sample.running) and sample.paused == sample.workers and not is_queueing
         self._stalled = self._stalled + self.clock.step if is_stuck else 0
         if self._stalled <= limit:
             return None

@@ -1,4 +1,4 @@
-"""Admits a joiner to a live job, and makes it leave before its own time limit.
+"""Admits a joiner to a live job.
 
 Admitted --`Hello`--> Arriving, told to `Begin` --`Joined`, and no swap under way--> Starting --`Ready`--> Working
 """
@@ -11,7 +11,6 @@ from curator_cluster import text
 from curator_cluster.coordinator.rules.actions import Save
 from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.coordinator.rules.nodes import barriers, states
-from curator_cluster.coordinator.rules.nodes.drain import Drain
 from curator_cluster.coordinator.rules.nodes.roster import Joiner, Loss, RosterEntry
 from curator_cluster.coordinator.rules.stages.worker_swap import WorkerSwap
 from curator_cluster.errors import Problem, cluster_failed
@@ -19,16 +18,12 @@ from curator_cluster.plan import scaling
 from curator_cluster.protocol import messages, timeouts
 from curator_cluster.protocol.messages import Begin, JoinRequest, Start
 
-LEAVE_BEFORE = 300  # seconds before its time limit, but no sooner than halfway
-SAME_END = 60  # a limit this close to the job's own is no reason to leave early
-
 
 class Admission:
-    def __init__(self, job: JobContext, swap: WorkerSwap, drain: Drain) -> None:
+    def __init__(self, job: JobContext, swap: WorkerSwap) -> None:
         self.job, self.roster, self.clock, self.out = job, job.roster, job.clock, job.out
-        self.swap, self.drain = swap, drain
+        self.swap = swap
         self._admitted: dict[int, float] = {}  # when, for those that have never been ready
-        self._limits: dict[int, tuple[float, float]] = {}  # by the wall clock: when it is to leave, and its limit
 
     def refusal(self, request: JoinRequest, max_nodes: int | None) -> str:
         if why_not := scaling.refusal(self.job.job_settings, self.job.placement, needs_slurm=False):
@@ -42,9 +37,6 @@ class Admission:
     def admit(self, request: JoinRequest) -> RosterEntry:
         node = self.roster.add_joiner(request.name, Joiner(request.slurm_id, self._in_force()))
         self._admitted[node.id] = self.clock.age
-        if (left := request.time_left) is not None:
-            limit = self.clock.now + left
-            self._limits[node.id] = limit - (request.warn_before or min(LEAVE_BEFORE, left / 2)), limit
         return node
 
     def ready(self, node: RosterEntry) -> None:
@@ -54,7 +46,7 @@ class Admission:
         self.roster.hide(node)
         self.roster.shown = [*(self.roster.shown or []), node.info]
         workers = text.count(node.info.workers, f"{node.info.device.upper()} worker")
-        self.out.info(f"{node.label} has joined with {workers}. The job has {len(self.roster.active())} nodes.")
+        self.out.info(f"{node.label} has joined with {workers}. The job has {text.count(self.roster.size, 'node')}.")
         self.out.note(*barriers.mixed_devices(self.roster.infos()))
         self.out.add(Save())
 
@@ -95,15 +87,6 @@ class Admission:
                     Loss([node], cluster_failed(f"{node.label} did not get ready within {text.duration(limit)}."))
                 )
         return losses
-
-    def check_time_limits(self, jobs_limit: float | None) -> None:
-        for rank, (leave_at, limit) in list(self._limits.items()):
-            if self.clock.now >= leave_at and (not jobs_limit or limit < jobs_limit - SAME_END):
-                del self._limits[rank]
-                if (node := self.roster.nodes[rank]).is_in(*states.PRESENT):
-                    left = limit - self.clock.now
-                    why = f"its own time limit is {text.duration(max(0, left))} away"
-                    self.drain.force(node, why, left - timeouts.TIME_TO_STOP)
 
     def _follow_stage(self, node: RosterEntry) -> None:
         if node.joiner:

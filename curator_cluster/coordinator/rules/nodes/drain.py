@@ -47,12 +47,14 @@ class Drain:
             self.roster.move(node, states.Draining(why))
             self.out.add(Retire(node.id, timeouts.RELEASE, only_if_idle=only_if_idle))
 
-    def force(self, node: RosterEntry, why: str, seconds: float) -> None:
+    def force(self, node: RosterEntry, why: str, seconds: float, *, is_time_limit: bool = False) -> None:
+        """Of two deadlines, the earlier holds."""
+        deadline = node.state.deadline if isinstance(node.state, states.Draining) else None
         if not node.is_in(*states.WITH_WORKERS):
             self.stop(node, why)
-        elif not (isinstance(node.state, states.Draining) and node.state.deadline is not None):
+        elif deadline is None or self.clock.age + seconds < deadline:
             self.roster.move(node, states.Draining(why, self.clock.age + seconds))
-            self.out.add(Retire(node.id, seconds, is_forced=True))
+            self.out.add(Retire(node.id, seconds, is_forced=True, is_time_limit=is_time_limit))
             self.out.info(f"{node.label} takes no more tasks: {why}")
 
     def retired(self, report: Retired) -> None:
@@ -77,7 +79,7 @@ class Drain:
             self.left.append(node.info)
         self.out.send(node.id, order)
         self.out.add(RemoveWorkers(node.id))
-        self.out.info(f"{outcome.reason} The job has {text.count(len(self.roster.active()), 'node')}.")
+        self.out.info(f"{outcome.reason} The job has {text.count(self.roster.size, 'node')}.")
         self.out.add(Save())
         return order
 

@@ -15,9 +15,9 @@ from curator_cluster.coordinator.rules.nodes.connections import Connections
 from curator_cluster.coordinator.rules.nodes.drain import Drain
 from curator_cluster.coordinator.rules.nodes.roster import Loss, RosterEntry
 from curator_cluster.coordinator.rules.scaling.autoscaler import Autoscaler
-from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, State
+from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, State, cluster_failed
 from curator_cluster.protocol import timeouts
-from curator_cluster.protocol.engine_messages import RemoveWorkers
+from curator_cluster.protocol.engine_messages import RemoveWorkers, Unreachable
 from curator_cluster.protocol.messages import Note, Stop
 from curator_cluster.protocol.reports import NoteKind
 
@@ -63,6 +63,20 @@ class Losses:
             if not failure.suspects:
                 self.ending.begin(failure.outcome, reported_by=failure.node)
 
+    def unreachable(self, report: Unreachable) -> None:
+        """If no other node is or was in the job, the fault lies with the scheduler's machine, and would come again."""
+        node = self.roster.nodes[report.rank]
+        outcome = cluster_failed(
+            f"the scheduler on {self.job.placement.name} cannot reach the workers of {node.label} at {report.address} "
+            f"({report.error}): choose an interface that both machines have, give `ports` that the firewall lets "
+            "through, or run your Python on a compute node."
+        )
+        is_only_node = [other.id for other in self.roster.counted(*states.ACTIVE)] == [node.id]
+        if is_only_node and not self.drain.left:
+            self.ending.begin(outcome)
+        else:
+            self.lose([Loss([node], outcome)])
+
     def check(self) -> None:
         for rank, (when, outcome) in list(self._signalled.items()):
             if self.job.clock.since(when) > timeouts.PING:
@@ -82,7 +96,7 @@ class Losses:
             self.roster.move(node, states.Lost(outcome, loss.have_exited))
             node.usage = None
             self.out.send(node.id, Stop(outcome))
-        left = len(self.roster.active())
+        left = self.roster.size
         if loss.nodes[0].id == 0 or (is_needed and not self._min_nodes):
             self.ending.begin(outcome)
         elif is_needed and left < (self._min_nodes or 0):
@@ -96,4 +110,4 @@ class Losses:
             for node in loss.nodes:
                 self.drain.usage.stop_billing(node.id)
                 self.out.add(RemoveWorkers(node.id))
-                self.autoscaler.lost(node)
+                self.autoscaler.lost(node, outcome)

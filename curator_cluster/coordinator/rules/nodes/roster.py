@@ -27,6 +27,7 @@ class Connection:
 class Joiner:
     slurm_id: str
     begin: Begin  # the stage that it was last told to join
+    is_expiring: bool = False  # it still works, but its time limit is so near that another node is to take its place
 
 
 @dataclass
@@ -46,6 +47,12 @@ class RosterEntry:
     def is_dispensable(self) -> bool:
         """Whether the job goes on without it, whatever its settings."""
         return bool(self.joiner) or self.is_in(states.Draining)
+
+    @property
+    def is_outgoing(self) -> bool:
+        """Whether it must go soon, whatever the job would like."""
+        is_forced = isinstance(self.state, states.Draining) and self.state.deadline is not None
+        return is_forced or bool(self.joiner and self.joiner.is_expiring)
 
     @property
     def has_exited(self) -> bool:
@@ -70,6 +77,7 @@ class Roster:
         ranks = range(placement.size)
         self.nodes = {rank: RosterEntry(rank, placement.name_of(rank), states.Expected()) for rank in ranks}
         self.nodes[0] = RosterEntry(0, placement.label, states.Planning())
+        self._first_with_workers = int(placement.is_scheduler_only)  # a rank
         self.shown: list[NodeInfo] | None = None  # the nodes that `status` lists: None until all have a plan
         self.changes = 0  # counts the moves, so that whatever waits for the nodes knows when to look again
 
@@ -93,16 +101,30 @@ class Roster:
         """The nodes that a barrier waits for."""
         return self.in_state(*(kind for kind in ACTIVE if kind not in JOINING))
 
+    def counted(self, *kinds: type) -> list[RosterEntry]:
+        """The nodes in these states that count for the job's size. A rank 0 that runs only the scheduler does not."""
+        return [node for node in self.in_state(*kinds) if node.id >= self._first_with_workers]
+
+    @property
+    def size(self) -> int:
+        return len(self.active()) - self._first_with_workers
+
     def staying(self) -> list[RosterEntry]:
         """The nodes that are not on their way out, including those that are joining."""
-        return self.in_state(*(kind for kind in ACTIVE if kind is not states.Draining))
+        return [node for node in self.counted(*ACTIVE) if not (node.is_in(states.Draining) or node.is_outgoing)]
 
     def others_present(self) -> list[RosterEntry]:
         """The nodes that the coordinator talks to over the network."""
         return [node for node in self.in_state(*PRESENT) if node.id]
 
     def infos(self) -> list[NodeInfo]:
-        return [node.info for node in self.active() if node.info]
+        return [node.info for node in self.active() if node.info and node.id >= self._first_with_workers]
+
+    def typical_node(self) -> NodeInfo | None:
+        """The first node that has planned any workers or ranks. Further nodes are expected to be like it."""
+        return next(
+            (node.info for node in self.nodes.values() if node.info and node.id >= self._first_with_workers), None
+        )
 
     @property
     def has_cudf_spill(self) -> bool:

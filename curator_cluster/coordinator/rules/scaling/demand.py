@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from curator_cluster.protocol.reports import DaskSample
 from curator_cluster.protocol.work import Kind, Shards, ShardsState, Work
 
+UNTRIED_TASK = 0.5  # seconds, for a job that may have no worker to try a task on. It is Dask's own guess.
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -20,11 +22,11 @@ class Demand:
         return min(math.ceil(self.tasks / threads), int(self.seconds / (threads * worth)))
 
 
-def of(sample: DaskSample, work: Work | None, calls: Iterable[Shards]) -> Demand:
-    """A kind of task that has never finished takes at least as long as its oldest has run so far."""
+def of(sample: DaskSample, work: Work | None, calls: Iterable[Shards], guess: float = 0) -> Demand:
+    """A kind of task that has never finished takes as long as its oldest has run so far, or `guess` if that is more."""
     if not work:
         return Demand()
-    oldest = {task.kind: task.seconds for task in reversed(work.oldest)}
+    oldest = {task.kind: max(guess, task.seconds) for task in reversed(work.oldest)}
     kinds = {kind.name: kind for kind in work.kinds}
     tasks, seconds = sample.running + sample.queued, 0.0
     for call in calls:  # `map_shards` submits a shard only when a thread is free, and may put several in one task
@@ -35,7 +37,7 @@ def of(sample: DaskSample, work: Work | None, calls: Iterable[Shards]) -> Demand
             if call.bytes_done:  # the largest go first
                 seconds += call.bytes_left * kind.seconds / call.bytes_done
             else:
-                seconds += call.left * (kind.seconds / call.done if call.done else oldest.get(name, 0))
+                seconds += call.left * (kind.seconds / call.done if call.done else oldest.get(name, guess))
     for name, kind in kinds.items():
-        seconds += kind.pending * (kind.seconds / kind.runs if kind.runs else oldest.get(name, 0))
+        seconds += kind.pending * (kind.seconds / kind.runs if kind.runs else oldest.get(name, guess))
     return Demand(tasks, seconds)

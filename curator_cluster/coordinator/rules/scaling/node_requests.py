@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from curator_cluster import text
-from curator_cluster.coordinator.rules.actions import CancelJoiner, ListQueue, QueueNode
+from curator_cluster.coordinator.rules.actions import CancelJoiner, ListQueue, QueueNode, Save
 from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.coordinator.rules.events import NodeQueued, QueueListed
 from curator_cluster.protocol.messages import Note
@@ -23,6 +23,9 @@ class NodeRequests:
         self.is_asking = False
         self.failures = 0
         self.refusal = ""
+        self.last_failure = ""  # in words. Empty if it may pass by itself.
+        self.queue_wait = 0.0  # seconds from the request until it joined, of the node that came last
+        self._asked: dict[str, float] = {}  # every request that Slurm has taken, and when
         self._came: set[str] = set()
         self._to_cancel: dict[str, float] = {}  # and when
         self._being_listed: set[str] | None = None
@@ -44,9 +47,9 @@ class NodeRequests:
     def answered(self, answer: NodeQueued) -> None:
         self.is_asking = False
         if not answer.slurm_id:
-            self._refused(answer.refusal)
+            self._refused(answer.refusal, may_pass=answer.may_pass)
             return
-        self.refusal = ""
+        self.refusal, self._asked[answer.slurm_id] = "", self.clock.age
         # Slurm also takes requests that it can never start.
         self._next_list, self._list_pause = self.clock.age, LIST_AGAIN
         if answer.slurm_id not in self._came:
@@ -54,21 +57,29 @@ class NodeRequests:
         self.out.info(f"asked for a further node, as Slurm job {answer.slurm_id}")
         self._list_if_due()
 
-    def _refused(self, refusal: str) -> None:
+    def _refused(self, refusal: str, *, may_pass: bool = False) -> None:
         self.refusal = refusal
-        self.failed(f"Slurm refused a further node ({refusal})")
+        self.failed(f"Slurm refused a further node ({refusal})", may_pass=may_pass)
+
+    def is_ours(self, slurm_id: str) -> bool:
+        """A node may join before sbatch has answered."""
+        return slurm_id in self._asked or self.is_asking
 
     def came(self, slurm_id: str) -> None:
+        if slurm_id in self.queued:
+            self.queue_wait = self.clock.since(self._asked[slurm_id])
         self._came.add(slurm_id)
         self.queued.pop(slurm_id, None)
 
-    def failed(self, what: str) -> None:
+    def failed(self, what: str, *, may_pass: bool = False) -> None:
         """Requests that were made together fail together, which counts once."""
         if self.clock.age >= self._not_before:
             self._not_before = self.clock.age + BACK_OFF[min(self.failures, len(BACK_OFF) - 1)]
             self.failures += 1
         pause = text.duration(self._not_before - self.clock.age)
         self.out.note(Note(NoteKind.WARNING, f"warning: {what}, so no other is asked for in the next {pause}."))
+        self.out.add(Save())
+        self.last_failure = "" if may_pass else what
 
     def forget_failures(self) -> None:
         self.failures, self._not_before, self.refusal = 0, 0, ""
@@ -93,7 +104,7 @@ class NodeRequests:
         if self.queued and self._being_listed is None and self.clock.age >= self._next_list:
             self._being_listed = set(self.queued)
             self._next_list, self._list_pause = self.clock.age + self._list_pause, LIST_EVERY
-            self.out.add(ListQueue())
+            self.out.add(ListQueue(list(self.queued)))
 
     def listed(self, listing: QueueListed) -> None:
         asked_about, self._being_listed = self._being_listed or set(), None
@@ -105,6 +116,7 @@ class NodeRequests:
         for slurm_id, since in list(self.queued.items()):
             if listing.states is None or slurm_id not in asked_about or listing.states.get(slurm_id) == "PENDING":
                 continue
+            evidence = listing.last_words.get(slurm_id) or "see `curator-cluster logs --role joiner`"
             if slurm_id not in listing.states:
                 why = "ended before its node joined"
             elif since is not None and self.clock.since(since) > self.start_timeout:
@@ -114,5 +126,5 @@ class NodeRequests:
                 self.queued[slurm_id] = self.clock.age if since is None else since
                 continue
             del self.queued[slurm_id]
-            self.failed(f"Slurm job {slurm_id} {why} (see `curator-cluster logs --role joiner`)")
+            self.failed(f"Slurm job {slurm_id} {why} ({evidence})")
         self._list_if_due()

@@ -9,13 +9,15 @@ import importlib
 from curator_cluster.background import off_loop
 from curator_cluster.engines.dask import variables
 from curator_cluster.engines.dask.launch.processes import DaskProcesses
-from curator_cluster.engines.dask.launch.replace_workers import WorkerReplacement, end_workers
+from curator_cluster.engines.dask.launch.replace_workers import WorkerReplacement, agree_to_swaps, end_workers
+from curator_cluster.errors import Cause
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node, describe_node
 from curator_cluster.node.scratch import Disk
 from curator_cluster.plan import Plan
 from curator_cluster.plan.command import command_line
-from curator_cluster.protocol.engine_messages import Loaded, SchedulerUp, StartWorkers, WorkersUp
+from curator_cluster.protocol import timeouts
+from curator_cluster.protocol.engine_messages import SchedulerUp, StartWorkers, WorkersUp
 from curator_cluster.protocol.messages import Done, Ended, Joined, Ready, Run, Start
 from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.render import cluster_text
@@ -29,6 +31,9 @@ class Launcher:
     async def run(self, plan: Plan) -> None:
         node, dask = self.node, self.processes
         control, coordinator, generation = node.control, node.coordinator, node.stage.generation
+        if node.placement.is_scheduler_only:
+            await self._run_only_scheduler(plan)
+            return
         await dask.launch(plan)
         if coordinator and node.settings.device == "auto":
             node.console.say(f"using {plan.device.upper()} workers ({plan.device_why})")
@@ -58,10 +63,24 @@ class Launcher:
         control.report(Ready(generation))
         duties = [WorkerReplacement(node, dask, start, describe).follow_orders()]
         if scheduler:
-            duties.append(self._run_command(scheduler, loaded, plan, address))
+            duties.append(self._run_command(scheduler, loaded.client_variables, plan, address))
         await asyncio.gather(*duties)
 
-    async def _run_command(self, scheduler: SchedulerUp, loaded: Loaded, plan: Plan, address: str) -> None:
+    async def _run_only_scheduler(self, plan: Plan) -> None:
+        node, control, generation = self.node, self.node.control, self.node.stage.generation
+        await self.processes.launch_only_scheduler(plan)
+        address = await control.own_address(plan.address)
+        scheduler = await self.processes.start_scheduler(address)
+        info = dataclasses.replace(describe_node(node, plan, address, plan.warnings), versions=scheduler.versions)
+        await node.code.until_pinned()
+        control.report(Joined(info, plan.warnings, scheduler.address, generation))
+        await control.inbox.get(Start, generation)
+        control.report(Ready(generation))
+        await asyncio.gather(agree_to_swaps(node), self._run_command(scheduler, {}, plan, address))
+
+    async def _run_command(
+        self, scheduler: SchedulerUp, for_preloads: dict[str, str], plan: Plan, address: str
+    ) -> None:
         node, dask, commands, coordinator = self.node, self.processes, self.commands, self.node.coordinator
         assert coordinator
         await node.control.inbox.get(Run, node.stage.generation)
@@ -70,7 +89,7 @@ class Launcher:
         added = variables.for_client(scheduler.address, scheduler_file, node.scratch.key)
         added |= variables.for_dashboard(scheduler.dashboard, node.environ)
         if await off_loop(coordinator.writer.publish_client_preloads):
-            added |= loaded.client_variables
+            added |= for_preloads
         argv = await off_loop(command_line, node.settings, scheduler_file, plan.device)
         await coordinator.announce_running()
         if node.settings.serves_notebook:  # imported late: its HTTP client would slow every job's start
@@ -90,10 +109,20 @@ class Launcher:
         await self.processes.end_scheduler()
 
     async def stop_workers(self, seconds: float) -> None:
-        self.processes.expect_end()
+        self.processes.expect_end(self._cause_for_clients())
         if self.processes.pool:
             await self.processes.pool.stop(WorkersUp, seconds)
 
     async def stop_scheduler(self, seconds: float) -> None:
         if self.processes.scheduler:
             await self.processes.scheduler.stop(SchedulerUp, seconds)
+
+    def _cause_for_clients(self) -> str:
+        """For a `cc.Cluster`, whose owner sees none of the job's output."""
+        rules = self.node.coordinator.rules if self.node.coordinator and self.node.settings.lease else None
+        if not (rules and rules.verdict):
+            return ""
+        is_late = rules.time_limit.deadline and rules.job.clock.now + timeouts.PING >= rules.time_limit.deadline
+        reason = "the job reached its time limit." if is_late else rules.verdict.reason
+        was_ended = rules.verdict.cause is Cause.SIGNAL and self.node.placement.platform == "slurm"
+        return cluster_text.has_ended(reason, with_its_job=was_ended)

@@ -169,6 +169,12 @@ class DaskProcesses:
         if self.scheduler and not spec.forks_scheduler:
             self.scheduler.spawn({**environ, **variables.for_scheduler(settings, plan)})
 
+    async def launch_only_scheduler(self, plan: Plan) -> None:
+        node = self.node
+        spec = (await off_loop(self._worker_spec, node.settings, plan, node.stage.generation)).server
+        self.scheduler = await ServiceProcess.prepare(node, "scheduler", node.layout.scheduler_log, spec, "")
+        self.scheduler.spawn(self._environ(node.environ))
+
     async def launch_candidate(
         self, settings: Settings, plan: Plan, environ: Mapping[str, str], generation: int
     ) -> ServiceProcess:
@@ -208,11 +214,12 @@ class DaskProcesses:
         return await ServiceProcess.prepare(node, "pool", node.layout.worker_log(node.placement.rank), spec, stage)
 
     def _worker_spec(self, settings: Settings, plan: Plan, generation: int) -> WorkerSpec:
-        node = self.node
+        node, jobs = self.node, self.node.placement.worker_jobs
+        paths = import_paths(command_line(settings, node.layout.scheduler_file, plan.device))
         server = ServerSpec(
             node=node.label,
             protocol=settings.protocol,
-            import_paths=import_paths(command_line(settings, node.layout.scheduler_file, plan.device)),
+            import_paths=jobs.import_paths if jobs else paths,
             scratch=str(node.scratch.spill),
             ports=(settings.ports.low, settings.ports.high) if settings.ports else None,
             workers_per_cpu=1 if plan.pools else plan.workers / plan.grant.cpus,
@@ -220,6 +227,7 @@ class DaskProcesses:
             dashboard=settings.serves_notebook if settings.dashboard is None else settings.dashboard,
             serves_notebook=settings.serves_notebook,
             generation=generation,
+            is_scheduler_only=node.placement.is_scheduler_only,
         )
         return WorkerSpec(
             server=server,
@@ -263,9 +271,9 @@ class DaskProcesses:
         assert self.scheduler
         self.scheduler.link.send(messages.Greet())
 
-    def expect_end(self) -> None:
+    def expect_end(self, for_clients: str = "") -> None:
         if self.scheduler and self.scheduler.inbox.has(SchedulerUp):
-            self.scheduler.link.send(messages.Ending())
+            self.scheduler.link.send(messages.Ending(for_clients))
 
     async def end_pool(self) -> None:
         """Ends the pool while the job goes on, as `end_scheduler` does the scheduler."""

@@ -95,6 +95,16 @@ class WorkerReplacement:
         return Switched(generation, info=self.describe(settings, plan), warnings=plan.warnings)
 
 
+async def agree_to_swaps(node: Node) -> None:
+    """For a rank 0 with no workers to replace."""
+    generation = node.stage.generation
+    while True:
+        generation = (await node.control.inbox.get(Prepare, generation + 1)).generation
+        node.control.report(Prepared(generation))
+        if not (await node.control.inbox.get(Switch, generation)).is_called_off:
+            node.control.report(Switched(generation))
+
+
 async def end_workers(node: Node, dask: DaskProcesses) -> None:
     """Returns once they and all that they started are gone, and their GPU memory is free."""
     await _free_gpus(node.plan.pools if node.plan and dask.pool else (), dask.end_pool)

@@ -70,6 +70,7 @@ WORK = Optional("the account of the work", "there is no progress line, and no fa
 RESTARTS = Optional("restarting a worker", "a worker that is stuck stays so")
 PACKING = Optional("filling the first nodes first", "a few tasks may keep many nodes from being given back")
 LEAVING = Optional("retiring a node's workers", "no node is released, and one that must go loses its work")
+CAUSE_FOR_CLIENTS = Optional("telling clients of the end", "their futures say only that the connection was lost")
 CPU_AFFINITY = Optional("the CPUs of GPU workers", "dask-cuda chooses them")
 
 HTTP_PORT = Protection("Dask's HTTP port cannot be closed, and would answer anyone on the node")

@@ -9,7 +9,6 @@ import importlib.util
 import multiprocessing
 import os
 import re
-import sys
 import traceback
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,7 @@ import dask
 import distributed
 from distributed import Nanny
 
-from curator_cluster import __version__
-from curator_cluster.engines.dask import log_setup, patches, tuning, user_modules
+from curator_cluster.engines.dask import log_setup, patches, tuning, user_modules, versions
 from curator_cluster.engines.dask.client import client_variables
 from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tls
 from curator_cluster.engines.dask.pool import fork_server
@@ -55,16 +53,10 @@ def main(agent: AgentSocket, spec: WorkerSpec) -> None:
     user_modules.add_import_paths(spec.server.import_paths)
     if spec.is_candidate and (missing := _missing_preload(spec)):
         agent.send(Failed(missing))
-    versions = {
-        "Python": "{}.{}".format(*sys.version_info),
-        "dask": dask.__version__,
-        "distributed": distributed.__version__,
-        "curator-cluster": __version__,
-    }
     for_clients = {}
     with patches.SCRIPT_FOLDERS.tried(agent.send):
         for_clients = client_variables.for_preloads(spec.client_preloads)
-    agent.send(Loaded(versions, dask.config.get("temporary-directory", None), for_clients))
+    agent.send(Loaded(versions.of_this_process(), dask.config.get("temporary-directory", None), for_clients))
     gc.freeze()
     gc.enable()
     asyncio.run(_serve(agent, spec, agent.receive(StartWorkers)))

@@ -17,15 +17,17 @@ from collections import Counter, defaultdict
 import dask
 from distributed import Scheduler, Status
 
-from curator_cluster.engines.dask import log_setup, patches, tuning, user_modules
+from curator_cluster.engines.dask import log_setup, patches, tuning, user_modules, versions
 from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tls
 from curator_cluster.engines.dask.patches.versions import DistinctVersions
 from curator_cluster.engines.dask.process import AgentSocket
 from curator_cluster.engines.dask.scheduler import client_scripts
 from curator_cluster.engines.dask.scheduler.bin_packing import BinPacking
 from curator_cluster.engines.dask.scheduler.pause_workers import WorkerPause
+from curator_cluster.engines.dask.scheduler.reach_workers import WorkerReach
 from curator_cluster.engines.dask.scheduler.retire_node import NodeRetirement, in_shuffles
 from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
+from curator_cluster.engines.dask.scheduler.task_states import cancel_for_clients
 from curator_cluster.engines.dask.scheduler.task_stats import TaskStats, rank_of
 from curator_cluster.errors import Problem, causes, in_brief
 from curator_cluster.protocol import engine_messages as messages
@@ -74,15 +76,20 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
     follower = client_scripts.ScriptFollower(scheduler, spec, link.send)
     with patches.SCRIPT_FOLDERS.tried(link.send):
         follower.install()
+    if spec.is_scheduler_only:
+        scheduler.add_plugin(WorkerReach(link.send))
     gc.freeze()
     gc.enable()
     port = scheduler.identity()["services"].get("dashboard") if dashboard else None
-    link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port))
+    link.send(messages.SchedulerUp(scheduler.id, scheduler.address, port, versions.of_this_process()))
 
     is_news = asyncio.Event()
     monitor = TaskMonitor(scheduler, stats, follower, is_news.set)
     worker_pause = WorkerPause(scheduler, monitor.calls, link)
-    retirement, packing = NodeRetirement(scheduler, monitor, link), BinPacking(scheduler)
+    retirement, packing = (
+        NodeRetirement(scheduler, monitor, link),
+        BinPacking(scheduler, newest_first=spec.is_scheduler_only),
+    )
     with patches.RUN_CALLS.tried(link.send):
         monitor.calls.install()
     stats.errors.on_new_group = is_news.set  # the command may be about to end of it
@@ -175,8 +182,10 @@ async def _obey(
         case messages.BinPack(is_on):
             with patches.PACKING.tried(link.send):
                 packing.switch(is_on=is_on)
+            monitor.on_news()
         case messages.RemoveWorkers(rank):
-            retirement.call_off(rank)
+            with patches.LEAVING.tried(link.send):
+                retirement.node_is_gone(rank)
             with patches.LOST_WORKERS.tried(link.send):
                 for address, worker in list(scheduler.workers.items()):
                     if rank_of(worker.name) == str(rank):
@@ -191,7 +200,10 @@ async def _obey(
             worker_pause.drain(order)
         case messages.StageAnswer():
             await worker_pause.finish(order)
-        case messages.Ending():
+        case messages.Ending(for_clients):
+            if for_clients:
+                with patches.CAUSE_FOR_CLIENTS.tried(link.send):
+                    cancel_for_clients(scheduler, for_clients)
             log_setup.mute_when(lambda: True)
             monitor.stats.is_job_ending = True
 
@@ -216,6 +228,7 @@ def _sample(monitor: TaskMonitor) -> DaskSample:
         idle = round(now - stats.last_active.get(worker.address, now), 2)
         node.idle = None if is_busy else min(idle, idle if node.idle is None else node.idle)
         node.has_worked |= bool(worker.processing) or worker.address in stats.have_worked
+        node.has_results |= bool(worker.has_what)
         node.workers += 1
         node.memory += memory.process
         node.spilled += memory.spilled
@@ -234,6 +247,6 @@ def _sample(monitor: TaskMonitor) -> DaskSample:
         running=states["processing"],
         waiting=states["waiting"] + states["queued"] + states["no-worker"],
         nodes=dict(nodes),
-        queued=states["queued"],
+        queued=states["queued"] + (0 if scheduler.running else states["no-worker"]),
         busy=scheduler.check_idle() is None or bool(calls.under_way),
     )

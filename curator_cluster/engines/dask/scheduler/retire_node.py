@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -21,11 +22,13 @@ from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
 from curator_cluster.engines.dask.scheduler.task_states import is_tied, refund_retry, set_taking
 from curator_cluster.engines.dask.scheduler.task_stats import PENDING, rank_of
 from curator_cluster.protocol.channel import Link
-from curator_cluster.protocol.engine_messages import Retire, Retired, StayReason
+from curator_cluster.protocol.engine_messages import RestartWorker, Retire, Retired, StayReason
 
 FULL = 0.7  # of a worker's memory limit. From there on, Dask spills.
 TIED_TIMEOUT = 3  # seconds for `map_shards` to take back a shard that it has just given to the node
 HAND_OVER_STEP = 30
+MAX_CUTS = 3  # of one task by the time limits of its nodes, at which it fails
+TOO_LONG = f"it was still running at the time limit of {MAX_CUTS} jobs: ask for more time, or split the task"
 STIMULUS = "curator-cluster-release"
 
 
@@ -44,13 +47,28 @@ class NodeRetirement:
     def __init__(self, scheduler: Scheduler, monitor: TaskMonitor, link: Link) -> None:
         self.scheduler, self.monitor, self.link = scheduler, monitor, link
         self._leaving: dict[int, asyncio.Future[None]] = {}
+        self._at_time_limit: set[int] = set()
+        self._cuts: Counter[object] = Counter()  # by a task's key
         self._handing_over = asyncio.Lock()  # or two nodes would count on the same room
 
     def begin(self, order: Retire) -> None:
-        self.call_off(order.rank)
+        self._call_off(order.rank)
+        if order.is_time_limit:
+            self._at_time_limit.add(order.rank)
         self._leaving[order.rank] = asyncio.ensure_future(self._retire(order))
 
-    def call_off(self, rank: int) -> None:
+    def node_is_gone(self, rank: int) -> None:
+        """Call it before its workers are removed. A task that is too long for any job would run again for ever."""
+        self._call_off(rank)
+        for worker in self._of(rank) if rank in self._at_time_limit else ():
+            for ts in list(worker.processing):
+                self._cuts[ts.key] += 1
+                if self._cuts[ts.key] >= MAX_CUTS:
+                    overdue = RestartWorker(worker.name, overdue=describe.key_in_short(ts.key), why=TOO_LONG)
+                    self.monitor.fail_overdue(worker, overdue)
+        self._at_time_limit.discard(rank)
+
+    def _call_off(self, rank: int) -> None:
         if leaving := self._leaving.pop(rank, None):
             leaving.cancel()
 
@@ -91,6 +109,8 @@ class NodeRetirement:
                 tied_since = tied_since or time.monotonic()
                 if time.monotonic() - tied_since > TIED_TIMEOUT:
                     raise Stays(StayReason.TIED_TASK, f"task {describe.key_in_short(tied.key)} can run nowhere else")
+            elif order.is_forced and self._only_on(workers) and not self.scheduler.running.difference(workers):
+                pass  # a node that can take the results may yet come
             elif is_drained or order.is_forced:
                 if not order.is_forced:
                     await self._check_query_engine(workers)
@@ -155,7 +175,7 @@ class NodeRetirement:
         if not results or any(not other.memory_limit for other in others):
             return
         rooms = [max(0, FULL * other.memory_limit - max(other.memory.process, other.nbytes)) for other in others]
-        if size > sum(rooms) or max(ts.get_nbytes() for ts in results) > max(rooms):
+        if not others or size > sum(rooms) or max(ts.get_nbytes() for ts in results) > max(rooms):
             why = f"its results ({text.size(size)}) do not fit into the other nodes' free memory"
             raise Stays(StayReason.NO_ROOM, why)
 

@@ -177,7 +177,7 @@ class TaskMonitor:
     async def restart(self, order: RestartWorker) -> None:
         """A thread cannot be stopped, so this is also how a task is ended."""
         worker = self._worker(order.worker)
-        if not worker or (order.overdue and not self._fail_overdue(worker, order)) or order.worker in self._restarting:
+        if not worker or (order.overdue and not self.fail_overdue(worker, order)) or order.worker in self._restarting:
             return
         self._restarting.add(order.worker)
         try:
@@ -192,7 +192,7 @@ class TaskMonitor:
         finally:
             self._restarting.discard(order.worker)
 
-    def _fail_overdue(self, worker: Any, order: RestartWorker) -> bool:
+    def fail_overdue(self, worker: Any, order: RestartWorker) -> bool:
         """Returns whether the task was still running."""
         runs = [run for run in self._runs() if run.worker == order.worker]
         run = next((run for run in runs if describe.key_in_short(run.key) == order.overdue), None)
