@@ -272,7 +272,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             raise BadInput("scale() needs a size: give the number of workers, or nodes=N.")
         wanted = math.ceil(max(needed.values()))
         if wanted < self._fewest_nodes:
-            text.log.warning(f"the first node holds the scheduler, so it stays and is billed until close(). {HERE}")
+            text.say(f"warning: the first node holds the scheduler, so it stays and is billed until close(). {HERE}")
         return self.sync(self._request, ScaleRequest(max(self._fewest_nodes, wanted)))
 
     def adapt(

@@ -49,7 +49,7 @@ class ClusterPlan:
     then_adapts: ScaleRequest | None = None
     name: str | None = None
     dashboard_port: int = 0
-    log_level: int = logging.WARNING  # the least at which the job's events are logged in this Python
+    log_level: int = logging.WARNING  # the least at which the job's events are printed by this Python
 
 
 def of(spec: Any, on: str | Sequence[str] | None, scheduler: str, keys: Mapping[str, Any]) -> ClusterPlan:

@@ -7,12 +7,13 @@ import threading
 
 from curator_cluster import text
 from curator_cluster.api.job import Job
-from curator_cluster.errors import Cause, Problem
+from curator_cluster.errors import Outcome, Problem, State
 from curator_cluster.jobdir import attempts
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.render import cluster_text
 
 WARNING = "warning: "
+REQUEUED = Outcome(State.INTERRUPTED, 143, "Slurm has requeued its job, as at preemption.")
 
 
 class ClusterWatch:
@@ -32,7 +33,7 @@ class ClusterWatch:
                 self._log_events()
                 self.ending = self._find_ending() if self.live.marker or not is_connected else None
                 if self.ending and self.log_level <= logging.ERROR:
-                    text.log.error(self.ending)
+                    text.say(str(self.ending))
             return self.ending
 
     def _log_events(self) -> None:
@@ -40,16 +41,13 @@ class ClusterWatch:
         for when, event in (note for note in self.live.snapshot.notes if note[0] > since):
             self.events.append((when, event))
             level = logging.WARNING if event.startswith(WARNING) else logging.INFO
-            if level >= self.log_level:  # below a warning, the logger's own level would hide it
-                text.log.warning(event.removeprefix(WARNING))
+            if level >= self.log_level:
+                text.say(event)
 
     def _find_ending(self) -> Problem | None:
         status, live = self.job.status(), self.live
         own = status.attempts.get(live.name, status)
         outcome = status.outcome or own.outcome or (live.marker.outcome if live.marker else None)
         if status.facts.platform.restarts > live.restart:
-            return Problem(cluster_text.has_ended("Slurm has requeued its job, as at preemption.", with_its_job=True))
-        if not outcome:
-            return None
-        is_slurms = bool(live.step) and (outcome.cause is Cause.SIGNAL or not live.marker)
-        return Problem(cluster_text.has_ended(outcome.reason, with_its_job=is_slurms), outcome.detail)
+            outcome = REQUEUED
+        return outcome and Problem(cluster_text.has_ended(outcome, is_in_slurm_job=bool(live.step)), outcome.detail)

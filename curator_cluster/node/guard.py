@@ -13,6 +13,7 @@ import signal
 import traceback
 from collections.abc import Callable
 
+from curator_cluster import programs
 from curator_cluster.errors import CLUSTER_FAILED
 from curator_cluster.node import processes
 
@@ -62,7 +63,7 @@ def guard(node: Callable[[int], int], held: set[signal.Signals], timeout: float)
     while status is None:
         number = signal.sigwait(held)
         if number == signal.SIGCHLD:
-            status = dict(processes.reap()).get(pid)
+            status = dict(programs.reap()).get(pid)
         elif number == signal.SIGALRM:
             os.kill(pid, signal.SIGKILL)
         else:

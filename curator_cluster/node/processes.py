@@ -10,11 +10,12 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import psutil
 
+from curator_cluster import programs
 from curator_cluster.background import off_loop
 from curator_cluster.protocol import timeouts
 
@@ -88,7 +89,7 @@ class Processes:
                 child.signal(signal.SIGKILL)
 
     def _collect(self) -> None:
-        for pid, status in reap():
+        for pid, status in programs.reap():
             child = self.children.get(pid)
             if not child or child.exited.done():
                 self._unclaimed[pid] = status
@@ -108,12 +109,6 @@ def find_program(name: str, environ: Mapping[str, str]) -> str:
     return found
 
 
-def reap() -> Iterator[tuple[int, int]]:
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            yield ended[0], os.waitstatus_to_exitcode(ended[1])
-
-
 def adopt_orphans() -> None:
     """Make descendants that lose their parent, detached ones too, our children rather than init's."""
     if sys.platform == "linux":
@@ -130,10 +125,10 @@ def sweep(kept: Collection[psutil.Process] = ()) -> list[int]:
     deadline = time.monotonic() + timeouts.SWEEP
     trackers_until = None
     while True:
-        list(reap())
+        programs.reap()
         alive = list(filter(_is_alive, all_but(kept)))
         if not alive or time.monotonic() > deadline:
-            list(reap())
+            programs.reap()
             return [process.pid for process in alive]
         # Once the rest are dead, multiprocessing's tracker removes their semaphores and exits.
         doomed = [process for process in alive if not _is_tracker(process)]

@@ -45,6 +45,7 @@ VERDICT = 15  # beyond the grace period, for a node that has reported its end to
 LINGER = 10  # for nodes that have yet to arrive, and could not see the marker
 WORKERS_CLOSE = 10
 WORKERS_CLOSE_AFTER_FAILURE = 1.5
+TELL_CLIENTS = 1  # of a `cc.Cluster`, why their futures will not finish
 SCHEDULER_CLOSE = 1
 SWEEP = 10
 DRAIN_OUTPUT = 5
@@ -55,7 +56,7 @@ FLUSH_OUTPUT = 5
 LAST_RESORT = 120  # beyond the grace period, after which a node that is ending is killed
 REMOVE_SCRATCH = 600  # after the verdict; much may have been spilled
 
-_STOPPING = max(LINGER, WORKERS_CLOSE + PING) + SCHEDULER_CLOSE + SWEEP + DRAIN_OUTPUT
+_STOPPING = max(LINGER, WORKERS_CLOSE + PING) + TELL_CLIENTS + SCHEDULER_CLOSE + SWEEP + DRAIN_OUTPUT
 assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + 4 * SCONTROL + FLUSH_OUTPUT < LAST_RESORT
 assert 2 * HEARTBEAT < HEARTBEAT_STALE_AFTER
 assert HEARTBEAT_STALE_AFTER + MAX_STAGGER < WATCH_FILES

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from curator_cluster import user_files
+from curator_cluster import programs, user_files
 from curator_cluster.errors import BadInput
 from curator_cluster.provenance import search
 from curator_cluster.user_files import Patterns
@@ -94,11 +94,11 @@ def _call(checkout: Checkout, *words: str, given: bytes = b"") -> bytes:
     top, trust = checkout.top, ["-c", f"safe.directory={checkout.top}"] * checkout.is_trusted
     argv = ["git", "--no-optional-locks", "-c", "core.fsmonitor=", *trust, *words]
     try:
-        done = subprocess.run(argv, cwd=top, env=environ, input=given, capture_output=True, timeout=TIMEOUT)
+        done = programs.run(argv, TIMEOUT, given, stdin=subprocess.PIPE, cwd=top, env=environ)
     except OSError as error:
         raise NoAnswer(f"git could not be started ({error.strerror})") from None
     except subprocess.TimeoutExpired:
         raise NoAnswer(f"git gave no answer in {TIMEOUT} s") from None
     if done.returncode not in (0, 1):  # 1 is how two of these commands say "none"
         raise NoAnswer("git: " + done.stderr.decode(errors="replace").partition("\n")[0])
-    return done.stdout
+    return bytes(done.stdout)

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from curator_cluster import text
+from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.state import AttemptSnapshot, SizeState
 from curator_cluster.protocol.reports import NodeInfo
 
@@ -82,7 +83,8 @@ def queued_nodes(sizing: SizeState) -> str:
     return f"queued: Slurm job {text.some(sizing.queued)}" + (f" ({text.some(reasons)})" if reasons else "")
 
 
-def has_ended(reason: str, *, with_its_job: bool) -> str:
-    """For the owner of a `cc.Cluster`. `with_its_job`: Slurm has ended the job in which the scheduler ran."""
+def has_ended(outcome: Outcome, *, is_in_slurm_job: bool) -> str:
+    """For the owner of a `cc.Cluster`. `is_in_slurm_job` is said of its scheduler."""
     cure = ' Its scheduler ran in that job. With scheduler="here", a cluster outlives its jobs.'
-    return f"the cluster has ended: {reason}" + cure * with_its_job
+    was_slurms_doing = is_in_slurm_job and outcome.state is State.INTERRUPTED
+    return f"the cluster has ended: {outcome.reason}" + cure * was_slurms_doing

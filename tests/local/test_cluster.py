@@ -71,3 +71,23 @@ def test_the_job_ends_with_the_python_that_made_it(box, end):
 def test_a_client_with_sizes_raises_inside_a_job_as_the_manual_says(box):
     (error,) = re.findall("^ValueError: .*", (ROOT / "docs/dask-clusters.md").read_text(), re.MULTILINE)
     box.run("Client(n_workers=2)", "--workers", 1).exits(1).says(error)
+
+
+@pytest.mark.extras
+def test_a_slurm_cluster_needs_no_slurm_until_it_is_scaled(box):
+    script = """
+    with cc.SLURMCluster(cores=4, memory="8GB", scheduler_options={"dashboard_address": ":0"}) as cluster:
+        assert type(cluster._widget()).__name__ == "Tab" and "workers=0" in repr(cluster)
+        assert "#SBATCH --mem=8G" in cluster.job_header and cluster.job_header in cluster.job_script()
+        assert "Slurm refused" in raised(cluster.scale, 1)
+        assert "no argument worker_key" in raised(cluster.adapt, worker_key=len)
+        assert "allows 0 nodes" in raised(cluster.adapt, maximum_cores=3)
+        assert "memory='much' is not valid" in raised(cluster.scale, memory="much")
+        print("up", flush=True)
+        hold()
+    """
+    user = python(box, script).says("up")
+    assert (len(box.titled("dask-scheduler")), box.titled("dask-pool"), box.titled("dask-worker")) == (1, [], [])
+    box.release()
+    user.exits(0)
+    box.ended("succeeded", 0)

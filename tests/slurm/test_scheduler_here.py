@@ -129,8 +129,8 @@ def test_under_adapt_the_last_job_stays_while_it_holds_a_result(slurm):
         open("enough", "w")
         distributed.wait(futures)
         until(lambda: len(jobs()) == 1)
-        seen = cluster.job.status().snapshot.updated
-        until(lambda: cluster.job.status().snapshot.updated > seen + 3)
+        (state,), seen = cluster.job.directory.glob("logs/attempts/*/state.json"), time.time()
+        until(lambda: json.loads(state.read_text())["updated"] > seen + 2)
         assert len(client.nthreads()) == 1 and sum(client.gather(futures)) == 19900
         del futures
         until(lambda: not jobs())

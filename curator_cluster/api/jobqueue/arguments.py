@@ -107,9 +107,8 @@ def _configured(config_name: str | None) -> dict[str, Any]:
     if "name" in section:
         section["job_name"] = section.pop("name")
     if unknown := sorted(section.keys() - {*DEFAULTS, *OLDER_NAMES}):
-        text.log.warning(
-            f"jobqueue.{config_name or 'slurm'} has keys that mean nothing on Slurm: {text.some(unknown)}."
-        )
+        where = f"jobqueue.{config_name or 'slurm'}"
+        warnings.warn(f"{where} has keys that mean nothing on Slurm: {text.some(unknown)}.", stacklevel=4)
     if isinstance(section.get("walltime"), int):
         section["walltime"] = _as_typed(section["walltime"])
     return {name: value for name, value in section.items() if name not in unknown}

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from curator_cluster import text
@@ -53,6 +54,7 @@ from curator_cluster.protocol.work import Shards
 from curator_cluster.settings import Settings
 
 CLOSED_HINT = "its log says why, such as a client's shutdown() or Dask's idle-timeout."
+AT_TIME_LIMIT = "the job reached its time limit."
 STOPPED = 128 + signal.SIGTERM
 
 
@@ -237,6 +239,8 @@ class Coordinator:
     def _node_ended(self, node: RosterEntry, outcome: Outcome) -> None:
         if outcome.cause is Cause.SIGNAL:
             self.stages.signalled()
+            if self.job.settings.lease and self.time_limit.has_passed:  # a `cc.Cluster`, whose owner sees only this
+                outcome = replace(outcome, reason=AT_TIME_LIMIT)
         if not self.job.is_ending:
             self.losses.node_ended(node, outcome)
         elif outcome.cause is Cause.SIGNAL:
@@ -395,7 +399,7 @@ class Coordinator:
         if self.time_limit.has_just_come_near():
             self._warn_command()
         if self.time_limit.must_end:
-            self._end_out_of_time("the job reached its time limit.")
+            self._end_out_of_time(AT_TIME_LIMIT)
 
     def _warn_command(self) -> None:
         settings = self.job.settings

@@ -31,6 +31,10 @@ class TimeLimit:
         return self.is_near or self._left < LAST_REQUEST
 
     @property
+    def has_passed(self) -> bool:
+        return self._left <= timeouts.PING  # the clock moves only with a tick
+
+    @property
     def must_end(self) -> bool:
         needed = min(self.settings.grace_period + timeouts.TIME_TO_STOP, (self.settings.warn_before or 0) / 2)
         return self.is_near and self._left <= needed

@@ -13,6 +13,11 @@ from curator_cluster.errors import BadInput
         ({"num_node": 2}, "did you mean num_nodes"),
         ({"on": "vertex"}, "Vertex AI could not be reached"),
         ({"stages": [{"name": "a", "run": "true"}]}, "leave out `stages`"),
+        ({"scheduler": "there"}, "scheduler='there' is not valid"),
+        ({"scheduler": "here", "on": "local"}, "gets its workers from Slurm"),
+        ({"scheduler": "here", "ssh": {"hosts": "a"}}, "gets its workers from Slurm"),
+        ({"scheduler": "here", "num_nodes": 3, "cluster": {"max_nodes": 2}}, "less than the 3"),
+        ({"scheduler": "here", "cluster": {"log_dir": "logs/$SLURM_JOB_ID"}}, "outside any Slurm job"),
         ({"spec": 3}, "not a int"),
     ],
 )

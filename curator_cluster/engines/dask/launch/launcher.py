@@ -10,7 +10,6 @@ from curator_cluster.background import off_loop
 from curator_cluster.engines.dask import variables
 from curator_cluster.engines.dask.launch.processes import DaskProcesses
 from curator_cluster.engines.dask.launch.replace_workers import WorkerReplacement, agree_to_swaps, end_workers
-from curator_cluster.errors import Cause
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node, describe_node
 from curator_cluster.node.scratch import Disk
@@ -115,14 +114,13 @@ class Launcher:
 
     async def stop_scheduler(self, seconds: float) -> None:
         if self.processes.scheduler:
-            await self.processes.scheduler.stop(SchedulerUp, seconds)
+            await self.processes.scheduler.stop(
+                SchedulerUp, seconds + timeouts.TELL_CLIENTS * bool(self.node.settings.lease)
+            )
 
     def _cause_for_clients(self) -> str:
         """For a `cc.Cluster`, whose owner sees none of the job's output."""
-        rules = self.node.coordinator.rules if self.node.coordinator and self.node.settings.lease else None
-        if not (rules and rules.verdict):
-            return ""
-        is_late = rules.time_limit.deadline and rules.job.clock.now + timeouts.PING >= rules.time_limit.deadline
-        reason = "the job reached its time limit." if is_late else rules.verdict.reason
-        was_ended = rules.verdict.cause is Cause.SIGNAL and self.node.placement.platform == "slurm"
-        return cluster_text.has_ended(reason, with_its_job=was_ended)
+        verdict = self.node.coordinator.rules.verdict if self.node.coordinator and self.node.settings.lease else None
+        return (
+            cluster_text.has_ended(verdict, is_in_slurm_job=self.node.placement.platform == "slurm") if verdict else ""
+        )

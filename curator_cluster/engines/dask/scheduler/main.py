@@ -21,13 +21,12 @@ from curator_cluster.engines.dask import log_setup, patches, tuning, user_module
 from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tls
 from curator_cluster.engines.dask.patches.versions import DistinctVersions
 from curator_cluster.engines.dask.process import AgentSocket
-from curator_cluster.engines.dask.scheduler import client_scripts
+from curator_cluster.engines.dask.scheduler import client_scripts, last_word
 from curator_cluster.engines.dask.scheduler.bin_packing import BinPacking
 from curator_cluster.engines.dask.scheduler.pause_workers import WorkerPause
 from curator_cluster.engines.dask.scheduler.reach_workers import WorkerReach
 from curator_cluster.engines.dask.scheduler.retire_node import NodeRetirement, in_shuffles
 from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
-from curator_cluster.engines.dask.scheduler.task_states import cancel_for_clients
 from curator_cluster.engines.dask.scheduler.task_stats import TaskStats, rank_of
 from curator_cluster.errors import Problem, causes, in_brief
 from curator_cluster.protocol import engine_messages as messages
@@ -117,10 +116,14 @@ async def _serve(agent: AgentSocket, spec: ServerSpec, host: str) -> None:
             is_news.clear()
 
     background = {asyncio.ensure_future(keep_sampling())}
+    telling = []
     while (order := await link.receive(messages.SchedulerOrder)) and not isinstance(order, messages.Close):
+        if isinstance(order, messages.Ending) and order.for_clients:
+            telling.append(asyncio.ensure_future(last_word.cancel_futures(scheduler, order.for_clients, link.send)))
         task = asyncio.ensure_future(_obey(order, monitor, worker_pause, retirement, packing, link))
         background.add(task)
         task.add_done_callback(background.discard)
+    await asyncio.gather(*telling)
     deadline = time.monotonic() + (order.workers_timeout if order else 0)
     while scheduler.workers and time.monotonic() < deadline:
         await asyncio.sleep(MIN_PAUSE / 10)
@@ -200,10 +203,7 @@ async def _obey(
             worker_pause.drain(order)
         case messages.StageAnswer():
             await worker_pause.finish(order)
-        case messages.Ending(for_clients):
-            if for_clients:
-                with patches.CAUSE_FOR_CLIENTS.tried(link.send):
-                    cancel_for_clients(scheduler, for_clients)
+        case messages.Ending():
             log_setup.mute_when(lambda: True)
             monitor.stats.is_job_ending = True
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from distributed import Client, Scheduler, Status
+from distributed import Scheduler, Status
 
 STIMULUS = "curator-cluster"
 
@@ -25,15 +24,6 @@ def refund_retry(tasks: Iterable[Any]) -> None:
     """Dask is about to count their worker's end against their lives."""
     for ts in tasks:
         ts.suspicious -= 1
-
-
-def cancel_for_clients(scheduler: Scheduler, why: str) -> None:
-    """Their unfinished futures raise with these words. Older releases of Dask cannot carry any."""
-    if "msg" not in inspect.signature(Client._handle_cancelled_keys).parameters:
-        return
-    for name, client in scheduler.clients.items():
-        if keys := [ts.key for ts in client.wants_what if ts.state not in ("memory", "erred")]:
-            scheduler.client_send(name, {"op": "cancelled-keys", "keys": keys, "reason": "job-ended", "msg": why})
 
 
 def is_tied(ts: Any) -> bool:
