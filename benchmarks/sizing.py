@@ -24,19 +24,21 @@ JOBS = {
     "alternating": [(64, 2), (1, 15)] * 3,
 }
 WORK = """
-    def wide(number, seconds):
+    import distributed
+    def work(number, seconds):
         time.sleep(seconds)
         return number
-    def narrow(number, seconds):
-        return wide(number, seconds)
-    for tasks, seconds in {steps}:
-        futures = client.map(wide if tasks > 1 else narrow, range(tasks), seconds=seconds, pure=False)
+    for step, (tasks, seconds) in enumerate({steps}):
+        futures = client.map(work, range(tasks), seconds=seconds, pure=False)
+        if not step:
+            distributed.wait(futures, return_when="FIRST_COMPLETED")
+            pathlib.Path("first").write_text(str(time.time()))
         assert client.gather(futures) == list(range(tasks))
         del futures
     pathlib.Path("finished").write_text(str(time.time()))
 """
-PEER = """
-    from dask_jobqueue import SLURMCluster
+ON_LOGIN_HOST = """
+    from {package} import SLURMCluster
     cluster = SLURMCluster(
         cores={threads}, processes=1, memory="4GB", walltime="20", nanny={nanny}, worker_extra_args=["--no-dashboard"],
         scheduler_options=dict(dashboard=False, dashboard_address="127.0.0.1:0"),
@@ -46,10 +48,13 @@ PEER = """
 """
 SIZING = {"max_nodes": NODES, "release_idle": 0.1}
 OURS = {"fixed": (NODES, {}), "ours": (1, SIZING), "ours-from-four": (NODES, SIZING)}  # the first nodes, and settings
-# Its scheduler and its script run on the login host, which is not billed. Ours are on the first node, which is.
-PEERS = {
-    "adapt": {"nanny": True, "adapt": {}},
-    "adapt-tuned": {"nanny": False, "adapt": {"minimum_jobs": 1, "interval": "100ms", "wait_count": 1}},
+# In these the scheduler and the script run on the login host, which is not billed.
+TUNED = {"minimum_jobs": 1, "interval": "100ms", "wait_count": 1}
+ADAPTING = {
+    "here": {"package": "curator_cluster", "nanny": True, "adapt": {}},
+    "here-tuned": {"package": "curator_cluster", "nanny": True, "adapt": TUNED},
+    "adapt": {"package": "dask_jobqueue", "nanny": True, "adapt": {}},
+    "adapt-tuned": {"package": "dask_jobqueue", "nanny": False, "adapt": TUNED},
 }
 
 
@@ -59,8 +64,8 @@ def least(steps):
 
 def start(box, way, steps):
     work = WORK.format(steps=steps)
-    if way in PEERS:
-        cluster = PEER.format(threads=THREADS, nodes=NODES, **PEERS[way])
+    if way in ADAPTING:
+        cluster = ON_LOGIN_HOST.format(threads=THREADS, nodes=NODES, **ADAPTING[way])
         return box.start("python", box.script(cluster + work + "    cluster.close()\n"))
     nodes, settings = OURS[way]
     cluster = {"workers": 1, "threads": THREADS, **settings}
@@ -76,7 +81,7 @@ def records(testbed):
 
 
 def measure(testbed, way, steps):
-    """Node-seconds, and seconds from the start of the first command to the last result."""
+    """Node-seconds, and seconds from the start of the first command to the first result and to the last."""
     box, earlier = LoginSandbox(testbed, environments.CACHE / "site/bin"), {one[0] for one in records(testbed)}
     try:
         began, finished = time.time(), box.dir / "finished"
@@ -89,7 +94,8 @@ def measure(testbed, way, steps):
         until(lambda: not testbed("run", "squeue", "--noheader"), "an empty queue")
         until(lambda: not any(one[3] in ("RUNNING", "PENDING") for one in records(testbed)), "Slurm's account")
         own = [one for one in records(testbed) if one[0] not in earlier]
-        return sum(int(one[4]) * int(one[5]) for one in own), float(finished.read_text()) - began
+        times = (float(path.read_text()) - began for path in (box.dir / "first", finished))
+        return sum(int(one[4]) * int(one[5]) for one in own), *times
     finally:
         box.close(show_output=False)
 
@@ -97,21 +103,22 @@ def measure(testbed, way, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=JOBS)
-    parser.add_argument("--ways", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
+    parser.add_argument("--ways", nargs="+", choices=[*OURS, *ADAPTING], default=[*OURS, *ADAPTING])
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     environments.build("site")
     testbed = Testbed(f"sizing{os.getpid()}")
     testbed.environ["TESTBED_ACCOUNTING"] = "1"
-    print("| Job | Way | Node-seconds | Times the least | Seconds | All rounds |\n|---|---|---|---|---|---|")
+    print("| Job | Way | Node-seconds | Times the least | First | Last | All rounds |\n" + "|---" * 7 + "|")
     try:
         testbed("up", NODES)
         for name in [args.only] if args.only else JOBS:
             rounds = [{way: measure(testbed, way, JOBS[name]) for way in args.ways} for _ in range(args.rounds)]
             for way in args.ways:
-                billed, took = (statistics.median(one[way][index] for one in rounds) for index in (0, 1))
-                each = ", ".join("{} in {:.1f}".format(*one[way]) for one in rounds)
-                print(f"| {name} | {way} | {billed:.0f} | {billed / least(JOBS[name]):.2f} | {took:.1f} | {each} |")
+                billed, first, last = (statistics.median(one[way][index] for one in rounds) for index in range(3))
+                each = ", ".join("{0} in {2:.1f}".format(*one[way]) for one in rounds)
+                ratio = billed / least(JOBS[name])
+                print(f"| {name} | {way} | {billed:.0f} | {ratio:.2f} | {first:.1f} | {last:.1f} | {each} |")
             sys.stdout.flush()
     finally:
         testbed("down")

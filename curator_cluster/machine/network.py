@@ -27,7 +27,7 @@ def interfaces() -> dict[str, list[str]]:
     for name, entries in psutil.net_if_addrs().items():
         v4 = [e.address for e in entries if e.family == socket.AF_INET]
         v6 = [e.address for e in entries if e.family == socket.AF_INET6 and "%" not in e.address]
-        if name in up and v4 + v6:
+        if name.partition(":")[0] in up and v4 + v6:  # an alias, such as eth0:1, has no state of its own
             found[name] = v4 + v6
     return found
 

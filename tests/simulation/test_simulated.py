@@ -1,17 +1,26 @@
-"""The real rules under seeded schedules of faults: see the three simulators beside this file."""
+"""The real rules under seeded schedules of faults: see the simulators beside this file."""
 
 from collections import Counter
 
 import pytest
 
 from curator_cluster.coordinator.rules import ending, job
-from curator_cluster.coordinator.rules.nodes import admission, barriers, connections, drain, roster, shrinking, states
-from curator_cluster.coordinator.rules.scaling import autoscaler, demand, node_requests
+from curator_cluster.coordinator.rules.nodes import (
+    admission,
+    barriers,
+    connections,
+    drain,
+    lifetimes,
+    roster,
+    shrinking,
+    states,
+)
+from curator_cluster.coordinator.rules.scaling import autoscaler, demand, node_requests, worker_jobs
 from curator_cluster.coordinator.rules.stages import sequence, worker_swap
 from curator_cluster.protocol import timeouts
-from simulation import simulator, simulator_pipeline, simulator_sizing
+from simulation import simulator, simulator_pipeline, simulator_sizing, simulator_worker_jobs
 
-SCHEDULES, OF_SIZING, OF_PIPELINES, PARTS = 10_000, 1000, 400, 4
+SCHEDULES, OF_SIZING, OF_PIPELINES, OF_WORKER_JOBS, PARTS = 10_000, 1000, 400, 200, 4
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -104,3 +113,27 @@ def test_the_simulator_finds_a_rule_of_stages_that_is_broken_on_purpose(monkeypa
     with pytest.raises(AssertionError, match=found):
         for seed in range(OF_PIPELINES):
             simulator_pipeline.run(seed)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_a_scheduler_outside_its_jobs_keeps_every_rule(part):
+    counts = sum(map(simulator_worker_jobs.run, range(part, OF_WORKER_JOBS, PARTS)), Counter())
+    assert min(counts[what] for what in ("time limits", "preemptions", "releases")) > 10
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "found"),
+    [
+        (lifetimes.Lifetimes, "add", lambda *_: None, "reached its time limit"),
+        (lifetimes.Lifetimes, "_is_last", lambda *_: False, "results were lost"),
+        (worker_jobs.WorkerJobRules, "fewest", lambda *_: 0, "results were lost|never finished"),
+        (worker_jobs.WorkerJobRules, "end_all", lambda *_: None, "still billed"),
+        (roster.RosterEntry, "is_outgoing", False, "results were lost"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_the_simulator_finds_a_rule_of_worker_jobs_that_is_broken_on_purpose(monkeypatch, owner, name, broken, found):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=found):
+        for seed in range(OF_WORKER_JOBS):
+            simulator_worker_jobs.run(seed)

@@ -219,3 +219,24 @@ def test_a_constraint_in_brackets_keeps_a_job_and_its_joiners_in_one_rack(slurm,
     keys = ["num_nodes=1", "slurm.options.nodelist=n3", "cluster.workers=1", f"run=python {script}"]
     job = slurm.cli("submit", file, "--wait", "--json", *(f"--set={key}" for key in keys)).json()
     assert [node["name"] for node in job["nodes"]] == ["n3", "n2"]
+
+
+def test_a_serial_tail_runs_on_rank_0_whatever_its_function_and_wherever_its_inputs_lie(slurm):
+    script = """
+    import distributed
+    client = Client()
+    client.wait_for_workers(3, timeout=170)
+    def work(*inputs, size=0):
+        return os.uname()[1], bytes(size)
+    wide = client.map(work, range(60), pure=False)
+    distributed.wait(wide)
+    hosts = [client.submit(work, pure=False).result()[0] for _ in range(20)]  # Dask takes these for root tasks too
+    for worker in client.nthreads():
+        large = client.submit(bytes, 30_000_000, workers=[worker], pure=False)
+        distributed.wait(large)
+        hosts.append(client.submit(lambda _: os.uname()[1], large, pure=False).result())
+    print("hosts", sorted(set(hosts)))
+    """
+    by_submit(slurm, script, 3, release_idle="1h")
+    ends_well(slurm)
+    assert "hosts ['n1']" in output(slurm)
