@@ -185,8 +185,8 @@ class World:
         assert self.now < HORIZON, "the work never finished"
 
     def play(self):
-        for tasks, self.length, keeps in self.steps:
-            self.queued = tasks
+        for tasks, length, keeps in self.steps:
+            self.queued, self.length = tasks, length
             self.kinds.append(Kind(f"step {len(self.kinds)}", pending=tasks))
             while self.kinds[-1].pending or (keeps := keeps - 1) >= 0:
                 self.step()
