@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import distributed.deploy
 from distributed import Security, Status, rpc
@@ -240,6 +240,12 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         """On this machine's loopback, for this user alone. Empty if the scheduler's Python lacks bokeh."""
         sockets = self._tunnel.sockets if self._tunnel else ()
         return str(format_dashboard_link("127.0.0.1", sockets[0].getsockname()[1])) if sockets else ""
+
+    @property
+    def scheduler(self) -> NoReturn:
+        raise AttributeError(
+            "the scheduler runs in a process of its own: use scheduler_info or Client.run_on_scheduler."
+        )
 
     @property
     def plan(self) -> set[str]:

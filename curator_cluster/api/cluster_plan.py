@@ -14,7 +14,7 @@ from curator_cluster.api import job as jobs
 from curator_cluster.engines.dask.client import scheduler_config
 from curator_cluster.engines.registry import DASK
 from curator_cluster.errors import BadInput
-from curator_cluster.jobfile import JobFile
+from curator_cluster.jobfile import JobFile, changes
 from curator_cluster.jobs.submit import scheduler_here
 from curator_cluster.jobs.submit import submitter as submitting
 from curator_cluster.jobs.submit.scheduler_here import Extras
@@ -76,7 +76,10 @@ def read_job(spec: Any, keys: Mapping[str, Any]) -> JobFile:
         raise BadInput("a Cluster is one Dask cluster: leave out `stages` and cluster.mode, and use stage().")
     if read.run or "script_path" in read.cluster:
         text.log.warning(f"a Cluster runs no command, so that of {read.path} is ignored.")
-    return dataclasses.replace(read, run="", cluster={"lease": LEASE, **read.cluster, "script_path": ""})
+    settings = {"lease": LEASE, **read.cluster, "script_path": ""}
+    assert read.document
+    recorded = read.document if "lease" in read.cluster else changes.apply(read.document, f"cluster.lease={LEASE}")
+    return dataclasses.replace(read, run="", cluster=settings, document=recorded)
 
 
 def _with_scheduler_here(spec: Any, on: str | Sequence[str] | None, keys: Mapping[str, Any]) -> ClusterPlan:

@@ -91,3 +91,4 @@ def test_a_slurm_cluster_needs_no_slurm_until_it_is_scaled(box):
     box.release()
     user.exits(0)
     box.ended("succeeded", 0)
+    box.cli("submit", "--again", box.job).exits(2).says("was a Cluster")

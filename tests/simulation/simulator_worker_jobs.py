@@ -40,12 +40,13 @@ class SlurmJob:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, **fixed):
         self.random = choose = random.Random(seed)
         self.limit, self.wait = choose.choice([60, 120, 900]), choose.choice([0, 0, 4, 15])
         self.room, self.most = choose.choice([2, 3, 50]), choose.randint(1, 6)  # the site's nodes, and the user's
         self.adapts, self.preempts = choose.random() < 0.6, choose.random() < 0.3
         self.steps = choose.choices(STEPS, k=choose.randint(1, 3))
+        vars(self).update(fixed)
         self.story = f"{self.steps}, limit {self.limit}, wait {self.wait}, room {self.room}, most {self.most}"
         self.now, self.jobs, self.events, self.counts, self.billed = 1, [], [], Counter(), 0
         self.queued = self.length = self.keeps = 0
@@ -109,6 +110,7 @@ class World:
         """What a preemption takes may be past saving: its grace can end before the queue has brought a node."""
         assert not job.results or self.counts["preemptions"], "results were lost"
         self.queued += job.results + (job.task is not None)
+        self.counts["cuts"] += job.task is not None
         job.has_worker, job.results, job.task = False, 0, None
 
     def end(self, job):

@@ -137,3 +137,19 @@ def test_the_simulator_finds_a_rule_of_worker_jobs_that_is_broken_on_purpose(mon
     with pytest.raises(AssertionError, match=found):
         for seed in range(OF_WORKER_JOBS):
             simulator_worker_jobs.run(seed)
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+@pytest.mark.parametrize("seconds", [10, 200, 460, 550, 800])
+def test_no_task_starts_that_the_time_limit_of_its_job_would_cut(seconds, adapts):
+    site = {"limit": 900, "wait": 15, "room": 50, "preempts": False}
+    world = simulator_worker_jobs.World(0, **site, most=3, adapts=adapts, steps=[(6000 // seconds, seconds, 0)])
+    world.play()
+    assert (world.counts["cuts"], bool(world.counts["time limits"])) == (0, True)
+
+
+def test_one_long_last_task_holds_one_job():
+    site = {"limit": 3000, "wait": 15, "room": 50, "preempts": False}
+    world = simulator_worker_jobs.World(0, **site, most=3, adapts=True, steps=[(1, 2400, 0)])
+    world.play()
+    assert len(world.jobs) == 1

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from support import environments
 from support.cluster import IMPORTS, ends_clean, python
 from support.harness import kill_at_once, until
 from support.scale import queue
@@ -18,7 +19,9 @@ def start(slurm, script, **options):
     return python(slurm, HERE + script, **options)
 
 
-def test_it_starts_with_no_job_goes_back_to_none_and_bills_only_its_jobs(slurm):
+@pytest.mark.parametrize("release", ["bare", "oldest"], ids=["newest Dask", "oldest Dask"])
+def test_it_starts_with_no_job_goes_back_to_none_and_bills_only_its_jobs(slurm, release):
+    slurm.use(environments.build(release))
     script = """
     with here(cluster={"workers": 2}, setup="hostname >> set-up") as cluster, Client(cluster) as client:
         assert not jobs() and cluster.scheduler_address.startswith("tls://10.77.0.254:")
@@ -232,7 +235,7 @@ def test_a_task_that_is_too_long_for_any_job_fails_and_says_so(slurm):
         assert client.submit(sum, [1, 2]).result() == 3
     """
     user = ends_clean(slurm, start(slurm, script))
-    assert re.search("TimeoutError: .*hold.* at the time limit of 3 jobs: ask for more time", user.stdout)
+    assert re.search("TimeoutError: .*hold.* at the time limit of 4 jobs: ask for more time", user.stdout)
 
 
 def test_workers_run_in_a_container_with_the_secrets_which_no_script_holds(slurm, image):

@@ -97,9 +97,10 @@ def _node(arguments: Arguments, flags: dict[str, Any]) -> NodeInfo:
         raise BadArgument(f"processes={processes} is more than cores={cores}, which leaves a worker no thread.")
     workers = values.argument("--nworkers", flags.pop("workers", processes), values.whole(1, MAX_WORKERS))
     threads = values.argument("--nthreads", flags.pop("threads", cores // processes), values.whole(1, 1024))
-    return NodeInfo(
-        cpus=cores, memory=memory, workers=workers, threads=workers * threads, memory_limit=memory // processes
-    )
+    asked = flags.get("memory_limit", "auto")
+    limit = values.argument("--memory-limit", asked, values.or_auto(values.size))
+    memory_limit = limit.of(memory) if isinstance(limit, values.Size) else memory // processes
+    return NodeInfo(cpus=cores, memory=memory, workers=workers, threads=workers * threads, memory_limit=memory_limit)
 
 
 def _settings(arguments: Arguments, node: NodeInfo, from_flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -249,6 +249,7 @@ class Coordinator:
     def _sampled(self, event: engine_messages.Sampled) -> None:
         self.usage.loaded(event.loads)
         self.watch.sampled(event)
+        self.lifetimes.sampled(self.watch.diagnostics.work)
         self._resize()
 
     def _shards_reported(self, shards: Shards) -> None:
@@ -319,10 +320,14 @@ class Coordinator:
 
     def _resize(self) -> None:
         if self.autoscaler.has_goal and self.job.phase is Phase.RUNNING and not self.swap.is_under_way:
-            sample, work = self.watch.health.fresh_sample, self.watch.diagnostics.work
-            guess = demand.UNTRIED_TASK if self.job.placement.is_scheduler_only else 0
-            wanted = demand.of(sample, work, self.watch.shards.calls.values(), guess) if sample else demand.Demand()
-            self.autoscaler.decide(sample, wanted, may_grow=not self.time_limit.is_too_late_to_grow)
+            sample = self.watch.health.fresh_sample
+            self.autoscaler.decide(sample, self._demand(), may_grow=not self.time_limit.is_too_late_to_grow)
+
+    def _demand(self) -> demand.Demand:
+        if not (sample := self.watch.health.fresh_sample):
+            return demand.Demand()
+        guess = demand.UNTRIED_TASK if self.job.placement.is_scheduler_only else 0
+        return demand.of(sample, self.watch.diagnostics.work, self.watch.shards.calls.values(), guess)
 
     # Stages
 
@@ -371,7 +376,9 @@ class Coordinator:
     def _check_joiners(self) -> None:
         self.losses.lose(self.admission.overdue())  # which never ends the job
         self._start_joiners()
-        self.lifetimes.check(self.time_limit.deadline, self.autoscaler.requests.queue_wait, self.watch.health.sample)
+        if self.lifetimes.has_any:
+            queue_wait = self.autoscaler.requests.queue_wait
+            self.lifetimes.check(self.time_limit.deadline, queue_wait, self.watch.health.sample, self._demand())
         if self.autoscaler.worker_jobs and (hopeless := self.autoscaler.worker_jobs.hopeless()):
             self.ending.begin(hopeless)
 

@@ -69,6 +69,8 @@ class EarlierJob:
         overrides = {name: value for name, value in self.given.items() if name not in only_filling}
         path = Path(self.entry.file or self.record.job_file)
         spec = jobfile.of_document(root, path, {**os.environ, **self._secrets}, overrides)
+        if "lease" in spec.cluster:
+            raise BadInput(f"job {self.ref.name} was a Cluster, which has no command: run the Python that made it.")
         if from_stage is None and to_stage is None:
             from_stage, to_stage = self.entry.from_stage, self.entry.to_stage
         return stages.between(spec, from_stage, to_stage)

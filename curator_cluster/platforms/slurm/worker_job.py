@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from curator_cluster import text
 from curator_cluster.errors import Problem
 from curator_cluster.jobdir.job import JobDirectory, Layout
 from curator_cluster.jobfile import JobFile
@@ -80,6 +81,7 @@ class WorkerJob:
             *([self._link_to_output(), *own.prologue] if own else []),
             *batch_script.preamble(self.job, variables),
             *batch_script.places(spec, self.job, self.layout, {}, self.runtime),
+            *([f"# The scheduler tells the job to start {_in_words(own.node)}."] if own else []),
             last,
         ]
         return "".join(f"{line}\n" for line in lines)
@@ -91,6 +93,11 @@ class WorkerJob:
 
     def write(self) -> None:
         batch_script.publish(self.script, self.path, self.runtime)
+
+
+def _in_words(node: NodeInfo) -> str:
+    each = f"{text.count((node.threads or 0) // node.workers, 'thread')} and {text.size(node.memory_limit)}"
+    return f"{text.count(node.workers, 'worker')} with {each} each"
 
 
 def _kind_of_node(partitions: str | None, cluster: str | None) -> queue.NodeKind | None:

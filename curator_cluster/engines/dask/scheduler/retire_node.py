@@ -27,7 +27,7 @@ from curator_cluster.protocol.engine_messages import RestartWorker, Retire, Reti
 FULL = 0.7  # of a worker's memory limit. From there on, Dask spills.
 TIED_TIMEOUT = 3  # seconds for `map_shards` to take back a shard that it has just given to the node
 HAND_OVER_STEP = 30
-MAX_CUTS = 3  # of one task by the time limits of its nodes, at which it fails
+MAX_CUTS = 4  # of one task by the time limits of its nodes, at which it fails
 TOO_LONG = f"it was still running at the time limit of {MAX_CUTS} jobs: ask for more time, or split the task"
 STIMULUS = "curator-cluster-release"
 
