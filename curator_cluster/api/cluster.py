@@ -18,12 +18,12 @@ from distributed import Security, Status, rpc
 from distributed.comm import CommClosedError
 from distributed.utils import format_dashboard_link
 
-from curator_cluster import text
+from curator_cluster import pauses, text
 from curator_cluster.api import cluster_plan, tunnel
 from curator_cluster.api import job as jobs
 from curator_cluster.api.cluster_plan import ClusterPlan
 from curator_cluster.api.cluster_watch import ClusterWatch
-from curator_cluster.engines.dask.client import connection, dask_values
+from curator_cluster.engines.dask.client import connection, dask_values, own_clusters
 from curator_cluster.errors import BadInput, Problem, in_brief
 from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobs import live
@@ -36,6 +36,7 @@ from curator_cluster.settings import values
 
 QUEUE_TIMEOUT = 24 * 3600
 LOOK_EVERY = 2  # seconds between two looks at the job's files
+ASK_EVERY = 30  # at most, between two questions to the platform once the connection has broken
 CAUSE_TIMEOUT = 60  # seconds after a broken connection, in which the job's end may still explain that
 HERE = 'With scheduler="here", the scheduler runs beside this Python, and every job only works.'
 
@@ -136,6 +137,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         except (OSError, asyncio.TimeoutError) as error:
             silent = f"the scheduler at {ready.snapshot.scheduler} does not answer {hostname()} ({in_brief(error)})"
             raise Problem(f"{silent}: give `ports` that the firewall lets through.") from None
+        own_clusters.add(self.scheduler_address, self._security)
         self._watching = asyncio.ensure_future(self._keep_watching())
         if ready.snapshot.dashboard and ready.snapshot.control:
             self._tunnel = await tunnel.to_dashboard(ready.snapshot.control, ready.attempt.key, plan.dashboard_port)
@@ -161,12 +163,13 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
 
     async def _keep_watching(self) -> None:
         """A job that Slurm has requeued would bill again for a cluster that nobody holds, so it is stopped."""
+        waits = pauses.growing(timeouts.TICK, ASK_EVERY, 1.5)
         with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, and starts no more threads
             while not await asyncio.to_thread(self._watch.look, is_connected=self._is_connected):
                 if self._is_connected:
                     await asyncio.wait([self._watch_worker_status_task], timeout=LOOK_EVERY)
                 else:
-                    await asyncio.sleep(LOOK_EVERY)
+                    await asyncio.sleep(next(waits))
             self.status = Status.failed
             self._has_ended.set()
             with contextlib.suppress(Problem):  # `close` tries again
@@ -220,6 +223,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             self._watch.log_level = math.inf  # a look may be under way, and this end is no news
         if self._tunnel:
             self._tunnel.close()
+        own_clusters.remove(self.scheduler_address)
         await super()._close()
         if self._lease_holder:
             await asyncio.to_thread(self.job.stop)  # if this raises, the lease holder tries again at our end

@@ -79,6 +79,8 @@ def test_a_slurm_cluster_needs_no_slurm_until_it_is_scaled(box):
     with cc.SLURMCluster(cores=4, memory="8GB", scheduler_options={"dashboard_address": ":0"}) as cluster:
         assert type(cluster._widget()).__name__ == "Tab" and "workers=0" in repr(cluster)
         assert "#SBATCH --mem=8G" in cluster.job_header and cluster.job_header in cluster.job_script()
+        with Client(cluster.scheduler_address) as by_address:
+            assert by_address.nthreads() == {}
         assert "Slurm refused" in raised(cluster.scale, 1)
         assert "no argument worker_key" in raised(cluster.adapt, worker_key=len)
         assert "allows 0 nodes" in raised(cluster.adapt, maximum_cores=3)

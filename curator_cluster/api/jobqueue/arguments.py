@@ -12,6 +12,7 @@ import dask.config
 
 from curator_cluster import text, user_files
 from curator_cluster.errors import BadInput, suggestion
+from curator_cluster.platforms.slurm import options
 from curator_cluster.settings import values
 
 T = TypeVar("T")
@@ -83,7 +84,7 @@ class Arguments:
 
 
 def _one_line(name: str, value: str) -> str:
-    if not value.replace("\t", " ").isprintable():
+    if options.CONTROL_CHARACTER.search(value.replace("\t", " ")):
         raise BadArgument(f"{name} cannot hold a line break or a control character: {value!r:.80}.")
     return value
 

@@ -21,7 +21,7 @@ from curator_cluster.jobs.submit import scheduler_here
 from curator_cluster.jobs.submit.scheduler_here import Extras
 from curator_cluster.machine import network
 from curator_cluster.protocol.reports import NodeInfo
-from curator_cluster.settings import MAX_WORKERS, values
+from curator_cluster.settings import MAX_WORKERS, SETTINGS, values
 
 DEVICES = {"distributed.cli.dask_worker": "cpu", "dask_cuda.cli": "gpu", "dask_cuda.cli.dask_cuda_worker": "gpu"}
 CONTAINER_KEYS = ("image", "container", "mounts")
@@ -119,8 +119,10 @@ def _settings(arguments: Arguments, node: NodeInfo, from_flags: Mapping[str, Any
         "base_job_dir": arguments["shared_temp_directory"] and f"{arguments['shared_temp_directory']}/curator-jobs",
         **from_flags,
     }
-    settings["protocol"] = settings["protocol"] and str(settings["protocol"]).removesuffix("://")
-    settings["silence_timeout"] = _seconds("death_timeout", settings["silence_timeout"])
+    if protocol := str(settings["protocol"] or "").removesuffix("://"):
+        settings["protocol"] = values.argument("protocol", protocol, SETTINGS["protocol"].parse)
+    if (timeout := _seconds("death_timeout", settings["silence_timeout"])) is not None:
+        settings["silence_timeout"] = values.argument("death_timeout", timeout, SETTINGS["silence_timeout"].parse)
     if arguments["security"] and settings["protocol"] not in (None, "tls"):
         raise BadArgument(f"security=True needs TLS, but protocol is {settings['protocol']!r}: leave that out.")
     own = _mapping("cluster", arguments["cluster"])

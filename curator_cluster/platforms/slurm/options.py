@@ -19,6 +19,7 @@ from curator_cluster.settings import values
 
 Options = dict[str, str | None]  # None is a flag with no value
 
+CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 OURS = {
     "output": "the job directory holds it",
     "wrap": "use `run`",
@@ -92,7 +93,7 @@ def of(spec: JobFile, job: JobDirectory, environ: Mapping[str, str]) -> Options:
         extra["export"] = _exported(spec, export, environ)
     options = {name: value for name, value in {**options, **extra}.items() if value != "false"}
     for name, value in options.items():
-        if value and re.search(r"[\x00-\x1f\x7f-\x9f]", value):
+        if value and CONTROL_CHARACTER.search(value):
             raise BadInput(f"{spec.path}: sbatch's --{name} cannot hold a line break or a control character.")
     return options
 

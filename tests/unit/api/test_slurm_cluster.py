@@ -102,6 +102,8 @@ def test_an_argument_becomes_a_setting(arguments, name, value):
         ({"n_workers": -1}, "n_workers=-1"),
         ({"waltime": "1"}, "unexpected keyword argument 'waltime': did you mean walltime"),
         ({"config_name": "absent"}, "no section jobqueue.absent"),
+        ({"protocol": "ws://"}, "protocol='ws' is not valid"),
+        ({"death_timeout": 1}, "death_timeout=1.0 is not valid"),
         ({"nanny": False}, "honour nanny=False"),
         ({"security": False}, "honour security=False"),
         ({"security": distributed.Security()}, "honour security"),

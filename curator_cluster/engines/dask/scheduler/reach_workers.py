@@ -18,6 +18,7 @@ from curator_cluster.errors import in_brief
 from curator_cluster.protocol.engine_messages import Unreachable
 
 TRIES = 2
+PAUSE = 1  # seconds after each that fails. A node that was killed has lost its workers by then.
 TIMEOUT = 10  # seconds for each. The node's kernel answers, however busy its workers are.
 
 
@@ -42,5 +43,6 @@ class WorkerReach(SchedulerPlugin):
                 return
             except OSError as error:
                 failure = in_brief(error)
+            await asyncio.sleep(PAUSE)
         if worker in scheduler.workers:
             self.report(Unreachable(rank, f"{host}:{port}", failure))
