@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import dataclasses
 import math
-import numbers
 import os
 import subprocess
 import sys
@@ -19,11 +18,11 @@ from distributed.comm import CommClosedError
 from distributed.utils import format_dashboard_link
 
 from curator_cluster import pauses, text
-from curator_cluster.api import cluster_plan, tunnel
+from curator_cluster.api import cluster_plan, cluster_size, tunnel
 from curator_cluster.api import job as jobs
 from curator_cluster.api.cluster_plan import ClusterPlan
 from curator_cluster.api.cluster_watch import ClusterWatch
-from curator_cluster.engines.dask.client import connection, dask_values, own_clusters
+from curator_cluster.engines.dask.client import connection, own_clusters
 from curator_cluster.errors import BadInput, Problem, in_brief
 from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobs import live
@@ -32,7 +31,6 @@ from curator_cluster.platforms import base
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.messages import ScaleRequest, StatusRequest
 from curator_cluster.protocol.reports import NodeInfo
-from curator_cluster.settings import values
 
 QUEUE_TIMEOUT = 24 * 3600
 LOOK_EVERY = 2  # seconds between two looks at the job's files
@@ -277,25 +275,14 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         It returns once Slurm has taken the requests; `wait_for_workers` waits for them. It ends `adapt`.
         A node that holds the scheduler stays.
         """
-        needed = self._in_nodes(n, nodes if jobs is None else jobs, cores, memory)
-        if not needed:
-            raise BadInput("scale() needs a size: give the number of workers, or nodes=N.")
-        wanted = math.ceil(max(needed.values()))
+        self._check()
+        amounts = {"workers": n, "nodes": nodes, "jobs": jobs, "cores": cores, "memory": memory}
+        wanted = cluster_size.for_scale(self._typical_node(), amounts)
         if wanted < self._fewest_nodes:
             text.say(f"warning: the first node holds the scheduler, so it stays and is billed until close(). {HERE}")
         return self.sync(self._request, ScaleRequest(max(self._fewest_nodes, wanted)))
 
-    def adapt(
-        self,
-        *,
-        minimum: int | None = None,
-        maximum: float | None = None,
-        release_idle: str | float | None = None,
-        interval: str | float | None = None,
-        wait_count: int | None = None,
-        target_duration: str | float | None = None,
-        **bounds: Any,
-    ) -> Adapting:
+    def adapt(self, *, minimum: int | None = None, maximum: float | None = None, **options: Any) -> Adapting:
         """Let the job size itself between so many workers, in whole nodes.
 
         `minimum_nodes` and `maximum_nodes` give the bounds too, as do dask-jobqueue's `_jobs`, `_cores` and `_memory`.
@@ -303,29 +290,10 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         A node is asked for if each of its threads would have work for `target_duration`: by default, for as long as a
         node takes to start.
         """
-
-        def bound(side: str, workers: float | None) -> dict[str, float]:
-            nodes, jobs, cores, memory = (
-                bounds.pop(f"{side}_{unit}", None) for unit in ("nodes", "jobs", "cores", "memory")
-            )
-            return self._in_nodes(workers, nodes if jobs is None else jobs, cores, memory)
-
-        lower, upper = bound("minimum", minimum), bound("maximum", maximum)
-        if bounds:
-            raise BadInput(f"adapt() has no argument {text.some(bounds)}: see help(curator_cluster.Cluster.adapt).")
-        least = max([self._fewest_nodes, *map(math.ceil, lower.values())])
-        # As in dask-jobqueue, a part of a node counts as one for workers, and as none for cores or memory.
-        rounded = [math.ceil(nodes) if unit == "workers" else math.floor(nodes) for unit, nodes in upper.items()]
-        most = max(self._fewest_nodes, min(rounded, default=values.MAX_RANKS))
-        if least > most or (not most and all(upper.values())):
-            needs = f"its minimum needs {least}" if least else "a task needs one"
-            raise BadInput(f"adapt()'s maximum allows {text.count(most, 'node')}, and {needs}: raise the maximum.")
-        if release_idle is None and (interval is not None or wait_count is not None):
-            release_idle = dask_values.seconds("interval", interval or 1) * (3 if wait_count is None else wait_count)
-        idle = None if release_idle is None else values.argument("release_idle", release_idle, values.seconds(0))
-        worth = None if target_duration is None else dask_values.seconds("target_duration", target_duration)
+        self._check()
+        options |= {"minimum": minimum, "maximum": maximum}
         # Dask's callers do not await this, so it blocks for its one question even on an event loop.
-        return self._adapt(ScaleRequest(None if most else 0, least, most, idle, worth))
+        return self._adapt(cluster_size.for_adapt(self._typical_node(), self._fewest_nodes, options))
 
     def _adapt(self, request: ScaleRequest) -> Adapting:
         self._ask(request)
@@ -369,19 +337,3 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
             return nodes[0]
         assert self._plan.worker_job
         return self._plan.worker_job.node
-
-    def _in_nodes(
-        self, workers: float | None, nodes: float | None, cores: float | None, memory: str | float | None
-    ) -> dict[str, float]:
-        """Each amount that is given, by its unit, as a number of nodes that may have a fraction."""
-        self._check()
-        node = self._typical_node()
-        size = values.argument("memory", memory, dask_values.size) if isinstance(memory, str) else memory
-        amounts = {"workers": workers, "nodes": nodes, "cores": cores, "memory": size}
-        each = {"workers": node.workers, "nodes": 1, "cores": node.threads or node.cpus, "memory": node.memory}
-        given = {unit: amount for unit, amount in amounts.items() if amount is not None}
-        if bad := [one for one in given.values() if not (isinstance(one, numbers.Real) and one >= 0)]:
-            raise BadInput(f"{bad[0]!r:.80} is not a size: use a number, 0 or more.")
-        if "memory" in given and not node.memory:
-            raise BadInput("the memory of a node is not known until one has joined: give workers or nodes.")
-        return {unit: min(amount / each[unit], values.MAX_RANKS) for unit, amount in given.items()}

@@ -50,4 +50,6 @@ class ClusterWatch:
         outcome = status.outcome or own.outcome or (live.marker.outcome if live.marker else None)
         if status.facts.platform.restarts > live.restart:
             outcome = REQUEUED
-        return outcome and Problem(cluster_text.has_ended(outcome, is_in_slurm_job=bool(live.step)), outcome.detail)
+        if not outcome:
+            return None
+        return Problem(cluster_text.has_ended(outcome, is_in_slurm_job=bool(live.step)), outcome.detail)

@@ -116,7 +116,8 @@ def test_flags_in_the_text_exist(page):
     ours = set().union(*flags_of.values())  # for a flag that stands alone
     of_other_programs = {"--exclusive", "--cpus-per-task", "--no-kill", "--down", "--gres", "--only", "--nworkers"}
     of_other_programs |= {"--mem-per-cpu", "--mem-per-gpu", "--hint", "--export", "--nv", "--testbeds", "--sizing"}
-    of_other_programs |= {"--signal", "--oom-kill-step"}
+    of_other_programs |= {"--signal", "--oom-kill-step", "--array", "--no-requeue", "--nthreads"}
+    of_other_programs |= {"--lifetime", "--lifetime-stagger", "--lifetime-restart"}
     assert set(re.findall(r"(?<=[ (|]`)--[a-z-]+", page.read_text())) <= ours | of_other_programs
 
 

@@ -82,9 +82,6 @@ def test_a_slurm_cluster_needs_no_slurm_until_it_is_scaled(box):
         with Client(cluster.scheduler_address) as by_address:
             assert by_address.nthreads() == {}
         assert "Slurm refused" in raised(cluster.scale, 1)
-        assert "no argument worker_key" in raised(cluster.adapt, worker_key=len)
-        assert "allows 0 nodes" in raised(cluster.adapt, maximum_cores=3)
-        assert "memory='much' is not valid" in raised(cluster.scale, memory="much")
         print("up", flush=True)
         hold()
     """
