@@ -265,6 +265,7 @@ class Unreachable:
     rank: int
     address: str
     error: str
+    has_reached_others: bool
 
 
 @dataclass

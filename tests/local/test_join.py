@@ -347,7 +347,7 @@ def test_the_job_outlives_a_joiner_that_is_killed_and_the_next_does_not_outlive_
     ("flags", "command", "why"),
     [
         ([], ["scale", "--nodes", 2], "a job on this machine cannot get or give back nodes"),
-        ([], ["scale", "--nodes", 0], "A job always keeps its first node"),
+        ([], ["scale", "--nodes", 0], "this job always keeps its first node"),
         (["--mode", "per-node"], ["scale", "--nodes", 2], "per-node mode, in which the nodes are fixed"),
         (["--mode", "per-node"], ["run", "--join", "JOB"], "per-node mode, in which the nodes are fixed"),
     ],

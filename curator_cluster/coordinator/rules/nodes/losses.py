@@ -64,18 +64,17 @@ class Losses:
                 self.ending.begin(failure.outcome, reported_by=failure.node)
 
     def unreachable(self, report: Unreachable) -> None:
-        """If no other node is or was in the job, the fault lies with the scheduler's machine, and would come again."""
+        """If it has reached no node at all, the fault lies with the scheduler's machine, and would come again."""
         node = self.roster.nodes[report.rank]
         outcome = cluster_failed(
             f"the scheduler on {self.job.placement.name} cannot reach the workers of {node.label} at {report.address} "
             f"({report.error}): choose an interface that both machines have, give `ports` that the firewall lets "
             "through, or run your Python on a compute node."
         )
-        is_only_node = [other.id for other in self.roster.counted(*states.ACTIVE)] == [node.id]
-        if is_only_node and not self.drain.left:
-            self.ending.begin(outcome)
-        else:
+        if report.has_reached_others:
             self.lose([Loss([node], outcome)])
+        elif node.is_in(*states.ACTIVE):
+            self.ending.begin(outcome)
 
     def check(self) -> None:
         for rank, (when, outcome) in list(self._signalled.items()):

@@ -29,6 +29,7 @@ from curator_cluster.protocol.reports import DaskSample, NodeSample, NoteKind
 from curator_cluster.render import cluster_text
 from curator_cluster.settings import RELEASE_IDLE
 
+KEEPS_FIRST_NODE = "this job always keeps its first node, which holds the scheduler: ask for 1 or more, or stop it."
 MAX_QUEUED = 4  # requests at a time, while the job sizes itself
 MAX_QUEUED_WORKER_JOBS = 32  # the same where no node works until the first of them starts
 MAX_FAILURES = 3  # in a row, after which `scale` gives up
@@ -105,9 +106,7 @@ class Autoscaler:
             self.out.add(Scaled(BadInput(why_not).outcome))
             return
         if request.nodes is not None and request.nodes < self.smallest:
-            self.out.add(
-                Scaled(BadInput("this job always keeps its first node: ask for 1 or more, or stop it.").outcome)
-            )
+            self.out.add(Scaled(BadInput(KEEPS_FIRST_NODE).outcome))
             return
         before, had_range = self.planned, self.range
         self.requests.forget_failures()

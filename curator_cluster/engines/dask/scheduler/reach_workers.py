@@ -28,6 +28,7 @@ class WorkerReach(SchedulerPlugin):
     def __init__(self, report: Callable[[object], None]) -> None:
         self.report = report
         self._checks: dict[str, asyncio.Future[None]] = {}  # by rank
+        self._has_reached_any = False
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         state = scheduler.workers[worker]
@@ -40,9 +41,10 @@ class WorkerReach(SchedulerPlugin):
         for _ in range(TRIES):
             try:
                 (await asyncio.to_thread(socket.create_connection, (host, port), TIMEOUT)).close()
+                self._has_reached_any = True
                 return
             except OSError as error:
                 failure = in_brief(error)
             await asyncio.sleep(PAUSE)
         if worker in scheduler.workers:
-            self.report(Unreachable(rank, f"{host}:{port}", failure))
+            self.report(Unreachable(rank, f"{host}:{port}", failure, self._has_reached_any))
