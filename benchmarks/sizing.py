@@ -47,7 +47,7 @@ ON_LOGIN_HOST = """
     client = Client(cluster)
 """
 SIZING = {"max_nodes": NODES, "release_idle": 0.1}
-OURS = {"fixed": (NODES, {}), "ours": (1, SIZING), "ours-from-four": (NODES, SIZING)}  # the first nodes, and settings
+OURS = {"ours": (1, SIZING), "ours-from-four": (NODES, SIZING)}  # the first nodes, and settings
 # In these the scheduler and the script run on the login host, which is not billed.
 TUNED = {"minimum_jobs": 1, "interval": "100ms", "wait_count": 1}
 ADAPTING = {
@@ -103,7 +103,9 @@ def measure(testbed, way, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=JOBS)
-    parser.add_argument("--ways", nargs="+", choices=[*OURS, *ADAPTING], default=[*OURS, *ADAPTING])
+    parser.add_argument(
+        "--ways", nargs="+", choices=[*OURS, *ADAPTING], help="by default all for the tail, and else the tuned ones"
+    )
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     environments.build("site")
@@ -113,8 +115,9 @@ def main():
     try:
         testbed("up", NODES)
         for name in [args.only] if args.only else JOBS:
-            rounds = [{way: measure(testbed, way, JOBS[name]) for way in args.ways} for _ in range(args.rounds)]
-            for way in args.ways:
+            ways = args.ways or ([*OURS, *ADAPTING] if name == "tail" else ["ours", "here-tuned", "adapt-tuned"])
+            rounds = [{way: measure(testbed, way, JOBS[name]) for way in ways} for _ in range(args.rounds)]
+            for way in ways:
                 billed, first, last = (statistics.median(one[way][index] for one in rounds) for index in range(3))
                 each = ", ".join("{0} in {2:.1f}".format(*one[way]) for one in rounds)
                 ratio = billed / least(JOBS[name])

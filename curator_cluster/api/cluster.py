@@ -218,7 +218,9 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         self._adaptive = None
         if self._watching:
             self._watching.cancel()
-            self._watch.log_level = math.inf  # a look may be under way, and this end is no news
+            with contextlib.suppress(Problem, RuntimeError):  # an error of its end may be why we are closing
+                await asyncio.to_thread(self._watch.look, is_connected=self._is_connected)
+            self._watch.log_level = math.inf  # the end that follows is no news
         if self._tunnel:
             self._tunnel.close()
         own_clusters.remove(self.scheduler_address)

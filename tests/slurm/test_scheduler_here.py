@@ -200,7 +200,7 @@ def test_a_login_host_with_no_ib0_is_named_at_once_in_either_shape(slurm):
     assert not os.path.exists("curator-jobs")
     with here(cluster={"interface": "ib0,eth0"}) as cluster, Client(cluster) as client:
         cluster.scale(4)
-        print(raised(cluster.wait_for_workers, 4))
+        print(repr(raised(client.submit(sum, [1, 2]).result)))
     print(raised(cc.Cluster, slurm={}, cluster={"workers": 1, "interface": "ib0"}))
     with here(num_nodes=1) as cluster, Client(cluster) as client:
         assert client.submit(sum, [1, 2]).result() == 3

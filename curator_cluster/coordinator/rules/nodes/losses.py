@@ -74,6 +74,8 @@ class Losses:
         if report.has_reached_others:
             self.lose([Loss([node], outcome)])
         elif node.is_in(*states.ACTIVE):
+            for other in self.roster.counted(*states.PRESENT):  # so that no `gather` goes on waiting for them
+                self.out.add(RemoveWorkers(other.id))
             self.ending.begin(outcome)
 
     def check(self) -> None:

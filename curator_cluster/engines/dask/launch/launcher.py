@@ -121,6 +121,6 @@ class Launcher:
     def _cause_for_clients(self) -> str:
         """For a `cc.Cluster`, whose owner sees none of the job's output."""
         verdict = self.node.coordinator.rules.verdict if self.node.coordinator and self.node.settings.lease else None
-        return (
-            cluster_text.has_ended(verdict, is_in_slurm_job=self.node.placement.platform == "slurm") if verdict else ""
-        )
+        if not (verdict and verdict.exit_code):
+            return ""
+        return cluster_text.has_ended(verdict, is_in_slurm_job=self.node.placement.platform == "slurm")
