@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
+from curator_cluster import text
 from curator_cluster.machine import peers
 from curator_cluster.machine.network import LOOPBACK
 from curator_cluster.protocol import channel, credentials, timeouts
@@ -14,7 +15,6 @@ from curator_cluster.protocol.messages import DashboardRequest
 
 
 async def to_dashboard(control: tuple[str, int], key_file: Path, port: int = 0) -> asyncio.Server:
-    """If `port` is taken, another serves."""
     tls = credentials.context(key_file, server=False)
 
     async def dial() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -31,4 +31,6 @@ async def to_dashboard(control: tuple[str, int], key_file: Path, port: int = 0) 
 
     with contextlib.suppress(OSError):
         return await asyncio.start_server(serve, LOOPBACK, port)
-    return await asyncio.start_server(serve, LOOPBACK, 0)
+    server = await asyncio.start_server(serve, LOOPBACK, 0)
+    text.say(f"warning: port {port} is taken, so the dashboard is on port {server.sockets[0].getsockname()[1]}.")
+    return server

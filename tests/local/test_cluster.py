@@ -76,7 +76,10 @@ def test_a_client_with_sizes_raises_inside_a_job_as_the_manual_says(box):
 @pytest.mark.extras
 def test_a_slurm_cluster_needs_no_slurm_until_it_is_scaled(box):
     script = """
-    with cc.SLURMCluster(cores=4, memory="8GB", scheduler_options={"dashboard_address": ":0"}) as cluster:
+    import socket
+    taken = socket.create_server(("127.0.0.1", 0))
+    options = {"dashboard_address": f":{taken.getsockname()[1]}"}
+    with cc.SLURMCluster(cores=4, memory="8GB", scheduler_options=options) as cluster:
         assert type(cluster._widget()).__name__ == "Tab" and "workers=0" in repr(cluster)
         assert "#SBATCH --mem=8G" in cluster.job_header and cluster.job_header in cluster.job_script()
         with Client(cluster.scheduler_address) as by_address:
@@ -88,6 +91,6 @@ def test_a_slurm_cluster_needs_no_slurm_until_it_is_scaled(box):
     user = python(box, script).says("up")
     assert (len(box.titled("dask-scheduler")), box.titled("dask-pool"), box.titled("dask-worker")) == (1, [], [])
     box.release()
-    user.exits(0)
+    user.exits(0).says("is taken, so the dashboard is on port")
     box.ended("succeeded", 0)
     box.cli("submit", "--again", box.job).exits(2).says("was a Cluster")
