@@ -170,7 +170,10 @@ def test_running_and_queued_jobs_end_when_something_on_the_login_host_is_killed(
     owner, of_jobs = slurm.processes("script_"), {one.pid for one in slurm.processes(SLURM_JOB_USER="hpcuser")}
     on_login = [one for one in slurm.processes() if one.pid not in of_jobs and "slurm" not in one.name()]
     rank_0 = [one for one in on_login if one not in owner and "lease_holder" not in " ".join(one.words)]
-    kill_at_once({"the owner": owner[-1:], "the scheduler's machine alone": rank_0}.get(killed, on_login))
+    if killed == "the owner":
+        owner[-1].kill()  # it is not suspended first, because the testbed's nsenter would stop with it for good
+    else:
+        kill_at_once(rank_0 if killed == "the scheduler's machine alone" else on_login)
     until(lambda: not queue(slurm), "an empty queue")
     until(lambda: not slurm.processes(), "the end of all processes")
     if killed == "the scheduler's machine alone":
