@@ -64,10 +64,15 @@ def _on_chosen_interface(settings: Settings, placement: Placement, known: Mappin
         address = first_match(settings.interface, known)  # a pattern or a list may fit another too
     if address:
         return address
-    listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
+    listed = in_words(known)
     raise BadInput(
         f"{settings.named('interface')}={settings.interface!r} {refusal}: use one of {listed}, or leave it unset."
     )
+
+
+def in_words(known: Mapping[str, list[str]]) -> str:
+    """Interfaces, each with its first address."""
+    return ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
 
 
 def _has_other_hosts(placement: Placement, known: Mapping[str, list[str]]) -> bool:

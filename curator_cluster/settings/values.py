@@ -31,12 +31,12 @@ SECONDS = {
 }
 
 
-def argument(name: str, value: object, parser: Callable[[str], T], advice: str = "") -> T:
+def argument(name: str, value: object, parser: Callable[[str], T]) -> T:
     """Parse a flag's or a function's argument. This one raises `BadInput`."""
     try:
         return parser(str(value))
     except ValueError as allowed:
-        raise BadInput(f"{name}={value!r:.80} is not valid: {allowed}.{advice}") from None
+        raise BadInput(f"{name}={value!r:.80} is not valid: {allowed}.") from None
 
 
 @dataclass(frozen=True)

@@ -116,12 +116,7 @@ class Broker:
 
     def last_words(self, job_id: str) -> str:
         """The end of a joiner's output, less srun's remarks on it."""
-        try:
-            with (self.log_dir / f"joiner_{job_id}.log").open("rb") as log:
-                log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL))
-                lines = log.read(TAIL).decode(errors="replace").splitlines()
-        except OSError:
-            return ""
+        lines = files.read_end(self.log_dir / f"joiner_{job_id}.log", TAIL).splitlines()
         own = [line.removeprefix(text.PREFIX) for line in lines if line.strip() and not SRUN_REMARK.match(line)]
         return text.short(masking.own().apply(" ".join(own[-LAST_LINES:])), 600).removesuffix(".")
 

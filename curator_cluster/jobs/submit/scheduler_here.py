@@ -85,11 +85,12 @@ def _address(interface: str | None, compute_node: str | None) -> str:
     known = network.interfaces()
     if not interface:
         routed = network.route_to(network.resolve(compute_node))
-        is_usable = routed and not network.is_loopback(routed)
-        return routed if routed and is_usable else network.own_address(Settings(), Placement("slurm", "", ""))
+        if routed and not network.is_loopback(routed):
+            return routed
+        return network.own_address(Settings(), Placement("slurm", "", ""))
     if address := network.first_match(interface, known):
         return address
-    listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items())
+    listed = network.in_words(known)
     raise BadInput(
         f"interface={interface!r}: the scheduler runs on {hostname()}, which has only {listed}. The scheduler and the "
         "workers must reach each other, so leave `interface` out, or run your Python on a machine that has it. If the "

@@ -16,7 +16,7 @@ from curator_cluster.machine.placement import Placement
 from curator_cluster.platforms import activation, base
 from curator_cluster.platforms.base import Request, Sending, Traits
 from curator_cluster.platforms.slurm import batch_script, delivery, options, size
-from curator_cluster.settings import paths, values
+from curator_cluster.settings import paths
 from curator_cluster.slurm import sbatch
 
 TRAITS = Traits(slowest_poll=30, has_queue=True)  # the whole site shares one controller
@@ -29,8 +29,7 @@ def request(spec: JobFile, job: JobDirectory, environ: Mapping[str, str], number
     base.needs_no_skypilot(spec)
     runtime = batch_script.Runtime.of(spec)
     variables = {**spec.variables(), **runtime.variables(spec), **base.places(job, spec.workdir)}
-    if spec.option("slurm", "warn_before", values.seconds(1)):
-        variables["CURATOR_CLUSTER_WARN_BEFORE"] = spec.sections["slurm"]["warn_before"].text()
+    variables |= batch_script.warning_variables(spec)
     asked = options.of(spec, job, environ)
     on_nodes = spec.settings_on_nodes(environ, variables)
     typed = {name: paths.fill_in(path, spec.envs) for name in settings.JOB_FILES if (path := getattr(on_nodes, name))}

@@ -73,6 +73,13 @@ def render(
     return "".join(f"{line}\n" for line in lines)
 
 
+def warning_variables(spec: JobFile) -> dict[str, str]:
+    """For `slurm.warn_before`, if the file has it."""
+    if not spec.option("slurm", "warn_before", values.seconds(1)):
+        return {}
+    return {"CURATOR_CLUSTER_WARN_BEFORE": spec.sections["slurm"]["warn_before"].text()}
+
+
 def directives(options: Options) -> list[str]:
     return [f"#SBATCH {flag(name, value, quoted=True)}" for name, value in options.items()]
 

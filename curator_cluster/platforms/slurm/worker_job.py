@@ -70,8 +70,7 @@ class WorkerJob:
         variables |= base.places(self.job, spec.workdir) if spec.activate else {}
         if "scratch_dir" in spec.cluster:  # for the container's mounts
             variables[f"{PREFIX}SCRATCH_DIR"] = spec.cluster["scratch_dir"]
-        if spec.option("slurm", "warn_before", values.seconds(1)):
-            variables[f"{PREFIX}WARN_BEFORE"] = spec.sections["slurm"]["warn_before"].text()
+        variables |= batch_script.warning_variables(spec)
         last = batch_script.last_line(spec, self.job, self.runtime, own.python if own else None)
         if own and own.prologue and self.runtime.container == "none":  # which may have changed the folder
             last += ' --workdir "${PWD//\\$/\\$\\$}"'

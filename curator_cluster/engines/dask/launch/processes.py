@@ -215,11 +215,11 @@ class DaskProcesses:
 
     def _worker_spec(self, settings: Settings, plan: Plan, generation: int) -> WorkerSpec:
         node, jobs = self.node, self.node.placement.worker_jobs
-        paths = import_paths(command_line(settings, node.layout.scheduler_file, plan.device))
+        argv = command_line(settings, node.layout.scheduler_file, plan.device)
         server = ServerSpec(
             node=node.label,
             protocol=settings.protocol,
-            import_paths=jobs.import_paths if jobs else paths,
+            import_paths=jobs.import_paths if jobs else import_paths(argv),
             scratch=str(node.scratch.spill),
             ports=(settings.ports.low, settings.ports.high) if settings.ports else None,
             workers_per_cpu=1 if plan.pools else plan.workers / plan.grant.cpus,
