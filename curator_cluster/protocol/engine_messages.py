@@ -150,7 +150,7 @@ class StageAnswer:
 
 @dataclass
 class Ending:
-    """The workers are about to close, which is no news for the log, and undoes none of their work."""
+    """The workers are about to close. That is no news for the log, and no task may start or run again for it."""
 
     for_clients: str = ""  # why their tasks will not finish, if they are to be told
 

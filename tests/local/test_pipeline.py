@@ -268,3 +268,33 @@ def test_the_line_on_a_stages_end_comes_after_all_of_its_output(box):
     stages = [{"name": f"s{index}", "run": "printf the; printf ' end'; echo"} for index in range(100)]
     said = box.cli("submit", box.job_file(stages=stages), "--wait").exits(0).stdout
     assert [index for index in range(100) if f"the end\ncurator-cluster: stage s{index} (" not in said] == []
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_no_task_runs_again_because_its_worker_closes_before_another(box, stages):
+    """The second run would be killed halfway, and might leave half a file where the first had left a whole one."""
+    box.script(
+        """
+        from distributed import wait
+        client = Client()
+        first, second = client.nthreads()
+        def note():
+            with open("log", "a") as log:
+                print("ran", file=log)
+        kept = client.submit(note, workers=[first], allow_other_workers=True)
+        wait(kept)
+        client.publish_dataset(kept=kept)  # so that the result outlasts the script
+        def close_late(dask_worker):
+            import asyncio
+            close = dask_worker.close
+            async def late(*args, **kwargs):
+                await asyncio.sleep(1)
+                return await close(*args, **kwargs)
+            dask_worker.close = late
+        client.run(close_late, workers=[second])
+        """,
+        "keep.py",
+    )
+    listed = [{"name": "keep", "run": "python keep.py"}, step("next", "true")][:stages]
+    box.cli("submit", box.job_file(cluster={"workers": 2}, stages=listed), "--wait").exits(0)
+    assert logged(box).count("ran") == 1

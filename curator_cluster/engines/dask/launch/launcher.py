@@ -98,9 +98,11 @@ class Launcher:
         for line in cluster_text.how_to_open_dashboard(coordinator.snapshot()):
             node.console.say(line)
         outcome = await commands.run("the command", argv, added)
-        node.control.report(
-            Done(node.stage.generation) if node.stage.name and not outcome.exit_code else Ended(outcome)
-        )
+        if node.stage.name and not outcome.exit_code:
+            dask.expect_end()  # before any node hears of the next stage, and closes its workers
+            node.control.report(Done(node.stage.generation))
+        else:
+            node.control.report(Ended(outcome))
 
     async def end_stage(self) -> None:
         self.processes.expect_end()

@@ -27,6 +27,7 @@ from curator_cluster.engines.dask.scheduler.pause_workers import WorkerPause
 from curator_cluster.engines.dask.scheduler.reach_workers import WorkerReach
 from curator_cluster.engines.dask.scheduler.retire_node import NodeRetirement, in_shuffles
 from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
+from curator_cluster.engines.dask.scheduler.task_states import set_taking
 from curator_cluster.engines.dask.scheduler.task_stats import TaskStats, rank_of
 from curator_cluster.errors import Problem, causes, in_brief
 from curator_cluster.protocol import engine_messages as messages
@@ -206,6 +207,8 @@ async def _obey(
         case messages.Ending():
             log_setup.mute_when(lambda: True)
             monitor.stats.is_job_ending = True
+            with patches.LEAVING.tried(link.send):  # or the last workers would compute the first ones' results again
+                set_taking(scheduler, list(scheduler.workers.values()), is_taking=False)
 
 
 def _without_token(record: logging.LogRecord) -> bool:
