@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from curator_cluster.files import Json
 from curator_cluster.jobdir.bill import Bill, BriefBill
-from curator_cluster.protocol.reports import DaskSample, NodeInfo, NoteKind, Usage
+from curator_cluster.protocol.reports import ClusterSample, NodeInfo, NoteKind, Usage
 from curator_cluster.protocol.work import Shards, Work
 from curator_cluster.records import OMIT_NONE, StringEnum
 
@@ -23,7 +23,7 @@ class Phase(StringEnum):
 class Sample:
     time: float = 0
     usage: dict[str, Usage] = field(default_factory=dict)  # by rank
-    dask: DaskSample | None = None
+    dask: ClusterSample | None = None
     dask_age: float = 0  # seconds that the scheduler had been silent by then
 
 

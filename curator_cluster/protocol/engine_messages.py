@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from curator_cluster.errors import Outcome
 from curator_cluster.protocol.messages import Note
-from curator_cluster.protocol.reports import DaskSample
+from curator_cluster.protocol.reports import ClusterSample
 from curator_cluster.protocol.work import NodeLoad, Shards, TaskList, Work
 from curator_cluster.records import StringEnum
 
@@ -220,7 +220,7 @@ class WorkersDown:
 
 @dataclass
 class Sampled:
-    sample: DaskSample | None  # None: it answers, but cannot be read
+    sample: ClusterSample | None  # None: it answers, but cannot be read
     work: Work | None = None
     loads: dict[str, NodeLoad] = field(default_factory=dict)  # by rank
     generation: int = 0  # in which the scheduler started

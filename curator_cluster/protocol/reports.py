@@ -75,7 +75,9 @@ class NodeSample:
 
 
 @dataclass
-class DaskSample:
+class ClusterSample:
+    """The cluster as its scheduler sees it. With Ray, a worker is a CPU, and no task is counted as done or erred."""
+
     closed: bool = False
     workers: int = 0
     paused: int = 0

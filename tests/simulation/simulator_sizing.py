@@ -14,7 +14,7 @@ from curator_cluster.errors import State, command_ended
 from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import messages
 from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired, Sampled, StayReason
-from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
+from curator_cluster.protocol.reports import ClusterSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, TaskInfo, Work
 from curator_cluster.settings import Settings
 from simulation import simulator
@@ -232,7 +232,7 @@ class Dask:
             for node in self.workers()
         }
         ages = sorted((age for own in self.running.values() for age in own), reverse=True)
-        sample = DaskSample(workers=len(nodes), seen=self.seen, running=len(ages), waiting=self.queued, nodes=nodes)
+        sample = ClusterSample(workers=len(nodes), seen=self.seen, running=len(ages), waiting=self.queued, nodes=nodes)
         sample.queued, sample.done = self.queued, self.seen - self.pending
         kind = self.kinds[-1]
         kind.pending, kind.seconds = self.pending, kind.runs * self.length

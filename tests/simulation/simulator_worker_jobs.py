@@ -13,7 +13,7 @@ from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.machine.placement import Placement, WorkerJobs
 from curator_cluster.protocol import messages
 from curator_cluster.protocol.engine_messages import RemoveWorkers, Retire, Retired, Sampled, StayReason
-from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
+from curator_cluster.protocol.reports import ClusterSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, TaskInfo, Work
 from curator_cluster.settings import Settings
 
@@ -171,7 +171,7 @@ class World:
             str(job.rank): NodeSample(1, idle=job.idle or None, has_worked=True, has_results=bool(job.results))
             for job in self.workers
         }
-        sample = DaskSample(workers=len(nodes), seen=1, running=len(ages), waiting=self.queued, nodes=nodes)
+        sample = ClusterSample(workers=len(nodes), seen=1, running=len(ages), waiting=self.queued, nodes=nodes)
         sample.queued = self.queued
         self.handle(Sampled(sample, Work(self.kinds, oldest=[TaskInfo(kind=kind.name, seconds=age) for age in ages])))
 

@@ -10,7 +10,7 @@ import gc
 import importlib
 import os
 
-from curator_cluster.engines.dask.process import AgentSocket, set_title, shield
+from curator_cluster.engines.process import AgentSocket, set_title, shield
 from curator_cluster.protocol import channel
 from curator_cluster.protocol.engine_messages import Forked, ServerSpec, WorkerSpec
 

@@ -13,7 +13,7 @@ from curator_cluster.coordinator.rules.membership import Tick
 from curator_cluster.errors import cluster_failed, command_ended, interrupted
 from curator_cluster.protocol.engine_messages import RestartWorker, Sampled
 from curator_cluster.protocol.messages import Alive, Ended
-from curator_cluster.protocol.reports import DaskSample, Usage
+from curator_cluster.protocol.reports import ClusterSample, Usage
 from curator_cluster.protocol.work import (
     ErrorGroup,
     Failure,
@@ -34,9 +34,9 @@ from curator_cluster.render.task_text import still_running
 from support.coordinator import Job
 
 TASK = TaskInfo("load-1", "load", "load", ["/d/7.jsonl"], node="n2", worker="n2-1-0")
-BUSY = DaskSample(workers=6, clients=1, seen=9, running=1, busy=True)
+BUSY = ClusterSample(workers=6, clients=1, seen=9, running=1, busy=True)
 WAITING = dataclasses.replace(BUSY, running=0, waiting=1)
-IDLE = DaskSample(workers=6, clients=1, seen=9)
+IDLE = ClusterSample(workers=6, clients=1, seen=9)
 STUCK = Unrunnable(TASK, {"MODEL": 1})
 
 
@@ -76,8 +76,8 @@ def restarts(job):
         (BUSY, work(unrunnable=STUCK), "warning: task load on /d/7.jsonl has waited 2 min", 0),
         (IDLE, work(pending=0), None, 0),  # the script works by itself for a while
         (IDLE, work(pending=0, has_other_cluster=True), "while the script uses its own cluster", 0),
-        (DaskSample(workers=6), Work(), "and the script is not connected", 0),
-        (DaskSample(workers=6, clients=1), Work(), "and has never run a task", 0),
+        (ClusterSample(workers=6), Work(), "and the script is not connected", 0),
+        (ClusterSample(workers=6, clients=1), Work(), "and has never run a task", 0),
     ],
 )
 def test_a_stall_gets_one_diagnosis_after_the_timeout_and_slow_work_gets_none(sample, seen, words, restarted):

@@ -14,7 +14,7 @@ from curator_cluster.machine.placement import Placement
 from curator_cluster.protocol import channel, messages, timeouts
 from curator_cluster.protocol.engine_messages import RemoveWorkers
 from curator_cluster.protocol.messages import Ended, Hello, Joined, Note, Ping, Ready, Stop, Warn
-from curator_cluster.protocol.reports import DaskSample, NodeInfo, NoteKind
+from curator_cluster.protocol.reports import ClusterSample, NodeInfo, NoteKind
 from curator_cluster.settings import Settings
 from support.coordinator import NAMES, SIGTERM, Job
 
@@ -156,12 +156,12 @@ def test_slurm_is_asked_for_the_time_limit_again_before_the_warning(limit_now, w
 @pytest.mark.parametrize(
     ("sample", "words"),
     [
-        (DaskSample(workers=0, clients=1), None),
-        (DaskSample(workers=0, clients=1, waiting=1), "gone"),
-        (DaskSample(workers=2, paused=2), None),
-        (DaskSample(workers=2, paused=1, running=1), None),
-        (DaskSample(workers=2, paused=2, running=1), "paused"),
-        (DaskSample(closed=True, waiting=1), None),
+        (ClusterSample(workers=0, clients=1), None),
+        (ClusterSample(workers=0, clients=1, waiting=1), "gone"),
+        (ClusterSample(workers=2, paused=2), None),
+        (ClusterSample(workers=2, paused=1, running=1), None),
+        (ClusterSample(workers=2, paused=2, running=1), "paused"),
+        (ClusterSample(closed=True, waiting=1), None),
     ],
 )
 def test_a_cluster_is_stalled_only_while_work_waits(sample, words):
@@ -180,12 +180,12 @@ def test_a_node_changes_its_state_only_as_the_table_allows():
 @pytest.mark.parametrize(
     ("notebook_idle", "sample", "words"),
     [
-        (None, DaskSample(), "10 s of idleness"),
-        (None, DaskSample(busy=True), ""),
-        (None, DaskSample(closed=True), "a client's shutdown()"),
-        (60, DaskSample(), "10 s of idleness"),
-        (0, DaskSample(), ""),  # a kernel is busy
-        (0, DaskSample(closed=True), ""),  # the notebook may still hold unsaved work
+        (None, ClusterSample(), "10 s of idleness"),
+        (None, ClusterSample(busy=True), ""),
+        (None, ClusterSample(closed=True), "a client's shutdown()"),
+        (60, ClusterSample(), "10 s of idleness"),
+        (0, ClusterSample(), ""),  # a kernel is busy
+        (0, ClusterSample(closed=True), ""),  # the notebook may still hold unsaved work
     ],
 )
 def test_when_a_job_with_no_command_ends_by_itself(notebook_idle, sample, words):
@@ -199,14 +199,14 @@ def test_when_a_job_with_no_command_ends_by_itself(notebook_idle, sample, words)
     assert (job.verdict == ("succeeded", 0) and words in job.rules.verdict.reason) if words else job.verdict is None
 
 
-@pytest.mark.parametrize("busy", [None, DaskSample(busy=True), DaskSample(waiting=1, workers=1)])
+@pytest.mark.parametrize("busy", [None, ClusterSample(busy=True), ClusterSample(waiting=1, workers=1)])
 def test_a_scheduler_that_is_blocked_or_busy_is_not_idle(busy):
     job = Job()
-    job.wait(10, DaskSample())
+    job.wait(10, ClusterSample())
     assert job.rules.watch.health.idle == 9
     job.wait(3, busy)
     assert job.rules.watch.health.idle == 0
-    job.wait(1, DaskSample())
+    job.wait(1, ClusterSample())
     assert job.rules.watch.health.idle <= 1
 
 

@@ -26,7 +26,7 @@ from curator_cluster.protocol.engine_messages import (
     StayReason,
 )
 from curator_cluster.protocol.messages import Ended, Hello, Joined, JoinRequest, Prepared, Ready, Running, ScaleRequest
-from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample
+from curator_cluster.protocol.reports import ClusterSample, NodeInfo, NodeSample
 from curator_cluster.protocol.work import Kind, Shards, TaskInfo, Work
 from curator_cluster.settings import Settings
 
@@ -103,7 +103,7 @@ class Job:
                     self.tell(rank, messages.Alive())
             nodes = {str(rank): NodeSample(idle=self.idle[rank] or None, has_worked=tasks > 0) for rank in ranks}
             running = min(tasks, 2 * len(ranks))
-            sample = DaskSample(
+            sample = ClusterSample(
                 workers=len(ranks), seen=1, done=self.now, running=running, nodes=nodes, queued=tasks - running
             )
             self(Sampled(sample, Work([Kind("task", pending=tasks, runs=1, seconds=each)], running=running)))
@@ -149,26 +149,31 @@ def test_each_node_that_comes_makes_room_for_another_request():
 @pytest.mark.parametrize(
     ("sample", "work", "calls", "expected"),
     [
-        (DaskSample(running=2, queued=8, waiting=50), Work([Kind("a", pending=60, runs=2, seconds=6)]), [], (10, 180)),
         (
-            DaskSample(running=2, queued=8),
+            ClusterSample(running=2, queued=8, waiting=50),
+            Work([Kind("a", pending=60, runs=2, seconds=6)]),
+            [],
+            (10, 180),
+        ),
+        (
+            ClusterSample(running=2, queued=8),
             Work([Kind("a", pending=10)], oldest=[TaskInfo(kind="a", seconds=7)]),
             [],
             (10, 70),
         ),
         (
-            DaskSample(running=2),
+            ClusterSample(running=2),
             Work([Kind("f", pending=2, runs=1, seconds=8)]),
             [Shards("f", total=104, done=4)],
             (100, 200),
         ),
         (
-            DaskSample(running=2),
+            ClusterSample(running=2),
             Work([Kind("f", pending=2, runs=1, seconds=8)]),
             [Shards("f", total=104, done=4, bytes_done=400, bytes_left=1000)],
             (100, 20),
         ),
-        (DaskSample(running=2), None, [], (0, 0)),
+        (ClusterSample(running=2), None, [], (0, 0)),
     ],
     ids=[
         "tasks that wait for others",

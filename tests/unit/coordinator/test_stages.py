@@ -29,7 +29,7 @@ from curator_cluster.protocol.messages import (
     Switch,
     Switched,
 )
-from curator_cluster.protocol.reports import DaskSample, NodeInfo
+from curator_cluster.protocol.reports import ClusterSample, NodeInfo
 from curator_cluster.settings.stages import StageList, StageText
 from support.coordinator import SIGTERM
 from support.coordinator import Job as PlainJob
@@ -234,7 +234,7 @@ def changing(step, **settings):
 def test_a_change_is_complete_once_every_node_has_switched_and_no_stall_is_seen_meanwhile():
     job = changing("switching", stall_timeout=1)
     job.tell(0, Switched(1, info=INFO)), job.tell(0, Switched(1, info=INFO)), job.tell(1, Prepared(1))
-    job.wait(20, DaskSample(waiting=5))
+    job.wait(20, ClusterSample(waiting=5))
     assert (job.answers, job.verdict) == ([], None)
     assert [action.order for action in job.hello(2)[-2:]] == [Prepare(1, "next", {"workers": "4"}), Switch(1)]
     job.all_tell(Switched(1, info=INFO))
@@ -244,7 +244,7 @@ def test_a_change_is_complete_once_every_node_has_switched_and_no_stall_is_seen_
         True,
         4,
     )
-    job.wait(20, DaskSample(waiting=5))
+    job.wait(20, ClusterSample(waiting=5))
     assert job.verdict == ("failed", 125)
 
 

@@ -5,7 +5,7 @@ import pytest
 from curator_cluster.jobdir.bill import Bill, NodeBill
 from curator_cluster.jobdir.state import AttemptSnapshot, Sample
 from curator_cluster.jobs import cost
-from curator_cluster.protocol.reports import DaskSample, NodeInfo, NodeSample, Usage
+from curator_cluster.protocol.reports import ClusterSample, NodeInfo, NodeSample, Usage
 from curator_cluster.protocol.work import Kind, Work
 from curator_cluster.render.report.advice import advise
 from support.report import GIB, attempt, lines
@@ -33,7 +33,9 @@ def test_next_time_fits_what_the_job_used(snapshot, has_succeeded, expected):
 
 def first_release(usage, seconds=60, **dask):
     snapshot = AttemptSnapshot(started=1, nodes=[NodeInfo("n1", cpus=4, workers=4, memory_limit=GIB)])
-    sample = Sample(1 + seconds, {"0": Usage(memory=1, **usage)}, DaskSample(seen=1, nodes={"0": NodeSample(**dask)}))
+    sample = Sample(
+        1 + seconds, {"0": Usage(memory=1, **usage)}, ClusterSample(seen=1, nodes={"0": NodeSample(**dask)})
+    )
     return snapshot, [sample], cost.estimate(snapshot, [sample], 1 + seconds)
 
 
@@ -65,7 +67,7 @@ def test_thinned_samples_of_the_first_release_count_for_the_time_that_each_cover
     snapshot, samples, age = AttemptSnapshot(started=1, nodes=[NodeInfo("n1", cpus=20, workers=20)]), [], 2
     while age < 24 * 3600:
         busy = 17 * (age > 6 * 3600)
-        samples.append(Sample(1 + age, {"0": Usage(busy)}, DaskSample(running=busy)))
+        samples.append(Sample(1 + age, {"0": Usage(busy)}, ClusterSample(running=busy)))
         age += max(2, age / 200)
     bill = cost.estimate(snapshot, samples, 1 + 24 * 3600)
     assert (bill.node_seconds, bill.busy_share, bill.cpu_share) == pytest.approx([24 * 3600, 0.6375, 0.6375], rel=0.01)

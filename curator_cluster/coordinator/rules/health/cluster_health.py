@@ -5,7 +5,7 @@ from __future__ import annotations
 from curator_cluster import text
 from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.errors import Outcome, cluster_failed, memory_advice
-from curator_cluster.protocol.reports import DaskSample
+from curator_cluster.protocol.reports import ClusterSample
 
 SCHEDULER_TIMEOUT = 10  # times the stall timeout: a large graph can block the scheduler for minutes
 FRESH = 2.5  # seconds. Samples come each second, and an older one says nothing about now.
@@ -14,7 +14,7 @@ FRESH = 2.5  # seconds. Samples come each second, and an older one says nothing 
 class ClusterHealth:
     def __init__(self, job: JobContext) -> None:
         self.job, self.clock = job, job.clock
-        self.sample: DaskSample | None = None
+        self.sample: ClusterSample | None = None
         self.last_progress: float | None = None
         self._sampled_at = self._idle = self._stalled = 0.0
 
@@ -32,15 +32,15 @@ class ClusterHealth:
         return bool(self.sample and self.sample.closed)
 
     @property
-    def fresh_sample(self) -> DaskSample | None:
+    def fresh_sample(self) -> ClusterSample | None:
         return self.sample if self.unheard <= FRESH else None
 
     def forget_idleness(self) -> None:
         """Workers are starting, so the cluster cannot be blamed for having nothing to do."""
         self._idle = 0
 
-    def sampled(self, sample: DaskSample | None) -> None:
-        before, gap = self.sample or DaskSample(), self.unheard
+    def sampled(self, sample: ClusterSample | None) -> None:
+        before, gap = self.sample or ClusterSample(), self.unheard
         self.sample, self._sampled_at = sample, self.clock.age
         if sample is None:
             self._idle = 0

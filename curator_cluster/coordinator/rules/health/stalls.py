@@ -11,7 +11,7 @@ from curator_cluster.coordinator.rules.nodes.roster import Roster
 from curator_cluster.errors import Outcome, cluster_failed, memory_advice
 from curator_cluster.protocol.engine_messages import RestartWorker
 from curator_cluster.protocol.messages import Note, warning
-from curator_cluster.protocol.reports import DaskSample, NoteKind
+from curator_cluster.protocol.reports import ClusterSample, NoteKind
 from curator_cluster.protocol.work import TaskInfo, Trouble, TroubledWorker, Unrunnable, Work
 from curator_cluster.render.task_text import on_node
 from curator_cluster.settings import Settings
@@ -35,7 +35,7 @@ class Stalls:
         self._fruitless: Counter[str] = Counter()
         self._slow: set[str] = set()
 
-    def check(self, sample: DaskSample, work: Work) -> list[Finding]:
+    def check(self, sample: ClusterSample, work: Work) -> list[Finding]:
         found: list[Finding] = [*self.overdue(work)]
         if work.unrunnable:
             found += self._unrunnable(work.unrunnable, sample)
@@ -66,7 +66,7 @@ class Stalls:
                     found.append(RestartWorker(task.worker, task.worker not in answers_not, task.key, why))
         return found
 
-    def _unrunnable(self, stuck: Unrunnable, sample: DaskSample) -> list[Finding]:
+    def _unrunnable(self, stuck: Unrunnable, sample: ClusterSample) -> list[Finding]:
         """While other tasks run, the script may yet add a worker or cancel this one."""
         is_new = self._is_due("unrunnable")
         is_all_that_is_left = not sample.running and self._is_due("only unrunnable", sample.done)
@@ -77,7 +77,7 @@ class Stalls:
             return [cluster_failed(reason)]
         return [warning(f"unrunnable {_needs(stuck)}", reason)] if is_new else []
 
-    def _troubled(self, worker: TroubledWorker, sample: DaskSample, work: Work) -> list[Finding]:
+    def _troubled(self, worker: TroubledWorker, sample: ClusterSample, work: Work) -> list[Finding]:
         title, doing = f"worker {worker.name} on {worker.node}", f" in task {worker.task.title}" if worker.task else ""
         if worker.trouble is Trouble.SILENT:  # a long native call is no fault, and Dask has its own limit for it
             if not self._is_due("silent", worker.name):
@@ -104,7 +104,7 @@ class Stalls:
         restart = RestartWorker(worker.name, can_hand_over=worker.trouble is Trouble.PAUSED)
         return [Note(NoteKind.STALL, f"{title} {state}, so it is restarted: {hint}"), restart]
 
-    def _slow_tasks(self, sample: DaskSample, work: Work) -> list[Finding]:
+    def _slow_tasks(self, sample: ClusterSample, work: Work) -> list[Finding]:
         idle = max(0, work.threads - work.running)
         is_still = self._time("still", sample.done) > self.settings.stall_timeout
         found: list[Finding] = []
@@ -126,7 +126,7 @@ class Stalls:
         hint = "" if self.settings.task_timeout else ", and --task-timeout would end it"
         return f"{ran}{others}{waiting}. `curator-cluster tasks --stacks` shows where it is{hint}."
 
-    def _unused(self, sample: DaskSample, work: Work) -> list[Finding]:
+    def _unused(self, sample: ClusterSample, work: Work) -> list[Finding]:
         is_idle = not (work.pending or sample.busy or sample.closed or self.settings.serves_notebook)
         is_unused = work.has_other_cluster or not sample.seen or not sample.clients
         if not (is_idle and is_unused and self._is_due("unused", sample.seen)):

@@ -10,7 +10,7 @@ from curator_cluster.coordinator.rules.health.shard_calls import ShardCalls
 from curator_cluster.coordinator.rules.health.stalls import OWN_CLUSTER_HINT, Stalls
 from curator_cluster.errors import Outcome
 from curator_cluster.protocol.messages import Note, warning
-from curator_cluster.protocol.reports import DaskSample, NoteKind
+from curator_cluster.protocol.reports import ClusterSample, NoteKind
 from curator_cluster.protocol.work import Fate, Shards, ShardsState, Work
 from curator_cluster.render import task_text
 
@@ -60,7 +60,7 @@ class TaskDiagnostics:
                 self._announced.add(group.name)
                 self.out.note(Note(NoteKind.TASK_ERROR, task_text.sentence(group, group.examples[0])))
 
-    def check(self, sample: DaskSample | None) -> Outcome | None:
+    def check(self, sample: ClusterSample | None) -> Outcome | None:
         """Returns why the job must end, if it must. `sample` is None if the last one says nothing about now."""
         failure = None
         for found in self._stalls.check(sample, self.work) if sample and self.work else ():
@@ -93,7 +93,7 @@ class TaskDiagnostics:
         # A task that Dask has forgotten has only its key left.
         return any(task.function.partition("-")[0] == last.function for task in work.oldest)
 
-    def warn_at_success(self, sample: DaskSample | None) -> None:
+    def warn_at_success(self, sample: ClusterSample | None) -> None:
         if self.job.settings.serves_notebook or not sample:
             return
         in_stage = f"stage {self.stage}: " if self.stage else ""

@@ -19,7 +19,7 @@ from curator_cluster.coordinator.rules.nodes.roster import RosterEntry
 from curator_cluster.coordinator.rules.scaling.demand import Demand
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.messages import JoinRequest, Note
-from curator_cluster.protocol.reports import DaskSample, NoteKind
+from curator_cluster.protocol.reports import ClusterSample, NoteKind
 from curator_cluster.protocol.work import Work
 from curator_cluster.settings.values import LONGEST_TIME
 
@@ -78,7 +78,7 @@ class Lifetimes:
         for task in work.oldest if work else ():
             self._longest[task.kind] = max(task.seconds, self._longest.get(task.kind, 0))
 
-    def check(self, jobs_limit: float | None, queue_wait: float, sample: DaskSample | None, demand: Demand) -> None:
+    def check(self, jobs_limit: float | None, queue_wait: float, sample: ClusterSample | None, demand: Demand) -> None:
         """`queue_wait` is the time from the last request for a node until that node joined."""
         are_more_to_start = sample and (sample.waiting or demand.tasks > sample.running)
         longest_task = max(self._longest.values(), default=0) if are_more_to_start else 0
@@ -110,7 +110,7 @@ class Lifetimes:
         why = lifetime.why or f"its own time limit is {text.duration(max(0, left))} away"
         self.drain.force(node, why, left - timeouts.TIME_TO_STOP, is_time_limit=True)
 
-    def _warn_of_loss(self, node: RosterEntry, sample: DaskSample | None) -> None:
+    def _warn_of_loss(self, node: RosterEntry, sample: ClusterSample | None) -> None:
         if sample and (load := sample.nodes.get(str(node.id))) and load.has_results:
             lost = f"{node.label} reaches its time limit, and no other job has started to take its results"
             hint = "To spare that, ask for more time or more jobs, or write results to files"

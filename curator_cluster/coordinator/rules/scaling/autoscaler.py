@@ -25,7 +25,7 @@ from curator_cluster.jobdir.state import SizeState
 from curator_cluster.plan import scaling
 from curator_cluster.protocol.engine_messages import BinPack
 from curator_cluster.protocol.messages import Note, Scaled, ScaleRequest
-from curator_cluster.protocol.reports import DaskSample, NodeSample, NoteKind
+from curator_cluster.protocol.reports import ClusterSample, NodeSample, NoteKind
 from curator_cluster.render import cluster_text
 from curator_cluster.settings import RELEASE_IDLE
 
@@ -158,7 +158,7 @@ class Autoscaler:
         if node.id in self._on_trial and self.has_goal and self.placement.has_broker:
             self.requests.failed(f"{node.label} was lost before it ran a task ({outcome.reason.removesuffix('.')})")
 
-    def decide(self, sample: DaskSample | None, demand: Demand, *, may_grow: bool) -> None:
+    def decide(self, sample: ClusterSample | None, demand: Demand, *, may_grow: bool) -> None:
         """`sample` is None if the last one says nothing about now."""
         if self.placement.has_broker and self.placement.size > 1 and not self.drain.shrinking.has_begun:
             self.drain.shrinking.begin()
@@ -225,7 +225,7 @@ class Autoscaler:
         return self.planned < before
 
     def _follow_work(
-        self, limits: Range, sample: DaskSample | None, loads: dict[int, NodeSample], demand: Demand, may_grow: bool
+        self, limits: Range, sample: ClusterSample | None, loads: dict[int, NodeSample], demand: Demand, may_grow: bool
     ) -> None:
         needed = self.worker_jobs.fewest(sample, loads) if self.worker_jobs and sample else 0
         least, threads = min(limits.most, max(limits.least, needed)), self._threads_of_a_node()

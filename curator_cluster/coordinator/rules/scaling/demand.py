@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from curator_cluster.protocol.reports import DaskSample
+from curator_cluster.protocol.reports import ClusterSample
 from curator_cluster.protocol.work import Kind, Shards, ShardsState, Work
 
 UNTRIED_TASK = 0.5  # seconds, for a job that may have no worker to try a task on. It is Dask's own guess.
@@ -22,7 +22,7 @@ class Demand:
         return min(math.ceil(self.tasks / threads), int(self.seconds / (threads * worth)))
 
 
-def of(sample: DaskSample, work: Work | None, calls: Iterable[Shards], guess: float = 0) -> Demand:
+def of(sample: ClusterSample, work: Work | None, calls: Iterable[Shards], guess: float = 0) -> Demand:
     """A kind of task that has never finished takes as long as its oldest has run so far, or `guess` if that is more."""
     if not work:
         return Demand()

@@ -10,7 +10,7 @@ from curator_cluster.coordinator.rules.scaling.node_requests import NodeRequests
 from curator_cluster.errors import Outcome, cluster_failed
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.messages import warning
-from curator_cluster.protocol.reports import DaskSample, NodeSample
+from curator_cluster.protocol.reports import ClusterSample, NodeSample
 
 FIRST_FAILURES = 2  # in a row, after which a cluster that has never had a worker ends
 # In seconds:
@@ -26,7 +26,7 @@ class WorkerJobRules:
         self._empty_since: dict[int, float] = {}  # by node
         self._unscaled_since: float | None = None
 
-    def fewest(self, sample: DaskSample, loads: dict[int, NodeSample]) -> int:
+    def fewest(self, sample: ClusterSample, loads: dict[int, NodeSample]) -> int:
         """One node while there is any task or result. A node that must go with results needs another for them."""
         holders = sum(load.has_results for load in loads.values())
         is_handing_over = any(node.is_outgoing for node in self.roster.in_state(*states.WITH_WORKERS))
@@ -40,7 +40,7 @@ class WorkerJobRules:
         for node in self.roster.counted(*states.ACTIVE):
             self.drain.force(node, "it was scaled to 0", timeouts.PROMPT_LEAVE)
 
-    def check(self, sample: DaskSample, loads: dict[int, NodeSample], *, wants_nodes: bool) -> None:
+    def check(self, sample: ClusterSample, loads: dict[int, NodeSample], *, wants_nodes: bool) -> None:
         empty = [node for node in self.roster.counted(states.Working) if node.id not in loads]
         self._empty_since = {node.id: self._empty_since.get(node.id, self.clock.age) for node in empty}
         for node in empty:

@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from curator_cluster import plan as planning
 from curator_cluster.background import off_loop
-from curator_cluster.engines.dask.launch.processes import DaskProcesses, ServiceProcess
+from curator_cluster.engines.dask.launch.processes import DaskProcesses
 from curator_cluster.errors import Problem
 from curator_cluster.machine import gpus
 from curator_cluster.node.context import Node
+from curator_cluster.node.service_process import ServiceProcess
 from curator_cluster.plan import Plan, environment, rmm_pools
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.engine_messages import Loaded, StartWorkers

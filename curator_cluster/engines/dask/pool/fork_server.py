@@ -28,7 +28,7 @@ import psutil
 from curator_cluster import text
 from curator_cluster.engines.dask import patches, user_modules
 from curator_cluster.engines.dask.patches import http_port, shared_tls
-from curator_cluster.engines.dask.process import AgentSocket, set_title, shield
+from curator_cluster.engines.process import AgentSocket, set_title, shield
 from curator_cluster.errors import in_brief
 from curator_cluster.protocol.engine_messages import Failed, WorkerSpec
 from curator_cluster.protocol.messages import warning

@@ -23,8 +23,8 @@ from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tl
 from curator_cluster.engines.dask.pool import fork_server
 from curator_cluster.engines.dask.pool.nanny_monitor import NannyMonitor, failed_to_start
 from curator_cluster.engines.dask.pool.worker_monitor import WorkerMonitor
-from curator_cluster.engines.dask.process import AgentSocket
 from curator_cluster.engines.dask.worker import task_tracker, worker_preload
+from curator_cluster.engines.process import AgentSocket
 from curator_cluster.errors import in_brief
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.engine_messages import (

@@ -20,7 +20,6 @@ from distributed import Scheduler, Status
 from curator_cluster.engines.dask import log_setup, patches, tuning, user_modules, versions
 from curator_cluster.engines.dask.patches import http_port, quick_tls, shared_tls
 from curator_cluster.engines.dask.patches.versions import DistinctVersions
-from curator_cluster.engines.dask.process import AgentSocket
 from curator_cluster.engines.dask.scheduler import client_scripts, last_word
 from curator_cluster.engines.dask.scheduler.bin_packing import BinPacking
 from curator_cluster.engines.dask.scheduler.pause_workers import WorkerPause
@@ -29,11 +28,12 @@ from curator_cluster.engines.dask.scheduler.retire_node import NodeRetirement, i
 from curator_cluster.engines.dask.scheduler.task_monitor import TaskMonitor
 from curator_cluster.engines.dask.scheduler.task_states import set_taking
 from curator_cluster.engines.dask.scheduler.task_stats import TaskStats, rank_of
+from curator_cluster.engines.process import AgentSocket
 from curator_cluster.errors import Problem, causes, in_brief
 from curator_cluster.protocol import engine_messages as messages
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.engine_messages import ServerSpec
-from curator_cluster.protocol.reports import DaskSample, NodeSample
+from curator_cluster.protocol.reports import ClusterSample, NodeSample
 
 SAMPLE_EVERY = 1  # seconds
 SAMPLE_WHILE_SIZING = 0.25  # and a millisecond for each worker
@@ -217,7 +217,7 @@ def _without_token(record: logging.LogRecord) -> bool:
     return True
 
 
-def _sample(monitor: TaskMonitor) -> DaskSample:
+def _sample(monitor: TaskMonitor) -> ClusterSample:
     scheduler, stats, calls = monitor.scheduler, monitor.stats, monitor.calls
     states: Counter[str] = Counter()
     for of_kind in stats.states().values():
@@ -237,7 +237,7 @@ def _sample(monitor: TaskMonitor) -> DaskSample:
         node.spilled += memory.spilled
         if worker.memory_limit:
             node.fullest = max(node.fullest or 0, round(100 * memory.process / worker.memory_limit))
-    return DaskSample(
+    return ClusterSample(
         closed=scheduler.status in (Status.closing, Status.closed),
         workers=len(workers),
         paused=sum(worker.status == Status.paused for worker in workers),

@@ -9,8 +9,8 @@ from distributed import Status, Worker, WorkerPlugin
 
 from curator_cluster.engines.dask import patches, tuning
 from curator_cluster.engines.dask.patches import http_port, quick_tls
-from curator_cluster.engines.dask.process import set_title, shield
 from curator_cluster.engines.dask.worker import script_folders
+from curator_cluster.engines.process import set_title, shield
 from curator_cluster.errors import Problem
 
 # Dask only logs a preload's failure, and the worker then takes tasks. So a plugin raises the first of these.

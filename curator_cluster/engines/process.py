@@ -1,4 +1,4 @@
-"""The basics of the scheduler's and the pool's process: the socket to the agent, the name and the signals."""
+"""The basics of an engine's process: the socket to the agent, the name and the signals."""
 
 from __future__ import annotations
 
