@@ -1,4 +1,4 @@
-"""Turns an allocation of machines into a Dask or RAPIDS cluster."""
+"""Turns an allocation of machines into a Dask, RAPIDS or Ray cluster."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ if [[ -d $checkout/curator_cluster ]]; then
   export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$checkout
 fi
 for python in python3 python "$checkout/.venv/bin/python"; do
-  if "$python" -c 'import click, cryptography, curator_cluster, distributed' 2>/dev/null; then
+  if "$python" -c 'import click, cryptography, curator_cluster, psutil' 2>/dev/null; then
     exec "$python" -m curator_cluster run "$@"
   fi
 done

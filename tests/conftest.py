@@ -94,6 +94,14 @@ def slurm(testbed, needs_extras):
 
 
 @pytest.fixture
+def ray(testbed):
+    """Like `slurm`, with Ray. Ray runs only on the testbed, from which no route leads to a metadata address."""
+    sandbox = LoginSandbox(testbed, environments.build("ray"))
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture
 def cloud(box):
     """The submitter has our package. The nodes have the libraries only."""
     require(os.getuid() == 0, "root, to give the fake nodes a /gcs")

@@ -12,7 +12,7 @@ from typing import Any
 from curator_cluster import jobfile, platforms, text
 from curator_cluster.api import job as jobs
 from curator_cluster.engines.dask.client import scheduler_config
-from curator_cluster.engines.registry import DASK
+from curator_cluster.engines.registry import DASK, RAY
 from curator_cluster.errors import BadInput
 from curator_cluster.jobfile import JobFile, changes
 from curator_cluster.jobs.submit import scheduler_here
@@ -72,6 +72,8 @@ def of(spec: Any, on: str | Sequence[str] | None, scheduler: str, keys: Mapping[
 
 def read_job(spec: Any, keys: Mapping[str, Any]) -> JobFile:
     read = jobfile.laid_over({} if spec is None else spec, {"cluster": {}, **keys}, os.environ)
+    if read.engine is RAY:
+        raise BadInput(RAY.refusal("cc.Cluster"))
     if read.stages or read.engine is not DASK:
         raise BadInput("a Cluster is one Dask cluster: leave out `stages` and cluster.mode, and use stage().")
     if read.run or "script_path" in read.cluster:

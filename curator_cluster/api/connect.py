@@ -14,10 +14,14 @@ from curator_cluster.engines.dask import variables
 from curator_cluster.engines.dask.client import connection
 from curator_cluster.engines.dask.client.connection import client_for
 from curator_cluster.engines.dask.patches import quick_tls
+from curator_cluster.engines.registry import RAY
+from curator_cluster.errors import BadInput
 from curator_cluster.jobdir.attempts import AttemptFiles
 from curator_cluster.jobdir.job import INSIDE
+from curator_cluster.jobs import remote_command
 from curator_cluster.jobs.live import find, ready
 from curator_cluster.jobs.lookup.job_ref import JobRef
+from curator_cluster.machine.placement import hostname
 from curator_cluster.plan import environment
 
 if TYPE_CHECKING:
@@ -27,11 +31,28 @@ if TYPE_CHECKING:
 def connect(name: str | None, timeout: float) -> Client:
     if name is None and INSIDE in os.environ and "DASK_SCHEDULER_ADDRESS" in os.environ:
         return connection.client_at(os.environ["DASK_SCHEDULER_ADDRESS"])
-    return client_for(ready(find(name, timeout), timeout, text.say))
+    return _client(ready(find(name, timeout), timeout, text.say))
 
 
 def connect_to(ref: JobRef, timeout: float) -> Client:
-    return client_for(ready(ref, timeout))
+    return _client(ready(ref, timeout))
+
+
+def _client(live: AttemptFiles) -> Client:
+    if live.snapshot.active_engine is RAY:
+        raise BadInput(RAY.refusal("cc.connect"))
+    return client_for(live)
+
+
+def _variables_for_ray(live: AttemptFiles) -> dict[str, str]:
+    """They name files in rank 0's scratch, and a driver needs a raylet beside it."""
+    added = live.snapshot.driver_variables or {}
+    if hostname() != live.snapshot.host or not os.access(added.get("RAY_AUTH_TOKEN_PATH", ""), os.R_OK):
+        raise BadInput(
+            f"a script can join this Ray cluster only on {live.snapshot.host}, and in the job's container if it has "
+            "one: use `curator-cluster exec`, which runs it there."
+        )
+    return environment.noting(added, added)
 
 
 def _variables(live: AttemptFiles, preloads: Sequence[Path] = ()) -> dict[str, str]:
@@ -48,11 +69,15 @@ def _variables(live: AttemptFiles, preloads: Sequence[Path] = ()) -> dict[str, s
 
 
 def exports(name: str | None) -> str:
-    return "\n".join(f"export {key}={shlex.quote(value)}" for key, value in _variables(ready(find(name))).items())
+    live = ready(find(name))
+    added = _variables_for_ray(live) if live.snapshot.active_engine is RAY else _variables(live)
+    return "\n".join(f"export {key}={shlex.quote(value)}" for key, value in added.items())
 
 
 def execute(name: str | None, argv: Sequence[str], *, restart: bool) -> int:
     live = ready(find(name))
+    if live.snapshot.active_engine is RAY:  # which gives each script new workers, so there is nothing to restart
+        return remote_command.run(live, argv)
     with client_for(live) as client:  # which also shows that the scheduler can be reached
         if restart:
             text.log.info("restarting the workers")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import datetime
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 
 from curator_cluster import settings, text
 from curator_cluster.engines.dask.client import stage_call
+from curator_cluster.engines.registry import RAY
 from curator_cluster.errors import BAD_INPUT, BadInput, Problem, suggestion
 from curator_cluster.jobdir.job import absolute
+from curator_cluster.plan import environment
 from curator_cluster.settings import stages
 
 
@@ -28,6 +31,8 @@ def stage(name: str, **worker_settings: object) -> None:
         name = stages.stage_name(name if isinstance(name, str) else "")
     except ValueError as allowed:
         raise BadInput(f"the stage's name {name!r:.80} is not valid: {allowed}.") from None
+    if environment.is_in_ray_job(os.environ):
+        raise BadInput(RAY.refusal("cc.stage"))
     given = {key: _as_text(key, value) for key, value in worker_settings.items()}
     answer = stage_call.replace_workers(name, given)
     for warning in answer.warnings:

@@ -49,7 +49,7 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="curator-cluster")
 @click.pass_context
 def main(ctx: click.Context) -> None:
-    """Turn an allocation of machines into a Dask or RAPIDS cluster, and run a script on it.
+    """Turn an allocation of machines into a Dask, RAPIDS or Ray cluster, and run a script on it.
 
     \b
     Example:
@@ -371,7 +371,9 @@ class SplitAtDashes(click.Command):
 )
 @click.pass_context
 def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
-    """Run a command here against a live job's cluster, and exit with its status.
+    """Run a command against a live job's cluster, and exit with its status.
+
+    With Dask the command runs here. With Ray it runs on the job's first node, with the job's variables.
 
     \b
     Example:

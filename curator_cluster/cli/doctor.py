@@ -75,7 +75,7 @@ def examine(file: Path | None, on: str | None) -> int:
 
 def _versions() -> Iterator[str]:
     found = {}
-    for name in ("dask", "distributed", "dask-cuda", "jupyterlab"):
+    for name in ("dask", "distributed", "dask-cuda", "ray", "jupyterlab"):
         try:
             found[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
@@ -137,7 +137,12 @@ def _this_machine(doctor: Doctor, resolved: settings.Settings) -> None:
             raise BadInput(f"{made.workers} workers need more than the {limit} open files allowed: raise `ulimit -Hn`.")
         pools = "".join(f"; GPU {p.gpu.id} ({p.gpu.name}) gets a pool of {text.size(p.size)}" for p in made.pools)
         each = f" with {text.size(made.memory_limit)} each" if made.memory_limit else ""
-        yield f"{made.workers} on {made.device} ({made.device_why}){each}{pools}; {limit} open files allowed"
+        size = f"{made.workers} on {made.device} ({made.device_why}){each}{pools}"
+        if made.ray_memory:
+            store = f"an object store of {text.size(made.ray_memory.object_store)}"
+            gpus = f"{text.count(len(made.gpu_ids), 'GPU')} ({made.device_why})"
+            size = f"Ray with {text.count(made.workers, 'CPU')}, {gpus} and {store}"
+        yield f"{size}; {limit} open files allowed"
         yield from made.warnings.values()
         if chosen.script_path and not os.path.isfile(chosen.script_path):
             yield f"{chosen.named('script_path')}={chosen.script_path!r} does not exist here."

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import click
 
 from curator_cluster import text
+from curator_cluster.engines import registry
 from curator_cluster.jobdir.state import AttemptSnapshot
 from curator_cluster.jobs import cost
 from curator_cluster.jobs.lookup.job_ref import JobRef
@@ -83,8 +84,13 @@ def _overview(ref: JobRef, status: JobStatus) -> str:
         progress = f"{text.duration(max(0, facts.now - last))} ago" if last else "none yet"
         tasks = ", ".join(f"{count} {key}" for key, count in info["tasks"].items())
         rows.append(("tasks", f"{tasks}; last progress {progress}" if is_up(status) else tasks))
-        if is_up(status) and (silent := status.snapshot.sample.dask_age) > STALE:
-            rows.append(("scheduler", f"busy or stuck for {text.duration(silent)}, so its figures here are that old"))
+    if (load := info["load"]) and not status.elements:
+        reserved = (
+            f"{load['reserved']} of {text.count(load['cpus'], 'CPU')} reserved, or that share of another resource"
+        )
+        rows.append(("load", f"{reserved}; tasks and actors waiting: {load['waiting']}"))
+    if is_up(status) and not status.elements and (silent := status.snapshot.sample.dask_age) > STALE:
+        rows.append(("scheduler", f"busy or stuck for {text.duration(silent)}, so its figures here are that old"))
     rows += [("warning", problem) for problem in facts.damage[:LAST_EVENTS]]
     return text.table(rows)
 
@@ -171,7 +177,18 @@ def _last_events(snapshot: AttemptSnapshot) -> str:
 
 
 def _usage_table(snapshot: AttemptSnapshot) -> str:
-    rows = [("node", "address", "workers", "CPUs busy", "memory", "spilled", "GPUs")]
+    is_ray = snapshot.active_engine is registry.RAY
+    rows = [
+        (
+            "node",
+            "address",
+            "Ray CPUs" if is_ray else "workers",
+            "CPUs busy",
+            "memory",
+            "objects" if is_ray else "spilled",
+            "GPUs",
+        )
+    ]
     for node in snapshot.nodes or []:
         usage, dask = readings(node, snapshot)
         dask = dask or NodeSample()
@@ -182,7 +199,8 @@ def _usage_table(snapshot: AttemptSnapshot) -> str:
         if usage and usage.gpu_busy is not None:
             gpus += f", {usage.gpu_busy}% busy, {text.size(usage.gpu_memory or 0)} used"
         workers = "lost" if node.rank in snapshot.lost else workers
-        rows.append((node.name, node.address, workers, cpus, memory, text.size(dask.spilled), gpus))
+        held = f"{text.size(dask.memory)} of {text.size(node.object_store or 0)}" if is_ray else text.size(dask.spilled)
+        rows.append((node.name, node.address, workers, cpus, memory, held, gpus))
     return text.table(rows)
 
 

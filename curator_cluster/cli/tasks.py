@@ -24,6 +24,9 @@ def show(ref: JobRef, *, errors: bool, stacks: bool, as_json: bool) -> None:
     if errors and stacks:
         raise BadInput("--stacks is for running tasks: the worker logs have the tracebacks of those that failed.")
     status = collect.read_status(ref)
+    snapshots = [attempt.snapshot for attempt in status.all_attempts]
+    if status.snapshot.active_engine is registry.RAY and not (errors and any(one.works for one in snapshots)):
+        raise BadInput(registry.RAY.refusal("tasks", "`tasks`"))  # the errors of earlier Dask stages are still listed
     if unknown := _why_unknown(status):
         text.say(f"job {ref.name} {unknown}")
     if errors:
@@ -45,7 +48,7 @@ def _why_unknown(status: JobStatus) -> str:
         return ""
     if not status.facts.has_files:
         return "runs where we see only its output: `curator-cluster logs` has its progress and its errors."
-    if snapshots and all(registry.of_mode(snapshot.mode) is not registry.DASK for snapshot in snapshots):
+    if snapshots and all(snapshot.active_engine is not registry.DASK for snapshot in snapshots):
         return "has no Dask cluster, and so no tasks."
     if any(snapshot.sample.dask for snapshot in snapshots):
         return "keeps no account of its tasks, as under the first release: see its worker logs."

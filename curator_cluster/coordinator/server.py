@@ -10,7 +10,18 @@ from curator_cluster.coordinator.rules.actions import EXTRA_TASKS, Accept, Actio
 from curator_cluster.coordinator.rules.events import Disconnected, Event, Received
 from curator_cluster.protocol import channel, timeouts
 from curator_cluster.protocol.channel import LONGEST_LINE, Link
-from curator_cluster.protocol.messages import DashboardRequest, Hello, Opening, Order, Report, Request, Stop
+from curator_cluster.protocol.messages import (
+    DashboardRequest,
+    ExecRequest,
+    Hello,
+    Opening,
+    Order,
+    Report,
+    Request,
+    Stop,
+)
+
+Execute = Callable[[ExecRequest, Link], Awaitable[None]]
 
 
 class ControlServer:
@@ -21,6 +32,7 @@ class ControlServer:
         dashboard: Callable[[], int | None],
     ) -> None:
         self.handle, self.answer, self.dashboard = handle, answer, dashboard
+        self.execute: Execute | None = None  # while the cluster's engine runs the commands of `exec` here
         self._links: dict[int, Link] = {}
         self._extra_tasks: set[Link] = set()
         self._greeting: Link | None = None  # the connection whose hello is being handled
@@ -60,6 +72,9 @@ class ControlServer:
             elif isinstance(first, DashboardRequest):
                 if port := self.dashboard():
                     await link.splice(asyncio.open_connection("127.0.0.1", port))
+            elif isinstance(first, ExecRequest):
+                if self.execute:
+                    await self.execute(first, link)
             elif first:
                 link.write(channel.pack(await self.answer(first), op="reply"))
         except (asyncio.TimeoutError, asyncio.CancelledError):

@@ -22,7 +22,7 @@ from curator_cluster.coordinator.rules.events import Event
 from curator_cluster.coordinator.rules.job import Coordinator
 from curator_cluster.coordinator.rules.membership import Exit, Tick
 from curator_cluster.coordinator.rules.nodes import states
-from curator_cluster.coordinator.server import ControlServer
+from curator_cluster.coordinator.server import ControlServer, Execute
 from curator_cluster.errors import BadInput, Cause, Outcome, Problem, State
 from curator_cluster.jobdir import job_output, keys
 from curator_cluster.jobdir.job import Layout, marker_of
@@ -77,6 +77,7 @@ class CoordinatorService:
             version=__version__,
             host=hostname(),
             mode=settings.mode,
+            engine=settings.engine,
             serves=settings.serves_notebook,
             is_scheduler_only=placement.is_scheduler_only,
             profiles_dir=os.path.relpath(layout.profiles_dir, layout.log_dir),
@@ -241,6 +242,11 @@ class CoordinatorService:
         self.description.scheduler, self.description.dashboard = scheduler.address, scheduler.dashboard
         return published
 
+    def open_to_drivers(self, head: str, dashboard: int | None, variables: dict[str, str], execute: Execute) -> None:
+        """The same for Ray, whose drivers must run on this node. `variables` name its files, and hold no secret."""
+        self.description.scheduler, self.description.dashboard = head, dashboard
+        self.description.driver_variables, self.server.execute = variables, execute
+
     def hold_cluster(self, notebook_idle: Callable[[], float] | None) -> None:
         """For a job with no command. `notebook_idle` asks JupyterLab, if there is one, how long it has been idle."""
         self._notebook_idle = notebook_idle
@@ -249,6 +255,7 @@ class CoordinatorService:
     def forget_scheduler(self) -> None:
         self.tell_scheduler = lambda _: None
         self.description.scheduler = self.description.dashboard = None
+        self.description.driver_variables = self.server.execute = None
 
     async def announce_running(self) -> None:
         took = text.duration(time.time() - (self.description.started or 0))
@@ -267,6 +274,7 @@ class CoordinatorService:
             phase=rules.phase,
             deadline=rules.time_limit.deadline,
             mode=rules.job.settings.mode,
+            engine=rules.job.settings.engine,
             timeline=list(self.description.timeline),
             notes=list(self._notes),
             note_counts={str(kind): count for kind, count in rules.out.note_counts.items()},

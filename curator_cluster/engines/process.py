@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from curator_cluster.protocol import channel
@@ -42,7 +43,7 @@ def set_title(title: str) -> None:
         name.write(title)
 
 
-def shield() -> None:
+def shield(numbers: Iterable[int] = SHIELDED) -> None:
     """Outlive signals meant for the command, which some Slurm sites send to every process.
 
     A handler, not SIG_IGN, which the programs that tasks start would inherit. A forked child, such as
@@ -55,6 +56,6 @@ def shield() -> None:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
-    for number in SHIELDED:
+    for number in numbers:
         signal.signal(number, handle)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

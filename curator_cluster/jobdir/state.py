@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypedDict
 
+from curator_cluster.engines import registry
 from curator_cluster.files import Json
 from curator_cluster.jobdir.bill import Bill, BriefBill
 from curator_cluster.protocol.reports import ClusterSample, NodeInfo, NoteKind, Usage
@@ -23,7 +24,7 @@ class Phase(StringEnum):
 class Sample:
     time: float = 0
     usage: dict[str, Usage] = field(default_factory=dict)  # by rank
-    dask: ClusterSample | None = None
+    dask: ClusterSample | None = None  # of either engine; the name is part of the stored format
     dask_age: float = 0  # seconds that the scheduler had been silent by then
 
 
@@ -90,6 +91,7 @@ class AttemptSnapshot:
     version: str = ""
     host: str = ""
     mode: str = "dask"
+    engine: str = "dask"
     serves: bool = False
     is_scheduler_only: bool = False  # rank 0 has no workers, so it is among neither the nodes nor their bills
     profiles_dir: str = ""  # these three are relative to the log directory
@@ -105,6 +107,7 @@ class AttemptSnapshot:
     nodes: list[NodeInfo] | None = field(default=None, metadata=OMIT_NONE)
     scheduler: str | None = field(default=None, metadata=OMIT_NONE)
     dashboard: int | None = None
+    driver_variables: dict[str, str] | None = field(default=None, metadata=OMIT_NONE)  # for Ray, on rank 0
     notebook: NotebookInfo | None = field(default=None, metadata=OMIT_NONE)
     waiting_for: list[str] = field(default_factory=list)
     lost: list[int] = field(default_factory=list)
@@ -126,6 +129,10 @@ class AttemptSnapshot:
     sizing: SizeState | None = field(default=None, metadata=OMIT_NONE)
     submitted: float | None = field(default=None, metadata=OMIT_NONE)  # as in job.json, for a job from `submit`
     updated: float | None = field(default=None, metadata=OMIT_NONE)
+
+    @property
+    def active_engine(self) -> registry.Engine | None:
+        return registry.active(self.mode, self.engine)
 
     @property
     def works(self) -> list[Work]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from curator_cluster.errors import Outcome
-from curator_cluster.protocol.reports import NodeInfo
+from curator_cluster.protocol.reports import NodeInfo, RaySample
 from curator_cluster.protocol.work import Shards, Work
 
 
@@ -19,6 +19,7 @@ class TaskEvidence:
     nodes: Sequence[NodeInfo] = ()
     last_shard_call: Shards | None = None
     shard_calls: Sequence[Shards] = ()
+    ray: RaySample | None = None
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,10 @@ def of_document(root: Item, path: Path, environ: Mapping[str, str], overrides: M
     keys = {key: item for key, item in root.mapping().items() if bare(key) != "stages"}
     for listed in (item for key, item in root.mapping().items() if key not in keys and item.value is not None):
         rest = dataclasses.replace(root, value=keys)
-        return stages.add(job, rest, listed, lambda whole: _less_stages(whole, path, environ, overrides))
-    if not job.engine and not job.run and "script_path" not in job.cluster and not job.vertex_spec:
+        job = stages.add(job, rest, listed, lambda whole: _less_stages(whole, path, environ, overrides))
+        break
+    sections.check_engines(job)
+    if not (job.engine or job.run or job.stages or "script_path" in job.cluster or job.vertex_spec):
         raise BadInput(f"{job.path} has no `run`: add a command, or add `cluster:` to hold a Dask cluster.")
     return job
 

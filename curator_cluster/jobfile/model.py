@@ -81,6 +81,7 @@ class JobFile:
     mode_why: str = ""
     is_plain_task: bool = False  # it has no `cluster` section, so it was not written with our settings in mind
     cluster: dict[str, str] = field(default_factory=dict)  # settings of `run`, as text
+    cluster_items: Section = field(default_factory=dict, repr=False, compare=False)  # the same, with their lines
     resources: Section = field(default_factory=dict)
     sections: dict[str, Section] = field(default_factory=dict)  # each platform's own
     given: Section = field(default_factory=dict)  # every key that a platform has to honour, or report
@@ -105,7 +106,13 @@ class JobFile:
 
     @property
     def engine(self) -> registry.Engine | None:
-        return registry.of_mode(self.mode)
+        return registry.active(self.mode, self.own_settings.engine)
+
+    @property
+    def engines(self) -> list[registry.Engine]:
+        """Those of all the stages that are to run."""
+        wholes = [stage.whole for stage in self.chosen_stages] or [self]
+        return [whole.engine for whole in wholes if whole.engine]
 
     @property
     def chosen_stages(self) -> tuple[FileStage, ...]:
@@ -114,8 +121,11 @@ class JobFile:
     @property
     def mode_in_words(self) -> str:
         if not self.stages:
-            return f"in {self.mode} mode ({self.mode_why})"
-        return "in stages: " + ", ".join(f"{one.name} ({one.whole.mode})" for one in self.chosen_stages)
+            return "on a Ray cluster" if self.engine is registry.RAY else f"in {self.mode} mode ({self.mode_why})"
+        kinds = (
+            (one.name, one.whole.engine.name if one.whole.engine else one.whole.mode) for one in self.chosen_stages
+        )
+        return "in stages: " + ", ".join(f"{name} ({kind})" for name, kind in kinds)
 
     @property
     def local_mounts(self) -> list[Mount]:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 
 from curator_cluster import settings
-from curator_cluster.engines import registry
 from curator_cluster.jobfile import task
 from curator_cluster.jobfile.document import Item
 from curator_cluster.jobfile.model import JobFile
@@ -49,13 +48,27 @@ def with_cluster(job: JobFile, section: Item | None) -> JobFile:
         mode, why = "dask", "the file has a cluster section"
     else:
         mode, why = "per-node", "the file has no cluster section, so `run` runs on every node with no Dask"
-    engine = registry.of_mode(mode)
+    job = dataclasses.replace(job, cluster=cluster, cluster_items=items, mode=mode, mode_why=why)
     if "rank_map" in cluster and mode != "per-gpu":
         raise items["rank_map"].error("cluster.rank_map needs `mode: per-gpu`.")
     for name in ("min_nodes", "max_nodes", "release_idle"):
-        if name in cluster and not (engine and engine.can_resize):
+        if name in cluster and not (job.engine and job.engine.can_resize):
             raise items[name].error(f"cluster.{name} needs `mode: dask`.")
-    return dataclasses.replace(job, cluster=cluster, mode=mode, mode_why=why, is_plain_task=not section)
+    return dataclasses.replace(job, is_plain_task=not section)
+
+
+def check_engines(job: JobFile) -> None:
+    """Refuse a setting that only the other engine has. The file may still hold it for the stages of that engine."""
+    wholes = [stage.whole for stage in job.stages] or [job]
+    engines = [whole.engine for whole in wholes if whole.engine]
+    for whole in wholes:
+        for name, value in whole.cluster.items():
+            item, is_inherited = whole.cluster_items[name], whole is not job and job.cluster.get(name) == value
+            if name == "engine" and whole.own_settings.engine != "dask" and not (whole.engine or is_inherited):
+                raise item.error(f"cluster.engine needs a cluster, which {whole.mode} mode lacks: remove one of them.")
+            is_for_others = is_inherited and any(name not in engine.lacks for engine in engines)
+            if whole.engine and name in whole.engine.lacks and (name == "script_path" or not is_for_others):
+                raise item.error(whole.engine.refusal(name, f"cluster.{name}"))
 
 
 def _moved_up(job: JobFile, name: str, item: Item) -> JobFile:

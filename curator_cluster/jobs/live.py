@@ -114,7 +114,8 @@ def ready(ref: JobRef, timeout: float = WAIT_TIMEOUT, say: Callable[[str], None]
             shown = now
         watcher.pause(left)
     key = live.attempt.key
-    if str(live.snapshot.scheduler).startswith("tls://") and not os.access(key, os.R_OK):
+    needs_key = str(live.snapshot.scheduler).startswith("tls://") or live.snapshot.active_engine is registry.RAY
+    if needs_key and not os.access(key, os.R_OK):
         why = "belongs to another user" if key.exists() else "keeps its key only on its nodes"
         raise BadInput(f"job {ref.name} {why}, so its cluster cannot be joined from here.")
     return live
@@ -128,10 +129,8 @@ def _cluster_of(ref: JobRef, status: JobStatus) -> AttemptFiles | None:
     parts = {**status.elements, **status.attempts}
     live = {name: part.files for name, part in parts.items() if part.state is JobState.RUNNING and part.files}
     live = {name: files for name, files in live.items() if not files.marker}
-    if poll.traits_of(status.facts.record).is_cloud or any(
-        not registry.of_mode(files.snapshot.mode) for files in live.values()
-    ):
-        raise BadInput(f"job {ref.name} has no Dask cluster that can be reached from here.")
+    if poll.traits_of(status.facts.record).is_cloud or any(not files.snapshot.active_engine for files in live.values()):
+        raise BadInput(f"job {ref.name} has no cluster that can be reached from here.")
     up = [files for files in live.values() if files.snapshot.scheduler]
     # Of several, the one in the job's own directory is meant.
     own = [files for files in up if files.job == ref.job] or up

@@ -7,7 +7,7 @@ import fnmatch
 import ipaddress
 import random
 import socket
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import psutil
 
@@ -119,8 +119,8 @@ def candidate_ports(ports: Ports | None) -> list[int]:
     return random.sample(ports.all, len(ports.all)) if ports else [0]
 
 
-def free_port(address: str, ports: Ports | None = None) -> int:
-    for port in candidate_ports(ports):
+def free_port(address: str, ports: Ports | None = None, but: Container[int] = ()) -> int:
+    for port in (port for port in candidate_ports(ports) if port not in but):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with contextlib.suppress(OSError), socket.socket(family) as probe:
             probe.bind((address, port))

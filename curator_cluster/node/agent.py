@@ -156,14 +156,14 @@ class NodeAgent:
             node.coordinator.description.settings = [
                 (name, redact(mask.apply(value)), why) for name, value, why in rows
             ]
-        if settings.engine:
-            await self.launchers[settings.engine.name].run(plan)
+        if settings.has_cluster:
+            await self.launchers[settings.engine].run(plan)
         else:
             await run_ranks.with_ranks(node, self.commands, plan)
 
     async def _stop_in_order(self, outcome: Outcome) -> None:
         """With a cluster: the command first, while it still has that; then the workers, then the scheduler."""
-        node, engine = self.node, self.node.settings.engine
+        node, engine = self.node, self.node.settings.active_engine
         if engine:
             await self.commands.stop(outcome)
             own_part = self.launchers[engine.name].stop_workers(timeouts.workers_close(outcome.exit_code == 0))

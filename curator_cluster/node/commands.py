@@ -97,11 +97,19 @@ class Commands:
             raise Problem.of(dataclasses.replace(outcome, cause=Cause.SETUP))
         self.running.clear()  # what it left in the background is not the command, and lasts to the end
 
-    async def spawn(self, who: str, argv: Sequence[str], added: Mapping[str, str], files: Mapping[int, int]) -> Child:
+    async def spawn(
+        self,
+        who: str,
+        argv: Sequence[str],
+        added: Mapping[str, str],
+        files: Mapping[int, int],
+        *,
+        is_pinned: bool = True,
+    ) -> Child:
         environ = {**self.node.environ, **added}
         changed = {name for name, value in environ.items() if os.environ.get(name) != value}
         environ = environment.noting(environ, sorted(changed | (self._job_variables & environ.keys())))
-        if pin := self.node.pin:
+        if pin := self.node.pin if is_pinned else None:
             environ = pin.applied(environ, pin.command_role)
         if pin and pin.scripts is not None and argv[-2:-1] == ["-c"]:  # shell text, as all commands of a job file are
             folder = self.node.layout.attempt.code

@@ -142,6 +142,7 @@ def describe_node(node: Node, plan: Plan, address: str, warnings: dict[str, str]
         gpu_ids=list(plan.gpu_ids),
         gpus=[GpuInfo(pool.gpu.id, pool.gpu.uuid, pool.gpu.name, pool.gpu.total, pool.size) for pool in plan.pools],
         cudf_spill=plan.cudf_spill if plan.pools else None,
+        object_store=plan.ray_memory.object_store if plan.ray_memory else None,
         warnings=list(warnings.values()),
         slurm_id=node.placement.job_id if node.placement.is_joiner and node.placement.platform == "slurm" else None,
         gpus_held=max(len(plan.gpu_ids), len(node.placement.gpu_ids or ()), node.placement.job_holds.gpus),

@@ -49,7 +49,7 @@ def run(settings: Settings, placement: Placement, environ: Mapping[str, str]) ->
     with contextlib.suppress(OSError):  # a full scratch disk is reported when the key is written
         job_environ.update(environment.for_python(job_environ, scratch.short / "bin"))
 
-    engines = filter(None, (stage.settings.engine for stage in settings.each_stage))
+    engines = filter(None, (stage.settings.active_engine for stage in settings.each_stage))
     launchers = {engine.name: importlib.import_module(engine.launcher).Launcher for engine in engines}
 
     async def run_agent(signals: int) -> int:

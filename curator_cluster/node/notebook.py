@@ -21,6 +21,7 @@ from typing import Any
 from curator_cluster import files
 from curator_cluster.background import off_loop
 from curator_cluster.coordinator.service import CoordinatorService
+from curator_cluster.engines import registry
 from curator_cluster.errors import Cause, Outcome, Problem, State, how_ended
 from curator_cluster.jobdir.job import absolute
 from curator_cluster.jobdir.state import AttemptSnapshot, NotebookInfo
@@ -110,7 +111,8 @@ async def serve(
         install = "pip install 'curator-cluster[notebook]'"
         node.console.say(f"JupyterLab is not installed ({install}), so there is no notebook")
     await node.tasks.within(timeouts.FILE, coordinator.save())
-    node.console.say(f"SCHEDULER_ADDRESS={added['SCHEDULER_ADDRESS']}")
+    variable = "RAY_ADDRESS" if settings.active_engine is registry.RAY else "SCHEDULER_ADDRESS"
+    node.console.say(f"{variable}={added[variable]}")
     token = jupyter.token if jupyter and os.isatty(2) else None  # a terminal is not a log
     node.console.say(cluster_text.how_to_connect(coordinator.snapshot(), str(node.layout.job_dir), token))
     coordinator.hold_cluster(jupyter.idle_for if jupyter else None)
@@ -120,7 +122,8 @@ async def _start(
     node: Node, job: AttemptSnapshot, commands: Commands, added: Mapping[str, str], jupyter: Jupyter
 ) -> NotebookInfo:
     runtime = node.scratch.short / "j"  # its files hold the token, SQLite hangs on NFS, and a socket's path is short
-    proxied = bool(await off_loop(importlib.util.find_spec, "jupyter_server_proxy"))
+    is_dask = node.settings.active_engine is registry.DASK  # Ray's dashboard has a token of its own
+    proxied = is_dask and bool(await off_loop(importlib.util.find_spec, "jupyter_server_proxy"))
     argv, environ = await off_loop(_configure, node, jupyter, runtime, proxied and bool(job.dashboard))
     log = await node.logs.open(node.layout.log_dir / "jupyter.log")
     with open(os.devnull) as nothing, node.logs.pipe(node.environ, log.write) as output:

@@ -47,7 +47,7 @@ class StageCode:
         has_several_readers = settings.has_cluster or placement.size > 1
         shares_files = not placement.leader  # else each node has a copy of its own, which nobody edits
         if not self._snapshot and has_several_readers and shares_files and not settings.serves_notebook:
-            role = Role.FOLLOWER if settings.has_cluster else Role.COMMAND
+            role = Role.FOLLOWER if settings.active_engine and settings.active_engine.follows_edits else Role.COMMAND
             node.pin = Pin(node.layout.attempt.pinned_code(node.stage.number), self.workdir, role)
         if self._recorder:
             self._reading = node.tasks.start(self._check_snapshot() if self._snapshot else self._read_live())

@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from curator_cluster import text
-from curator_cluster.engines.registry import DASK
+from curator_cluster.engines.registry import DASK, RAY
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import rmm_pools, scaling, scheduler_limits, unused_resources
+from curator_cluster.plan import ray_node, rmm_pools, scaling, scheduler_limits, unused_resources
 from curator_cluster.settings import Settings
+from curator_cluster.settings.variables import STAGES
 
 MAX_LOOKED_UP = 64  # nodes. Each asks for the address of every other, so in a larger job they stay names.
 MIN_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
@@ -31,6 +32,7 @@ class Machine:
     installed: frozenset[str]
     not_granted: int = 0  # GPUs that the platform left visible, though it gave us none
     open_files: int = sys.maxsize
+    free_shared_memory: int | None = None
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,21 @@ class Plan:
     cudf_spill: bool = False
     fork: bool = False
     warnings: dict[str, str] = field(default_factory=dict)  # by topic: a job shows one node's for each
+    ray_memory: ray_node.RayMemory | None = None
 
 
 def survey(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> Machine:
     importlib.invalidate_caches()  # `setup` may have installed something
     gpus.look_for_driver_again()
-    optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp")
+    optional = ("dask_cuda", "rmm", "distributed_ucxx", "ucp", "ray")
     installed = frozenset(name for name in optional if importlib.util.find_spec(name))
     ids, not_granted, driver = _gpus(settings, placement, environ)
-    usable = driver and settings.engine is DASK and "dask_cuda" in installed
+    usable = driver and settings.active_engine is DASK and "dask_cuda" in installed
     devices = tuple(map(gpus.inspect, ids)) if usable else ()
     address = network.own_address(settings, placement)
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return Machine(address, resources.granted(placement), ids, devices, driver, installed, not_granted, open_files)
+    grant, shared_memory = resources.granted(placement), ray_node.free_shared_memory()
+    return Machine(address, grant, ids, devices, driver, installed, not_granted, open_files, shared_memory)
 
 
 def variables_for_setup(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> dict[str, str]:
@@ -110,7 +114,25 @@ def check(settings: Settings, placement: Placement) -> None:
         scaling.check_range(settings, placement.size)
     if settings.sizes_itself and placement.leads and (why := scaling.refusal(settings, placement, needs_slurm=True)):
         raise BadInput(f"{settings.named('max_nodes' if settings.max_nodes else 'release_idle')} is set, but {why}")
+    check_engine(settings)
     rmm_pools.is_async(settings)
+
+
+def check_engine(settings: Settings) -> None:
+    """Refuse what only the other engine has. A job file's stages inherit such settings, so its reader checks those."""
+    engine = settings.active_engine
+    if engine is RAY and settings.protocol == "ucx":
+        raise BadInput(f"{settings.named('protocol')}=ucx needs Dask, but the engine is Ray: use tls.")
+    if STAGES in settings.variables:
+        return
+    if not engine and settings.engine != DASK.name:
+        raise BadInput(
+            f"{settings.named('engine')}={settings.engine} needs a cluster, which {settings.mode} mode lacks."
+        )
+    for name, origin in settings.origins.items():
+        is_unused = origin == "CUDF_SPILL" or (name == "script_path" and (settings.argv or settings.command))
+        if engine and name in engine.lacks and not is_unused:  # cuDF and the command may read those two themselves
+            raise BadInput(engine.refusal(name, origin))
 
 
 def check_stages(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> None:
@@ -145,6 +167,10 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
 
     device, why = _device(settings, placement, machine)
     on_gpu = device == "gpu"
+    if settings.active_engine is RAY:
+        return _with_ray(
+            settings, placement, machine, Plan(machine.address, grant, device, why, ids * on_gpu, warnings=warnings)
+        )
     if settings.protocol == "ucx" and not {"distributed_ucxx", "ucp"} & machine.installed:
         raise BadInput(
             f"{settings.named('protocol')}=ucx needs the package distributed-ucxx, which {placement.name} lacks: "
@@ -212,6 +238,29 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
     )
 
 
+def _with_ray(settings: Settings, placement: Placement, machine: Machine, plan: Plan) -> Plan:
+    grant, node = machine.grant, placement.name
+    if "ray" not in machine.installed:
+        raise BadInput(f"the engine is Ray, which {node} lacks: pip install 'curator-cluster[ray]'.")
+    if taken := {"CPU", "GPU", "memory", "object_store_memory"} & {*(settings.resources or ())}:
+        raise BadInput(f"{settings.named('resources')} names {min(taken)}, which Ray counts by itself: leave it out.")
+    cpus = settings.workers or grant.cpus
+    if settings.ports and len(settings.ports.all) < (needed := ray_node.ports_needed(cpus)):
+        raise BadInput(
+            f"{settings.named('ports')}={settings.ports} has {len(settings.ports.all)} ports, but Ray needs {needed} "
+            f"for {text.count(cpus, 'CPU')} on {node}: widen the range."
+        )
+    share = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
+    memory = ray_node.memory(settings, share, machine.free_shared_memory, node)
+    warnings = plan.warnings | ray_node.warnings(memory, machine.free_shared_memory, node)
+    if settings.protocol != "tls":
+        warnings["protocol"] = (
+            f"{settings.named('protocol')}={settings.protocol} sends Ray's token and your data over the network in "
+            "the clear. Unset it to use TLS."
+        )
+    return replace(plan, workers=cpus, ray_memory=memory, warnings=warnings)
+
+
 def left_on_rank_0(memory: int) -> int:
     """What rank 0 has left for its workers, because it also holds the scheduler and the command."""
     return memory - min(memory // 4, max(2**31, memory // 10))
@@ -221,6 +270,7 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
     if settings.device == "cpu":
         return "cpu", settings.named("device")
     install = "pip install 'curator-cluster[cuda12]' (or cuda13)"
+    missing = {"dask_cuda", "rmm"} - machine.installed if settings.active_engine is DASK else set()
     if machine.not_granted and not machine.gpu_ids:
         return "cpu", f"auto: no GPU is granted; DEVICE=gpu would take the {machine.not_granted} that the node shows"
     lacks = [
@@ -230,8 +280,8 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
             "no GPU is granted and no NVIDIA driver is visible",
             "ask for a GPU, and give a container the driver (NVIDIA_VISIBLE_DEVICES=all, or --nv)",
         ),
-        ("dask_cuda" not in machine.installed, "dask-cuda is not installed", install),
-        ("rmm" not in machine.installed, "rmm is not installed", install),
+        ("dask_cuda" in missing, "dask-cuda is not installed", install),
+        ("rmm" in missing, "rmm is not installed", install),
         (
             not machine.driver,
             "the NVIDIA driver (libnvidia-ml.so.1) does not load",
@@ -240,9 +290,10 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
     ]
     for lacking, what, fix in lacks:
         if lacking and settings.device == "gpu":
-            also = "" if "dask_cuda" in machine.installed or fix == install else " (dask-cuda is missing too)"
+            also = "" if "dask_cuda" not in missing or fix == install else " (dask-cuda is missing too)"
             raise BadInput(f"{settings.named('device')}=gpu, but on {placement.name} {what}{also}: {fix}, or use cpu.")
         if lacking:
             return "cpu", f"auto: {what}"
-    granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} granted and dask-cuda is installed"
+    granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} granted"
+    granted += " and dask-cuda is installed" if settings.active_engine is DASK else ""
     return "gpu", settings.origins.get("device", granted) if settings.device == "gpu" else granted

@@ -75,6 +75,11 @@ def is_nested(environ: Mapping[str, str]) -> bool:
     return environ.get(STEP) == _step(environ)
 
 
+def is_in_ray_job(environ: Mapping[str, str]) -> bool:
+    """Whether this is the command of a job, or of a stage, whose engine is Ray."""
+    return INSIDE in environ and environ.get(SETTINGS["engine"].variables[0]) == "ray" and "RAY_ADDRESS" in environ
+
+
 def _step(environ: Mapping[str, str]) -> str:
     return f"{environ.get('SLURM_JOB_ID', '')}.{environ.get('SLURM_STEP_ID', '')}"
 
@@ -199,8 +204,10 @@ def _with_device(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
     if plan.device != "gpu":
         return result
     result["CUDA_VISIBLE_DEVICES"] = ",".join(plan.gpu_ids)
-    result["CUDF_SPILL"] = "on" if plan.cudf_spill else "off"
     result.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # CUDA then counts GPUs as NVML and Slurm do
+    if plan.ray_memory:  # the rest is for dask-cuda's workers
+        return result
+    result["CUDF_SPILL"] = "on" if plan.cudf_spill else "off"
     no_initialize = values.clean(result.pop("RAPIDS_NO_INITIALIZE", "")).lower()
     if no_initialize not in ("0", "false", "off", "no"):
         result["RAPIDS_NO_INITIALIZE"] = "1"  # RAPIDS takes any value, even 0, for yes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from curator_cluster import text
+from curator_cluster.engines import registry
 from curator_cluster.jobdir.job import Layout
 from curator_cluster.machine import network
 from curator_cluster.machine.placement import Placement
@@ -26,7 +27,11 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
         decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
     if settings.resources:
         decided["resources"] = (text.resources(settings.resources), "")
-    if settings.has_cluster:
+    if plan.ray_memory:
+        share = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
+        decided["workers"] = (plan.workers, f"default: the CPUs, by {grant.cpus_from}")
+        decided["object_store_memory"] = (text.size(plan.ray_memory.object_store), share)
+    elif settings.has_cluster:
         each = "GPU" if plan.pools else f"CPU; {grant.cpus} by {grant.cpus_from}"
         memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
         decided["workers"] = (plan.workers, f"default: one per {each}")
@@ -39,6 +44,8 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
         decided["rmm_async"] = (plan.rmm_async, f"default: {SETTINGS['rmm_async'].shown_default}")
     listed = [("node", f"{placement.name}, rank {placement.rank} of {placement.size}", placement.platform)]
     for name, declared in SETTINGS.items():
+        if name in registry.BY_NAME[settings.engine].lacks:
+            continue
         given = getattr(settings, name) if name in settings.origins else declared.shown_default
         value, why = decided.get(name, (given, "default"))
         if name != "device" and not (name == "command" and settings.argv):

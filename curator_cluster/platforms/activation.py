@@ -35,9 +35,11 @@ if int(os.environ.get("{ACTIVATED}", 0)):
     sys.exit(1)
 if sys.version_info < (3, 10):
     sys.exit("it is Python %s, and 3.10 or later is needed" % platform.python_version())
-dask = " with Dask " + importlib.metadata.version("dask") if importlib.util.find_spec("dask") else ""
+engines = [name for name in ("dask", "ray") if any(importlib.metadata.distributions(name=name))]
+versions = " and ".join(name.title() + " " + importlib.metadata.version(name) for name in engines)
+has = " with " + versions if versions else ""
 missing = [module for module in sys.argv[1:] if not importlib.util.find_spec(module)]
-print("\\n" + json.dumps(["Python %s%s (%s)" % (platform.python_version(), dask, sys.executable), missing]))"""
+print("\\n" + json.dumps(["Python %s%s (%s)" % (platform.python_version(), has, sys.executable), missing]))"""
 
 
 def wrapper(spec: JobFile) -> list[str]:

@@ -26,9 +26,8 @@ PACKAGE = "curator_cluster.zip"
 
 def needs(spec: JobFile, *, after_setup: bool = False) -> dict[str, str]:
     """What a node must have before we start there. The engine may still come from `setup`."""
-    if spec.engine and (after_setup or not spec.setup):
-        return {**NODE_NEEDS, **spec.engine.packages}
-    return NODE_NEEDS
+    engines = spec.engines if after_setup or not spec.setup else []
+    return {**NODE_NEEDS, **{module: package for engine in engines for module, package in engine.packages.items()}}
 
 
 def quoted(program: str) -> str:

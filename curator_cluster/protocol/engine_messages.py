@@ -66,6 +66,25 @@ class WorkerSpec:
 
 
 @dataclass
+class RaySpec:
+    node: str
+    name: str
+    rank: int
+    generation: int
+    address: str
+    ports: tuple[int, int] | None
+    cpus: int
+    gpus: int
+    resources: dict[str, float]
+    memory: int  # for tasks
+    object_store: int
+    is_store_on_disk: bool
+    temporary: str  # for sockets and logs
+    session: str  # the name of their folder in it
+    spill: str
+
+
+@dataclass
 class StartScheduler:
     host: str
 
@@ -193,7 +212,7 @@ class Forked:
 
 @dataclass
 class Loaded:
-    """What only a process that has imported Dask knows: versions, and the user's configuration."""
+    """What only a process that has imported the engine knows: versions, and the user's configuration."""
 
     versions: dict[str, str]
     temporary_directory: str | None = None
@@ -211,6 +230,7 @@ class SchedulerUp:
 @dataclass
 class WorkersUp:
     generation: int = 0
+    dashboard: int | None = None  # the port of Ray's, which starts after the head
 
 
 @dataclass
@@ -243,6 +263,7 @@ class WorkersPaused:
 
 class StayReason(StringEnum):
     NEW_TASK = "new task"  # it was idle, and has been given one meanwhile
+    NOT_IDLE = "not idle"  # by Ray's account
     ACTOR = "actor"
     QUERY_ENGINE = "query engine"
     NO_ROOM = "no room"
@@ -269,6 +290,15 @@ class Unreachable:
 
 
 @dataclass
+class RayletDead:
+    """Ray has given this node up, though its agent may live."""
+
+    rank: int
+    why: str  # in Ray's words
+    generation: int = 0
+
+
+@dataclass
 class TasksListed:
     number: int  # that of the request
     found: TaskList
@@ -289,7 +319,7 @@ class Failed:
     quote_log: bool = False
 
 
-ForCoordinator = Sampled | Shards | StageRequested | WorkersPaused | Retired | Unreachable
+ForCoordinator = Sampled | Shards | StageRequested | WorkersPaused | Retired | Unreachable | RayletDead
 ServiceReport = (
     Forked | Loaded | SchedulerUp | WorkersUp | WorkersDown | ForCoordinator | TasksListed | PinCode | Failed | Note
 )

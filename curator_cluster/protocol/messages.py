@@ -265,8 +265,35 @@ class DashboardRequest:
     OP: ClassVar[str] = "dashboard"
 
 
+@dataclass
+class ExecRequest:
+    """Run a command on rank 0. `StreamData` follows in both directions, until `Exited`."""
+
+    OP: ClassVar[str] = "exec"
+    argv: list[str]
+    directory: str
+
+
+@dataclass
+class StreamData:
+    """For stream 0, no data from the caller ends the input, and no data from rank 0 asks for the next piece."""
+
+    stream: int
+    data: str = ""  # in Base64
+
+
+@dataclass
+class SendSignal:
+    name: str  # the numbers differ between systems
+
+
+@dataclass
+class Exited:
+    status: int  # the exit code, or minus the signal
+
+
 Request = StatusRequest | StopRequest | TasksRequest | JoinRequest | ScaleRequest | RenewRequest
-Opening = Hello | Request | DashboardRequest
+Opening = Hello | Request | DashboardRequest | ExecRequest
 
 
 def warning(topic: str, text: str) -> Note:

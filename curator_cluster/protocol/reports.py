@@ -42,11 +42,12 @@ class NodeInfo:
     warnings: list[str] = field(default_factory=list)
     gpus_held: int | None = field(default=None, metadata=OMIT_NONE)  # and so paid for, used or not
     slurm_id: str | None = field(default=None, metadata=OMIT_NONE)  # of a joiner's own allocation
-    # With Dask:
+    # With a cluster:
     versions: dict[str, str] | None = field(default=None, metadata=OMIT_NONE)
     scratch_free: int | None = field(default=None, metadata=OMIT_NONE)
     threads: int | None = field(default=None, metadata=OMIT_NONE)  # of all its workers
     cudf_spill: bool | None = field(default=None, metadata=OMIT_NONE)  # None for CPU workers
+    object_store: int | None = field(default=None, metadata=OMIT_NONE)  # only with Ray, whose `workers` are CPUs
     # With one command for each node or GPU:
     processes: int | None = field(default=None, metadata=OMIT_NONE)
     port: int | None = field(default=None, metadata=OMIT_NONE)  # MASTER_PORT, should rank 0 land here
@@ -75,6 +76,14 @@ class NodeSample:
 
 
 @dataclass
+class RaySample:
+    backlog: float = 0  # seconds for which work has been waiting without a break
+    unmet: dict[str, float] = field(default_factory=dict)  # what a waiting task needs, though no node has that much
+    memory_kills: dict[str, int] = field(default_factory=dict)  # of workers so far, by the node's name
+    crashes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
 class ClusterSample:
     """The cluster as its scheduler sees it. With Ray, a worker is a CPU, and no task is counted as done or erred."""
 
@@ -84,7 +93,7 @@ class ClusterSample:
     clients: int = 0
     memory_limit: int = 0
     spilled: int = 0
-    seen: int = 0  # tasks that have ever been given to a worker
+    seen: int = 0  # tasks that have ever been given to a worker; with Ray, not 0 once a driver has connected
     done: int = 0
     erred: int = 0
     running: int = 0
@@ -92,3 +101,4 @@ class ClusterSample:
     nodes: dict[str, NodeSample] = field(default_factory=dict)  # by rank
     busy: bool = False  # by the scheduler's own account, which covers a graph that it is still unpacking
     queued: int = 0  # of those that wait, the ones that only lack a free thread
+    ray: RaySample | None = field(default=None, metadata=OMIT_NONE)

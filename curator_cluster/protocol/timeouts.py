@@ -7,6 +7,7 @@ MEASURE = 2  # between a node's readings of what it uses
 LIST_TASKS = 10  # for the scheduler to say what runs, with stacks
 GPU_FREE = 15  # for the driver to count the memory of workers that have ended as free
 GPU_SETTLED = 5  # in which no more has become free, after which the rest is someone else's
+EXEC_OUTPUT = 3600  # for the caller of `exec` to take the last output, as through a pager
 HEARTBEAT = 5  # between writes of state.json, at most
 
 # Growing and shrinking.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 from curator_cluster import text
+from curator_cluster.engines import registry
 from curator_cluster.errors import Outcome, State
 from curator_cluster.jobdir.state import AttemptSnapshot, SizeState
 from curator_cluster.protocol.reports import NodeInfo
@@ -16,6 +18,19 @@ MAX_ROWS = 16
 def nodes(described: Sequence[NodeInfo]) -> str:
     rest = described[MAX_ROWS:]
     return text.table(rows(described[:MAX_ROWS])) + (f"\nand {text.count(len(rest), 'more node')}" if rest else "")
+
+
+def workers_of(described: Sequence[NodeInfo]) -> str:
+    """As in "8 GPU workers"."""
+    counts: Counter[str] = Counter()
+    for node in described:
+        if node.object_store:
+            counts += Counter({"Ray CPU": node.workers, "GPU": len(node.gpu_ids)})
+        elif node.ranks is None:
+            counts[f"{node.device.upper()} worker"] += node.workers
+        else:
+            counts["rank"] += len(node.ranks)
+    return " and ".join(text.count(count, noun) for noun, count in counts.items())
 
 
 def rows(described: Sequence[NodeInfo]) -> list[list[str]]:
@@ -31,6 +46,9 @@ def _row(node: NodeInfo) -> dict[str, str]:
         return {**row, "ranks": text.some(node.ranks), "GPUs": ",".join(node.gpu_ids) or "none"}
     limit = f"{text.size(node.memory_limit)} each" if node.memory_limit else "no limit"
     free = "" if node.scratch_free is None else f" ({text.size(node.scratch_free)} free)"
+    if node.object_store:
+        sizes = {"CPUs": str(node.workers), "GPUs": ",".join(one[:12] for one in node.gpu_ids) or "none"}
+        return {**row, **sizes, "object store": text.size(node.object_store), "scratch": node.scratch + free}
     row.update(workers=str(node.workers), memory=limit, scratch=node.scratch + free)
     if node.gpus:
         kinds = dict.fromkeys(gpu.name for gpu in node.gpus)
@@ -56,7 +74,10 @@ def _tunnel(state: AttemptSnapshot, host: str, port: int) -> list[str]:
 def how_to_open_dashboard(state: AttemptSnapshot) -> list[str]:
     if not state.dashboard:
         return []
-    return [*_tunnel(state, "127.0.0.1", state.dashboard), f"dashboard: http://localhost:{state.dashboard}/status"]
+    page = "status"
+    if state.active_engine is registry.RAY:
+        page = f" (its token: curator-cluster exec {shlex.quote(state.job_id)} -- ray get-auth-token)"
+    return [*_tunnel(state, "127.0.0.1", state.dashboard), f"dashboard: http://localhost:{state.dashboard}/{page}"]
 
 
 def how_to_connect(state: AttemptSnapshot, job: str, token: str | None) -> str:
@@ -73,7 +94,10 @@ def how_to_connect(state: AttemptSnapshot, job: str, token: str | None) -> str:
             lines.append(f"the job's owner gets the token from: curator-cluster status {quoted}")
     if not (book and book.proxied):
         lines += how_to_open_dashboard(state)
-    lines.append(f"from Python: client = curator_cluster.connect({job!r})")
+    if state.active_engine is registry.RAY:
+        lines.append(f"to run a script on the cluster: curator-cluster exec {quoted} -- python SCRIPT")
+    else:
+        lines.append(f"from Python: client = curator_cluster.connect({job!r})")
     lines.append(f"to end the job: curator-cluster stop {quoted}")
     return "\n".join(lines)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from curator_cluster import text
 from curator_cluster.errors import KILLED_BY_WARNING, Cause, Outcome, State, cluster_failed
 from curator_cluster.jobdir.verdict import Verdict
+from curator_cluster.protocol.reports import RaySample
 from curator_cluster.protocol.work import Fate, ShardsState
 from curator_cluster.render import task_text
 from curator_cluster.render.task_text import GROUPS_IN_A_VERDICT, TASKS_IN_A_VERDICT
@@ -32,7 +33,9 @@ def _clauses(verdict: Verdict) -> Iterator[str]:
     has_command_failed = cause.cause is Cause.COMMAND and cause.state is State.FAILED
     if verdict.min_nodes:
         yield f"; that leaves fewer than the {verdict.min_nodes} nodes of --min-nodes"
-    if verdict.memory_kills:
+    if tasks.ray:
+        yield from _lost_ray_workers(tasks.ray) if has_command_failed else ()
+    elif verdict.memory_kills:
         yield f", after workers had passed their memory limit {text.count(verdict.memory_kills, 'time')}"
     if verdict.memory_kills and any(node.cudf_spill for node in tasks.nodes):
         yield " (cuDF's frames reach the scratch disk only with --cudf-spill=off)"
@@ -53,6 +56,16 @@ def _clauses(verdict: Verdict) -> Iterator[str]:
         yield f"; {other_code(verdict.code_differs)}"
     if verdict.marker_trouble:
         yield f", but we {verdict.marker_trouble}"
+
+
+def _lost_ray_workers(ray: RaySample) -> Iterator[str]:
+    def workers(by_node: Mapping[str, int]) -> str:
+        return f"{text.count(sum(by_node.values()), 'worker')} on {text.some(by_node)}"
+
+    if ray.memory_kills:
+        yield f", after Ray's memory monitor had killed {workers(ray.memory_kills)}"
+    if ray.crashes:
+        yield f"; before that, {workers(ray.crashes)} had crashed or been killed"
 
 
 def other_code(names: Sequence[str]) -> str:

@@ -88,7 +88,9 @@ class Settings:
     setup: str | None = setting(values.script, "Shell text that runs once on each node before all else.")
     mode: str = setting(
         choice("dask", "per-node", "per-gpu"),
-        "dask, or per-node or per-gpu to run the command everywhere with no Dask.", "dask")
+        "dask runs the command once, on a cluster of either engine; per-node and per-gpu run it everywhere, with none.",
+        "dask")
+    engine: str = setting(choice(*registry.BY_NAME), "The cluster's engine: dask or ray.", "dask")
     workdir: str | None = setting(
         clean, "Working directory of the command and the workers.", shown="the current one")
     env: dict[str, str] | None = setting(
@@ -117,14 +119,19 @@ class Settings:
         choice("auto", "cpu", "gpu"),
         "cpu, gpu, or auto: gpu if a GPU is granted and dask-cuda is installed.", "auto", alias="DEVICE")
     workers: int | None = setting(
-        or_auto(whole(1, MAX_WORKERS), "-1"), f"CPU workers on each node, {MAX_WORKERS} at most.",
+        or_auto(whole(1, MAX_WORKERS), "-1"),
+        f"CPU workers on each node, {MAX_WORKERS} at most. With Ray, the CPUs that it offers.",
         shown="one per CPU granted", alias="CPU_WORKER_PER_NODE")
     threads: int = setting(whole(1, 1024), "Threads in each worker.", 1)
     memory_limit: Size | None = setting(
         or_auto(size), "Host memory of each worker: a size, a share of the node's grant, or 0 for no limit.",
         shown="the grant, shared out", alias="CPU_WORKER_MEMORY_LIMIT")
     resources: dict[str, float] | None = setting(
-        values.resources, "Dask resources of each worker, as NAME=AMOUNT,... The names keep their letter case.")
+        values.resources,
+        "Resources of each Dask worker or Ray node, as NAME=AMOUNT,... The names keep their letter case.")
+    object_store_memory: Size | None = setting(
+        or_auto(size), "Ray's object store on each node: a size, or a share of the node's grant.",
+        shown="30% of the grant, within /dev/shm")
     preload: tuple[str, ...] = setting(
         names, "Dask worker preloads, modules or files, for CPU and GPU workers alike.", ())
     warm_imports: tuple[str, ...] = setting(
@@ -162,8 +169,8 @@ class Settings:
         shown="any free ones")
     protocol: str = setting(
         choice("tls", "tcp", "ucx"),
-        "tls, or tcp or ucx, which leave the cluster open. PROTOCOL never opens it: its tcp means tls.", "tls",
-        alias="PROTOCOL")
+        "tls, or tcp or ucx, which leave a Dask cluster open. PROTOCOL never opens it: its tcp means tls.",
+        "tls", alias="PROTOCOL")
     secret_file: str | None = setting(
         clean, "A file with the job's secret, for nodes that share no private directory.")
 
@@ -216,7 +223,7 @@ class Settings:
         choice("loopback", "interface"),
         "loopback, or interface for sites that allow no ssh to compute nodes.", "loopback")
     dashboard: bool | None = setting(
-        or_auto(boolean), "Serve Dask's dashboard on rank 0's loopback.", shown="on for a notebook")
+        or_auto(boolean), "Serve the engine's dashboard on rank 0's loopback.", shown="on for a notebook")
     idle_timeout: float | None = setting(seconds(1), "End a job with no command after this many idle seconds.")
     lease: float | None = setting(
         seconds(5), "For cc.Cluster: start no JupyterLab, and end once its Python is unheard for this many seconds.")
@@ -246,18 +253,22 @@ class Settings:
         return self.stages or (Stage("", self),)
 
     @property
-    def engine(self) -> registry.Engine | None:
-        return registry.of_mode(self.mode)
+    def active_engine(self) -> registry.Engine | None:
+        return registry.active(self.mode, self.engine)
+
+    @property
+    def shows_dashboard(self) -> bool:
+        return self.serves_notebook if self.dashboard is None else self.dashboard
 
     @property
     def has_cluster(self) -> bool:
         """Whether the command runs once, on a cluster. Otherwise it runs on every node."""
-        return self.engine is not None
+        return self.active_engine is not None
 
     @property
     def can_resize(self) -> bool:
         """Whether nodes may join, leave and be lost."""
-        return bool(self.engine and self.engine.can_resize)
+        return bool(self.active_engine and self.active_engine.can_resize)
 
     @property
     def sizes_itself(self) -> bool:

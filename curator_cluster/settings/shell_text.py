@@ -1,4 +1,4 @@
-"""Finds two mistakes in users' shell text that would otherwise pass in silence."""
+"""Reads users' shell text, to find mistakes that would otherwise pass in silence."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ _STARTS_CLUSTER = re.compile(
     _COMMAND_START + r"(?:\w+=\S* +|exec +)*(?:\S*curator-cluster|\S*python\S* +-m +curator_cluster) +run\b",
     re.MULTILINE,
 )
+_RUNS_SCRIPT = re.compile(
+    _COMMAND_START + r"(?:\w+=\S* +)*\S*python[\d.]* +(?:-[a-zA-Z] +)*[\"']?([\w./-]+\.py)\b", re.MULTILINE
+)
+_MAY_GO_ELSEWHERE = re.compile(_COMMAND_START + r"(?:cd|pushd|if|case)\b|\|\|", re.MULTILINE)
 
 OWN_CLUSTER_ON_EACH_NODE = (
     "`curator-cluster run` in a job's command starts a private cluster on each node, so each does all the work. "
@@ -39,6 +43,12 @@ def lost_activation(setup: str, command: str) -> list[str]:
 
 def starts_cluster(command: str) -> bool:
     return bool(_STARTS_CLUSTER.search(_bare(command)))
+
+
+def python_scripts(command: str) -> list[str]:
+    """Those that the command starts with Python, unless it changes its folder or has a condition."""
+    bare = _bare(command)
+    return [] if _MAY_GO_ELSEWHERE.search(bare) else _RUNS_SCRIPT.findall(bare)
 
 
 def _bare(script: str) -> str:

@@ -15,7 +15,11 @@ OF_WORKERS = (
     *("cudf_spill", "task_timeout", "stall_timeout"),
 )
 # A stage of a job file may change these. Any other holds for a whole allocation.
-OF_A_STAGE = (*OF_WORKERS, "command", "script_path", "setup", "env", "mode", "rank_map", "master_port", "progress")
+OF_A_STAGE = (
+    *OF_WORKERS,
+    *("command", "script_path", "setup", "env", "mode", "engine", "object_store_memory"),
+    *("rank_map", "master_port", "progress"),
+)
 LONGEST_NAME = 60
 JOINER, NON_JOINER = "\u200d", "\u200c"  # within an emoji, or a word of Persian or Hindi
 

@@ -13,8 +13,10 @@ from pathlib import Path
 from distributed import Client
 
 from curator_cluster import text
+from curator_cluster.engines.registry import RAY
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.jobdir.job import INSIDE, Attempt
+from curator_cluster.plan import environment
 from curator_cluster.protocol.work import Shards, ShardsState
 from curator_cluster.render import task_text
 from curator_cluster.settings.variables import SUBMITTED_IN
@@ -312,6 +314,8 @@ def _current_client(stack: contextlib.ExitStack) -> Client:
     try:
         client = Client.current()
     except ValueError:
+        if environment.is_in_ray_job(os.environ):
+            raise BadInput(RAY.refusal("map_shards")) from None
         if "DASK_SCHEDULER_ADDRESS" not in os.environ:
             raise BadInput(
                 "map_shards needs a Dask cluster: make a Client first, or start the script with `curator-cluster run`."

@@ -26,6 +26,8 @@ NEMO_NEEDS = (
     f"dask[complete]=={OLDEST_DASK} numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
     "beautifulsoup4 comment_parser platformdirs transformers openai"
 )
+# For text on CPUs. With all that it declares, NeMo Curator 1.4 brings several GB of CUDA.
+CURATOR_NEEDS = "ray[data] cosmos-xenna==0.2.0 loguru regex tqdm"
 # name: (extras of ours, or None for none of our package; other packages; packages without their dependencies)
 RECIPES = {
     "local": ("", "", ""),  # on the Python that runs the tests, which only their own user need be able to read
@@ -33,6 +35,8 @@ RECIPES = {
     "oldest": ("", f"dask=={OLDEST_DASK}", ""),
     "site": ("examples,notebook", "dask-jobqueue", ""),
     "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
+    "ray": ("ray", "", ""),
+    "curator": ("ray", CURATOR_NEEDS, "nemo-curator==1.4.0"),
     "rapids": ("", "dask-cuda rmm-cu13", ""),
     "rapids-25.4": ("", "dask-cuda==25.4.* rmm-cu12==25.4.* pandas<2.3 pyarrow<20", ""),
     "skypilot": ("", "skypilot==0.14.3", ""),  # test_meaning.py has a value for each key of its schema
@@ -143,7 +147,7 @@ def build(name):
     home, package = CACHE / name, wheel()
     install = ["pip", "install", "--python", home]
     python = sys.executable if name == "local" else SYSTEM_PYTHON
-    if name in ("bare", "site"):  # most jobs on Slurm run in these, and so do the benchmarks' peers
+    if name in ("bare", "site", "ray", "curator"):  # most jobs on Slurm run in these, and so do the benchmarks' peers
         install.append("--compile-bytecode")
     with locked(name):
         with stale(
@@ -159,7 +163,7 @@ def build(name):
                 if name == "torch":  # pip, as it may be set up with a CPU build, which is far smaller
                     pip = [home / "bin/pip", "install", "--quiet", "--no-compile", "torch==2.13.0"]
                     subprocess.run(pip, check=True, umask=0o022)
-                if name != "site":
+                if name not in ("site", "curator"):
                     collect_garbage_seldom(home)
                 write_bytecode(home)
         with stale(home / "source.stamp", source_digest()) as needed:

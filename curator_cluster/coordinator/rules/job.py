@@ -97,6 +97,7 @@ class Coordinator:
             events.NodesChecked: self._nodes_checked,
             engine_messages.Retired: self.drain.retired,
             engine_messages.Unreachable: self.losses.unreachable,
+            engine_messages.RayletDead: self._raylet_dead,
             events.QueueListed: self.autoscaler.requests.listed,
             events.StagesRead: self._stages_read,
             engine_messages.StageRequested: self.swap.requested,
@@ -251,6 +252,10 @@ class Coordinator:
         self.watch.sampled(event)
         self.lifetimes.sampled(self.watch.diagnostics.work)
         self._resize()
+
+    def _raylet_dead(self, event: engine_messages.RayletDead) -> None:
+        if event.generation == self.stages.first_generation:
+            self.losses.raylet_dead(event)
 
     def _shards_reported(self, shards: Shards) -> None:
         shards.stage = self.stages.name

@@ -18,7 +18,11 @@ from curator_cluster.render import task_text
 def as_dict(ref: JobRef, status: JobStatus) -> Json:
     snapshot, facts = status.snapshot, status.facts
     dask, is_live = snapshot.sample.dask, is_up(status)
-    tasks = dask and {"done": dask.done, "running": dask.running, "waiting": dask.waiting, "erred": dask.erred}
+    tasks = load = None
+    if dask and dask.ray:
+        load = {"cpus": dask.workers, "reserved": dask.running, "waiting": dask.waiting} if is_live else None
+    elif dask:
+        tasks = {"done": dask.done, "running": dask.running, "waiting": dask.waiting, "erred": dask.erred}
     notebook = snapshot.notebook and {**records.to_json(snapshot.notebook), "token": notebook_token(status)}
     starts = [attempt.snapshot.started for attempt in status.all_attempts]
     return {
@@ -44,7 +48,9 @@ def as_dict(ref: JobRef, status: JobStatus) -> Json:
         "left": [{"name": node.name, "rank": node.rank} for node in snapshot.left],
         "sizing": records.to_json(snapshot.sizing) if snapshot.sizing and is_live else None,
         "workers": dask.workers if dask and is_live else 0,
+        "engine": snapshot.active_engine.name if snapshot.phase and snapshot.active_engine else None,
         "tasks": tasks,
+        "load": load,
         "sampled": snapshot.sample.time - snapshot.sample.dask_age if dask else None,
         "kinds": list(map(records.to_json, snapshot.work.kinds if snapshot.work else [])),
         "errors": list(map(records.to_json, task_text.by_blame(snapshot.work.errors) if snapshot.work else [])),

@@ -24,7 +24,7 @@ from curator_cluster.jobs.lookup.search import Search
 from curator_cluster.jobs.status import collect, poll
 from curator_cluster.jobs.status.evaluate import unmet_dependency
 from curator_cluster.jobs.status.facts import JobStatus, Scope
-from curator_cluster.jobs.submit import recording
+from curator_cluster.jobs.submit import dask_calls, recording
 from curator_cluster.jobs.submit.after_check import Awaited, checking_command
 from curator_cluster.jobs.submit.recording import Recorder, Repetition, Snapshot
 from curator_cluster.jobs.submit.sweep import Place
@@ -82,8 +82,7 @@ def choose(spec: JobFile, on: str | None) -> list[str]:
     for name in names[:-1]:
         if not platforms.named(name).TRAITS.is_cloud:
             raise BadInput(f"--on: {name} never reports a lack of capacity, so it can only come last.")
-    has_workers = spec.engine or any(stage.whole.engine for stage in spec.chosen_stages)
-    if not (names or spec.vertex_spec) and has_workers and queue.is_login_host(os.environ):
+    if not (names or spec.vertex_spec) and spec.engines and queue.is_login_host(os.environ):
         raise OnLoginHost(
             f"{spec.path} names no platform, so its workers would start on {hostname()}, a login host of Slurm: add a "
             '`slurm` section. To start them here all the same, give --on local, or on="local" in Python.'
@@ -125,6 +124,8 @@ def plan(
         raise BadInput("the path of this folder, or of the job's, is not UTF-8 text: rename it, or use another.")
     for part in stages.allocations(spec):
         _check(part, part.settings_on_nodes(environ), names)
+    if not (repeats or job):  # else the code that runs may not be the live folder's
+        dask_calls.check(spec)
     snapshot = repeats.snapshot if repeats else None
     if spec.snapshot and not (job or snapshot):
         snapshot = recording.take_snapshot(spec, names, environ)
@@ -161,6 +162,7 @@ def plan(
 def _check(part: JobFile, resolved: settings.Settings, platform_names: Sequence[str]) -> None:
     """Refuse now what the nodes of one allocation would."""
     size = part.num_nodes or (values.MAX_RANKS if "ssh" in part.sections else 1)
+    planning.check_engine(resolved)
     for in_file, stage in zip(part.stages, resolved.stages, strict=False):
         try:
             planning.check(stage.settings, Placement("slurm", "", "", size=size, has_broker=True))

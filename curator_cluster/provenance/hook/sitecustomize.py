@@ -7,7 +7,7 @@ import sys
 def _is_of_the_job():  # type: () -> bool
     """A Slurm job that the command has queued inherits our variables."""
     job_id = os.environ.get("CURATOR_CLUSTER_STEP", "").partition(".")[0]
-    return "CURATOR_CLUSTER_CODE" in os.environ and job_id == os.environ.get("SLURM_JOB_ID", job_id)
+    return bool(os.environ.get("CURATOR_CLUSTER_CODE")) and job_id == os.environ.get("SLURM_JOB_ID", job_id)
 
 
 def _import_the_usual_one():  # type: () -> None

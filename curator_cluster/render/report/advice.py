@@ -27,7 +27,12 @@ def advise(snapshot: AttemptSnapshot, samples: Sequence[Sample], bill: Bill) -> 
     has_one_shape = len(snapshot.stages) <= 1  # else `nodes` describes only the last
     fullest, rank = max(fills * has_one_shape, default=(0, 0))
     hint = "Use smaller partitions, fewer workers on each node (--workers), or more memory."
-    if killed:
+    is_ray = bool(dask and dask[-1].ray)
+    if killed and is_ray:
+        advice.append(
+            f"Ray killed {text.count(killed, 'worker')} for memory. Ask for more, or run fewer tasks at once."
+        )
+    elif killed:
         advice.append(f"Workers were restarted {text.count(killed, 'time')} for passing their memory limit. {hint}")
     elif fullest >= 80:
         limit = text.size(nodes[rank].memory_limit)
@@ -44,7 +49,10 @@ def advise(snapshot: AttemptSnapshot, samples: Sequence[Sample], bill: Bill) -> 
             "Unless the tasks use them by themselves, ask for nodes with none."
         )
     if dask and not dask[-1].seen and snapshot.scheduler and not (snapshot.shards or snapshot.stages):
-        advice.append("The scheduler never ran a task. If the script made its own cluster, use Client() instead.")
+        unused, call = (
+            ("No script connected", "ray.init()") if is_ray else ("The scheduler never ran a task", "Client()")
+        )
+        advice.append(f"{unused}. If the script made its own cluster, use {call} instead.")
     elif any(node.seconds >= LONG_ENOUGH and node.peak_memory for node in bill.nodes):
         gpus, cpus = bill.gpu_share, bill.cpu_share or 0
         if gpus is not None and gpus < 0.2:
@@ -54,8 +62,7 @@ def advise(snapshot: AttemptSnapshot, samples: Sequence[Sample], bill: Bill) -> 
             )
         elif gpus is None and cpus < 0.25 and not killed and fullest < 80:  # short of memory, fewer would not help
             waited = (bill.busy_share or 0) >= 0.5
-            hint = (
-                "The tasks mostly waited, so try more --threads." if waited else "Use more partitions, or fewer nodes."
-            )
+            more = "--workers" if is_ray else "--threads"
+            hint = f"The tasks mostly waited, so try more {more}." if waited else "Use more partitions, or fewer nodes."
             advice.append(f"The CPUs were mostly idle ({cpus:.0%} busy on average). {hint}")
     return advice

@@ -5,6 +5,7 @@ from __future__ import annotations
 from curator_cluster import text
 from curator_cluster.coordinator.rules.context import JobContext
 from curator_cluster.errors import Outcome, cluster_failed, memory_advice
+from curator_cluster.protocol.messages import warning
 from curator_cluster.protocol.reports import ClusterSample
 
 SCHEDULER_TIMEOUT = 10  # times the stall timeout: a large graph can block the scheduler for minutes
@@ -16,7 +17,7 @@ class ClusterHealth:
         self.job, self.clock = job, job.clock
         self.sample: ClusterSample | None = None
         self.last_progress: float | None = None
-        self._sampled_at = self._idle = self._stalled = 0.0
+        self._sampled_at = self._idle = self._stalled = self._unmet = 0.0
 
     @property
     def unheard(self) -> float:
@@ -64,6 +65,8 @@ class ClusterHealth:
             )
         if self.unheard > FRESH:
             return None
+        if sample.ray:
+            return self._check_unmet(sample.ray.unmet, is_all_that_is_left=not sample.running)
         # With nothing waiting, a script may well do without workers.
         is_queueing = self.job.placement.is_scheduler_only and not sample.workers
         is_stuck = (sample.waiting or sample.running) and sample.paused == sample.workers and not is_queueing
@@ -78,3 +81,19 @@ class ClusterHealth:
             f"all workers have been paused for {waited}, with their memory near its limit of "
             f"{text.size(sample.memory_limit)}: {memory_advice(usual, cudf_spill=self.job.roster.has_cudf_spill)}."
         )
+
+    def _check_unmet(self, needs: dict[str, float], *, is_all_that_is_left: bool) -> Outcome | None:
+        """Ray lets such a task wait for ever. While others run, the script may yet cancel it, or a node may join."""
+        settings = self.job.settings
+        self._unmet = self._unmet + self.clock.step if needs else 0
+        self._stalled = self._stalled + self.clock.step if needs and is_all_that_is_left else 0
+        if self._unmet <= settings.stall_timeout:
+            return None
+        reason = (
+            f"a task or an actor has waited {settings.time_in_words('stall_timeout')} for {text.resources(needs)}, and "
+            "no node has that much: ask the platform for it, set --resources, or let the task ask for less."
+        )
+        if self._stalled > settings.stall_timeout and not settings.serves_notebook:
+            return cluster_failed(reason)
+        self.job.out.note(warning(f"unmet {text.resources(needs)}", reason))
+        return None

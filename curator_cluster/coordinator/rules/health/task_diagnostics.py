@@ -97,7 +97,10 @@ class TaskDiagnostics:
         if self.job.settings.serves_notebook or not sample:
             return
         in_stage = f"stage {self.stage}: " if self.stage else ""
-        if not sample.seen and not self._has_shards:
+        if sample.ray and not sample.seen:
+            unused = "no script connected to the job's Ray cluster: call ray.init() with no address"
+            self.out.note(warning("unused cluster", f"{in_stage}{unused}."))
+        elif not sample.seen and not self._has_shards:
             unused = "the scheduler never ran a task, so the script probably made its own cluster"
             self.out.note(warning("unused cluster", f"{in_stage}{unused}: {OWN_CLUSTER_HINT}"))
         elif self.work and self.work.failed:

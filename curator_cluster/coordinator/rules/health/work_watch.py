@@ -44,4 +44,5 @@ class WorkWatch:
     def evidence(self) -> TaskEvidence:
         work, when_stopped = self.diagnostics.work, self.diagnostics.work_when_stopped
         calls = list(self.shards.calls.values())
-        return TaskEvidence(work, when_stopped, self.job.roster.shown or [], self.shards.last, calls)
+        ray = self.health.sample.ray if self.health.sample else None
+        return TaskEvidence(work, when_stopped, self.job.roster.shown or [], self.shards.last, calls, ray)

@@ -17,6 +17,7 @@ from curator_cluster.errors import Problem, cluster_failed
 from curator_cluster.plan import scaling
 from curator_cluster.protocol import messages, timeouts
 from curator_cluster.protocol.messages import Begin, JoinRequest, Start
+from curator_cluster.render import cluster_text
 
 
 class Admission:
@@ -45,7 +46,7 @@ class Admission:
             return
         self.roster.hide(node)
         self.roster.shown = [*(self.roster.shown or []), node.info]
-        workers = text.count(node.info.workers, f"{node.info.device.upper()} worker")
+        workers = cluster_text.workers_of([node.info])
         self.out.info(f"{node.label} has joined with {workers}. The job has {text.count(self.roster.size, 'node')}.")
         self.out.note(*barriers.mixed_devices(self.roster.infos()))
         self.out.add(Save())

@@ -90,14 +90,14 @@ def require_same_versions(nodes: Sequence[NodeInfo]) -> None:
     if len(groups) > 1:
         rows = [(text.some(names), *versions) for versions, names in groups.items()]
         raise Problem(
-            "the nodes differ in their Python or Dask version: run the same image or environment on all.",
+            "the nodes differ in the version of Python or of the engine: run the same image or environment on all.",
             text.table([("nodes", *(nodes[0].versions or {})), *rows]),
         )
 
 
 def mixed_devices(nodes: Sequence[NodeInfo]) -> list[Note]:
     on_cpu = [node.name for node in nodes if node.device == "cpu"]
-    if len(on_cpu) in (0, len(nodes)):
+    if len(on_cpu) in (0, len(nodes)) or nodes[0].object_store:  # Ray places tasks by the GPUs that they ask for
         return []
     mixed = f"{text.some(on_cpu)} started CPU workers beside other nodes' GPU workers"
     return [warning("mixed devices", f"{mixed}: set DEVICE to have one kind.")]

@@ -17,7 +17,7 @@ from curator_cluster.coordinator.rules.nodes.roster import Loss, RosterEntry
 from curator_cluster.coordinator.rules.scaling.autoscaler import Autoscaler
 from curator_cluster.errors import CLUSTER_FAILED, Cause, Outcome, State, cluster_failed
 from curator_cluster.protocol import timeouts
-from curator_cluster.protocol.engine_messages import RemoveWorkers, Unreachable
+from curator_cluster.protocol.engine_messages import RayletDead, RemoveWorkers, Unreachable
 from curator_cluster.protocol.messages import Note, Stop
 from curator_cluster.protocol.reports import NoteKind
 
@@ -77,6 +77,10 @@ class Losses:
             for other in self.roster.counted(*states.PRESENT):  # so that no `gather` goes on waiting for them
                 self.out.add(RemoveWorkers(other.id))
             self.ending.begin(outcome)
+
+    def raylet_dead(self, report: RayletDead) -> None:
+        node, why = self.roster.nodes[report.rank], report.why.removesuffix(".") or "Ray gives no reason"
+        self.lose([Loss([node], cluster_failed(f"Ray has lost the raylet on {node.label} ({why})."))])
 
     def check(self) -> None:
         for rank, (when, outcome) in list(self._signalled.items()):

@@ -24,6 +24,8 @@ class Demand:
 
 def of(sample: ClusterSample, work: Work | None, calls: Iterable[Shards], guess: float = 0) -> Demand:
     """A kind of task that has never finished takes as long as its oldest has run so far, or `guess` if that is more."""
+    if sample.ray:  # which times no task: a backlog is taken to last as long again as it has so far
+        return Demand(sample.running + sample.queued, (sample.running + sample.queued) * sample.ray.backlog)
     if not work:
         return Demand()
     oldest = {task.kind: max(guess, task.seconds) for task in reversed(work.oldest)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from curator_cluster import text
@@ -16,6 +15,7 @@ from curator_cluster.jobdir.state import NodeSize, StageState
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.protocol.work import Shards, ShardsState, Work
+from curator_cluster.render import cluster_text
 from curator_cluster.settings import Settings
 
 
@@ -81,11 +81,7 @@ class StageSequence:
 
     def describe(self, nodes: Sequence[NodeInfo]) -> str:
         """Note what the newest generation consists of."""
-        workers: Counter[str] = Counter()
-        for node in nodes:
-            noun = f"{node.device.upper()} worker" if node.ranks is None else "rank"
-            workers[noun] += node.workers or len(node.ranks or ())
-        words = " and ".join(text.count(count, noun) for noun, count in workers.items())
+        words = cluster_text.workers_of(nodes)
         state = self._states[self.generation]
         state.workers = words
         if smallest := min(nodes, key=lambda node: node.memory, default=None):

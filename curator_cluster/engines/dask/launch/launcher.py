@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import importlib
 
 from curator_cluster.background import off_loop
 from curator_cluster.engines.dask import variables
 from curator_cluster.engines.dask.launch.processes import DaskProcesses
 from curator_cluster.engines.dask.launch.replace_workers import WorkerReplacement, agree_to_swaps, end_workers
+from curator_cluster.node import rank_0
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node, describe_node
 from curator_cluster.node.scratch import Disk
@@ -17,7 +17,7 @@ from curator_cluster.plan import Plan
 from curator_cluster.plan.command import command_line
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.engine_messages import SchedulerUp, StartWorkers, WorkersUp
-from curator_cluster.protocol.messages import Done, Ended, Joined, Ready, Run, Start
+from curator_cluster.protocol.messages import Joined, Ready, Run, Start
 from curator_cluster.protocol.reports import NodeInfo
 from curator_cluster.render import cluster_text
 from curator_cluster.settings import Settings
@@ -90,19 +90,7 @@ class Launcher:
         if await off_loop(coordinator.writer.publish_client_preloads):
             added |= for_preloads
         argv = await off_loop(command_line, node.settings, scheduler_file, plan.device)
-        await coordinator.announce_running()
-        if node.settings.serves_notebook:  # imported late: its HTTP client would slow every job's start
-            notebook = await off_loop(importlib.import_module, "curator_cluster.node.notebook")
-            await notebook.serve(node, coordinator, commands, added, address)
-            return
-        for line in cluster_text.how_to_open_dashboard(coordinator.snapshot()):
-            node.console.say(line)
-        outcome = await commands.run("the command", argv, added)
-        if node.stage.name and not outcome.exit_code:
-            dask.expect_end()  # before any node hears of the next stage, and closes its workers
-            node.control.report(Done(node.stage.generation))
-        else:
-            node.control.report(Ended(outcome))
+        await rank_0.run_command(node, commands, argv, added, address, dask.expect_end)
 
     async def end_stage(self) -> None:
         self.processes.expect_end()

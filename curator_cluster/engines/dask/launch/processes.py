@@ -99,7 +99,7 @@ class DaskProcesses:
             ports=(settings.ports.low, settings.ports.high) if settings.ports else None,
             workers_per_cpu=1 if plan.pools else plan.workers / plan.grant.cpus,
             workers_in_all=plan.workers * scheduler_limits.max_nodes(settings, node.placement),
-            dashboard=settings.serves_notebook if settings.dashboard is None else settings.dashboard,
+            dashboard=settings.shows_dashboard,
             serves_notebook=settings.serves_notebook,
             generation=generation,
             is_scheduler_only=node.placement.is_scheduler_only,

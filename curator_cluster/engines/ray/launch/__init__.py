@@ -1,0 +1,1 @@
+"""Ray's part in a node's agent. It imports no Ray."""

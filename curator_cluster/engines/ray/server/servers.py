@@ -1,0 +1,135 @@
+"""Starts Ray's servers on this node, and reports one that dies.
+
+This uses the class behind `ray start`. That command would start the dashboard before any raylet, open a port for Ray
+Client, and look only once a second for a server that has died: by then the script may have failed of it first.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from curator_cluster.engines.ray import kept_logs
+from curator_cluster.errors import how_ended
+from curator_cluster.machine import network
+from curator_cluster.plan import ray_node
+from curator_cluster.protocol.engine_messages import Failed, RaySpec
+from curator_cluster.protocol.messages import warning
+from curator_cluster.settings.values import Ports
+
+RANK_LABEL = "curator-cluster/rank"
+GCS, RAYLET = ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET
+VITAL = {GCS: "Ray's head (gcs_server)", RAYLET: "the raylet"}
+DISPENSABLE = {
+    ray_constants.PROCESS_TYPE_DASHBOARD: ("Ray's dashboard", "so Ray's state API and NeMo Curator's Xenna will fail"),
+    ray_constants.PROCESS_TYPE_LOG_MONITOR: ("Ray's log monitor", "so the output of its tasks is no longer shown"),
+}
+ERROR_LINE = re.compile(r"^\[[^]]* [CE] \d+ \d+\].*", re.MULTILINE)  # critical, or an error
+QUOTED_LINES = 4
+# Without this file in its home, the dashboard asks three clouds' metadata addresses, even with usage statistics off.
+NO_CLOUD = "ray_bootstrap_config.yaml", "provider: {type: local}\n"
+
+
+class Servers(Node):
+    """Once made, the raylet has registered with `head`, or with the head that it has started here if that is None."""
+
+    def __init__(self, spec: RaySpec, report: Callable[[object], None], head: str | None) -> None:
+        self.spec, self.report = spec, report
+        own_ports, workers_ports = ray_node.split_ports(Ports(*spec.ports), spec.cpus) if spec.ports else (None, None)
+        self._ports = _free_ports(own_ports)
+        parameters = RayParams(
+            gcs_address=head,
+            gcs_server_port=None if head else next(self._ports),
+            node_ip_address=spec.address,
+            node_name=spec.name,
+            labels={RANK_LABEL: str(spec.rank)},
+            num_cpus=spec.cpus,
+            num_gpus=spec.gpus,
+            resources={"TPU": 0, **spec.resources},  # Ray would ask a metadata address about any that it finds
+            memory=spec.memory,
+            object_store_memory=spec.object_store,
+            plasma_directory=spec.spill if spec.is_store_on_disk else ray_node.SHARED_MEMORY,
+            object_spilling_directory=spec.spill,
+            temp_dir=spec.temporary,
+            session_name=spec.session,
+            node_manager_port=next(self._ports),
+            object_manager_port=next(self._ports),
+            metrics_agent_port=next(self._ports),
+            metrics_export_port=next(self._ports),
+            dashboard_agent_listen_port=next(self._ports),
+            runtime_env_agent_port=next(self._ports),
+            min_worker_port=workers_ports.low if workers_ports else 0,
+            max_worker_port=workers_ports.high if workers_ports else 0,
+            dashboard_host=network.LOOPBACK,
+            dashboard_port=0,
+            no_monitor=True,  # for now
+        )
+        super().__init__(parameters, head=not head, shutdown_at_exit=False, spawn_reaper=True)
+
+    def start_gcs_server(self) -> None:
+        try:
+            super().start_gcs_server()
+        finally:
+            self._watch(GCS)
+
+    def start_log_monitor(self) -> None:
+        super().start_log_monitor()
+        self._watch(ray_constants.PROCESS_TYPE_LOG_MONITOR)
+
+    def start_raylet(self, *arguments: Any) -> None:
+        super().start_raylet(*arguments)
+        self._watch(RAYLET)
+
+    def start_api_server(self, **options: Any) -> None:
+        """Put off until `start_dashboard`."""
+
+    def start_dashboard(self) -> int:
+        """Returns its port. The raylet is up by now, so no task sees the variables that are changed here."""
+        name, content = NO_CLOUD
+        Path(self.spec.temporary, name).write_text(content)
+        os.environ.setdefault("PYTHONUSERBASE", os.path.expanduser("~/.local"))
+        os.environ.update(HOME=self.spec.temporary, DASHBOARD_METRIC_PORT=str(next(self._ports)))
+        super().start_api_server(include_dashboard=True, raise_on_failure=True)
+        self._watch(ray_constants.PROCESS_TYPE_DASHBOARD)
+        return int(self.webui_url.rpartition(":")[2])
+
+    def start_monitor(self) -> None:
+        """It adds no node here. `ray status` reads from it, and it warns of a task that fits no node."""
+        os.environ["AUTOSCALER_METRIC_PORT"] = str(next(self._ports))
+        super().start_monitor()
+
+    def _watch(self, kind: str) -> None:
+        for started in self.all_processes.get(kind, ()):
+            threading.Thread(target=self._report_end, args=(kind, started.process), daemon=True).start()
+
+    def _report_end(self, kind: str, process: subprocess.Popen[bytes]) -> None:
+        status = process.wait()
+        ended = f"on {self.spec.node} {how_ended(status)}"
+        if kind in DISPENSABLE:
+            title, result = DISPENSABLE[kind]
+            self.report(warning(f"{title} {ended}", f"{title} {ended}, {result}."))
+        elif kind == GCS or status:  # a raylet that exits in order has told the head why
+            logs = (kept_logs.end_of(Path(self.get_logs_dir_path(), f"{kind}.{ending}")) for ending in ("out", "err"))
+            errors = [] if status == -signal.SIGKILL else list(dict.fromkeys(ERROR_LINE.findall("".join(logs))))
+            print(*errors[-QUOTED_LINES:], sep="\n")
+            hint = ": if memory ran out, ask for more" if status == -signal.SIGKILL else ""
+            self.report(Failed(f"{VITAL[kind]} {ended}{hint}.", quote_log=bool(errors)))
+
+
+def _free_ports(ports: Ports | None) -> Iterator[int]:
+    """Each differs from those before it. With no range, all are 0, for which the kernel chooses."""
+    taken: set[int] = set()
+    while True:
+        port = network.free_port("0.0.0.0", ports, but=taken) if ports else 0
+        taken.add(port)
+        yield port

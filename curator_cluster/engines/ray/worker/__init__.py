@@ -1,0 +1,1 @@
+"""What each of Ray's workers imports before its first task."""
