@@ -17,10 +17,10 @@ EXAMPLES = {
     "notebook.ipynb": ("", "tasks ran on "),
     "pipeline.py": ("--shards 1", "1 loads of the model"),
 }
-IMPORTED = {"corpus.py"}
+NOT_RUN_HERE = {"corpus.py", "curate_ray.py"}  # one is imported, and with_ray/ runs the other
 
 
-@pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.*")} - IMPORTED))
+@pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.*")} - NOT_RUN_HERE))
 @pytest.mark.extras
 def test_each_example_runs(box, name):
     arguments, result = EXAMPLES[name]

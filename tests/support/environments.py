@@ -36,7 +36,7 @@ RECIPES = {
     "site": ("examples,notebook", "dask-jobqueue", ""),
     "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
     "ray": ("ray", "", ""),
-    "curator": ("ray", CURATOR_NEEDS, "nemo-curator==1.4.0"),
+    "curator": ("ray,notebook", CURATOR_NEEDS, "nemo-curator==1.4.0"),
     "rapids": ("", "dask-cuda rmm-cu13", ""),
     "rapids-25.4": ("", "dask-cuda==25.4.* rmm-cu12==25.4.* pandas<2.3 pyarrow<20", ""),
     "skypilot": ("", "skypilot==0.14.3", ""),  # test_meaning.py has a value for each key of its schema
@@ -45,6 +45,7 @@ RECIPES = {
     "torch": ("", "", ""),
     "dependencies": (None, "click cryptography dask[distributed] psutil", ""),
     "dependencies-s3": (None, "click cryptography dask[distributed] psutil s3fs", ""),
+    "dependencies-ray": (None, "click cryptography psutil ray[default]", ""),
     "empty": (None, "", ""),
 }
 
@@ -147,7 +148,7 @@ def build(name):
     home, package = CACHE / name, wheel()
     install = ["pip", "install", "--python", home]
     python = sys.executable if name == "local" else SYSTEM_PYTHON
-    if name in ("bare", "site", "ray", "curator"):  # most jobs on Slurm run in these, and so do the benchmarks' peers
+    if name in ("bare", "site", "ray", "curator", "dependencies-ray"):  # most jobs on Slurm run in these, and so do the benchmarks' peers
         install.append("--compile-bytecode")
     with locked(name):
         with stale(

@@ -49,10 +49,10 @@ def advise(snapshot: AttemptSnapshot, samples: Sequence[Sample], bill: Bill) -> 
             "Unless the tasks use them by themselves, ask for nodes with none."
         )
     if dask and not dask[-1].seen and snapshot.scheduler and not (snapshot.shards or snapshot.stages):
-        unused, call = (
+        finding, call = (
             ("No script connected", "ray.init()") if is_ray else ("The scheduler never ran a task", "Client()")
         )
-        advice.append(f"{unused}. If the script made its own cluster, use {call} instead.")
+        advice.append(f"{finding}. If the script made its own cluster, use {call} instead.")
     elif any(node.seconds >= LONG_ENOUGH and node.peak_memory for node in bill.nodes):
         gpus, cpus = bill.gpu_share, bill.cpu_share or 0
         if gpus is not None and gpus < 0.2:
