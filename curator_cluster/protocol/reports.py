@@ -53,6 +53,10 @@ class NodeInfo:
     port: int | None = field(default=None, metadata=OMIT_NONE)  # MASTER_PORT, should rank 0 land here
     ranks: list[int] | None = field(default=None, metadata=OMIT_NONE)
 
+    @property
+    def runs_ray(self) -> bool:
+        return self.object_store is not None
+
 
 @dataclass
 class Usage:

@@ -48,6 +48,7 @@ WORKERS_CLOSE = 10
 WORKERS_CLOSE_AFTER_FAILURE = 1.5
 TELL_CLIENTS = 1  # of a `cc.Cluster`, why their futures will not finish
 SCHEDULER_CLOSE = 1
+LAST_RAY_SAMPLE = 3  # in place of those two
 SWEEP = 10
 DRAIN_OUTPUT = 5
 RECORD_AT_END = 5  # for a stage's entry in the record, whose writing began with the stage
@@ -57,7 +58,9 @@ FLUSH_OUTPUT = 5
 LAST_RESORT = 120  # beyond the grace period, after which a node that is ending is killed
 REMOVE_SCRATCH = 600  # after the verdict; much may have been spilled
 
-_STOPPING = max(LINGER, WORKERS_CLOSE + PING) + TELL_CLIENTS + SCHEDULER_CLOSE + SWEEP + DRAIN_OUTPUT
+_STOPPING = (
+    max(LINGER, WORKERS_CLOSE + PING) + max(TELL_CLIENTS + SCHEDULER_CLOSE, LAST_RAY_SAMPLE) + SWEEP + DRAIN_OUTPUT
+)
 assert VERDICT + _STOPPING + max(FILE, WATCH_FILES) + 4 * SCONTROL + FLUSH_OUTPUT < LAST_RESORT
 assert 2 * HEARTBEAT < HEARTBEAT_STALE_AFTER
 assert HEARTBEAT_STALE_AFTER + MAX_STAGGER < WATCH_FILES

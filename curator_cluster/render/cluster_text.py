@@ -24,7 +24,7 @@ def workers_of(described: Sequence[NodeInfo]) -> str:
     """As in "8 GPU workers"."""
     counts: Counter[str] = Counter()
     for node in described:
-        if node.object_store:
+        if node.runs_ray:
             counts += Counter({"Ray CPU": node.workers, "GPU": len(node.gpu_ids)})
         elif node.ranks is None:
             counts[f"{node.device.upper()} worker"] += node.workers

@@ -148,7 +148,13 @@ def build(name):
     home, package = CACHE / name, wheel()
     install = ["pip", "install", "--python", home]
     python = sys.executable if name == "local" else SYSTEM_PYTHON
-    if name in ("bare", "site", "ray", "curator", "dependencies-ray"):  # most jobs on Slurm run in these, and so do the benchmarks' peers
+    if name in (
+        "bare",
+        "site",
+        "ray",
+        "curator",
+        "dependencies-ray",
+    ):  # most jobs on Slurm run in these, and so do the benchmarks' peers
         install.append("--compile-bytecode")
     with locked(name):
         with stale(

@@ -2,8 +2,6 @@
 
 import json
 
-import psutil
-
 from support.harness import until
 
 CONNECT = """
@@ -63,15 +61,3 @@ def assert_nothing_left(sandbox):
 def ended(sandbox, state, code, *words):
     assert_nothing_left(sandbox)
     sandbox.ended(state, code, *words)
-
-
-def semaphores_of(processes):
-    """The files in /dev/shm that these have mapped. Other tests make such files too."""
-    inodes = set()
-    for process in processes:
-        try:
-            with open(f"/proc/{process.pid}/maps") as maps:
-                inodes |= {int(line.split()[4]) for line in maps if "/dev/shm/" in line}
-        except (OSError, psutil.Error):
-            continue
-    return inodes

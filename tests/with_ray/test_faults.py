@@ -66,7 +66,9 @@ def test_a_cut_cable_is_named_before_ray_fails_the_script(ray, testbed):
     ("name", "rank", "words"),
     [
         ("raylet", 1, "Ray has lost the raylet on n2 (rank 1)"),
-        pytest.param("gcs_server", 0, "Ray's head (gcs_server) on n1 (rank 0) has not answered", marks=pytest.mark.waits),
+        pytest.param(
+            "gcs_server", 0, "Ray's head (gcs_server) on n1 (rank 0) has not answered", marks=pytest.mark.waits
+        ),
     ],
 )
 def test_a_server_that_hangs_is_named(ray, name, rank, words):
@@ -123,14 +125,14 @@ def test_a_job_with_min_nodes_goes_on_and_ray_does_the_task_again(ray):
 
 def test_the_cluster_outlives_signals_that_slurm_sends_to_every_process(ray):
     script = """
-    before = everywhere(os.getpid)
+    before = everywhere(lambda: os.getpid())
     kept = on("n2", lambda: bytes(10**6))
     ray.wait([kept], fetch_local=False)
     signal.signal(signal.SIGUSR1, lambda *_: open("warned", "w"))
     signal.signal(signal.SIGTERM, lambda *_: open("release", "w"))
     print("holding", flush=True)
     hold("warned")
-    print("same workers", everywhere(os.getpid) == before, flush=True)
+    print("same workers", everywhere(lambda: os.getpid()) == before, flush=True)
     hold()
     print("saved", len(ray.get(kept)), flush=True)
     """
@@ -144,7 +146,9 @@ def test_the_cluster_outlives_signals_that_slurm_sends_to_every_process(ray):
 
 def test_a_requeued_job_gets_a_new_cluster(ray, testbed):
     script = ray.script(HOLDING.replace("hold()", "'SLURM_RESTART_COUNT' in os.environ or hold()"))
-    number = ray.queue("-N2", "--open-mode=append", "--wrap", f"srun curator-cluster run --engine ray -- python {script}")
+    number = ray.queue(
+        "-N2", "--open-mode=append", "--wrap", f"srun curator-cluster run --engine ray -- python {script}"
+    )
     ray.batch_says("holding n1 n2")
     testbed("run", "scontrol", "requeue", number)
     until((ray.job / f"logs/attempts/{number}.1.0/done.json").exists, "the second attempt")

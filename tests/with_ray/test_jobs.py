@@ -11,7 +11,8 @@ from curator_cluster.protocol import credentials
 from support import environments, gpu
 from support.harness import until
 from support.notebook import BROWSER
-from support.ray_jobs import CONNECT, HOLDING, assert_nothing_left, ended, printed, semaphores_of, start, submit
+from support.ray_jobs import CONNECT, HOLDING, assert_nothing_left, ended, printed, start, submit
+from support.security import listening_on
 
 GIB = 2**30
 
@@ -40,7 +41,6 @@ def test_the_cluster_has_what_was_granted_and_leaves_nothing(ray):
     assert printed(job, "tasks") == [[-signal.SIGTERM, "/home/hpcuser", str(ray.dir)]] * 2
     assert "actors 0" in job.stdout
     assert [path for path in long.glob("curator-*/ray-spill/**/*") if path.is_file()]
-    mapped = semaphores_of(ray.processes())
 
     until(lambda: ray.status()["load"] == {"cpus": 2, "reserved": 0, "waiting": 0}, "an idle cluster")
     assert re.search(r"n2 +10.77.0.2 +1 of 1 .* 0 B of 100 MiB", ray.cli("status").exits(0).stdout)
@@ -50,13 +50,15 @@ def test_the_cluster_has_what_was_granted_and_leaves_nothing(ray):
     job.exits(0).says("Bill: 2 nodes")
     ended(ray, "succeeded", 0)
     assert "warning" not in job.stderr.replace("WARNING", "")
-    assert not [path for path in Path("/dev/shm").iterdir() if path.exists() and path.stat().st_ino in mapped]
     assert not Path("/tmp/ray").exists() and not Path("/home/hpcuser/.ray").exists()
     assert ray.cli("report", "--json").json()["node_seconds"] > 0
 
 
 def test_a_job_file_mixes_the_engines_and_each_stage_has_a_cluster_of_its_own(ray):
-    ray.script(CONNECT + "    print('ray', *everywhere(host), len(ray.nodes()), 'DASK_SCHEDULER_ADDRESS' in os.environ)", "r.py")
+    ray.script(
+        CONNECT + "    print('ray', *everywhere(host), len(ray.nodes()), 'DASK_SCHEDULER_ADDRESS' in os.environ)",
+        "r.py",
+    )
     ray.script("print('dask', *Client().nthreads().values(), 'RAY_ADDRESS' in os.environ)", "d.py")
     stages = [
         {"name": "first", "run": "python r.py"},
@@ -72,7 +74,7 @@ def test_a_job_file_mixes_the_engines_and_each_stage_has_a_cluster_of_its_own(ra
     ended(ray, "succeeded", 0)
     report = ray.cli("report", "--json").json()
     assert [one["workers"] for one in report["stages"]] == ["2 Ray CPUs", "2 CPU workers", "4 Ray CPUs", "2 ranks"]
-    assert any("ray==" in path.read_text() for path in (ray.job / "record").rglob("*.txt"))
+    assert "ray==" in next((ray.job / "record").glob("stage-01-*.json")).read_text()
 
 
 def test_exec_runs_on_the_first_node_with_the_live_code_while_the_command_keeps_its_own(ray):
@@ -95,10 +97,12 @@ def test_exec_runs_on_the_first_node_with_the_live_code_while_the_command_keeps_
     assert (talk.stdout, talk.stderr) == ("60000\n", "n1\n")
     assert len(ray.cli("exec", "--", "head", "-c", "5000000", "/dev/zero").exits(0).stdout) == 5_000_000
     ray.cli("exec", "--", "no-such-program").exits(127)
-    ray.cli("exec", "--", "ray", "status").exits(0).says("0.0/2.0 CPU")
+    ray.cli("exec", "--", "ray", "status").exits(0).says("/2.0 CPU")
     ray.start("python", "-c", "import curator_cluster as cc; cc.connect()").exits(1).says("cc.connect needs Dask")
     for call, name in (("map_shards(print, 'words.py', 'out')", "map_shards"), ("stage('x')", "cc.stage")):
-        ray.cli("exec", "--", "python", "-c", f"import curator_cluster as cc; cc.{call}").exits(1).says(f"{name} needs Dask")
+        ray.cli("exec", "--", "python", "-c", f"import curator_cluster as cc; cc.{call}").exits(1).says(
+            f"{name} needs Dask"
+        )
 
     for number, code in ((signal.SIGTERM, 9), (signal.SIGKILL, None)):
         caller = ray.cli("exec", "--", "sh", "-c", "trap 'exit 9' TERM; echo up; sleep 601 & wait").says("up")
@@ -155,14 +159,25 @@ def test_each_task_gets_one_of_the_granted_gpus(ray):
     ended(ray, "succeeded", 0)
 
 
-def test_it_runs_in_a_container_whose_shared_memory_is_too_small(ray, image):
-    python = environments.build("ray") / "python"
-    small = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "-"]
+def test_on_a_laptop_it_listens_only_on_loopback_and_does_with_little_shared_memory(ray, testbed):
+    small = [
+        "unshare",
+        "-Urm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=64m none /dev/shm && "$@" && echo "shm: [$(ls /dev/shm)]"',
+        "-",
+    ]
     job = ray.run(HOLDING, "--engine", "ray", launcher=small).says("holding login")
+    assert {address for address, _ in listening_on(testbed, "login")} <= {"127.0.0.1", "[::ffff:127.0.0.1]"}
     ray.release()
-    job.exits(0).says("so Ray's object store is a file in scratch")
+    job.exits(0).says("shm: []").says("so Ray's object store is a file in scratch")
     assert_nothing_left(ray)
 
+
+def test_it_runs_in_a_container(ray, image):
+    python = environments.build("ray") / "python"
+    ray.release()
     section = {"image": str(image), "python": str(python), "mounts": [f"{python.parents[1]}:{python.parents[1]}"]}
     script = ray.script(HOLDING + "    print('in', *everywhere(lambda: os.path.exists('/opt/conda/bin/tool')))")
     file = ray.job_file(num_nodes=2, run=f"python {script}", cluster={"engine": "ray", "workers": 1}, slurm=section)

@@ -64,6 +64,7 @@ def test_a_joiner_that_is_told_to_end_finishes_its_task_first(ray):
     submit(ray, CONNECT + script, 1)
     joiner = ray.start("srun", "-w", "n2", "curator-cluster", "run", "--join", ray.main)
     until((ray.dir / "begun").exists, "the task")
+    until(lambda: "has joined with 1 Ray CPU" in output(ray), "the joiner")
     ray.processes("run --join", SLURMD_NODENAME="n2")[0].terminate()
     until(lambda: "takes no more tasks" in output(ray), "the drain")
     (ray.dir / "finish").touch()

@@ -67,14 +67,22 @@ def test_a_second_user_is_refused_at_every_port_and_ray_calls_nobody(ray, testbe
     for host, node in zip(("n1", "n2"), ray.state()["nodes"], strict=True):
         ports = listening_on(testbed, host)
         assert all(41000 <= port <= 41099 for address, port in ports if address != "127.0.0.1"), ports
-        targets = json.dumps([(node["address"] if address in ("*", "0.0.0.0") else address, port) for address, port in ports])
+        targets = json.dumps(
+            [(node["address"] if address in ("*", "0.0.0.0") else address, port) for address, port in ports]
+        )
         files = f"{node['scratch']}/ray"
         authority = ray.write("authority.pem", testbed("run", "cat", f"{files}/authority.pem"))
-        said = testbed.as_second_user(host, *probe, targets, authority, own.parent / "key.pem", own.parent / "certificate.pem")
+        said = testbed.as_second_user(
+            host, *probe, targets, authority, own.parent / "key.pem", own.parent / "certificate.pem"
+        )
         answers = list(map(json.loads, said.splitlines()))
         assert len(answers) == len(ports) >= 7
-        assert all(set(http) <= {401} and plain == secure == "UNAVAILABLE" for _, http, plain, secure in answers), answers
-        assert not testbed.as_second_user(host, "sh", "-c", f"ls {files} {files}/session/sockets; cat {files}/token", check=False)
+        assert all(set(http) <= {401} and plain == secure == "UNAVAILABLE" for _, http, plain, secure in answers), (
+            answers
+        )
+        assert not testbed.as_second_user(
+            host, "sh", "-c", f"ls {files} {files}/session/sockets; cat {files}/token", check=False
+        )
         # The job's own certificate gets through, so the probe can tell. Even that is not enough without the token.
         said = testbed("on", host, *probe, targets, authority, f"{files}/key.pem", f"{files}/certificate.pem")
         assert {json.loads(line)[3] for line in said.splitlines()} - {"UNAVAILABLE"}
@@ -93,10 +101,12 @@ def test_a_second_user_is_refused_at_every_port_and_ray_calls_nobody(ray, testbe
 
 
 def test_jobs_of_one_user_and_of_another_share_a_node(ray, testbed):
-    testbed.become(conf="SelectTypeParameters=CR_Memory")  # so that three jobs fit on two CPUs
+    """Slurm has CPUs for two. The third is started on the node itself."""
     boxes = [ray, *(LoginSandbox(testbed, ray.environ["PATH"].split(":")[0], who) for who in ("user", "run"))]
     try:
-        jobs = [start(box, HOLDING, "--workers", 1, nodes=1, srun=["-w", "n1"]) for box in boxes]
+        jobs = [start(box, HOLDING, nodes=1, srun=["-w", "n1"]) for box in boxes[:2]]
+        boxes[2].prefix = [testbed.program, "on", "n1"]
+        jobs.append(boxes[2].run(HOLDING, "--engine", "ray", "--workers", 1))
         for job in jobs:
             job.says("holding n1\n")
         boxes[0].cli("stop").exits(0)

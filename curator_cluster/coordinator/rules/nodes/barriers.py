@@ -97,7 +97,7 @@ def require_same_versions(nodes: Sequence[NodeInfo]) -> None:
 
 def mixed_devices(nodes: Sequence[NodeInfo]) -> list[Note]:
     on_cpu = [node.name for node in nodes if node.device == "cpu"]
-    if len(on_cpu) in (0, len(nodes)) or nodes[0].object_store:  # Ray places tasks by the GPUs that they ask for
+    if len(on_cpu) in (0, len(nodes)) or nodes[0].runs_ray:  # Ray places tasks by the GPUs that they ask for
         return []
     mixed = f"{text.some(on_cpu)} started CPU workers beside other nodes' GPU workers"
     return [warning("mixed devices", f"{mixed}: set DEVICE to have one kind.")]

@@ -70,8 +70,8 @@ class Launcher:
 
     def _prepare_scratch(self, address: str) -> credentials.Credentials:
         try:
-            self.spill.mkdir()
-            self.temporary.mkdir()
+            self.spill.mkdir(exist_ok=True)
+            self.temporary.mkdir(exist_ok=True)
             return credentials.write(self.node.scratch.key, address, self.temporary)
         except OSError as error:
             raise Problem(f"cannot write to {self.node.scratch.spill} ({error.strerror}): set --scratch-dir.") from None
@@ -127,7 +127,7 @@ class Launcher:
             return
         if self.node.coordinator:
             self.node.coordinator.forget_scheduler()
-        await self._end(timeouts.SCHEDULER_CLOSE)
+        await self._end()
         for folder in (self.temporary, self.spill):
             await off_loop(functools.partial(shutil.rmtree, folder, ignore_errors=True))
 
@@ -139,13 +139,13 @@ class Launcher:
             await self.node.tasks.within(seconds, self._keep_logs(self.process))
 
     async def stop_scheduler(self, seconds: float) -> None:
-        await self._end(seconds)
+        await self._end()
 
-    async def _end(self, seconds: float) -> None:
+    async def _end(self) -> None:
         """The head gives its last sample. Nothing of Ray's has state to save, so all is then killed."""
         process, self.process = self.process, None
         if process:
-            await process.discard(SchedulerUp, seconds)
+            await process.discard(SchedulerUp, timeouts.LAST_RAY_SAMPLE)
 
     async def _keep_logs(self, process: ServiceProcess) -> None:
         node, folder, mask = self.node, Path(self.temporary, SESSION, "logs"), Mask(self.node.environ)

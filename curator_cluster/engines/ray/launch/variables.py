@@ -41,6 +41,7 @@ def for_all(settings: Settings, credentials: Credentials, address: str) -> dict[
         "RAY_TLS_SERVER_CERT": str(credentials.certificate),
         "RAY_TLS_SERVER_KEY": str(credentials.key),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",  # no URL, or the dashboard would report that reports are turned off
         # Despite its name, this decides on every system whether Ray swaps loopback for an address on the network.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if network.is_loopback(address) else "1",
     }

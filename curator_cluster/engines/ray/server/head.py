@@ -12,6 +12,7 @@ from typing import Any
 
 from ray._raylet import GcsClient
 from ray.core.generated import autoscaler_pb2 as autoscaler
+from ray.core.generated.common_pb2 import NodeDeathInfo
 from ray.exceptions import RayError
 
 from curator_cluster import masking, text
@@ -28,6 +29,7 @@ SAMPLE_EVERY = 0.5  # seconds
 LONGEST_GAP = 5  # between two samples, that counts in full. A longer one was a suspension.
 ASK_TIMEOUT = 5
 FAILED_ASKS = 9  # in a row. After 60 s the raylets give up, and would be blamed in the head's place.
+DRAINED = (NodeDeathInfo.AUTOSCALER_DRAIN_IDLE, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED)
 
 
 class Head:
@@ -35,7 +37,7 @@ class Head:
         self.spec, self.report, self.gcs = spec, report, GcsClient(address=address)
         self._deaths = WorkerDeaths(address, self.gcs, report)
         self._ids: dict[int, bytes] = {}  # Ray's, by rank
-        self._leaving: set[int] = set()
+        self._leaving: set[int] = set()  # those that we have ever asked Ray to drain
         self._gone: set[int] = set()
         self._reserved_seconds: dict[str, float] = defaultdict(float)  # of CPUs, by rank
         self._has_worked: set[str] = set()
@@ -52,10 +54,9 @@ class Head:
                 self._is_ending = True
             case Retire():
                 threading.Thread(target=self._retire, args=(order,), daemon=True).start()
-            case messages.RemoveWorkers(rank):  # Ray would go on giving it tasks until its own checks have failed
-                threading.Thread(target=self._shun, args=(rank,), daemon=True).start()
 
     def close(self) -> None:
+        """The last sample, with the workers whose death may have ended the command."""
         self._is_ending = True
         self._deaths.look()
         with self._sampling, contextlib.suppress(RayError):
@@ -70,7 +71,6 @@ class Head:
                     with self._sampling:
                         self._sample()
                     unanswered = 0
-                    self._deaths.look_if_due()
                 except RayError:
                     unanswered += min(time.monotonic() - began + SAMPLE_EVERY, ASK_TIMEOUT)
                 time.sleep(SAMPLE_EVERY)
@@ -117,38 +117,27 @@ class Head:
         return self.gcs.get_all_job_info(**brief, timeout=ASK_TIMEOUT)
 
     def _note_gone(self, ranks: set[int]) -> None:
-        for rank in ranks - self._gone:
-            if rank in self._leaving:
+        """The coordinator ignores the news of a node that it has given up itself."""
+        for rank in () if self._is_ending else ranks - self._gone:
+            nodes = self.gcs.get_all_node_info(timeout=ASK_TIMEOUT).values()
+            death = next((one.death_info for one in nodes if one.node_id == self._ids[rank]), NodeDeathInfo())
+            if rank in self._leaving and death.reason in DRAINED:
                 self.report(Retired(rank))
-            elif not self._is_ending:
-                nodes = self.gcs.get_all_node_info(timeout=ASK_TIMEOUT).values()
-                why = next((one.death_info.reason_message for one in nodes if one.node_id == self._ids[rank]), "")
-                self.report(messages.RayletDead(rank, masking.short(why, 300), self.spec.generation))
+            else:
+                self.report(messages.RayletDead(rank, masking.short(death.reason_message, 300), self.spec.generation))
             self._gone.add(rank)
 
     def _retire(self, order: Retire) -> None:
-        """Ray refuses to end a node that is not idle, unless that is forced. The raylet then exits by itself."""
-        reason = "DRAIN_NODE_REASON_PREEMPTION" if order.is_forced else "DRAIN_NODE_REASON_IDLE_TERMINATION"
+        """Ray refuses to drain a node that is not idle, unless that is forced. The raylet then exits by itself."""
+        reason, deadline, is_accepted = autoscaler.DRAIN_NODE_REASON_IDLE_TERMINATION, 0, False
+        if order.is_forced:
+            reason, deadline = autoscaler.DRAIN_NODE_REASON_PREEMPTION, int(1000 * (time.time() + order.seconds))
         self._leaving.add(order.rank)
-        if order.rank in self._gone:
-            self.report(Retired(order.rank))
-        elif not self._drain(order.rank, reason, order.seconds if order.is_forced else 0) and not order.is_forced:
-            self._leaving.discard(order.rank)
+        with contextlib.suppress(RayError, KeyError):  # a node that has only just joined is in no sample yet
+            is_accepted, _ = self.gcs.drain_node(self._ids[order.rank].hex(), reason, "it leaves the job", deadline)
+        if not is_accepted:
             stays = StayReason.NEW_TASK if order.only_if_idle else StayReason.NOT_IDLE
             self.report(Retired(order.rank, stays, "Ray has tasks, actors or objects there"))
-
-    def _shun(self, rank: int) -> None:
-        self._leaving.add(rank)
-        if rank not in self._gone:
-            self._drain(rank, "DRAIN_NODE_REASON_PREEMPTION", SAMPLE_EVERY)
-
-    def _drain(self, rank: int, reason: str, seconds: float) -> bool:
-        """Returns whether Ray has accepted it."""
-        deadline = int(1000 * (time.time() + seconds)) if seconds else 0
-        with contextlib.suppress(RayError, KeyError):
-            node_id, code = self._ids[rank].hex(), autoscaler.DrainNodeReason.Value(reason)
-            return bool(self.gcs.drain_node(node_id, code, "curator-cluster releases the node", deadline)[0])
-        return False
 
 
 def _node(rank: int, state: Any) -> load.RayNode:

@@ -26,8 +26,10 @@ class Agent(AgentSocket):
     """Several threads report."""
 
     _lock = threading.Lock()
+    has_failed = False
 
     def send(self, message: object) -> None:
+        self.has_failed |= isinstance(message, messages.Failed)
         with self._lock:
             super().send(message)
 
@@ -67,7 +69,8 @@ def _serve(agent: Agent, spec: RaySpec) -> None:
     servers.start_monitor()
     while not isinstance(order := agent.receive(messages.SchedulerOrder | messages.StartWorkers), messages.Close):
         head.obey(order)
-    head.close()
+    if not agent.has_failed:  # else the head may never answer
+        head.close()
 
 
 def _versions(node: str) -> dict[str, str]:

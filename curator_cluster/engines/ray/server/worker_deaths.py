@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import Counter
@@ -11,13 +12,15 @@ from typing import Any
 from ray._raylet import GcsClientOptions, GlobalStateAccessor
 from ray.core.generated import common_pb2 as common
 from ray.core.generated import gcs_pb2 as tables
+from ray.exceptions import RayError
 
 from curator_cluster.protocol.messages import Note
 from curator_cluster.protocol.reports import NoteKind
 
 LOOK_EVERY = 2  # seconds at least. The table grows with every worker, so it may take only a fiftieth of the time.
 SLOWDOWN = 50
-VANISHED = "connection error"  # in Ray's account of a worker whose process is gone
+# Ray's words for a worker whose process is gone, by whether its raylet or its caller was the first to notice.
+VANISHED = ("connection error", "unrecoverable failure")
 
 
 class WorkerDeaths:
@@ -28,23 +31,25 @@ class WorkerDeaths:
         self._tables = GlobalStateAccessor(GcsClientOptions.create(address, gcs.cluster_id.hex(), False, False))
         self._tables.connect()
         self._counted: set[bytes] = set()
-        self._due = 0.0
         self._looking = threading.Lock()
+        threading.Thread(target=self._keep_looking, daemon=True).start()
 
-    def look_if_due(self) -> None:
-        if (began := time.monotonic()) >= self._due:
+    def _keep_looking(self) -> None:
+        """In a thread of its own, as Ray gives these calls no timeout. The samples show a head that hangs."""
+        while True:
+            began = time.monotonic()
             self.look()
-            self._due = time.monotonic() + max(LOOK_EVERY, SLOWDOWN * (time.monotonic() - began))
+            time.sleep(max(LOOK_EVERY, SLOWDOWN * (time.monotonic() - began)))
 
     def look(self) -> None:
-        with self._looking:
+        with self._looking, contextlib.suppress(RayError):
             workers = map(tables.WorkerTableData.FromString, self._tables.get_worker_table())
             new = [one for one in workers if _is_lost(one) and one.worker_address.worker_id not in self._counted]
             if not new:
                 return
-            self._counted |= {one.worker_address.worker_id for one in new}
             names = {node.node_id: node.node_name for node in self.gcs.get_all_node_info().values()}
             for worker in new:
+                self._counted.add(worker.worker_address.worker_id)
                 self._count(worker, names.get(worker.worker_address.node_id, worker.worker_address.ip_address))
 
     def _count(self, worker: Any, node: str) -> None:
@@ -56,10 +61,10 @@ class WorkerDeaths:
         else:
             self.crashes[node] += 1
             guess = "it has crashed, or the kernel has killed it for its memory"
-            self.report(Note(NoteKind.WORKER_CRASH, f"{which} has died: {guess}."))
+            self.report(Note(NoteKind.WORKER_CRASH, f"{which} is gone: {guess}."))
 
 
 def _is_lost(worker: Any) -> bool:
-    has_vanished = worker.exit_type == common.SYSTEM_ERROR and VANISHED in worker.exit_detail
+    has_vanished = worker.exit_type == common.SYSTEM_ERROR and any(one in worker.exit_detail for one in VANISHED)
     is_dead_worker = not worker.is_alive and worker.worker_type == common.WORKER
     return is_dead_worker and (has_vanished or worker.exit_type == common.NODE_OUT_OF_MEMORY)
