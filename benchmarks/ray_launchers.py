@@ -7,6 +7,7 @@ It needs root. Ray runs only on the testbed, which has no route out. docs/benchm
 
 import argparse
 import contextlib
+import functools
 import re
 import subprocess
 import time
@@ -94,7 +95,7 @@ def start_and_end(testbed, launcher):
         began, job = time.time(), launch(box, launcher, 0)
         first = first_task(job)
         seconds, code, left = aftermath(box, job, first)
-        return {"first task, s": first - began, "end, s": seconds, "exit code": code, "processes left": left}
+        return {"first task": first - began, "end": seconds, "code": code, "left": left}
 
 
 def on_host(box, host):
@@ -116,6 +117,7 @@ FAULTS = {
     "a raylet is killed": lambda box: kill(box.titled("raylet", SLURMD_NODENAME="n2")),
     "a node's processes are killed": lambda box: kill(on_host(box, "n2")),
     "a node's launcher is killed": lambda box: kill(box.processes(SLURMD_NODENAME="n2")[:1]),
+    "a cable is cut": lambda box: box.testbed("cut", "n2"),
     "scancel": lambda box: box.start("scancel", "--me").exits(0),
 }
 
@@ -150,7 +152,7 @@ def pipeline(testbed, executor, protocol):
         job.popen.wait(900)
         seconds = time.time() - began
         job.exits(0).says(f"kept {200 * 460} documents")
-        return {"whole job, s": seconds}
+        return {"whole job": seconds}
 
 
 def main():
@@ -158,19 +160,19 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="start,faults,tls")
+    parser.add_argument("--fault", default="", help="only those whose names have these words")
     parser.add_argument("--rounds", type=int, default=3)
     args, testbed = parser.parse_args(), harness.Testbed("raybench")
     if "start" in args.only:
         launchers = [OURS, f"{OURS}, no TLS", CLIENT, SYMMETRIC]
-        show("start and end", medians(launchers, args.rounds, lambda one: start_and_end(testbed, one)))
-    for name in FAULTS if "faults" in args.only else ():
+        results = medians(args.rounds, launchers, functools.partial(start_and_end, testbed))
+        show("start and end", results, {"first task": "{:.1f} s", "end": "{:.1f} s", "code": "{}", "left": "{}"}, OURS)
+    for name in [name for name in FAULTS if args.fault in name and "faults" in args.only]:
         for launcher in (OURS, CLIENT, SYMMETRIC):
             print(f"{name} | {launcher} | {fault(testbed, launcher, name)}", flush=True)
     for executor in ("xenna", "ray-data") if "tls" in args.only else ():
-        show(
-            executor,
-            medians(["tls", "tcp"], args.rounds, lambda one, executor=executor: pipeline(testbed, executor, one)),
-        )
+        results = medians(args.rounds, ["tcp", "tls"], functools.partial(pipeline, testbed, executor))
+        show(executor, results, {"whole job": "{:.1f} s"}, "tcp")
 
 
 if __name__ == "__main__":

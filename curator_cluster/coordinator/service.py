@@ -324,7 +324,8 @@ class CoordinatorService:
             # The others' name for us may lead to any of our interfaces.
             named = await off_loop(network.resolve, placement.leader[0])
             host, ports = named if named and network.is_loopback(named) else "0.0.0.0", [placement.leader[1]]
-        for candidate in ports:
+        refusal: str | None = "other jobs have claimed them"
+        for candidate in ports if len(ports) == 1 else filter(network.claim, ports):
             try:
                 port = await self.server.listen(host, candidate, tls)
                 break

@@ -7,7 +7,8 @@ import fnmatch
 import ipaddress
 import random
 import socket
-from collections.abc import Container, Mapping
+import sys
+from collections.abc import Mapping
 
 import psutil
 
@@ -119,8 +120,22 @@ def candidate_ports(ports: Ports | None) -> list[int]:
     return random.sample(ports.all, len(ports.all)) if ports else [0]
 
 
-def free_port(address: str, ports: Ports | None = None, but: Container[int] = ()) -> int:
-    for port in (port for port in candidate_ports(ports) if port not in but):
+def claim(port: int) -> bool:
+    """Keeps our other jobs on this machine, of any user, from choosing a port whose server has yet to start.
+
+    The claim is the name of an abstract socket, which only Linux has. It lasts as long as this process.
+    """
+    if not port or sys.platform != "linux":
+        return True
+    with socket.socket(socket.AF_UNIX) as lock, contextlib.suppress(OSError):
+        lock.bind(f"\0curator-cluster-port-{port}")
+        lock.detach()
+        return True
+    return False
+
+
+def free_port(address: str, ports: Ports | None = None) -> int:
+    for port in candidate_ports(ports):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with contextlib.suppress(OSError), socket.socket(family) as probe:
             probe.bind((address, port))

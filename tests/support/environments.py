@@ -22,6 +22,7 @@ SYSTEM_PYTHON = "/usr/bin/python3" if os.getuid() == 0 else sys.executable
 OWN_BIN = Path(sys.executable).parent
 RELEASE = "607eb1c"  # 0.2.0
 OLDEST_DASK = re.search(r'"dask.distributed.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
+OLDEST_RAY = re.search(r'"ray.default.>=(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 NEMO_NEEDS = (
     f"dask[complete]=={OLDEST_DASK} numpy<2 pandas<2.3 pyarrow<20 datasets<4 regex ftfy fasttext-wheel sentencepiece "
     "beautifulsoup4 comment_parser platformdirs transformers openai"
@@ -36,6 +37,7 @@ RECIPES = {
     "site": ("examples,notebook", "dask-jobqueue", ""),
     "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
     "ray": ("ray", "", ""),
+    "oldest-ray": ("ray", f"ray=={OLDEST_RAY}.*", ""),
     "curator": ("ray,notebook", CURATOR_NEEDS, "nemo-curator==1.4.0"),
     "rapids": ("", "dask-cuda rmm-cu13", ""),
     "rapids-25.4": ("", "dask-cuda==25.4.* rmm-cu12==25.4.* pandas<2.3 pyarrow<20", ""),
@@ -148,13 +150,7 @@ def build(name):
     home, package = CACHE / name, wheel()
     install = ["pip", "install", "--python", home]
     python = sys.executable if name == "local" else SYSTEM_PYTHON
-    if name in (
-        "bare",
-        "site",
-        "ray",
-        "curator",
-        "dependencies-ray",
-    ):  # most jobs on Slurm run in these, and so do the benchmarks' peers
+    if name in ("bare", "site", "curator") or "ray" in name:  # most jobs on Slurm run in these, and so do the peers
         install.append("--compile-bytecode")
     with locked(name):
         with stale(

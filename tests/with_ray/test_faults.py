@@ -162,6 +162,16 @@ def test_a_task_that_fits_no_node_fails_the_job(ray):
     ended(ray, "failed", 125, "GPU=1", "no node has that much")
 
 
+def test_what_needs_dask_is_refused_before_anything_is_queued(slurm):
+    slurm.write("a.py", "import curator_cluster as cc\ncc.map_shards(print, 'in', 'out')")
+    file = slurm.job_file(run="python a.py", cluster={"engine": "ray"}, slurm={})
+    slurm.cli("submit", file).exits(2).says("a.py, line 2: map_shards needs Dask, but the engine is Ray: use Ray Data")
+    slurm.cli("submit", file, env={"RMM_WORKER_POOL_SIZE": "1GB"}).exits(2).says("RMM_WORKER_POOL_SIZE needs Dask")
+    cluster = "import curator_cluster as cc; cc.Cluster(cluster={'engine': 'ray'}, slurm={})"
+    slurm.start("python", "-c", cluster).exits(1).says("cc.Cluster needs Dask")
+    assert not (slurm.dir / "curator-jobs").exists()
+
+
 def test_a_job_without_ray_says_how_to_get_it(slurm):
     slurm.run("", "--engine", "ray", launcher=["srun", "-N2"]).exits(2).says("pip install 'curator-cluster[ray]'")
     assert_nothing_left(slurm)

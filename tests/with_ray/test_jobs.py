@@ -86,13 +86,16 @@ def test_exec_runs_on_the_first_node_with_the_live_code_while_the_command_keeps_
         import words
         return words.word()
     print("word", *everywhere(word), word(), "from", *everywhere(host))
+    ray.shutdown()
+    ray.init(runtime_env={"working_dir": ".", "excludes": ["tmp", "curator-jobs"]})
+    print("packed", *everywhere(word), *everywhere(lambda: "_ray_pkg_" in __import__("words").__file__))
     """
     submit(ray, CONNECT + late, 2)
     until(lambda: "holding" in ray.cli("logs").exits(0).stdout, "the command")
     ray.write("words.py", "def word(): return 'newer'")
     ray.cli("exec", "--restart", "--", "python", ray.script(CONNECT + late.replace("hold()", ""))).exits(0).says(
         "word newer newer newer from n1 n2"
-    )
+    ).says("packed newer newer True True")
     talk = ray.cli("exec", "--", "sh", "-c", "hostname >&2; wc -c; exit 7", stdin="x" * 60_000).exits(7)
     assert (talk.stdout, talk.stderr) == ("60000\n", "n1\n")
     assert len(ray.cli("exec", "--", "head", "-c", "5000000", "/dev/zero").exits(0).stdout) == 5_000_000
@@ -111,7 +114,7 @@ def test_exec_runs_on_the_first_node_with_the_live_code_while_the_command_keeps_
         until(lambda: not ray.processes("sleep 601"), "the end of what exec has started")
     ray.release()
     ray.cli("wait").exits(0)
-    ray.cli("logs").exits(0).says("word old old old")
+    ray.cli("logs").exits(0).says("word old old old").says("packed old old True True")
     ended(ray, "succeeded", 0)
 
 

@@ -3,7 +3,10 @@
 import json
 import re
 
+import pytest
+
 from curator_cluster.engines.ray.launch import credentials
+from support import environments
 from support.harness import LoginSandbox, until
 from support.ray_jobs import HOLDING, assert_nothing_left, ended, start
 from support.security import listening_on
@@ -49,7 +52,9 @@ NO_WAY_OUT = """
 """
 
 
-def test_a_second_user_is_refused_at_every_port_and_ray_calls_nobody(ray, testbed):
+@pytest.mark.parametrize("release", ["ray", "oldest-ray"])
+def test_a_second_user_is_refused_at_every_port_and_ray_calls_nobody(ray, testbed, release):
+    ray.use(environments.build(release))
     ray.write("watch/sitecustomize.py", NO_WAY_OUT)
     watched = {"PYTHONPATH": ray.dir / "watch", "OUTSIDE": ray.dir / "outside", "RAY_USAGE_STATS_ENABLED": 1}
     job = start(ray, HOLDING, "--interface", "ib0", "--ports", "41000-41099", env=watched).says("holding n1 n2")
@@ -104,9 +109,10 @@ def test_jobs_of_one_user_and_of_another_share_a_node(ray, testbed):
     """Slurm has CPUs for two. The third is started on the node itself."""
     boxes = [ray, *(LoginSandbox(testbed, ray.environ["PATH"].split(":")[0], who) for who in ("user", "run"))]
     try:
-        jobs = [start(box, HOLDING, nodes=1, srun=["-w", "n1"]) for box in boxes[:2]]
+        ports = ["--ports", "41000-41149"]  # so few that they would collide, if each job chose blindly
+        jobs = [start(box, HOLDING, *ports, nodes=1, srun=["-w", "n1"]) for box in boxes[:2]]
         boxes[2].prefix = [testbed.program, "on", "n1"]
-        jobs.append(boxes[2].run(HOLDING, "--engine", "ray", "--workers", 1))
+        jobs.append(boxes[2].run(HOLDING, *ports, "--engine", "ray", "--workers", 1, "--interface", "eth0"))
         for job in jobs:
             job.says("holding n1\n")
         boxes[0].cli("stop").exits(0)

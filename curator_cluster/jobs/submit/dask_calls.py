@@ -41,6 +41,8 @@ def first_in(script: Path) -> tuple[int, str] | None:
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef) and not node.decorator_list}
     for call in _sure_calls(tree.body, functions):
         first, dot, rest = ast.unparse(call.func).partition(".")
+        if (rest or first).endswith(("Client", "client", "Cluster", "connect")):  # it may make a Dask cluster itself
+            return None
         name = NEED_DASK.get(imported.get(first, "") + dot + rest)
         if name and not (name == "map_shards" and NEED_NO_CLUSTER & {keyword.arg for keyword in call.keywords}):
             return call.lineno, name

@@ -250,8 +250,10 @@ def install() -> None:
     _io.open_code = io.open_code = _open_code
     SourceFileLoader.path_stats = _path_stats  # type: ignore[method-assign, assignment]
     tokenize._builtin_open = _Open()  # type: ignore[attr-defined]  # for tracebacks, and for `inspect.getsource`
-    if pin.is_snapshot:  # its configuration files
+    # A snapshot has configuration files too, and Ray packs the modules of a `working_dir` for its workers.
+    if pin.is_snapshot or (pin.role == "command" and "RAY_ADDRESS" in os.environ):
         builtins.open = io.open = _Open()
+    if pin.is_snapshot:
         sys.excepthook = _print_exception
     if pin.role == "server":  # where an audit hook would slow every task
         vars(__import__("shutil"))["open"] = _Open()  # Dask imports a copy of a preload's file

@@ -37,8 +37,6 @@ class Drain:
         return bool(node.joiner or (self.shrinking.is_allowed and self.shrinking.could_take(node)))
 
     def may_try(self, node: RosterEntry) -> bool:
-        if node.is_in(states.Starting) and node.info and node.info.runs_ray:
-            return False  # its raylet may have taken work already, so Ray must be asked, once the node is ready
         is_slurm_ready = bool(node.joiner) or self.shrinking.may_empty_node
         return self.could_go(node) and is_slurm_ready and self.clock.age >= self._not_before.get(node.id, 0)
 

@@ -6,9 +6,12 @@ Client, and look only once a second for a server that has died: by then the scri
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import re
 import signal
+import socket
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
@@ -20,7 +23,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from curator_cluster.engines.ray import kept_logs
-from curator_cluster.errors import how_ended
+from curator_cluster.errors import Problem, how_ended
 from curator_cluster.machine import network
 from curator_cluster.plan import ray_node
 from curator_cluster.protocol.engine_messages import Failed, RaySpec
@@ -36,6 +39,7 @@ DISPENSABLE = {
 }
 ERROR_LINE = re.compile(r"^\[[^]]* [CE] \d+ \d+\].*", re.MULTILINE)  # critical, or an error
 QUOTED_LINES = 4
+MOST_WORKER_PORTS = 10_000  # they travel in one argument, which holds 128 KiB
 # Without this file in its home, the dashboard asks three clouds' metadata addresses, even with usage statistics off.
 NO_CLOUD = "ray_bootstrap_config.yaml", "provider: {type: local}\n"
 
@@ -46,7 +50,8 @@ class Servers(Node):
     def __init__(self, spec: RaySpec, report: Callable[[object], None], head: str | None) -> None:
         self.spec, self.report = spec, report
         own_ports, workers_ports = ray_node.split_ports(Ports(*spec.ports), spec.cpus) if spec.ports else (None, None)
-        self._ports = _free_ports(own_ports)
+        self._ports = _free_ports(own_ports, spec.node)
+        shuffled = network.candidate_ports(workers_ports) if workers_ports else []  # or all jobs begin with the first
         parameters = RayParams(
             gcs_address=head,
             gcs_server_port=None if head else next(self._ports),
@@ -68,8 +73,7 @@ class Servers(Node):
             metrics_export_port=next(self._ports),
             dashboard_agent_listen_port=next(self._ports),
             runtime_env_agent_port=next(self._ports),
-            min_worker_port=workers_ports.low if workers_ports else 0,
-            max_worker_port=workers_ports.high if workers_ports else 0,
+            worker_port_list=",".join(map(str, shuffled[:MOST_WORKER_PORTS])) or None,
             dashboard_host=network.LOOPBACK,
             dashboard_port=0,
             no_monitor=True,  # for now
@@ -126,10 +130,18 @@ class Servers(Node):
             self.report(Failed(f"{VITAL[kind]} {ended}{hint}.", quote_log=bool(errors)))
 
 
-def _free_ports(ports: Ports | None) -> Iterator[int]:
-    """Each differs from those before it. With no range, all are 0, for which the kernel chooses."""
-    taken: set[int] = set()
-    while True:
-        port = network.free_port("0.0.0.0", ports, but=taken) if ports else 0
-        taken.add(port)
-        yield port
+def _free_ports(ports: Ports | None, node: str) -> Iterator[int]:
+    """With no range, each is 0, for which the kernel chooses."""
+    if not ports:
+        yield from itertools.repeat(0)
+    for port in network.candidate_ports(ports):
+        if _can_listen(port) and network.claim(port):
+            yield port
+    raise Problem(f"too few of the ports {ports} are free on {node} for Ray's servers: widen --ports.")
+
+
+def _can_listen(port: int) -> bool:
+    """Like Ray's servers, this takes a port on which an earlier stage's connections are still closing."""
+    with contextlib.suppress(OSError), socket.create_server(("", port)):
+        return True
+    return False
