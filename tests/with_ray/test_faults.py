@@ -103,6 +103,20 @@ def test_a_worker_that_is_killed_is_named_in_the_commands_verdict(ray, death, wo
     assert ray.status()["event_counts"][event] == 1
 
 
+def test_a_job_goes_on_without_its_dashboard_and_through_a_suspension(ray, testbed):
+    job = start(ray, HOLDING, "--silence-timeout", 8).says("holding")
+    (dashboard,) = [one for one in server(ray, "ray-node", 0).children() if "dashboard.py" in " ".join(one.cmdline())]
+    dashboard.kill()
+    job.says("warning: Ray's dashboard on n1 (rank 0) was killed by SIGKILL")
+    testbed("run", "scontrol", "suspend", ray.job.name)
+    until(lambda: server(ray, "raylet", 1).status() == "stopped", "the suspension")
+    testbed("run", "sleep", 12)  # the fault itself
+    testbed("run", "scontrol", "resume", ray.job.name)
+    ray.release()
+    job.exits(0).says("still n1 n2")
+    ended(ray, "succeeded", 0)
+
+
 def test_a_job_with_min_nodes_goes_on_and_ray_does_the_task_again(ray):
     script = """
     @ray.remote

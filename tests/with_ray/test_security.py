@@ -81,7 +81,7 @@ def test_a_second_user_is_refused_at_every_port_and_ray_calls_nobody(ray, testbe
             host, *probe, targets, authority, own.parent / "key.pem", own.parent / "certificate.pem"
         )
         answers = list(map(json.loads, said.splitlines()))
-        assert len(answers) == len(ports) >= 7
+        assert len(answers) == len(ports) >= 6
         assert all(set(http) <= {401} and plain == secure == "UNAVAILABLE" for _, http, plain, secure in answers), (
             answers
         )

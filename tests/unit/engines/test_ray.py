@@ -124,10 +124,10 @@ MIXED = "cluster: {%s}\nstages:\n- {name: a, run: x, cluster: {%s}}\n- {name: b,
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("run: x\ncluster:\n  engine: RAY\n  rmm_pool_size: 1GB", "job.yaml:4: cluster.rmm_pool_size needs Dask"),
+        ("run: x\ncluster:\n  engine: RAY\n  rmm_pool_size: 1GB", "line 4: cluster.rmm_pool_size needs Dask"),
         ("run: x\ncluster: {engine: ray, mode: per-gpu}", "cluster.engine needs a cluster"),
         ("run: x\ncluster: {engine: spark}", "use one of dask, ray"),
-        (MIXED % ("", "engine: ray, threads: 2", ""), "job.yaml:3: cluster.threads needs Dask"),
+        (MIXED % ("", "engine: ray, threads: 2", ""), "line 3: cluster.threads needs Dask"),
         (MIXED % ("engine: ray, threads: 2", "", "mode: per-node"), "cluster.threads needs Dask"),
         (MIXED % ("object_store_memory: 1GB", "", ""), "cluster.object_store_memory needs Ray"),
         (MIXED % ("threads: 2, object_store_memory: 1GB", "engine: ray", ""), None),

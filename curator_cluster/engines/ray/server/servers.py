@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ray._private import ray_constants
+from ray._private.authentication import http_token_authentication
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
@@ -40,6 +41,7 @@ DISPENSABLE = {
 ERROR_LINE = re.compile(r"^\[[^]]* [CE] \d+ \d+\].*", re.MULTILINE)  # critical, or an error
 QUOTED_LINES = 4
 MOST_WORKER_PORTS = 10_000  # they travel in one argument, which holds 128 KiB
+GUARDS_METRICS = hasattr(http_token_authentication, "start_metrics_http_server")  # before 2.61, anyone may read them
 # Without this file in its home, the dashboard asks three clouds' metadata addresses, even with usage statistics off.
 NO_CLOUD = "ray_bootstrap_config.yaml", "provider: {type: local}\n"
 
@@ -49,6 +51,8 @@ class Servers(Node):
 
     def __init__(self, spec: RaySpec, report: Callable[[object], None], head: str | None) -> None:
         self.spec, self.report = spec, report
+        if not GUARDS_METRICS:
+            os.environ["RAY_enable_metrics_collection"] = "0"  # noqa: SIM112
         own_ports, workers_ports = ray_node.split_ports(Ports(*spec.ports), spec.cpus) if spec.ports else (None, None)
         self._ports = _free_ports(own_ports, spec.node)
         shuffled = network.candidate_ports(workers_ports) if workers_ports else []  # or all jobs begin with the first
@@ -102,15 +106,19 @@ class Servers(Node):
         name, content = NO_CLOUD
         Path(self.spec.temporary, name).write_text(content)
         os.environ.setdefault("PYTHONUSERBASE", os.path.expanduser("~/.local"))
-        os.environ.update(HOME=self.spec.temporary, DASHBOARD_METRIC_PORT=str(next(self._ports)))
+        os.environ.update(HOME=self.spec.temporary, DASHBOARD_METRIC_PORT=self._metrics_port())
         super().start_api_server(include_dashboard=True, raise_on_failure=True)
         self._watch(ray_constants.PROCESS_TYPE_DASHBOARD)
         return int(self.webui_url.rpartition(":")[2])
 
     def start_monitor(self) -> None:
         """It adds no node here. `ray status` reads from it, and it warns of a task that fits no node."""
-        os.environ["AUTOSCALER_METRIC_PORT"] = str(next(self._ports))
+        os.environ["AUTOSCALER_METRIC_PORT"] = self._metrics_port()
         super().start_monitor()
+
+    def _metrics_port(self) -> str:
+        """Ray logs that it cannot listen on port -1, and goes on."""
+        return str(next(self._ports) if GUARDS_METRICS else -1)
 
     def _watch(self, kind: str) -> None:
         for started in self.all_processes.get(kind, ()):
