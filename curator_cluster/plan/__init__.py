@@ -14,7 +14,7 @@ from curator_cluster.engines.registry import DASK, RAY
 from curator_cluster.errors import BadInput, Problem
 from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
-from curator_cluster.plan import ray_node, rmm_pools, scaling, scheduler_limits, unused_resources
+from curator_cluster.plan import engine_settings, ray_node, rmm_pools, scaling, scheduler_limits, unused_resources
 from curator_cluster.settings import Settings
 from curator_cluster.settings.variables import STAGES
 
@@ -114,25 +114,8 @@ def check(settings: Settings, placement: Placement) -> None:
         scaling.check_range(settings, placement.size)
     if settings.sizes_itself and placement.leads and (why := scaling.refusal(settings, placement, needs_slurm=True)):
         raise BadInput(f"{settings.named('max_nodes' if settings.max_nodes else 'release_idle')} is set, but {why}")
-    check_engine(settings)
+    engine_settings.check(settings)
     rmm_pools.is_async(settings)
-
-
-def check_engine(settings: Settings) -> None:
-    """Refuse what only the other engine has. A job file's stages inherit such settings, so its reader checks those."""
-    engine = settings.active_engine
-    if engine is RAY and settings.protocol == "ucx":
-        raise BadInput(f"{settings.named('protocol')}=ucx needs Dask, but the engine is Ray: use tls.")
-    if STAGES in settings.variables:
-        return
-    if not engine and settings.engine != DASK.name:
-        raise BadInput(
-            f"{settings.named('engine')}={settings.engine} needs a cluster, which {settings.mode} mode lacks."
-        )
-    for name, origin in settings.origins.items():
-        is_unused = origin == "CUDF_SPILL" or (name == "script_path" and (settings.argv or settings.command))
-        if engine and name in engine.lacks and not is_unused:  # cuDF and the command may read those two themselves
-            raise BadInput(engine.refusal(name, origin))
 
 
 def check_stages(settings: Settings, placement: Placement, environ: Mapping[str, str]) -> None:
@@ -239,25 +222,13 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
 
 
 def _with_ray(settings: Settings, placement: Placement, machine: Machine, plan: Plan) -> Plan:
-    grant, node = machine.grant, placement.name
+    grant, node, cpus = machine.grant, placement.name, settings.workers or machine.grant.cpus
     if "ray" not in machine.installed:
         raise BadInput(f"the engine is Ray, which {node} lacks: pip install 'curator-cluster[ray]'.")
-    if taken := {"CPU", "GPU", "memory", "object_store_memory"} & {*(settings.resources or ())}:
-        raise BadInput(f"{settings.named('resources')} names {min(taken)}, which Ray counts by itself: leave it out.")
-    cpus = settings.workers or grant.cpus
-    if settings.ports and len(settings.ports.all) < (needed := ray_node.ports_needed(cpus)):
-        raise BadInput(
-            f"{settings.named('ports')}={settings.ports} has {len(settings.ports.all)} ports, but Ray needs {needed} "
-            f"for {text.count(cpus, 'CPU')} on {node}: widen the range."
-        )
+    ray_node.check(settings, cpus, node)
     share = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
     memory = ray_node.memory(settings, share, machine.free_shared_memory, node)
-    warnings = plan.warnings | ray_node.warnings(memory, machine.free_shared_memory, node)
-    if settings.protocol != "tls":
-        warnings["protocol"] = (
-            f"{settings.named('protocol')}={settings.protocol} sends Ray's token and your data over the network in "
-            "the clear. Unset it to use TLS."
-        )
+    warnings = plan.warnings | ray_node.warnings(settings, memory, machine.free_shared_memory, node)
     return replace(plan, workers=cpus, ray_memory=memory, warnings=warnings)
 
 

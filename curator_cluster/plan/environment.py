@@ -77,7 +77,8 @@ def is_nested(environ: Mapping[str, str]) -> bool:
 
 def is_in_ray_job(environ: Mapping[str, str]) -> bool:
     """Whether this is the command of a job, or of a stage, whose engine is Ray."""
-    return INSIDE in environ and environ.get(SETTINGS["engine"].variables[0]) == "ray" and "RAY_ADDRESS" in environ
+    names_ray = environ.get(SETTINGS["engine"].variables[0]) == "ray"  # a Dask stage may inherit that from its job
+    return INSIDE in environ and names_ray and "DASK_SCHEDULER_ADDRESS" not in environ
 
 
 def _step(environ: Mapping[str, str]) -> str:

@@ -55,13 +55,29 @@ def memory(settings: Settings, share: int, free_shared: int | None, node: str) -
     return RayMemory(store, free_shared is None, share - store)
 
 
-def warnings(planned: RayMemory, free_shared: int | None, node: str) -> dict[str, str]:
-    if not planned.is_store_on_disk or free_shared is None:
-        return {}
-    return {
-        "shared memory": f"{SHARED_MEMORY} has only {text.size(free_shared)} free on {node}, so Ray's object store is "
-        "a file in scratch, which is slower: free some, or give a container more with --shm-size."
-    }
+def check(settings: Settings, cpus: int, node: str) -> None:
+    if taken := {"CPU", "GPU", "memory", "object_store_memory"} & {*(settings.resources or ())}:
+        raise BadInput(f"{settings.named('resources')} names {min(taken)}, which Ray counts by itself: leave it out.")
+    if settings.ports and len(settings.ports.all) < (needed := ports_needed(cpus)):
+        raise BadInput(
+            f"{settings.named('ports')}={settings.ports} has {len(settings.ports.all)} ports, but Ray needs {needed} "
+            f"for {text.count(cpus, 'CPU')} on {node}: widen the range."
+        )
+
+
+def warnings(settings: Settings, planned: RayMemory, free_shared: int | None, node: str) -> dict[str, str]:
+    found = {}
+    if planned.is_store_on_disk and free_shared is not None:
+        found["shared memory"] = (
+            f"{SHARED_MEMORY} has only {text.size(free_shared)} free on {node}, so Ray's object store is a file in "
+            "scratch, which is slower: free some, or give a container more with --shm-size."
+        )
+    if settings.protocol != "tls":
+        found["protocol"] = (
+            f"{settings.named('protocol')}={settings.protocol} sends Ray's token and your data over the network in "
+            "the clear. Unset it to use TLS."
+        )
+    return found
 
 
 def ports_needed(cpus: int) -> int:

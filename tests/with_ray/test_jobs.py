@@ -221,3 +221,19 @@ def test_the_nodes_of_a_cloud_derive_rays_credentials_from_the_secret(ray, testb
     nodes[0].exits(0).says("hosts n1 n2")
     nodes[1].exits(0)
     assert_nothing_left(ray)
+
+
+@pytest.mark.waits
+def test_an_actor_that_reserves_nothing_keeps_a_held_cluster_only_while_it_works(ray):
+    script = """
+    @ray.remote(num_cpus=0, lifetime="detached", name="stays")
+    class Sleeper:
+        def work(self):
+            time.sleep(45)  # longer than the job may idle
+            return "slept"
+    print(ray.get(Sleeper.remote().work.remote()))
+    """
+    submit(ray, None, 1, idle_timeout=40)
+    ray.cli("exec", "--", "python", ray.script(CONNECT + script)).exits(0).says("slept")
+    ray.cli("wait").exits(0)
+    ended(ray, "succeeded", 0, "of idleness")

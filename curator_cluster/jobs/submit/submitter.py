@@ -29,7 +29,7 @@ from curator_cluster.jobs.submit.after_check import Awaited, checking_command
 from curator_cluster.jobs.submit.recording import Recorder, Repetition, Snapshot
 from curator_cluster.jobs.submit.sweep import Place
 from curator_cluster.machine.placement import Placement, hostname, new_id
-from curator_cluster.plan import environment
+from curator_cluster.plan import engine_settings, environment
 from curator_cluster.platforms import base, shipping, skypilot, vertex
 from curator_cluster.platforms.base import NoCapacity, Request, Sending
 from curator_cluster.platforms.slurm import chain, options
@@ -162,7 +162,7 @@ def plan(
 def _check(part: JobFile, resolved: settings.Settings, platform_names: Sequence[str]) -> None:
     """Refuse now what the nodes of one allocation would."""
     size = part.num_nodes or (values.MAX_RANKS if "ssh" in part.sections else 1)
-    planning.check_engine(resolved)
+    engine_settings.check(resolved)
     for in_file, stage in zip(part.stages, resolved.stages, strict=False):
         try:
             planning.check(stage.settings, Placement("slurm", "", "", size=size, has_broker=True))

@@ -198,6 +198,7 @@ def node(rank=0, idle=None, **used):
         ([node(CPU=16)], [({"CPU": 1, "node:10.0.0.0": 0.01}, 9)], [], (16, 9, 0, {})),
         ([node()], [({"GPU": 8}, 1)], [], (0, 1, 0, {"GPU": 8})),
         ([node()], [({"CPU_group_0_ab": 1}, 1)], [], (0, 1, 0, {})),  # its placement group is being made
+        ([node(CPU=16)], [({"CPU": 1, f"{load.ON_EVERY_NODE}a": 0.5}, 1)], [], (16, 1, 0, {})),
         ([node(CPU=16)], [], [({"CPU": 1}, 40)], (16, 0, 24, {})),
         ([node(CPU=4)], [], [({"CPU": 1}, 10)], (4, 0, 0, {})),
     ],

@@ -41,7 +41,7 @@ class Head:
         self._gone: set[int] = set()
         self._reserved_seconds: dict[str, float] = defaultdict(float)  # of CPUs, by rank
         self._has_worked: set[str] = set()
-        self._drivers = 0
+        self._was_used = False
         self._backlog = 0.0
         self._sampled_at = time.monotonic()
         self._is_ending = False
@@ -86,7 +86,6 @@ class Head:
     def _sample(self, *, is_last: bool = False) -> None:
         reply = self.gcs.get_cluster_resource_state(timeout_s=ASK_TIMEOUT)
         state = autoscaler.GetClusterResourceStateReply.FromString(reply).cluster_resource_state
-        self._drivers = self._drivers or len(self._jobs())
         ours = {int(node.labels[RANK_LABEL]): node for node in state.node_states if RANK_LABEL in node.labels}
         self._ids |= {rank: node.node_id for rank, node in ours.items()}
         alive = [_node(rank, node) for rank, node in ours.items() if node.status != autoscaler.DEAD]
@@ -107,14 +106,22 @@ class Head:
             of_node.has_worked = rank in self._has_worked
         sample.ray.backlog = self._backlog = round(self._backlog + gap, 2) if sample.queued else 0
         sample.ray.memory_kills, sample.ray.crashes = dict(self._deaths.memory_kills), dict(self._deaths.crashes)
-        sample.seen = self._drivers
+        self._was_used |= bool(sample.running or sample.waiting)
+        sample.busy = bool(sample.running or sample.waiting) or self._has_pending_calls(is_last)
+        sample.seen = int(self._was_used)
         generation = self.spec.generation
         loads = {rank: NodeLoad(round(seconds, 2), [], generation) for rank, seconds in self._reserved_seconds.items()}
         self.report(messages.Sampled(sample, loads=loads, generation=generation, is_last=is_last))
 
-    def _jobs(self) -> Any:
-        brief = {"skip_submission_job_info_field": True, "skip_is_running_tasks_field": True}
-        return self.gcs.get_all_job_info(**brief, timeout=ASK_TIMEOUT)
+    def _has_pending_calls(self, is_last: bool) -> bool:
+        """Most actors reserve nothing, so the head must ask each script. One that is stopped makes that slow."""
+        options = {"skip_submission_job_info_field": True, "skip_is_running_tasks_field": is_last}
+        try:
+            scripts = self.gcs.get_all_job_info(**options, timeout=ASK_TIMEOUT).values()
+        except RayError:
+            return True
+        self._was_used |= bool(scripts)
+        return any(script.is_running_tasks for script in scripts)
 
     def _note_gone(self, ranks: set[int]) -> None:
         """The coordinator ignores the news of a node that it has given up itself."""
@@ -142,8 +149,7 @@ class Head:
 
 def _node(rank: int, state: Any) -> load.RayNode:
     idle = state.idle_duration_ms / 1000 if state.status == autoscaler.IDLE else None
-    has_busy_workers = any("worker" in activity.lower() for activity in state.node_activity)
-    return load.RayNode(rank, dict(state.total_resources), dict(state.available_resources), idle, has_busy_workers)
+    return load.RayNode(rank, dict(state.total_resources), dict(state.available_resources), idle)
 
 
 def _requests(counted: Iterable[Any]) -> load.Requests:

@@ -15,6 +15,7 @@ from curator_cluster.protocol.reports import ClusterSample, NodeSample, RaySampl
 Resources = Mapping[str, float]
 Requests = Sequence[tuple[Resources, int]]  # each with how many tasks or actors make it
 ROUNDING = 1e-6
+ON_EVERY_NODE = "node:__internal_implicit_resource_"  # each node has one of these, though it lists none
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,6 @@ class RayNode:
     total: Resources
     available: Resources
     idle: float | None  # seconds, by Ray's own account: it runs nothing, and holds no object
-    has_busy_workers: bool = False  # which may have reserved nothing, like most actors
 
     @property
     def reserved(self) -> float:
@@ -35,7 +35,7 @@ class RayNode:
         return max(shares, default=0) * self.total.get("CPU", 0)
 
     def could_hold(self, request: Resources) -> bool:
-        return all(amount <= self.total.get(name, 0) for name, amount in request.items())
+        return all(amount <= self.total.get(name, name.startswith(ON_EVERY_NODE)) for name, amount in request.items())
 
 
 def _is_work(resource: str) -> bool:
@@ -54,7 +54,6 @@ def sample(nodes: Sequence[RayNode], waiting: Requests, requested: Requests) -> 
         running=running,
         waiting=sum(count for _, count in waiting),
         queued=max(queued, wanted - running if wanted > cpus else 0),
-        busy=any(node.has_busy_workers for node in nodes),
         nodes={str(node.rank): _of_node(node, may_go=can_spare or not wanted) for node in nodes},
         ray=RaySample(unmet=dict(next((one for one in unmet if all("_group_" not in name for name in one)), {}))),
     )
