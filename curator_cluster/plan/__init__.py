@@ -16,7 +16,6 @@ from curator_cluster.machine import gpus, network, resources
 from curator_cluster.machine.placement import Placement
 from curator_cluster.plan import engine_settings, ray_node, rmm_pools, scaling, scheduler_limits, unused_resources
 from curator_cluster.settings import Settings
-from curator_cluster.settings.variables import STAGES
 
 MAX_LOOKED_UP = 64  # nodes. Each asks for the address of every other, so in a larger job they stay names.
 MIN_WORKER_MEMORY = 256 * 2**20  # a worker that has imported dask.dataframe counts about 150 MiB
