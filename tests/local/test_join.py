@@ -312,7 +312,7 @@ def test_a_broken_joiner_says_why_and_harms_nothing(box):
     ("pretence", "why"),
     [
         ("from curator_cluster.protocol import messages; messages.VERSION += 1", "another release of curator-cluster"),
-        ("import dask; dask.__version__ = '2001.1.1'", "differ in their Python or Dask version"),
+        ("import dask; dask.__version__ = '2001.1.1'", "differ in the version of Python or of the engine"),
     ],
     ids=["ours", "Dask's"],
 )

@@ -71,7 +71,7 @@ def _for_each_stage(cost: Cost, snapshot: AttemptSnapshot) -> tuple[list[Line], 
 def _nodes(cost: Cost, now: int) -> Line:
     share = cost.total.busy_share
     if share is None:
-        return Line("num_nodes", now, "as now: with no Dask cluster, the command decides how it uses them")
+        return Line("num_nodes", now, "as now: with no cluster, the command decides how it uses them")
     busy = f"workers were {share:.0%} busy"
     if share >= BUSY_ENOUGH:
         more = ", so more nodes would probably finish sooner" if share >= BUSY_AIM else ""

@@ -109,7 +109,7 @@ def test_a_flag_beats_our_variable_which_beats_nemo_curators():
 
 NOISE = "0123456789.,:%-+e GiBkmshd'\"\r\n[](){}\u0663\u00b2"
 VALID = ["2", "90", "off", "cpu", "tcp", "per-node", "debug", "interface", "72GiB", "90%", "5m", "1:30:00", "0,2,1"]
-VALID += ["20000-20099", "ib*,eth0", "GPU=1", '{"A": "b"}']
+VALID += ["ray", "20000-20099", "ib*,eth0", "GPU=1", '{"A": "b"}']
 
 
 @pytest.mark.parametrize("name", SETTINGS)
