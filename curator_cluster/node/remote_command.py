@@ -12,10 +12,12 @@ import socket
 from collections.abc import Mapping
 
 from curator_cluster.background import off_loop
+from curator_cluster.masking import Mask
 from curator_cluster.node import processes
 from curator_cluster.node.commands import Commands
 from curator_cluster.node.context import Node
 from curator_cluster.node.processes import Child
+from curator_cluster.node.relay import Relay
 from curator_cluster.protocol import timeouts
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.messages import ExecRequest, Exited, SendSignal, StreamData
@@ -35,10 +37,12 @@ async def serve(node: Node, commands: Commands, added: Mapping[str, str], reques
         asyncio.run_coroutine_threadsafe(_send(link, stream, data), node.loop).result()
 
     ours, theirs = socket.socketpair()
+    # Not among the node's logs: a caller that reads slowly must hold up nobody else.
+    relays = {stream: Relay(Mask({}), functools.partial(pass_on, stream)) for stream in (1, 2)}
     with theirs, contextlib.ExitStack() as pipes:
-        files = {0: theirs.fileno()}
-        for stream in (1, 2):
-            files[stream] = pipes.enter_context(node.logs.pipe({}, functools.partial(pass_on, stream)))
+        for relay in relays.values():
+            pipes.callback(relay.close_input)
+        files = {0: theirs.fileno(), **{stream: relay.descriptor for stream, relay in relays.items()}}
         argv = [*IN_FOLDER, directory, *request.argv]
         child = await commands.spawn("the command of exec", argv, added, files, is_pinned=False)
     stdin = await Link.over(ours)
@@ -46,7 +50,8 @@ async def serve(node: Node, commands: Commands, added: Mapping[str, str], reques
     try:
         await asyncio.wait([listening, waiting], return_when=asyncio.FIRST_COMPLETED)
         await processes.end_all(functools.partial(processes.in_group, child.pid))
-        await node.logs.catch_up(timeouts.EXEC_OUTPUT)
+        for relay in relays.values():
+            await asyncio.wait_for(off_loop(relay.catch_up), timeouts.EXEC_OUTPUT)
         if waiting.done():
             link.send(Exited(waiting.result()))
     finally:

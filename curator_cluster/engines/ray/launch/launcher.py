@@ -36,12 +36,8 @@ class Launcher:
         self.temporary, self.spill = node.scratch.short / "ray", node.scratch.spill / "ray-spill"
 
     async def run(self, plan: Plan) -> None:
-        node, control, coordinator, generation = (
-            self.node,
-            self.node.control,
-            self.node.coordinator,
-            self.node.stage.generation,
-        )
+        node = self.node
+        control, coordinator, generation = node.control, node.coordinator, node.stage.generation
         if coordinator and node.settings.device == "auto":
             node.console.say(f"using Ray with {'' if plan.gpu_ids else 'no '}GPUs ({plan.device_why})")
         address = await control.own_address(plan.address)

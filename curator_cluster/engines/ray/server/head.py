@@ -1,4 +1,4 @@
-"""Rank 0's watch on the Ray cluster: a sample each second, nodes that Ray calls dead, and the release of a node."""
+"""Rank 0's watch on the Ray cluster: its samples, nodes that Ray calls dead, and the release of a node."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from typing import Any
 
 from ray._raylet import GcsClient
 from ray.core.generated import autoscaler_pb2 as autoscaler
-from ray.core.generated.common_pb2 import NodeDeathInfo
 from ray.exceptions import RayError
 
 from curator_cluster import masking, text
 from curator_cluster.engines.ray.server import load
-from curator_cluster.engines.ray.server.servers import RANK_LABEL
+from curator_cluster.engines.ray.server.servers import ASK_TIMEOUT, DRAINED, RANK_LABEL, death_of
 from curator_cluster.engines.ray.server.worker_deaths import WorkerDeaths
 from curator_cluster.errors import in_brief
 from curator_cluster.protocol import engine_messages as messages
@@ -27,9 +26,7 @@ from curator_cluster.protocol.work import NodeLoad
 
 SAMPLE_EVERY = 0.5  # seconds
 LONGEST_GAP = 5  # between two samples, that counts in full. A longer one was a suspension.
-ASK_TIMEOUT = 5
 FAILED_ASKS = 9  # in a row. After 60 s the raylets give up, and would be blamed in the head's place.
-DRAINED = (NodeDeathInfo.AUTOSCALER_DRAIN_IDLE, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED)
 
 
 class Head:
@@ -126,8 +123,7 @@ class Head:
     def _note_gone(self, ranks: set[int]) -> None:
         """The coordinator ignores the news of a node that it has given up itself."""
         for rank in () if self._is_ending else ranks - self._gone:
-            nodes = self.gcs.get_all_node_info(timeout=ASK_TIMEOUT).values()
-            death = next((one.death_info for one in nodes if one.node_id == self._ids[rank]), NodeDeathInfo())
+            death = death_of(self.gcs, self._ids[rank])
             if rank in self._leaving and death.reason in DRAINED:
                 self.report(Retired(rank))
             else:

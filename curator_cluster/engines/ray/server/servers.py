@@ -22,7 +22,10 @@ from ray._private import ray_constants
 from ray._private.authentication import http_token_authentication
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.core.generated.common_pb2 import NodeDeathInfo
+from ray.exceptions import RayError
 
+from curator_cluster import masking
 from curator_cluster.engines.ray import kept_logs
 from curator_cluster.errors import Problem, how_ended
 from curator_cluster.machine import network
@@ -40,6 +43,8 @@ DISPENSABLE = {
 }
 ERROR_LINE = re.compile(r"^\[[^]]* [CE] \d+ \d+\].*", re.MULTILINE)  # critical, or an error
 QUOTED_LINES = 4
+ASK_TIMEOUT = 5  # seconds, for the head to answer
+DRAINED = (NodeDeathInfo.AUTOSCALER_DRAIN_IDLE, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED)
 MOST_WORKER_PORTS = 10_000  # they travel in one argument, which holds 128 KiB
 GUARDS_METRICS = hasattr(http_token_authentication, "start_metrics_http_server")  # before 2.61, anyone may read them
 # Without this file in its home, the dashboard asks three clouds' metadata addresses, even with usage statistics off.
@@ -80,7 +85,7 @@ class Servers(Node):
             worker_port_list=",".join(map(str, shuffled[:MOST_WORKER_PORTS])) or None,
             dashboard_host=network.LOOPBACK,
             dashboard_port=0,
-            no_monitor=True,  # for now
+            no_monitor=True,  # until `start_monitor`, so that it delays no raylet
         )
         super().__init__(parameters, head=not head, shutdown_at_exit=False, spawn_reaper=True)
 
@@ -130,12 +135,26 @@ class Servers(Node):
         if kind in DISPENSABLE:
             title, result = DISPENSABLE[kind]
             self.report(warning(f"{title} {ended}", f"{title} {ended}, {result}."))
-        elif kind == GCS or status:  # a raylet that exits in order has told the head why
+        elif kind == RAYLET and not status:  # it has told the head why
+            death = death_of(self.get_gcs_client(), bytes.fromhex(self.node_id))
+            if death.reason not in DRAINED:
+                why = masking.short(death.reason_message, 300).removesuffix(".") or "Ray gives no reason"
+                self.report(Failed(f"the raylet on {self.spec.node} has exited ({why})."))
+        else:
             logs = (kept_logs.end_of(Path(self.get_logs_dir_path(), f"{kind}.{ending}")) for ending in ("out", "err"))
             errors = [] if status == -signal.SIGKILL else list(dict.fromkeys(ERROR_LINE.findall("".join(logs))))
             print(*errors[-QUOTED_LINES:], sep="\n")
             hint = ": if memory ran out, ask for more" if status == -signal.SIGKILL else ""
             self.report(Failed(f"{VITAL[kind]} {ended}{hint}.", quote_log=bool(errors)))
+
+
+def death_of(gcs: Any, node_id: bytes) -> NodeDeathInfo:
+    """The head's account of why a node is dead. It is empty if the head does not answer."""
+    with contextlib.suppress(RayError, StopIteration):
+        return next(
+            one for one in gcs.get_all_node_info(timeout=ASK_TIMEOUT).values() if one.node_id == node_id
+        ).death_info
+    return NodeDeathInfo()
 
 
 def _free_ports(ports: Ports | None, node: str) -> Iterator[int]:
