@@ -118,7 +118,9 @@ def test_one_refused_object_is_a_bad_shard_but_credentials_that_expire_set_none_
     bucket.proxy.fault = lambda request: 400 if "/in/" in request.path and Path("starts").exists() else None
     with pytest.raises(cc.Problem, match=r"the worker \S+ cannot go on: s3://\w+/in/"):
         run(bucket, version=2, retries=0, max_failed=9)
-    assert (len(bucket.outputs()), bucket.withdrawn()) == (5, [])
+    # A worker that had its input already may still finish, even after the call has raised. The next call clears that.
+    assert {f"{index:02}.txt" for index in range(1, 6)} <= bucket.outputs().keys()
+    assert bucket.withdrawn() == []
 
 
 def test_a_public_bucket_with_no_listing_serves_a_list_and_a_user_may_be_allowed_only_a_folder(client, bucket):
