@@ -9,7 +9,7 @@ from pathlib import Path
 from curator_cluster import text
 from curator_cluster.machine import peers
 from curator_cluster.machine.network import LOOPBACK
-from curator_cluster.protocol import channel, credentials, timeouts
+from curator_cluster.protocol import channel, credentials
 from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.messages import DashboardRequest
 
@@ -17,17 +17,11 @@ from curator_cluster.protocol.messages import DashboardRequest
 async def to_dashboard(control: tuple[str, int], key_file: Path, port: int = 0) -> asyncio.Server:
     tls = credentials.context(key_file, server=False)
 
-    async def dial() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        dialling = asyncio.open_connection(*control, ssl=tls, server_hostname="")
-        reader, writer = await asyncio.wait_for(dialling, timeouts.HANDSHAKE)
-        writer.write(channel.pack(DashboardRequest()))
-        return reader, writer
-
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(asyncio.TimeoutError, asyncio.CancelledError):
             ports = writer.get_extra_info("peername")[1], writer.get_extra_info("sockname")[1]
             if await asyncio.to_thread(peers.is_our_users, *ports):
-                await Link(reader, writer).splice(dial())
+                await Link(reader, writer).splice(channel.dial(control, tls, DashboardRequest()))
 
     with contextlib.suppress(OSError):
         return await asyncio.start_server(serve, LOOPBACK, port)

@@ -110,9 +110,12 @@ class JobFile:
 
     @property
     def engines(self) -> list[registry.Engine]:
-        """Those of all the stages that are to run."""
-        wholes = [stage.whole for stage in self.chosen_stages] or [self]
-        return [whole.engine for whole in wholes if whole.engine]
+        return [whole.engine for whole in self.chosen_wholes if whole.engine]
+
+    @property
+    def chosen_wholes(self) -> list[JobFile]:
+        """Each stage that is to run, as a file of its own. A file with no stages is its own."""
+        return [stage.whole for stage in self.chosen_stages] or [self]
 
     @property
     def chosen_stages(self) -> tuple[FileStage, ...]:

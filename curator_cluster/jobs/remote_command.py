@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from curator_cluster import text
 from curator_cluster.background import off_loop
-from curator_cluster.errors import Problem, in_brief
+from curator_cluster.errors import Problem, command_ended, in_brief
 from curator_cluster.jobdir.attempts import AttemptFiles
-from curator_cluster.protocol import credentials, timeouts
-from curator_cluster.protocol.channel import LONGEST_LINE, Link
+from curator_cluster.protocol import channel, credentials
+from curator_cluster.protocol.channel import Link
 from curator_cluster.protocol.messages import ExecRequest, Exited, SendSignal, StreamData
 
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -28,13 +28,12 @@ def run(live: AttemptFiles, argv: Sequence[str]) -> int:
 
 async def _run(live: AttemptFiles, argv: Sequence[str]) -> int:
     assert live.snapshot.control
+    request = ExecRequest(list(argv), os.getcwd())
     try:
         tls = credentials.context(live.attempt.key, server=False)
-        dialling = asyncio.open_connection(*live.snapshot.control, ssl=tls, limit=LONGEST_LINE)
-        link = Link(*await asyncio.wait_for(dialling, timeouts.HANDSHAKE))
+        link = Link(*await channel.dial(live.snapshot.control, tls, request))
     except (OSError, asyncio.TimeoutError) as error:
         raise Problem(f"{live.snapshot.host} cannot be reached from here ({in_brief(error)}).") from None
-    link.send(ExecRequest(list(argv), os.getcwd()))
 
     def pass_on(number: signal.Signals) -> None:
         """The second time, the signal ends us, and the end of the connection ends the command."""
@@ -58,7 +57,7 @@ async def _run(live: AttemptFiles, argv: Sequence[str]) -> int:
         link.abort()
     if not message:
         raise Problem("the job or its stage has ended before the command did: see `curator-cluster status`.")
-    return int(message.status if message.status >= 0 else 128 - message.status)
+    return command_ended("the command", message.status).exit_code
 
 
 def _write(stream: int, data: bytes) -> None:

@@ -149,10 +149,10 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
 
     device, why = _device(settings, placement, machine)
     on_gpu = device == "gpu"
+    shared = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
     if settings.active_engine is RAY:
-        return _with_ray(
-            settings, placement, machine, Plan(machine.address, grant, device, why, ids * on_gpu, warnings=warnings)
-        )
+        unsized = Plan(machine.address, grant, device, why, ids if on_gpu else (), warnings=warnings)
+        return _with_ray(settings, placement.name, machine, unsized, shared)
     if settings.protocol == "ucx" and not {"distributed_ucxx", "ucp"} & machine.installed:
         raise BadInput(
             f"{settings.named('protocol')}=ucx needs the package distributed-ucxx, which {placement.name} lacks: "
@@ -170,7 +170,6 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
         )
     if placement.is_scheduler_only:
         return Plan(machine.address, grant, device, "only the scheduler runs here", (), warnings=warnings)
-    shared = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
     workers = len(ids) if on_gpu else settings.workers or max(1, grant.cpus // settings.threads)
     asked = settings.memory_limit
     if on_gpu and settings.named("memory_limit") == "CPU_WORKER_MEMORY_LIMIT":
@@ -220,12 +219,11 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
     )
 
 
-def _with_ray(settings: Settings, placement: Placement, machine: Machine, plan: Plan) -> Plan:
-    grant, node, cpus = machine.grant, placement.name, settings.workers or machine.grant.cpus
+def _with_ray(settings: Settings, node: str, machine: Machine, plan: Plan, share: int) -> Plan:
+    cpus = settings.workers or machine.grant.cpus
     if "ray" not in machine.installed:
         raise BadInput(f"the engine is Ray, which {node} lacks: pip install 'curator-cluster[ray]'.")
     ray_node.check(settings, cpus, node)
-    share = left_on_rank_0(grant.memory) if placement.rank == 0 else grant.memory
     memory = ray_node.memory(settings, share, machine.free_shared_memory, node)
     warnings = plan.warnings | ray_node.warnings(settings, memory, machine.free_shared_memory, node)
     return replace(plan, workers=cpus, ray_memory=memory, warnings=warnings)

@@ -14,7 +14,7 @@ SHARED_MEMORY = "/dev/shm"
 STORE_SHARE, LARGEST_STORE, SMALLEST_STORE = 0.3, 200 * 10**9, 75 * 2**20  # all three are Ray's own
 USABLE_SHARED_MEMORY = 0.9  # of what is free. PyTorch and NCCL need some too.
 LITTLE_SHARED_MEMORY = 2**28  # as in a container with Docker's default. A larger store on disk serves better.
-SERVER_PORTS = 16  # the head takes eight, and may find some in use
+SERVER_PORTS = 16  # the head takes nine, and may find some in use
 SPARE_WORKER_PORTS = 16  # for drivers, workers that spill, and actors that take no CPU
 
 

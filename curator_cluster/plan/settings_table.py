@@ -27,13 +27,12 @@ def rows(settings: Settings, placement: Placement, layout: Layout, plan: Plan) -
         decided["env"] = (", ".join(settings.env), "")  # names only: the values may be tokens
     if settings.resources:
         decided["resources"] = (text.resources(settings.resources), "")
+    memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
     if plan.ray_memory:
-        share = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
         decided["workers"] = (plan.workers, f"default: the CPUs, by {grant.cpus_from}")
-        decided["object_store_memory"] = (text.size(plan.ray_memory.object_store), share)
+        decided["object_store_memory"] = (text.size(plan.ray_memory.object_store), memory)
     elif settings.has_cluster:
         each = "GPU" if plan.pools else f"CPU; {grant.cpus} by {grant.cpus_from}"
-        memory = f"default: a share of {text.size(grant.memory)}, by {grant.memory_from}"
         decided["workers"] = (plan.workers, f"default: one per {each}")
         decided["memory_limit"] = (text.size(plan.memory_limit) if plan.memory_limit else "none", memory)
         decided["fork"] = (plan.fork, "default")

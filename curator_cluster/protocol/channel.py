@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import socket
+import ssl
 import typing
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from curator_cluster import records
-from curator_cluster.protocol import credentials
+from curator_cluster.protocol import credentials, timeouts
 
 LONGEST_LINE = 2**22
 T = TypeVar("T")
@@ -90,6 +91,16 @@ def _op(kind: type) -> str:
 @functools.cache
 def _by_op(kinds: Any) -> dict[str, type]:
     return {_op(kind): kind for kind in typing.get_args(kinds) or [kinds]}
+
+
+async def dial(
+    address: tuple[str, int], tls: ssl.SSLContext, opening: object
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Connect to a job's rank 0, for a request after which the connection stays open."""
+    dialling = asyncio.open_connection(*address, ssl=tls, server_hostname="", limit=LONGEST_LINE)
+    reader, writer = await asyncio.wait_for(dialling, timeouts.HANDSHAKE)
+    writer.write(pack(opening))
+    return reader, writer
 
 
 def ask(address: tuple[str, int], key_file: Path, request: object, reply: type[T], timeout: float = 3) -> T:

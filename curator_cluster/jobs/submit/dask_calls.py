@@ -23,7 +23,7 @@ MAY_NOT_RUN = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast
 
 
 def check(spec: JobFile) -> None:
-    for whole in [stage.whole for stage in spec.chosen_stages] or [spec]:
+    for whole in spec.chosen_wholes:
         for script in shell_text.python_scripts(whole.run) if whole.engine is RAY else ():
             if found := first_in(Path(whole.workdir or os.getcwd(), script)):
                 raise BadInput(f"{script}, line {found[0]}: {RAY.refusal(found[1])}")
