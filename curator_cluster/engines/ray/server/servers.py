@@ -135,11 +135,14 @@ class Servers(Node):
         if kind in DISPENSABLE:
             title, result = DISPENSABLE[kind]
             self.report(warning(f"{title} {ended}", f"{title} {ended}, {result}."))
-        elif kind == RAYLET and not status:  # it has told the head why
-            death = death_of(self.get_gcs_client(), bytes.fromhex(self.node_id))
-            if death.reason not in DRAINED:
-                why = masking.short(death.reason_message, 300).removesuffix(".") or "Ray gives no reason"
-                self.report(Failed(f"the raylet on {self.spec.node} has exited ({why})."))
+            return
+        may_have_left = kind == RAYLET and status != -signal.SIGKILL
+        death = death_of(self.get_gcs_client(), bytes.fromhex(self.node_id)) if may_have_left else NodeDeathInfo()
+        if death.reason in DRAINED:  # whatever its status: a raylet may crash as it cleans up, after it has left
+            return
+        if kind == RAYLET and not status:
+            why = masking.short(death.reason_message, 300).removesuffix(".") or "Ray gives no reason"
+            self.report(Failed(f"the raylet on {self.spec.node} has exited ({why})."))
         else:
             logs = (kept_logs.end_of(Path(self.get_logs_dir_path(), f"{kind}.{ending}")) for ending in ("out", "err"))
             errors = [] if status == -signal.SIGKILL else list(dict.fromkeys(ERROR_LINE.findall("".join(logs))))
