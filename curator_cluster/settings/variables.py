@@ -19,6 +19,7 @@ SECRETS_UPLOAD = PREFIX + "SECRETS_UPLOAD"  # the file beside it, with the job's
 PLACEMENT = PREFIX + "PLACEMENT"  # from `submit`, as JSON: fields of Placement
 SNAPSHOT = PREFIX + "SNAPSHOT"  # a job file's `snapshot`
 SUBMITTED_IN = PREFIX + "SUBMITTED_IN"  # where the nodes have a JOB_DIR of their own: the submitter's, with the record
+SHARDS_ERROR = PREFIX + "SHARDS_ERROR"  # for the command: the file in which `map_shards` says why it has raised
 # For provenance/hook: the file with the pinned code, the folder that its names start from, the process's role, and
 # the hook's own folder.
 CODE_VARIABLES = CODE, CODE_WORKDIR, CODE_ROLE, CODE_HOOK = tuple(
@@ -29,5 +30,5 @@ OTHER_VARIABLES = (
     *("PLAIN_TASK", "ENV_NAMES", "UPLOAD", "SECRETS_UPLOAD", "SECRET_NAMES"),
     *("ACTIVATE", "ACTIVATED", "ADDED", "BATCH_OUTPUTS", "BATCH_STARTED", "HOST_DIRS", "JOB", "PLACEMENT", "PYTHON"),
     *("SECRET", "SECRET_ENV", "STAGE", "STAGES", "STEP", "VERTEX_ENDPOINT", "ASKED_BY", "BROKER", "JOIN"),
-    "LIBRARY",
+    *("LIBRARY", "SHARDS_ERROR"),
 )

@@ -10,6 +10,7 @@
     claims.py      keeps two live runs off one shard
     run.py         carries the plan out: dispatch/ gives shards to the workers, and publishing.py moves what they wrote
     work_folders.py  tries the stores before any work, and clears what ended runs have left there
+    error_file.py  tells the job around the script why a call has raised
     folder.py      what an output folder holds, for `curator-cluster shards` and for the next call that reads it
 
 All of that runs in the user's script, and reaches the data only through storage/. `worker/` runs on the workers.

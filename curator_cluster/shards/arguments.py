@@ -71,7 +71,7 @@ def check_others(suffix: object, accept: object) -> None:
         raise BadInput(f"suffix={suffix!r} is not valid: use a file's ending, such as '.parquet'.")
     if not isinstance(accept, bool | str | None):
         raise BadInput(
-            f"accept={accept!r:.80} is not valid: use the code that a refusal has printed, in quotes, or True."
+            f"accept={accept!r:.80} is not valid: use the code from the error or from a dry run, in quotes, or True."
         )
 
 

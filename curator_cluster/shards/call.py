@@ -20,7 +20,7 @@ from curator_cluster.plan import environment
 from curator_cluster.protocol.work import Shards, ShardsState
 from curator_cluster.render import task_text
 from curator_cluster.settings.variables import SUBMITTED_IN
-from curator_cluster.shards import arguments, fingerprint, migration, survey, upstream, work_folders
+from curator_cluster.shards import arguments, error_file, fingerprint, migration, survey, upstream, work_folders
 from curator_cluster.shards import plan as planning
 from curator_cluster.shards.arguments import Time
 from curator_cluster.shards.claims import Claim, Owner
@@ -67,8 +67,8 @@ def map_shards(
 ) -> ShardResult:
     """Call `function(source, target)` on the workers for each input whose output is missing or out of date.
 
-    When it returns, `output` holds for these inputs what a first run of today's function would have written, less the
-    shards in the result's `failed` and `todo`. Where that would cost too much, or your intent is unclear, it raises
+    When it returns, `output` holds for these inputs what a first run of the current function would have written, except
+    the shards in the result's `failed` and `todo`. Where that would cost too much, or your intent is unclear, it raises
     `Problem` before any work.
 
     The function writes `target` and any files beside it, and may return a mapping of counters. `inputs` is a folder, a
@@ -85,20 +85,20 @@ def map_shards(
     accept: the code that such a refusal prints, to keep the outputs across that change. True never compares functions.
     limit: do at most this many shards.
     dry_run: say what would be done and why. It needs no cluster, and changes nothing.
-    state: the folder for our own files, in place of OUTPUT/.shards.
+    state: the folder that remembers what was done, instead of OUTPUT/.shards.
     storage_options: for fsspec. With URLs of several kinds, by scheme or bucket: {"s3": {...}, "gs://raw": {...}}.
 
     At the warning of a time limit, it lets the running shards finish and ends the script, so that the job is requeued.
     """
-    storage = Storage(storage_options)
-    layout = arguments.layout_of(storage, output, side, state)
-    arguments.check_function(function, layout)
-    arguments.check_others(suffix, accept)
-    choices = arguments.choices_of(orphans, redo_limit, limit, max_failed)
-    tries, seconds = arguments.count("retries", retries) + 1, arguments.seconds("timeout", timeout, 0.001)
-
     time_limit = TimeLimit()
-    with time_limit.taking_warning(), contextlib.ExitStack() as stack:
+    with error_file.reporting_errors(), time_limit.taking_warning(), contextlib.ExitStack() as stack:
+        storage = Storage(storage_options)
+        layout = arguments.layout_of(storage, output, side, state)
+        arguments.check_function(function, layout)
+        arguments.check_others(suffix, accept)
+        choices = arguments.choices_of(orphans, redo_limit, limit, max_failed)
+        tries, seconds = arguments.count("retries", retries) + 1, arguments.seconds("timeout", timeout, 0.001)
+
         listing = Listing(layout, inputs, suffix)
         taken = fingerprint.take(function, layout.output, storage.access.secrets)
         sides = {key: layout.name_of(folder) for key, folder in layout.sides.items()}
@@ -318,7 +318,8 @@ def _current_client(stack: contextlib.ExitStack) -> Client:
             raise BadInput(RAY.refusal("map_shards")) from None
         if "DASK_SCHEDULER_ADDRESS" not in os.environ:
             raise BadInput(
-                "map_shards needs a Dask cluster: make a Client first, or start the script with `curator-cluster run`."
+                "map_shards needs a Dask cluster: start the script with `curator-cluster run`, or make a Client first. "
+                "In a job file, add `cluster: {}`."
             ) from None
         return stack.enter_context(Client(set_as_default=False))
     if client.asynchronous:

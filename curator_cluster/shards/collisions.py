@@ -85,7 +85,9 @@ class Names:
                 "choose a folder beside them."
             )
         if is_inside(path, self.layout.state) or OWN_FOLDER in name.split(os.sep):
-            raise BadInput(f"the output {path} of {shard.path} would lie among our own files: rename that input.")
+            raise BadInput(
+                f"the output {path} of {shard.path} would lie among map_shards' own files: rename that input."
+            )
         if other := self._outputs.overlap(path, except_of=shard.name):
             source = self.listing.shards[other].path if other in self.listing.shards else f"the input of {other}"
             raise BadInput(

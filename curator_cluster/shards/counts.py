@@ -56,10 +56,10 @@ class Counts:
 
     def say_plan(self, *, is_dry: bool) -> None:
         plan, say = self.plan, self.display.say
-        if plan.withdrawn:
-            names = text.some((text.short(record.name, 100) for record in plan.withdrawn), 3)
+        if withdrawn := [record for record in plan.withdrawn if record.files]:  # one that was set aside has none
+            names = text.some((text.short(record.name, 100) for record in withdrawn), 3)
             verb = "would withdraw" if is_dry else "withdrawing"
-            say(f"{verb} the outputs of {text.count(len(plan.withdrawn), 'shard')} ({names}) to {self.layout.state}")
+            say(f"{verb} the outputs of {text.count(len(withdrawn), 'shard')} ({names}) to {self.layout.state}")
         if plan.kept:
             say(f"keeping the outputs of {text.count(plan.kept, 'shard')} whose input is gone")
         reasons = Counter(task.reason for task in self._left.values())

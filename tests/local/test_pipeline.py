@@ -145,6 +145,33 @@ def test_status_and_the_progress_line_count_shards(box):
     box.ended("succeeded", 0, "; 1 shard set aside: ", "/in/03.txt")
 
 
+CAUGHT = """
+try:
+        cc.map_shards(clean, "nowhere", "out")
+    except cc.Problem:
+        pass
+    """.lstrip()
+
+
+@pytest.mark.parametrize(
+    ("after", "code", "quoted"),
+    [
+        ("os.remove('in/03.txt'); cc.map_shards(clean, 'in', 'out')", 1, 'in/03.txt. After a takedown, pass orphans="'),
+        ("cc.map_shards(clean, 'in', 'out', retries=-1)", 1, "raised: retries=-1 is not valid"),
+        ("cc.map_shards(clean, os.environ['MY_TOKEN'], 'out')", 1, "/<MY_TOKEN>"),
+        (CAUGHT + "cc.map_shards(clean, 'in', 'out'); sys.exit(3)", 3, None),
+        (CAUGHT, 0, None),
+    ],
+    ids=["a refusal", "a bad argument", "a secret", "caught before a later call", "caught before a success"],
+)
+def test_the_verdict_quotes_the_error_of_the_last_call(box, after, code, quoted):
+    box.run(shards("pass", after=after), "--workers", 1, env={"MY_TOKEN": "hunter2hunter2"}).exits(code)
+    reason = box.status()["reason"]
+    assert ("after map_shards had raised: " in reason) == bool(quoted)
+    assert (quoted or "") in reason
+    box.assert_clean()
+
+
 def test_a_call_whose_script_was_killed_is_not_shown_as_running(box):
     box.cli("run", "--workers", 1).says("to end the job")
     script = box.cli("exec", "--", "python", box.script(shards("hold()")))
