@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import textwrap
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import click
 
@@ -21,6 +22,9 @@ from curator_cluster.jobs.status.summary import as_dict, platform_of, time_run
 from curator_cluster.provenance.record import Record
 from curator_cluster.render import task_text
 from curator_cluster.render.bill_text import hours
+
+WIDEST, LONGEST_REASON = 60, 100  # characters
+MORE = " ..."
 
 
 def show(limit: int | None, *, as_json: bool) -> None:
@@ -53,7 +57,7 @@ def show(limit: int | None, *, as_json: bool) -> None:
         figures = (started, "" if seconds is None else hours(seconds), time_run(status))
         rows.append((*which, *figures, status.state, _reason(status)))
     total = sum(seconds or 0 for seconds in node_seconds)
-    click.echo(f"{text.table(rows, widest=60)}\ntotal: {hours(total)} node-hours" if jobs else "no jobs here")
+    click.echo(f"{text.table(rows, widest=WIDEST)}\ntotal: {hours(total)} node-hours" if jobs else "no jobs here")
     if next(newest, None):
         text.say(f"these are the newest {len(jobs)}; --all lists the older ones too")
 
@@ -65,16 +69,23 @@ def _differences(jobs: Sequence[tuple[JobRef, JobStatus]]) -> list[str]:
     for known in filter(None, entries):
         alike[known.file].append(known.settings)
     keys = {file: [key for key in job_record.differing(settings) if key != "name"] for file, settings in alike.items()}
-    found = []
-    for entry in entries:
-        pairs = [(key, entry.settings[key]) for key in keys[entry.file] if key in entry.settings] if entry else []
-        pairs.sort(key=lambda pair: len(pair[1]) > 30)  # a command would hide the rest
-        found.append(text.short(" ".join(f"{key.removeprefix('envs.')}={value}" for key, value in pairs), 60))
-    return found
+    return [_in_brief(entry.settings, keys[entry.file], alike[entry.file]) if entry else "" for entry in entries]
+
+
+def _in_brief(own: Mapping[str, str], keys: Sequence[str], alike: Sequence[Mapping[str, str]]) -> str:
+    """If the settings do not all fit, those that most of the jobs share are left out."""
+    words = {key: f"{key.removeprefix('envs.')}={own[key]}" for key in keys if key in own}
+    shown = sorted(words, key=lambda key: len(own[key]) > 30)  # a command would hide the rest
+    if len(" ".join(words.values())) > WIDEST:
+        shown = [key for key in shown if sum(other.get(key) == own[key] for other in alike) <= len(alike) / 2]
+    line = " ".join(text.short(words[key], WIDEST - len(MORE)) for key in shown)
+    return textwrap.shorten(line, WIDEST, placeholder=MORE, break_on_hyphens=False)
 
 
 def _reason(status: JobStatus) -> str:
     """Shards that were set aside matter more than how a success came about."""
     set_aside = task_text.set_aside(cost.shards_of(status.all_attempts))
-    reason = " ".join(status.reason.split())[:80] if status.exit_code != 0 or not set_aside else ""
-    return "; ".join(filter(None, [reason.removesuffix(".") if set_aside else reason, set_aside]))
+    if not set_aside:
+        return textwrap.shorten(status.reason, LONGEST_REASON, placeholder=MORE)
+    reason = textwrap.shorten(status.reason.removesuffix("."), LONGEST_REASON, placeholder=MORE)
+    return set_aside if status.exit_code == 0 or not reason else f"{reason}; {set_aside}"

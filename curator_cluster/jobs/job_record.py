@@ -73,7 +73,11 @@ def _flat(content: Mapping[str, object], prefix: str = "") -> dict[str, str]:
 
 
 def differing(settings: Sequence[Mapping[str, str] | None]) -> list[str]:
-    """The keys in which those jobs differ that have a record."""
+    """The keys in which those jobs differ that have a record. A key with more values comes first.
+
+    So a variable that was swept comes before the many keys that an early version of the job file only lacked.
+    """
     known = [one for one in settings if one is not None]
     keys = dict.fromkeys(key for one in known for key in one)
-    return [key for key in keys if len({one.get(key) for one in known}) > 1]
+    found = [key for key in keys if len({one.get(key) for one in known}) > 1]
+    return sorted(found, key=lambda key: -len({one[key] for one in known if key in one}))

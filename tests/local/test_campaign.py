@@ -54,6 +54,20 @@ def test_several_jobs_give_one_bill_one_funnel_and_their_differences(box):
     assert re.search(r"speed +[\d.]+ shards and", (box.dir / "one.txt").read_text())
 
 
+def test_a_swept_variable_comes_before_what_an_earlier_job_file_lacked_and_the_funnel_keeps_its_order(box):
+    make(box.dir, {"in/a.txt": "x"})
+    run, plain = f"python {box.script(FILTER)}", {"cluster": {"workers": 1}, "envs": {"LANGUAGE_ID": "en", "KEPT": 1}}
+    box.cli("submit", box.job_file(run="true"), "--wait").exits(0)
+    stages = [{"name": "first", "run": run}, {"name": "second", "run": run, "envs": {"LANGUAGE_ID": "de"}}]
+    file = box.job_file(stages=stages, **plain)
+    box.cli("submit", file, "--wait").exits(0)
+    box.cli("submit", file, "--wait", "--to", "first", "--env", "KEPT=2").exits(0)
+    assert re.search(r"local +KEPT=2  ", box.cli("list").exits(0).stdout.splitlines()[1])
+    report = box.cli("report", *(box.dir / "curator-jobs").iterdir(), "--json").json()
+    assert next(iter(report["jobs"][0]["settings"])) == "envs.KEPT"
+    assert [(step["stage"], step["counters"]["kept"]) for step in report["funnel"]] == [("first", 2), ("second", 1)]
+
+
 def test_each_stage_has_its_speed_and_its_lines_for_next_time_which_submit_takes(box):
     make(box.dir, {f"in/{name}.txt": "x" * 500 for name in "abc"})
     run = f"python {box.script(FILTER)}"

@@ -42,15 +42,17 @@ class Campaign:
     def funnel(self) -> dict[tuple[str, str], dict[str, float]]:
         """The counters by stage and function, summed over the jobs."""
         oldest_first = sorted(self.jobs, key=lambda job: job.status.snapshot.started or 0)
-        sums: dict[tuple[str, str], Counter[str]] = {}
-        for call in cost.latest_calls([call for job in oldest_first for call in job.cost.shards]):
-            sums.setdefault((call.stage, call.function), Counter()).update(call.counters)
+        calls = [call for job in oldest_first for call in job.cost.shards]
+        # In the order in which the functions first ran, whichever of them was rerun last.
+        sums: dict[tuple[str, str], Counter[str]] = {(call.stage, call.function): Counter() for call in calls}
+        for call in cost.latest_calls(calls):
+            sums[call.stage, call.function].update(call.counters)
         return {key: dict(counters) for key, counters in sums.items() if counters}
 
     @property
     def caveat(self) -> str:
         unseen = [job.ref.name for job in self.jobs if not job.status.facts.has_files]
-        return f"The bill lacks {text.some(unseen)}: we see only the output there." if unseen else ""
+        return f"The bill lacks {text.some(unseen)}: only the output is available there." if unseen else ""
 
 
 def read(refs: Sequence[JobRef]) -> Campaign:
@@ -96,11 +98,11 @@ def _tables(campaign: Campaign) -> list[Table]:
     header = ("job", "state", "time", "node-hours", "GPU-hours", *(text.short(key, 60) for key in keys[:MAX_COLUMNS]))
     rest = f"They also differ in {text.some(keys[MAX_COLUMNS:])}: --json has all." if keys[MAX_COLUMNS:] else ""
     sums = [
-        (": ".join(filter(None, source)), name, task_text.number(total))
+        (": ".join(dict.fromkeys(filter(None, source))), name, task_text.number(total))
         for source, counters in campaign.funnel.items()
         for name, total in counters.items()
     ]
-    once = "A shard that several jobs have met counts once."
+    once = "A shard that several jobs had as input counts once."
     found = [
         Table("Jobs", (*header, "counters"), rows, MAX_ROWS, rest),
         Table("Counters", ("function", "counter", "sum"), sums, MAX_ROWS, once),
