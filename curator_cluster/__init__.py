@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from curator_cluster.shards.call import map_shards
     from curator_cluster.shards.result import FailedShard, PendingShard, ShardResult, ShardsFailed
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cluster",
     "FailedShard",

@@ -2,10 +2,12 @@
 
 Those in tests/data were written by the release in their name, and are never regenerated: job-format-1 by 0.1.0 (commit
 74bba8c) on one machine, and the others on Slurm. job-0.2.0 had two allocations, a requeue, two joiners and a shard that
-failed. It is kept without the copies of our own code that it had.
+failed. job-0.3.0 had a snapshot, and wrote shards-0.3.0.
+Both are kept without the copies of our own code that they had.
 """
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,6 +77,28 @@ def test_a_directory_of_release_0_2(box):
     assert (report["is_estimate"], report["node_seconds"]) == (False, pytest.approx(108, abs=2))  # as sacct had it
     assert [(call["done"], call["failed"]) for call in report["shards"]] == [(23, 1), (16, 0)]
     box.cli("tasks", job, "--errors").exits(0).says("raw/b07.txt").says("UnicodeDecodeError")
+
+
+def test_a_directory_of_release_0_3_with_its_record(box):
+    job = stored(box, "job-0.3.0")
+    report = opens_in_every_command(box, job, 7, "bad.txt")
+    assert [(stage["name"], stage["state"]) for stage in report["stages"]] == [
+        ("clean", "succeeded"),
+        ("takedown", "failed"),
+    ]
+    again = ["--on", "local", "--to", "clean", "--set", "num_nodes=1", "--set", f"workdir={box.dir}", "--wait"]
+    box.write("in/new.txt", "abc")
+    box.cli("submit", "--again", job, *again).exits(0)
+    assert (box.dir / "out/new.txt").read_text() == "a-b-c", "clean.py has come from the record"
+
+
+def test_an_output_of_release_0_3_is_not_done_again(box):
+    shutil.copytree(ROOT / "tests/data/shards-0.3.0", box.dir, dirs_exist_ok=True)
+    shown = box.cli("shards", "out", "--json").json()
+    assert [shown[key] for key in ("done", "failed", "outdated", "counters")] == [2, 1, 0, {"letters": 7}]
+    assert box.cli("shards", "audit", "--json").json()["done"] == 2
+    dry_run = box.start("python", "clean.py", "--dry-run").exits(0)
+    dry_run.says("to do: ['bad.txt']" if sys.version_info[:2] == (3, 11) else "3.11")  # Python is in the fingerprint
 
 
 @pytest.mark.parametrize("way", ["submit", "sbatch"])
