@@ -8,18 +8,19 @@ HEAD = f"""\
 
 <!-- Made by `make docs` from curator_cluster/settings. -->
 
-Each setting is a flag of `run`, a variable, and a key under `cluster:` in a job file. `--memory-limit` is
-`{variables.PREFIX}MEMORY_LIMIT` and `memory_limit`. A flag beats that variable, which beats the other variable in the
-table. `curator-cluster run --dry-run` prints each value and where it came from.
+Each setting is a flag of `run`, an environment variable, and a key under `cluster:` in a job file. For example,
+`--memory-limit` is also `{variables.PREFIX}MEMORY_LIMIT` and `memory_limit`. Some settings have a second variable,
+such as NeMo Curator's name for them. The flag overrides the `{variables.PREFIX}` variable, which overrides the second
+variable. `curator-cluster run --dry-run` prints each value and where it came from.
 
-| Flag | Other variable | Default | Meaning |
+| Flag | Second variable | Default | Meaning |
 |---|---|---|---|"""
 
 TAIL = f"""
 ## Values
 
 Spaces, a trailing CR and leftover quotes are dropped, and an empty value counts as unset. Choices and units take any
-letter case. A value that is wrong or ambiguous exits 2, and says what is allowed.
+letter case. If a value is wrong or ambiguous, the job says what is allowed and exits with code 2.
 
 | Kind | Forms | Limit |
 |---|---|---|
@@ -33,8 +34,8 @@ is an error. `$$` is a dollar sign. `submit` expands the job's directory itself 
 | list | separated by commas, or the flag given again | |
 | any | | {settings.LONGEST_VALUE:,} characters |
 
-Dask's own configuration, such as `DASK_DISTRIBUTED__WORKER__MEMORY__SPILL`, applies as usual. Its TLS keys, ciphers
-and highest version do not: the job has [its own certificate](security.md)."""
+Dask's own configuration, such as `DASK_DISTRIBUTED__WORKER__MEMORY__SPILL`, applies as usual. Dask's settings for TLS
+keys, ciphers and the highest TLS version are ignored, because the job has [its own certificate](security.md)."""
 
 if __name__ == "__main__":
     print(HEAD)

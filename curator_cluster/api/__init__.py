@@ -1,1 +1,1 @@
-"""The public face of the package: `submit`, `Job`, `Cluster`, `stage` and `connect`. It runs in the user's Python."""
+"""The public API: `submit`, `Job`, `Cluster`, `stage` and `connect`. It runs in the user's Python."""

@@ -1,4 +1,4 @@
-"""`Cluster`: a job behind the interface of Dask's own clusters. See docs/scaling.md."""
+"""`Cluster`: a job behind the interface of Dask's own clusters. See docs/cluster.md."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ QUEUE_TIMEOUT = 24 * 3600
 LOOK_EVERY = 2  # seconds between two looks at the job's files
 ASK_EVERY = 30  # at most, between two questions to the platform once the connection has broken
 CAUSE_TIMEOUT = 60  # seconds after a broken connection, in which the job's end may still explain that
-HERE = 'With scheduler="here", the scheduler runs beside this Python, and every job only works.'
+HERE = 'With scheduler="here", the scheduler runs beside this Python, and the Slurm jobs run only workers.'
 
 
 @dataclasses.dataclass
@@ -149,7 +149,7 @@ class Cluster(distributed.deploy.Cluster):  # type: ignore[misc]
         while len((await asyncio.to_thread(self._watch.live.attempt.read_state)).nodes or ()) < count:
             if asyncio.get_running_loop().time() > deadline:
                 raise Problem(
-                    f"after {text.duration(self._timeout)}, the {text.count(count, 'node')} had not all come."
+                    f"after {text.duration(self._timeout)}, the {text.count(count, 'node')} had not all joined."
                 )
             await asyncio.sleep(timeouts.TICK)
 

@@ -46,7 +46,7 @@ def stage(name: str, **worker_settings: object) -> None:
 def _as_text(key: str, value: object) -> str:
     """A value as the text that its flag takes. None is the setting's default."""
     if key in settings.SETTINGS and key not in stages.OF_WORKERS:
-        raise BadInput(f"stage() cannot change {key}, which is no setting of the workers: start the job with it.")
+        raise BadInput(f"stage() cannot change {key}, which is not a setting of the workers: start the job with it.")
     if key not in stages.OF_WORKERS:
         raise BadInput(f"stage() has no setting {key}: {suggestion(key, stages.OF_WORKERS)}")
     if isinstance(value, Mapping):

@@ -34,6 +34,10 @@ on_option = functools.partial(click.option, "--on", metavar="PLATFORM", shell_co
 
 
 class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of this file, which has the most used first."""
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> None:
         try:
             code = super().invoke(ctx)
@@ -52,8 +56,9 @@ def main(ctx: click.Context) -> None:
     """Turn an allocation of machines into a Dask, RAPIDS or Ray cluster, and run a script on it.
 
     \b
-    Example:
-      curator-cluster run -- python pipeline.py
+    Examples:
+      curator-cluster run -- python pipeline.py    start a cluster here, and run the script on it
+      curator-cluster submit job.yaml --wait       send a job to Slurm or another platform
     """
     text.show_log()
     if ctx.invoked_subcommand != "run":
@@ -83,15 +88,15 @@ def read_flags(flags: dict[str, tuple[str, ...]]) -> dict[str, str]:
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
-@click.option("--dry-run", is_flag=True, help="Print the plan and where each value came from; start nothing.")
-@job_option("--join", help="Add this node to a live job, with that job's settings and no command.")
+@click.option("--dry-run", is_flag=True, help="Print each setting and where it came from; start nothing.")
+@job_option("--join", help="Add this node to a running job, with that job's settings and no command.")
 @setting_flags
 @click.argument("argv", nargs=-1, metavar="[-- COMMAND...]")
 def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[str, ...]) -> int:
-    """Start this node's part of the cluster, and on rank 0 run the command.
+    """Start a cluster, and run a command on it.
 
-    Start it once on each node. With no command it serves a notebook. Each flag is also a variable:
-    CURATOR_CLUSTER_ and its name.
+    Start `run` once on each node, as srun does. The command runs once, on the first node. With no command,
+    the job serves a notebook. Each flag is also a variable: --memory-limit is CURATOR_CLUSTER_MEMORY_LIMIT.
 
     \b
     Examples:
@@ -106,7 +111,7 @@ def run(dry_run: bool, join: str | None, argv: tuple[str, ...], **flags: tuple[s
     named = environ.pop(variables.JOIN, "") or None
     if (join := named if join is None else join) is not None:
         if dry_run or argv:
-            raise BadInput(f"--join runs only workers, at once: leave out {'--dry-run' if dry_run else 'the command'}.")
+            raise BadInput(f"--join only starts workers: leave out {'--dry-run' if dry_run else 'the command'}.")
         if placement.is_extra_task:
             return 0
         from curator_cluster.jobs.join import enter
@@ -149,24 +154,25 @@ def found(job: str | None) -> JobRef:
 
 @main.command()
 @click.argument("file", required=False, type=click.Path(path_type=Path))
-@job_option("--again", help="In place of FILE: that job's file, settings and code, as a new job.")
+@job_option("--again", help="Instead of FILE, run that job's file, settings and code again.")
 @on_option(help="slurm, ssh, vertex, skypilot or local; or several, to try in order.")
 @job_option("--after", multiple=True, help="Start once JOB has succeeded; fail if it does not.")
 @click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Set any key of the file, as in slurm.time=2h.")
 @click.option("--from", "from_stage", metavar="STAGE", help="Leave out the stages before this one.")
 @click.option("--to", "to_stage", metavar="STAGE", help="Leave out the stages after this one.")
-@click.option("--max-running", metavar="N", help="Wait in the queue while so many jobs of the sweep run.")
+@click.option("--max-running", metavar="N", help="Let at most N jobs of the sweep run at a time.")
 @click.option("--sweep", metavar="NAME", help="The jobs that --max-running counts.  [default: those of this file]")
-@click.option("--env", "envs", multiple=True, metavar="NAME=VALUE", help="Set one of the job's variables.")
-@click.option("--project", help="In place of vertex.project.")
-@click.option("--region", "regions", metavar="REGIONS", help="In place of vertex.regions, separated by commas.")
+@click.option("--env", "envs", multiple=True, metavar="NAME=VALUE", help="Set an environment variable of the job.")
+@click.option("--project", help="Overrides vertex.project.")
+@click.option("--region", "regions", metavar="REGIONS", help="Overrides vertex.regions; separated by commas.")
 @click.option("--dry-run", is_flag=True, help="Print what would be sent; send nothing.")
 @click.option("--wait", is_flag=True, help="Stream the output and exit with the job's code. Ctrl-C detaches.")
-@click.option("--json", "as_json", is_flag=True, help="Print what `status --json` does, and nothing else.")
+@click.option("--json", "as_json", is_flag=True, help="Print only the object of `status --json`.")
 def submit(**flags: Any) -> int:
-    """Send a job file to a platform, and print the job's directory.
+    """Send a job file to Slurm or another platform.
 
-    --on may be left out if the file has one platform's section. With none, the job runs on this machine.
+    It prints the job's directory. --on is needed only if the file has the sections of several platforms.
+    A file with no such section runs on this machine.
 
     \b
     Examples:
@@ -184,7 +190,9 @@ def submit(**flags: Any) -> int:
 @jobs_argument
 @click.option("--timeout", metavar="TIME", help="Give up after this long, with exit code 124. The jobs go on.")
 def wait(jobs: tuple[str, ...], timeout: str | None) -> int:
-    """Wait until jobs have ended for good, and exit with the code of the first one named that failed.
+    """Wait until jobs have ended.
+
+    The exit code is 0, or that of the first job in the list that did not succeed.
 
     \b
     Example:
@@ -202,8 +210,8 @@ def wait(jobs: tuple[str, ...], timeout: str | None) -> int:
 def status(job: str | None, as_json: bool, watch: bool) -> None:
     """Show a job's state, nodes, workers and tasks.
 
-    JOB is a name from `list`, an id, a job directory or a scheduler file. Left out, it is the job that
-    we run in, else the newest one here. The same holds for the other commands.
+    JOB is a name from `list`, an id, a job directory or a scheduler file. Without JOB, this command and the
+    others take the job in which they run, or else the newest job in `list`.
 
     \b
     Example:
@@ -216,8 +224,8 @@ def status(job: str | None, as_json: bool, watch: bool) -> None:
 
 @main.command()
 @job_argument
-@click.option("--errors", is_flag=True, help="Show those that failed instead, grouped by function and error.")
-@click.option("--stacks", is_flag=True, help="Show where each one is, even while it holds the GIL.")
+@click.option("--errors", is_flag=True, help="Show the tasks that failed instead, grouped by function and error.")
+@click.option("--stacks", is_flag=True, help="Show the line that each task is running, even while it holds the GIL.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def tasks(job: str | None, errors: bool, stacks: bool, as_json: bool) -> None:
     """List a job's running tasks, oldest first, with their inputs.
@@ -232,11 +240,13 @@ def tasks(job: str | None, errors: bool, stacks: bool, as_json: bool) -> None:
 
 
 @main.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, by default of all.")
-@click.option("-n", "--limit", type=click.IntRange(1), help=f"Only this many.  [default: {LISTED}]")
-@click.option("-a", "--all", "everything", is_flag=True, help="All of them.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list; of all jobs, unless you give -n.")
+@click.option("-n", "--limit", type=click.IntRange(1), metavar="N", help=f"Show only N jobs.  [default: {LISTED}]")
+@click.option("-a", "--all", "everything", is_flag=True, help="Show all jobs.")
 def list_jobs(as_json: bool, limit: int | None, everything: bool) -> None:
-    """List the jobs here, newest first.
+    """List your jobs, newest first.
+
+    It looks in BASE_JOB_DIR, ./curator-jobs and ./nemo-curator-jobs.
 
     \b
     Example:
@@ -250,13 +260,13 @@ def list_jobs(as_json: bool, limit: int | None, everything: bool) -> None:
 @main.command()
 @job_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
-@click.option("--node", help="Only this node's, by name or number.")
+@click.option("--node", help="Only the logs of this node, by name or rank.")
 @click.option(
     "--role",
     shell_complete=completion.roles,
-    help="Only these: output, scheduler, worker, rank, setup, jupyter or joiner.",
+    help="Only one kind of log: output, scheduler, worker, rank, setup, jupyter or joiner.",
 )
-@click.option("-n", "--lines", type=click.IntRange(0), help="Only the last lines of each log.")
+@click.option("-n", "--lines", type=click.IntRange(0), metavar="N", help="Only the last N lines of each log.")
 def logs(job: str | None, follow: bool, node: str | None, role: str | None, lines: int | None) -> None:
     """Print a job's logs.
 
@@ -285,9 +295,11 @@ def stop(job: str | None) -> None:
 
 @main.command()
 @job_argument
-@click.option("--nodes", required=True, metavar="N", help="How many it is to have in all.")
+@click.option("--nodes", required=True, metavar="N", help="The total number of nodes that the job should have.")
 def scale(job: str | None, nodes: str) -> None:
-    """Queue further nodes for a live job, or release some once their tasks are done.
+    """Change the number of nodes of a running job.
+
+    New nodes are requested from Slurm. A node that is released finishes its tasks first.
 
     \b
     Example:
@@ -302,13 +314,13 @@ def scale(job: str | None, nodes: str) -> None:
 
 @main.command()
 @jobs_argument
-@click.option("--text", "as_text", is_flag=True, help="Print it, and write no page.")
+@click.option("--text", "as_text", is_flag=True, help="Print the report as text, and write no page.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and write no page.")
-@click.option("-o", "--output", metavar="FILE", help="Write it here. An ending of .txt or .json chooses that form.")
+@click.option("-o", "--output", metavar="FILE", help="Write to FILE. The ending .txt or .json sets the format.")
 def report(jobs: tuple[str, ...], as_text: bool, as_json: bool, output: str | None) -> None:
     """Report what a job did and cost, and what to ask for next time.
 
-    It writes one HTML page, and prints its path. Several jobs give one bill, and a row for each.
+    It writes one HTML page, and prints the page's path. Several jobs give one bill, and a row for each.
 
     \b
     Examples:
@@ -344,7 +356,7 @@ def shards(output: str, as_json: bool) -> None:
 @main.command()
 @job_argument
 def env(job: str | None) -> None:
-    """Print the variables with which a plain Client() joins a live job.
+    """Print the variables that connect Client() to a running job.
 
     \b
     Example:
@@ -371,9 +383,10 @@ class SplitAtDashes(click.Command):
 )
 @click.pass_context
 def execute(ctx: click.Context, job: str | None, restart: bool) -> int:
-    """Run a command against a live job's cluster, and exit with its status.
+    """Run a command on the cluster of a running job.
 
-    With Dask the command runs here. With Ray it runs on the job's first node, with the job's variables.
+    With Dask the command runs on this machine. With Ray it runs on the job's first node, with the job's
+    variables. The exit code is the command's.
 
     \b
     Example:
@@ -404,9 +417,11 @@ def doctor(file: Path | None, on: str | None) -> int:
 
 @main.command()
 @click.argument("folder", default="scripts", type=click.Path(path_type=Path))
-@click.option("--library", is_flag=True, help="Only print where the installed shell library of the scripts lies.")
+@click.option("--library", is_flag=True, help="Only print the path of the scripts' installed shell library.")
 def scripts(folder: Path, library: bool) -> None:
-    """Write the Slurm job scripts, their shell library and the container entrypoint into FOLDER.
+    """Write ready-made Slurm job scripts into FOLDER.
+
+    Their shell library and the container entrypoint come with them. The default FOLDER is ./scripts.
 
     \b
     Example:

@@ -18,7 +18,7 @@ def copy_to(folder: Path) -> list[Path]:
     try:
         for path, content in copies.items():
             if path.exists() and path.read_bytes() != content:
-                raise BadInput(f"{path} exists and differs from ours: move it, or name another folder.")
+                raise BadInput(f"{path} exists and differs from this release's: move it, or name another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         for path, content in copies.items():
             files.publish(path, content, mode=0o755)

@@ -47,11 +47,11 @@ def _why_unknown(status: JobStatus) -> str:
     if any(snapshot.works for snapshot in snapshots):
         return ""
     if not status.facts.has_files:
-        return "runs where we see only its output: `curator-cluster logs` has its progress and its errors."
+        return "runs where only its output is available: `curator-cluster logs` has its progress and its errors."
     if snapshots and all(snapshot.active_engine is not registry.DASK for snapshot in snapshots):
         return "has no Dask cluster, and so no tasks."
     if any(snapshot.sample.dask for snapshot in snapshots):
-        return "keeps no account of its tasks, as under the first release: see its worker logs."
+        return "did not record its tasks, as in release 0.1.0: see its worker logs."
     return f"has had no cluster so far: it is {status.state}."
 
 

@@ -71,7 +71,7 @@ def ask(live: AttemptFiles, request: Request, reply: type[T], timeout: float = t
         if ended:
             raise Problem(f"job {name} has ended: {ended.outcome.reason}") from None
         address = "{}:{}".format(*snapshot.control)
-        silent = f"rank 0 of job {name} does not answer at {address} on {snapshot.host} ({in_brief(error)})"
+        silent = f"the first node of job {name} does not answer at {address} on {snapshot.host} ({in_brief(error)})"
         raise OutOfReach(f"{silent}: it has ended, or {hostname()} cannot reach it. {_cure(snapshot)}") from None
 
 

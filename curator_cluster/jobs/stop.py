@@ -106,7 +106,9 @@ class _Stopper:
             except OSError as error:
                 if self._may_cancel(status):
                     return self._cancel(status)
-                raise Problem(f"rank 0 does not answer, and {marker} cannot be made ({error.strerror}).") from None
+                raise Problem(
+                    f"the job's first node does not answer, and {marker} cannot be made ({error.strerror})."
+                ) from None
             self._marked[files.name] = time.monotonic()
             return True
         return False

@@ -82,7 +82,7 @@ class StageCode:
         try:
             return await asyncio.wait_for(off_loop(work, *arguments), timeouts.FILE)
         except Exception as error:
-            self._warn("record", f"the record of what this job ran is not whole ({in_brief(error)}).")
+            self._warn("record", f"the record of what this job ran is incomplete ({in_brief(error)}).")
             return None
 
     def _warn(self, topic: str, words: str) -> None:

@@ -63,7 +63,7 @@ class StageRecorder:
 
     @functools.cached_property
     def _history_file(self) -> Path | None:
-        """Read once. A job that did not come by `submit` has one only where it can be requeued."""
+        """Read once. A job that was not started by `submit` has one only where it can be requeued."""
         folder = self.node.layout.job_dir / history.FOLDER
         attempt = SLURM_ATTEMPT.fullmatch(self.node.placement.attempt)
         if self._is_submitted:

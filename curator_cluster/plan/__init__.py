@@ -134,11 +134,11 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
     check(settings, placement)
     grant, ids = machine.grant, machine.gpu_ids
     if settings.gpus and len(ids) < settings.gpus and (settings.device != "cpu" or not settings.has_cluster):
-        raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {placement.name} was granted {len(ids)}.")
+        raise BadInput(f"{settings.named('gpus')}={settings.gpus}, but {placement.name} was allocated {len(ids)}.")
     warnings = unused_resources.warnings(placement, grant)
     if ids and machine.not_granted:
         warnings["not granted"] = (
-            f"using {text.count(len(ids), 'GPU')} that Slurm did not grant on {placement.name}, and may give to "
+            f"using {text.count(len(ids), 'GPU')} that Slurm did not allocate on {placement.name}, and may give to "
             f"another job: ask for them with --gres=gpu:{len(ids)}."
         )
     if not settings.has_cluster:
@@ -185,7 +185,7 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
 
     if not on_gpu and workers * settings.threads > max(2 * grant.cpus, 4):
         warnings["workers"] = (
-            f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} granted on {placement.name}: "
+            f"{workers} workers far outnumber the {text.count(grant.cpus, 'CPU')} allocated on {placement.name}: "
             f"unset {settings.named('workers')} for one per CPU."
         )
     warnings |= scheduler_limits.warnings(settings, placement, workers, machine.open_files, on_gpu)
@@ -193,14 +193,14 @@ def make(settings: Settings, placement: Placement, machine: Machine) -> Plan:
         warnings |= rmm_pools.warnings(settings, machine.gpus, placement.name, placement.rank == 0)
     if limit * workers > grant.memory:
         warnings["memory limit"] = (
-            f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} granted on "
+            f"{workers} workers of {text.size(limit)} exceed the {text.size(grant.memory)} allocated on "
             f"{placement.name}, so the kernel may kill them before they spill: lower {settings.named('memory_limit')}."
         )
     if not asked and not on_gpu and limit < MIN_WORKER_MEMORY:
         # Dask counts the pages that forked workers share, so so small a limit would kill idle workers.
         limit = MIN_WORKER_MEMORY
         warnings["little memory"] = (
-            f"{workers} workers leave under {text.size(limit)} each of the {text.size(grant.memory)} granted on "
+            f"{workers} workers leave under {text.size(limit)} each of the {text.size(grant.memory)} allocated on "
             f"{placement.name}: ask for more memory or fewer workers."
         )
     return Plan(
@@ -240,12 +240,12 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
     install = "pip install 'curator-cluster[cuda12]' (or cuda13)"
     missing = {"dask_cuda", "rmm"} - machine.installed if settings.active_engine is DASK else set()
     if machine.not_granted and not machine.gpu_ids:
-        return "cpu", f"auto: no GPU is granted; DEVICE=gpu would take the {machine.not_granted} that the node shows"
+        return "cpu", f"auto: no GPU is allocated; DEVICE=gpu would take the {machine.not_granted} that the node shows"
     lacks = [
-        (not machine.gpu_ids and machine.driver, "no GPU is granted", "ask for one, as with --gres=gpu:1"),
+        (not machine.gpu_ids and machine.driver, "no GPU is allocated", "ask for one, as with --gres=gpu:1"),
         (
             not machine.gpu_ids and not machine.driver,
-            "no GPU is granted and no NVIDIA driver is visible",
+            "no GPU is allocated and no NVIDIA driver is visible",
             "ask for a GPU, and give a container the driver (NVIDIA_VISIBLE_DEVICES=all, or --nv)",
         ),
         ("dask_cuda" in missing, "dask-cuda is not installed", install),
@@ -262,6 +262,6 @@ def _device(settings: Settings, placement: Placement, machine: Machine) -> tuple
             raise BadInput(f"{settings.named('device')}=gpu, but on {placement.name} {what}{also}: {fix}, or use cpu.")
         if lacking:
             return "cpu", f"auto: {what}"
-    granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} granted"
+    granted = f"auto: {text.count(len(machine.gpu_ids), 'GPU')} allocated"
     granted += " and dask-cuda is installed" if settings.active_engine is DASK else ""
     return "gpu", settings.origins.get("device", granted) if settings.device == "gpu" else granted

@@ -65,7 +65,7 @@ def _pool(settings: Settings, gpu: Gpu, share: float, node: str) -> Pool:
     if maximum and size > maximum:
         raise BadInput(
             f"{name} ({text.size(size)}) is above {settings.named('rmm_maximum_pool_size')} "
-            f"({text.size(maximum)}): lower the one or raise the other."
+            f"({text.size(maximum)}): lower the first or raise the second."
         )
     limit = settings.device_memory_limit
     spill_at = limit.of(gpu.total) if limit else int((maximum or gpu.total) * SHARE_BEFORE_SPILL)

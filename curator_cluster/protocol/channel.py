@@ -111,5 +111,5 @@ def ask(address: tuple[str, int], key_file: Path, request: object, reply: type[T
         with stream.makefile("rb") as lines:
             line = lines.readline()
     if not line.endswith(b"\n"):
-        raise ConnectionResetError("rank 0 closed the connection")
+        raise ConnectionResetError("the first node closed the connection")
     return records.from_json(reply, json.loads(line))

@@ -82,7 +82,7 @@ class History:
         return next((one for one in self.baselines if stage in one.stages), None)
 
     def compare(self, code: Code, stage: int, command: str, *, is_a_copy: bool = False) -> list[str]:
-        """For a job that did not come by `submit`, the code that it first met stands for the submitted one."""
+        """For a job that was not started by `submit`, the code that it first met stands for the submitted one."""
         return self.note(
             (self.baseline_of(stage) or self.add_baseline(code, [stage])).compare(code, command, is_a_copy)
         )

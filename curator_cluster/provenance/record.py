@@ -90,7 +90,7 @@ class StageEntry:
     python: str = ""  # the prefix of the environment that has the packages
     python_version: str | None = None
     packages: list[str] = field(default_factory=list)
-    job_file: Json | None = field(default=None, metadata=records.OMIT_NONE)  # of a job that did not come by `submit`
+    job_file: Json | None = field(default=None, metadata=records.OMIT_NONE)  # of a job that was not started by `submit`
 
     @property
     def file_name(self) -> str:

@@ -88,7 +88,9 @@ def _claim(device: str) -> Iterator[tuple[bool, int]]:
         raise Problem(f"shaping needs root, or sudo with no password for tc ({said}).")
     root = next(iter(json.loads(shown.stdout or "[]")), {"handle": DEFAULT_HANDLE})
     if root["handle"] not in (HANDLE, DEFAULT_HANDLE):
-        raise Problem(f"{device} already has a {root['kind']} qdisc that is not ours: remove it, or drop ssh.network.")
+        raise Problem(
+            f"{device} already has a {root['kind']} qdisc from another program: remove it, or drop ssh.network."
+        )
     with socket.socket(socket.AF_UNIX) as lock:
         try:
             lock.bind(f"\0curator-cluster-shaping-{device}")  # the kernel frees it when its holders die

@@ -54,7 +54,8 @@ def _row(node: NodeInfo) -> dict[str, str]:
         kinds = dict.fromkeys(gpu.name for gpu in node.gpus)
         pools = [text.size(gpu.pool) if gpu.pool else "none" for gpu in node.gpus]
         row["GPUs"] = f"{','.join(gpu.id[:12] for gpu in node.gpus)} ({', '.join(kinds)})"
-        row["RMM pools"] = f"{len(pools)} x {pools[0]}" if len(set(pools)) == 1 else ", ".join(pools)
+        listed = f"{len(pools)} x {pools[0]}" if len(set(pools)) == 1 else ", ".join(pools)
+        row["RMM pools"] = listed if any(gpu.pool for gpu in node.gpus) else "none"
     return row
 
 

@@ -55,7 +55,7 @@ def _clauses(verdict: Verdict) -> Iterator[str]:
     if verdict.code_differs:
         yield f"; {other_code(verdict.code_differs)}"
     if verdict.marker_trouble:
-        yield f", but we {verdict.marker_trouble}"
+        yield f", but the job {verdict.marker_trouble}"
 
 
 def _lost_ray_workers(ray: RaySample) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Every setting, declared once.
 
 A field of `Settings` is a flag of `run`, a variable, a key under `cluster:` in a job file and a row in
-docs/settings.md. A flag beats our variable, which beats NeMo Curator's name for it.
+docs/settings.md. A flag overrides our variable, which overrides NeMo Curator's name for it.
 """
 
 from __future__ import annotations
@@ -80,73 +80,76 @@ class Stage:
 class Settings:
     # What runs
     command: str | None = setting(
-        values.script, "The command as shell text, run by bash -c. Words after -- beat it.",
+        values.script, "The command as shell text, run by bash -c. A command after -- overrides it.",
         shown="serve a notebook", alias="SCRIPT_COMMAND")
     script_path: str | None = setting(
         clean, "With no command, run this Python script with --scheduler-file and --device.",
         alias="SCRIPT_PATH")
-    setup: str | None = setting(values.script, "Shell text that runs once on each node before all else.")
+    setup: str | None = setting(values.script, "Shell text that runs once on each node before the cluster starts.")
     mode: str = setting(
         choice("dask", "per-node", "per-gpu"),
-        "dask runs the command once, on a cluster of either engine; per-node and per-gpu run it everywhere, with none.",
+        "dask starts a Dask or Ray cluster and runs the command once. per-node and per-gpu start no cluster, "
+        "and run the command on each node or for each GPU.",
         "dask")
     engine: str = setting(choice(*registry.BY_NAME), "The cluster's engine: dask or ray.", "dask")
     workdir: str | None = setting(
-        clean, "Working directory of the command and the workers.", shown="the current one")
+        clean, "Working directory of the command and the workers.", shown="the current directory")
     env: dict[str, str] | None = setting(
-        values.variables, "Variables for the job, as a JSON object. They beat a container image's.")
+        values.variables, "Environment variables for the job, as a JSON object. They override an image's.")
 
     # Files
     job_dir: str | None = setting(
         clean, "The job's directory.", shown="BASE_JOB_DIR/<job id>", alias="JOB_DIR")
     base_job_dir: str = setting(clean, "Where job directories go.", "curator-jobs", alias="BASE_JOB_DIR")
     log_dir: str | None = setting(
-        clean, "Logs. On Slurm every node must see it.", shown="JOB_DIR/logs", alias="LOGDIR")
+        clean, "The folder for logs. On Slurm every node must see it.", shown="JOB_DIR/logs", alias="LOGDIR")
     profiles_dir: str | None = setting(
         clean, "Where the report goes.", shown="JOB_DIR/profiles", alias="PROFILESDIR")
     scheduler_file: str | None = setting(
-        clean, "The file that names the scheduler.", shown="LOGDIR/scheduler.json", alias="SCHEDULER_FILE")
+        clean, "The file with the scheduler's address.", shown="LOGDIR/scheduler.json", alias="SCHEDULER_FILE")
     scheduler_log: str | None = setting(
         clean, "The scheduler's log.", shown="LOGDIR/scheduler.log", alias="SCHEDULER_LOG")
     done_marker: str | None = setting(
         clean, "The file that records how the job ended.", shown="LOGDIR/done.txt", alias="DONE_MARKER")
     scratch_dir: str | None = setting(
-        clean, "Node-local place for spilled data. The job's folder in it is removed at the end.",
+        clean, "A local disk for spilled data. The job's folder there is removed at the end.",
         shown="Dask's temporary-directory; else a disk among SLURM_TMPDIR, TMPDIR, /tmp and /var/tmp")
 
     # Workers
     device: str = setting(
         choice("auto", "cpu", "gpu"),
-        "cpu, gpu, or auto: gpu if a GPU is granted and dask-cuda is installed.", "auto", alias="DEVICE")
+        "cpu, gpu or auto. auto means gpu if the job has a GPU and dask-cuda is installed.", "auto", alias="DEVICE")
     workers: int | None = setting(
         or_auto(whole(1, MAX_WORKERS), "-1"),
-        f"CPU workers on each node, {MAX_WORKERS} at most. With Ray, the CPUs that it offers.",
-        shown="one per CPU granted", alias="CPU_WORKER_PER_NODE")
+        f"CPU workers on each node, {MAX_WORKERS} at most. With Ray, the CPUs that each node offers.",
+        shown="one for each allocated CPU", alias="CPU_WORKER_PER_NODE")
     threads: int = setting(whole(1, 1024), "Threads in each worker.", 1)
     memory_limit: Size | None = setting(
-        or_auto(size), "Host memory of each worker: a size, a share of the node's grant, or 0 for no limit.",
-        shown="the grant, shared out", alias="CPU_WORKER_MEMORY_LIMIT")
+        or_auto(size),
+        "Host memory of each worker: a size, a share of the node's allocated memory, or 0 for no limit.",
+        shown="an equal share of the allocated memory", alias="CPU_WORKER_MEMORY_LIMIT")
     resources: dict[str, float] | None = setting(
         values.resources,
         "Resources of each Dask worker or Ray node, as NAME=AMOUNT,... The names keep their letter case.")
     object_store_memory: Size | None = setting(
-        or_auto(size), "Ray's object store on each node: a size, or a share of the node's grant.",
-        shown="30% of the grant, within /dev/shm")
+        or_auto(size), "Ray's object store on each node: a size, or a share of the node's allocated memory.",
+        shown="30%, if that fits into /dev/shm")
     preload: tuple[str, ...] = setting(
         names, "Dask worker preloads, modules or files, for CPU and GPU workers alike.", ())
     warm_imports: tuple[str, ...] = setting(
         names, "Your own heavy modules, imported once per node before CPU workers are forked.", ())
     fork: bool | None = setting(
-        or_auto(boolean), "Fork CPU workers from one warm process. Off, each is a new interpreter.",
+        or_auto(boolean),
+        "Fork CPU workers from one process that has imported Dask. With off, each starts from nothing.",
         shown="on for Linux")
 
     # GPUs
     gpus: int | None = setting(
-        or_auto(whole(0, 1024)), "Use only this many of the node's GPUs.", shown="all that are granted")
+        or_auto(whole(0, 1024)), "Use only this many of the node's GPUs.", shown="all allocated GPUs")
     rmm_pool_size: Size | None = setting(
         or_auto(size), "RMM pool of each GPU worker: a size, a share of the GPU, or 0 for no pool.",
-        shown="85% of free memory; 70% on rank 0's first GPU", alias="RMM_WORKER_POOL_SIZE")
-    rmm_maximum_pool_size: Size | None = setting(size, "How far the pool may grow.", shown="the whole GPU")
+        shown="85% of free memory; 70% on the first node's first GPU", alias="RMM_WORKER_POOL_SIZE")
+    rmm_maximum_pool_size: Size | None = setting(size, "The size to which the pool may grow.", shown="the whole GPU")
     rmm_async: bool | None = setting(
         or_auto(boolean), "Use CUDA's asynchronous pool.", shown="on if RMM_WORKER_POOL_SIZE sets the pool")
     rmm_managed_memory: bool = setting(boolean, "Use CUDA managed memory.", False)
@@ -157,7 +160,7 @@ class Settings:
         boolean, "Let cuDF spill to host memory, also within a task. With off, frames go on to the scratch disk.",
         True, alias="CUDF_SPILL")
     rmm_scheduler_pool_size: Size | None = setting(
-        size, "The scheduler's RMM pool. Only UCX makes one.", alias="RMM_SCHEDULER_POOL_SIZE")
+        size, "The scheduler's RMM pool. It is created only with UCX.", alias="RMM_SCHEDULER_POOL_SIZE")
 
     # Network
     interface: str | None = setting(
@@ -165,11 +168,11 @@ class Settings:
         "Network interface for the cluster's traffic: a name, a pattern (`ib*`) or a subnet, or several in order "
         "of preference.", shown="one that reaches the other nodes", alias="INTERFACE")
     ports: Ports | None = setting(
-        or_auto(values.ports), "LOW-HIGH: the range of every port of ours that other nodes must reach.",
-        shown="any free ones")
+        or_auto(values.ports), "LOW-HIGH: the range for the cluster's ports that other nodes must reach.",
+        shown="any free ports")
     protocol: str = setting(
         choice("tls", "tcp", "ucx"),
-        "tls, or tcp or ucx, which leave a Dask cluster open. PROTOCOL never opens it: its tcp means tls.",
+        "tls, tcp or ucx. With tcp or ucx, anyone can connect to a Dask cluster. PROTOCOL=tcp still means tls.",
         "tls", alias="PROTOCOL")
     secret_file: str | None = setting(
         clean, "A file with the job's secret, for nodes that share no private directory.")
@@ -183,29 +186,29 @@ class Settings:
     task_timeout: float | None = setting(
         values.or_off(seconds(1), None), "Fail a task that has run for this many seconds, and restart its worker.")
     deadline: int | None = setting(
-        whole(1, 2**40), "When the time limit falls, in seconds since 1970.", shown="Slurm's, if known")
+        whole(1, 2**40), "When the time limit is reached, in seconds since 1970.", shown="Slurm's, if known")
     warn_before: float | None = setting(
         seconds(1), "Send the command SIGUSR1 this many seconds before the deadline.")
 
     # Size
     min_nodes: int | None = setting(
         whole(1, values.MAX_RANKS),
-        "Survive the loss of worker nodes down to this many. A job that sizes itself keeps this many.",
+        "Go on after lost nodes, as long as this many are left. A job that sizes itself keeps at least this many.",
         shown="all; 1 if the job sizes itself")
     max_nodes: int | None = setting(
-        whole(1, values.MAX_RANKS), "The job sizes itself, and asks Slurm for up to this many nodes in all.",
-        shown="those that it starts with")
+        whole(1, values.MAX_RANKS), "Let the job size itself, with up to this many nodes from Slurm.",
+        shown="the number of nodes at the start")
     release_idle: float | None = setting(
-        seconds(0), "The job sizes itself, and gives back a node that has been idle for this many seconds.",
+        seconds(0), "Let the job size itself, and release a node that has been idle for this many seconds.",
         shown=f"{RELEASE_IDLE} with --max-nodes")
 
     # Output
     progress: float = setting(
         values.or_off(seconds(1), 0), "Seconds between progress lines in the job's output, or off.", 30)
     log_level: str = setting(
-        values.log_level, "The least level of `logging` in tasks that reaches the worker logs.", "info")
+        values.log_level, "The lowest level of `logging` in tasks that reaches the worker logs.", "info")
     log_limit: int = setting(
-        values.log_limit, "The most that each log holds, or off. A longer one keeps its start and its end.",
+        values.log_limit, "The largest size of each log, or off. A longer log keeps its start and its end.",
         64 * 2**20, shown="64MiB")
 
     # per-node and per-gpu
@@ -223,10 +226,12 @@ class Settings:
         choice("loopback", "interface"),
         "loopback, or interface for sites that allow no ssh to compute nodes.", "loopback")
     dashboard: bool | None = setting(
-        or_auto(boolean), "Serve the engine's dashboard on rank 0's loopback.", shown="on for a notebook")
+        or_auto(boolean),
+        "Serve the engine's dashboard on the first node's loopback.", shown="on for a notebook")
     idle_timeout: float | None = setting(seconds(1), "End a job with no command after this many idle seconds.")
     lease: float | None = setting(
-        seconds(5), "For cc.Cluster: start no JupyterLab, and end once its Python is unheard for this many seconds.")
+        seconds(5),
+        "Set by cc.Cluster: start no JupyterLab, and end after this many seconds of silence from its Python process.")
 
     argv: tuple[str, ...] = ()  # the command, where it came after `--`
     stages: tuple[Stage, ...] = ()  # in its place: those of a job file that run in this allocation

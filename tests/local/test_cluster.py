@@ -69,7 +69,7 @@ def test_the_job_ends_with_the_python_that_made_it(box, end):
 
 
 def test_a_client_with_sizes_raises_inside_a_job_as_the_manual_says(box):
-    (error,) = re.findall("^ValueError: .*", (ROOT / "docs/dask-clusters.md").read_text(), re.MULTILINE)
+    (error,) = re.findall("^ValueError: .*", (ROOT / "docs/dask-jobqueue.md").read_text(), re.MULTILINE)
     box.run("Client(n_workers=2)", "--workers", 1).exits(1).says(error)
 
 

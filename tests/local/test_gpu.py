@@ -40,7 +40,7 @@ def test_each_granted_gpu_gets_a_worker_with_its_own_pool_limit_and_cpus(box, re
     assert column(workers, "ports") == [1, 1]  # no HTTP
     touched = {int(line.split()[0]) for line in (box.dir / "cuda.txt").read_text().splitlines()}
     assert touched == set(column(workers, "pid"))
-    assert "using GPU workers (auto: 2 GPUs granted" in job.stderr
+    assert "using GPU workers (auto: 2 GPUs allocated" in job.stderr
     assert re.search(r"1,2 \(Fake GPU\) +1000 MiB, 1.5 GiB", job.stderr)
     if release == "rapids":  # 25.4 makes its context through Numba, which needs more driver than the fake is
         assert "Traceback" not in box.logs()
@@ -119,7 +119,7 @@ BOTH = ("libnvidia-ml.so.1", "libcuda.so.1")
         (BOTH, {"FAKE_GPUS_USED": "0,1900"}, 125, "GPU 1 .* is busy, with only 100 MiB of 2 GiB free"),
         (BOTH, {"FAKE_RMM_FULL": "1"}, 125, "GPU 1 .* has no room for a pool of 1.7 GiB"),
         (BOTH, {"FAKE_CUDA_FIRST": "0"}, 125, f"landed on GPU{UUID}0"),
-        (BOTH, {"CUDA_VISIBLE_DEVICES": ""}, 2, "no GPU is granted"),
+        (BOTH, {"CUDA_VISIBLE_DEVICES": ""}, 2, "no GPU is allocated"),
         (BOTH, {"CUDA_VISIBLE_DEVICES": "0,7"}, 2, "has no GPU 7"),
         (BOTH, {"CUDA_VISIBLE_DEVICES": f"0,GPU{UUID}0"}, 2, "twice"),
         (BOTH, {"PROTOCOL": "ucx"}, 2, "distributed-ucxx"),

@@ -93,7 +93,7 @@ def test_a_job_killed_before_its_marker_is_told_from_a_running_one_and_has_a_rep
     assert box.cli("report").exits(0).stdout == f"{box.dir}/out/report.html\n"
     page = Page((box.dir / "out/report.html").read_text())
     for words in (
-        "killed before it could write its marker",
+        "killed before it could write its done marker",
         markup,
         "all workers are ready",
         "CPUs busy",

@@ -290,7 +290,7 @@ def test_a_joiner_takes_the_current_stage_and_follows_the_next(box):
 
 BROKEN_JOINERS = [
     (["--setup", "exit 3"], 3, "exited with code 3"),
-    (["--device", "gpu"], 2, "no GPU is granted"),
+    (["--device", "gpu"], 2, "no GPU is allocated"),
     (["--preload", "no_such_module"], 125, "no_such_module"),
     (["--threads", "many"], 2, "--threads='many' is not valid"),
     (["--protocol", "tcp"], 2, "takes --protocol from the job"),

@@ -70,7 +70,7 @@ def test_a_record_that_cannot_be_written_fails_no_job(box, blocked):
     box.write(f"job/{blocked}", "a file in the way")
     file = box.job_file(run=f"python {box.script('Client().submit(abs, 1).result()')}", cluster={"job_dir": "job"})
     done = box.cli("submit", file, "--set", "cluster.workers=1", "--wait").exits(0)
-    assert "the record of what this job ran is not whole" in done.output
+    assert "the record of what this job ran is incomplete" in done.output
 
 
 @pytest.mark.parametrize("fork", ["on", "off"])
@@ -149,7 +149,7 @@ def test_a_snapshot_has_the_editable_installs_of_the_python_that_activate_brings
 def test_what_a_snapshot_cannot_serve_is_refused_or_named(box):
     make(box.dir, {"step.sh": "echo 1", "conf.yaml": "1", "made.yaml": "1", "edit": "echo 2 | tee step.sh conf.yaml"})
     refused = box.cli("submit", box.job_file(snapshot=True, run="python -u -I x.py")).exits(2)
-    assert "with `python -u -I`, Python would run the live code" in refused.stderr
+    assert "with `python -u -I`, Python would run your current code" in refused.stderr
     read = "python -c \"print(open('conf.yaml').read(), open('made.yaml').read())\" >> log"
     stages = [step("a", "sh edit; echo 2 > made.yaml"), step("b", f"S=step.sh; bash $S; {read}")]
     _, done = submit(box, box.job_file(snapshot=True, stages=stages))
@@ -228,7 +228,7 @@ def test_a_plain_run_has_a_record_too_and_can_be_run_again(box):
     box.cli("run", "--workers", 3, "--", "python", box.script(script), "it's $x").exits(0)
     box.write("value.py", "T = 22")
     _, done = submit(box, "--again", box.job)
-    assert 'seen 1 3 ["it\'s $x"]' in done.stdout and "did not come by `submit`" in done.stderr
+    assert 'seen 1 3 ["it\'s $x"]' in done.stdout and "was not started by `submit`" in done.stderr
 
 
 def test_shards_leads_to_the_record_of_a_job_whose_directory_a_later_one_has_taken(box):

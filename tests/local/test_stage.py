@@ -161,7 +161,7 @@ BAD = [
     ({"n_workers": 2}, "did you mean workers?"),
     ({"protocol": "tcp"}, "cannot change protocol"),
     ({"resources": {"GPU": "one"}}, "NAME=AMOUNT"),
-    ({"device": "gpu"}, "device=gpu, but on .* no GPU is granted.*the old workers are as they were"),
+    ({"device": "gpu"}, "device=gpu, but on .* no GPU is allocated.*the old workers are as they were"),
     ({"rmm_async": True, "rmm_managed_memory": True}, "together"),
     ({"workers": 20}, "has 20 ports"),
     ({"preload": "no_such_module"}, "preload no_such_module cannot be loaded"),

@@ -218,7 +218,11 @@ NEEDS_A_MODEL = "print('answer', Client().submit(abs, -42, resources={'MODEL': 1
     [
         (NEEDS_A_MODEL, [], "the resources MODEL=1, and none has them: start the job with --resources MODEL=1"),
         (NEEDS_A_MODEL, ["--resources", "model=1,MODEL=0.5"], "(the most is MODEL=0.5)"),
-        ("Client().submit(abs, -42, workers=['alice']).result()", [], "the worker alice, and the job has none such"),
+        (
+            "Client().submit(abs, -42, workers=['alice']).result()",
+            [],
+            "the worker alice, and the job has no such worker",
+        ),
     ],
 )
 def test_a_task_that_no_worker_can_run_ends_the_job(box, script, flags, words):

@@ -1,4 +1,4 @@
-"""`cc.Cluster(scheduler="here")` on real Slurm: the scheduler is on the login host, and every job only works."""
+"""`cc.Cluster(scheduler="here")` on real Slurm: the scheduler is on the login host, and the jobs run only workers."""
 
 import re
 

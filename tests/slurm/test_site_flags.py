@@ -137,8 +137,8 @@ def test_gpus_that_were_not_granted_are_taken_only_on_request(slurm, device, use
     environ = {"DEVICE": device, "FAKE_GPUS": "1000,1000"}
     job = slurm.start("srun", "-c1", "curator-cluster", "run", "true", env=environ).exits(0)
     assert slurm.state()["nodes"][0]["device"] == used
-    assert ("using 2 GPUs that Slurm did not grant on n1" in job.stderr) == (used == "gpu")
-    assert ("no GPU is granted; DEVICE=gpu would take the 2" in job.stderr) == (used == "cpu")
+    assert ("using 2 GPUs that Slurm did not allocate on n1" in job.stderr) == (used == "gpu")
+    assert ("no GPU is allocated; DEVICE=gpu would take the 2" in job.stderr) == (used == "cpu")
 
 
 @pytest.mark.parametrize("way", ["script", "submit", "srun"])

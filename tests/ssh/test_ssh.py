@@ -282,7 +282,7 @@ def test_shaping_is_refused_before_the_job_where_it_cannot_be_done(fleet, testbe
             "1s",
         ],
     )
-    submit({"rate_gbit": 1}).exits(2).says("n2: eth0 already has a tbf qdisc that is not ours")
+    submit({"rate_gbit": 1}).exits(2).says("n2: eth0 already has a tbf qdisc from another program")
     assert "tbf" in testbed("on", "n2", "tc", "qdisc", "show")
     assert not list(testbed.state.glob("*/scratch/ran"))
 

@@ -1,1 +1,1 @@
-"""`SLURMCluster`: dask-jobqueue's interface on `Cluster(scheduler="here")`. See docs/dask-clusters.md."""
+"""`SLURMCluster`: dask-jobqueue's interface on `Cluster(scheduler="here")`. See docs/cluster.md."""

@@ -38,7 +38,7 @@ OLDER_NAMES = {
 REFUSED = {
     "dashboard_address": "give it in scheduler_options",
     "host": "give it in scheduler_options",
-    "job_cls": "the batch script is ours. Change it with job_extra_directives and job_script_prologue",
+    "job_cls": "curator-cluster writes the batch script. Change it with job_extra_directives and job_script_prologue",
 }
 
 
@@ -93,7 +93,9 @@ def _renamed(given: Mapping[str, Any]) -> dict[str, Any]:
     result = {name: value for name, value in given.items() if name not in OLDER_NAMES}
     for older, name in OLDER_NAMES.items():
         if given.get(older) is not None:
-            warnings.warn(f"{older} has been renamed to {name}, which beats it.", FutureWarning, stacklevel=5)
+            warnings.warn(
+                f"{older} has been renamed to {name}, which is used if both are given.", FutureWarning, stacklevel=5
+            )
             if not result.get(name) and given[older]:
                 result[name] = given[older]
     return result

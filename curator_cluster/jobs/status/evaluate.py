@@ -142,7 +142,9 @@ def _verdict(facts: Facts, current: Sequence[JobStatus]) -> JobStatus:
     first = min(failures, key=lambda attempt: attempt.finished or (attempt.files.seen if attempt.files else 0))
     if first.state is JobState.KILLED and first is last and facts.scope is not Scope.CLUSTER:
         if platform.exit_code and first.snapshot.phase not in (None, Phase.STARTING):  # so it is the command's
-            reason = f"Slurm has exit code {platform.exit_code} for the job, which left no marker that can be read."
+            reason = (
+                f"Slurm has exit code {platform.exit_code} for the job, which left no done marker that can be read."
+            )
             first = _ended(Outcome(State.FAILED, platform.exit_code, reason), like=first)
         elif platform.outcome and facts.scope is Scope.SUBMITTED:
             first = _ended(platform.outcome, like=first)
@@ -202,7 +204,7 @@ def _ended(outcome: Outcome, like: JobStatus | None = None) -> JobStatus:
 
 def _killed(facts: Facts, more: str, like: JobStatus | None = None) -> JobStatus:
     why = f" ({facts.platform.reason})" if facts.platform.state in HAS_LET_GO and facts.platform.reason else ""
-    outcome = cluster_failed(f"the job was killed before it could write its marker{why}{more}.")
+    outcome = cluster_failed(f"the job was killed before it could write its done marker{why}{more}.")
     return replace(_ended(outcome, like), state=JobState.KILLED)
 
 

@@ -83,7 +83,9 @@ class Watcher:
             if not is_in_doubt or status.has_ended:
                 self._heard[index] = time.monotonic()
             elif time.monotonic() - self._heard[index] > UNKNOWN_TIMEOUT:
-                raise Problem(f"cannot tell how job {self.refs[index].name} stands: {platform.reason or status.reason}")
+                raise Problem(
+                    f"cannot tell the state of job {self.refs[index].name}: {platform.reason or status.reason}"
+                )
 
 
 def wait(

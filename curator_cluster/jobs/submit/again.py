@@ -40,7 +40,7 @@ class EarlierJob:
         elif job_file := next((entry.job_file for entry in reversed(self.entries) if entry.job_file), None):
             self._job_file = json.dumps(job_file)
             self.warnings.append(
-                f"job {ref.name} did not come by `submit`, so its record has neither its shell's variables nor its "
+                f"job {ref.name} was not started by `submit`, so its record has neither its shell's variables nor its "
                 "other options of sbatch: give those that it needs with --env and --set."
             )
         else:
@@ -130,7 +130,7 @@ class EarlierJob:
         if recorded := next(reversed([submitted, *of_others, *own])):
             return recorded
         raise BadInput(
-            f"the record of job {self.ref.name} lacks its code. For the live folder's, --set snapshot=false."
+            f"the record of job {self.ref.name} lacks its code. To run your current code, add --set snapshot=false."
         )
 
     def _pinned(self, project: Project, recorded: RecordedCode, number: int) -> PinnedCode:
@@ -157,7 +157,9 @@ class EarlierJob:
             self._secrets = found | self._secrets
         self._need(in_code := list(dict.fromkeys(_placeholders(contents.values()))))
         if taken := [name for name in in_code if name not in self.given]:
-            self.warnings.append(f"the record masks {text.some(taken)} in the code, so the job gets today's value.")
+            self.warnings.append(
+                f"the record masks {text.some(taken)} in the code, so the job gets the value in your current copy."
+            )
         contents |= {name: os.fsencode(redaction.fill_in(words, self._secrets)) for name, words in masked.items()}
 
         lacking = {name: content for name in recorded.withheld if (content := live(name)) is not None}
@@ -165,7 +167,7 @@ class EarlierJob:
             today = reading.capture(str(project.workdir), recorded.roots, project.all_text)
             lacking |= {name: content for name, content in today.files.items() if name not in contents}
         if names := list(dict.fromkeys([*recorded.withheld, *lacking])):
-            self.warnings.append(f"the record leaves out {text.some(names)}, so the job gets what is there today.")
+            self.warnings.append(f"the record leaves out {text.some(names)}, so the job gets your current copies.")
         return contents | lacking
 
     def _compare_packages(self, project: Project, whole: JobFile, ran: Sequence[StageEntry]) -> None:

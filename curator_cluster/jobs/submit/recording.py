@@ -64,7 +64,7 @@ def _never_failing() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        text.log.warning(f"the record of what this job ran is not whole ({in_brief(error)}).")
+        text.log.warning(f"the record of what this job ran is incomplete ({in_brief(error)}).")
 
 
 @dataclass

@@ -136,7 +136,7 @@ def pinned(project: Project, contents: Mapping[str, bytes], roots: Sequence[str]
     shell_text = "\n".join([*project.commands, *(os.fsdecode(scripts[name]) for name in reached)])
     if found := shell_scripts.DROPS_THE_HOOK.search(shell_text):
         raise BadInput(
-            f"with `{found[0]}`, Python would run the live code and not the snapshot: leave out one of them."
+            f"with `{found[0]}`, Python would run your current code and not the snapshot: leave out one of them."
         )
     out_of_reach = b"\n".join(content for name, content in contents.items() if name.endswith(".py"))
     out_of_reach += "\n".join(whole.activate for whole in project.stages.values()).encode()
@@ -162,5 +162,5 @@ def warnings(project: Project, code: Code) -> list[str]:
         hint = "if it is data, let git ignore it"
         found.append(f"{text.some(folders, 3)} is {search.TOO_LARGE}, so the snapshot may lack code there: {hint}.")
     if install := next(filter(None, map(INSTALLS_A_COPY.search, project.commands)), None):
-        found.append(f"`{install[0].strip()}` installs the live code, not the snapshot: install it with -e.")
+        found.append(f"`{install[0].strip()}` installs your current code, not the snapshot: install it with -e.")
     return found

@@ -107,7 +107,9 @@ def _from_task(spec: JobFile, warnings: list[str]) -> Json:
 def _plain(keys: Section, warnings: list[str]) -> Json:
     for key in (key for key in keys if key in FOR_OTHER_COMMANDS):
         item, command = keys[key], FOR_OTHER_COMMANDS[key]
-        warnings.append(f"{item.where}{item.path} is for `{command}`, and we use `sky launch`, so it is ignored.")
+        warnings.append(
+            f"{item.where}{item.path} is for `{command}`, and this job uses `sky launch`, so it is ignored."
+        )
     return {key: item.plain() for key, item in keys.items() if key not in FOR_OTHER_COMMANDS}
 
 

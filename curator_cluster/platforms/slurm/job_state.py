@@ -20,7 +20,7 @@ def of(job: SlurmJob) -> PlatformStatus:
     if job.state not in ENDED:
         state = PlatformState.SUSPENDED if job.state in PAUSED else PlatformState.RUNNING
         return replace(known, state=state, time_left=job.time_left)
-    said = f"Slurm ended the job as {job.state} before it wrote a marker."
+    said = f"Slurm ended the job as {job.state} before it wrote a done marker."
     return replace(
         known,
         state=PlatformState.ENDED,

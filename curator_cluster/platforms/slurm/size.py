@@ -36,7 +36,7 @@ def warnings(spec: JobFile, asked: Mapping[str, str | None]) -> list[str]:
     if not memory or not memory.or_more or asked.get("mem") == "0":
         return []
     why = "`sinfo` does not say which nodes have that much" if "exclusive" in asked else "the job shares its nodes"
-    return [f"the memory is a floor, but Slurm is asked for no more than that, as {why}."]
+    return [f"the memory is a minimum, but Slurm is asked for exactly that much, as {why}."]
 
 
 def _memory(spec: JobFile) -> Amount | None:

@@ -163,7 +163,7 @@ def _fetch(job: JobDirectory, fleet: Fleet) -> PlatformStatus:
         return PlatformStatus(PlatformState.UNKNOWN, f"{fleet.names[0]} cannot be reached: {fleet.errors[0]}")
     for key in job.log_dir.glob("attempts/*/key.pem"):
         files.remove(key)
-    gone = cluster_failed(f"the job's processes on {fleet.names[0]} are gone, with no marker.")
+    gone = cluster_failed(f"the job's processes on {fleet.names[0]} are gone, with no done marker.")
     return PlatformStatus(PlatformState.ENDED, outcome=outcome or gone)
 
 

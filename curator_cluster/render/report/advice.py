@@ -57,8 +57,8 @@ def advise(snapshot: AttemptSnapshot, samples: Sequence[Sample], bill: Bill) -> 
         gpus, cpus = bill.gpu_share, bill.cpu_share or 0
         if gpus is not None and gpus < 0.2:
             advice.append(
-                f"The GPUs were mostly idle ({gpus:.0%} busy on average). Check that the script "
-                "uses cuDF, give it larger partitions, or ask for fewer GPUs."
+                f"The GPUs were mostly idle ({gpus:.0%} busy on average). Check that your model or frames are "
+                "on the GPU, use larger batches or partitions, or ask for fewer GPUs."
             )
         elif gpus is None and cpus < 0.25 and not killed and fullest < 80:  # short of memory, fewer would not help
             waited = (bill.busy_share or 0) >= 0.5

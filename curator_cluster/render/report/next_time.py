@@ -39,7 +39,7 @@ def _unlike(machines: Sequence[Line], before: Sequence[tuple[str, object]]) -> l
         return list(machines)
     *rest, time = machines
     longer = f"{int(str(time.value).removesuffix('m')) + 1}m"
-    return [*rest, Line(time.key, longer, f"{time.reason}; a further minute keeps it an allocation of its own")]
+    return [*rest, Line(time.key, longer, f"{time.reason}; one more minute keeps this stage in its own allocation")]
 
 
 def key_for_set(line: Line, status: JobStatus) -> str:

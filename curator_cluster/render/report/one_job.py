@@ -22,8 +22,8 @@ from curator_cluster.jobs.status.facts import JobStatus
 from curator_cluster.render import bill_text
 from curator_cluster.render.report import advice, charts, next_time, recommendations, tables
 
-ESTIMATE = "Some attempts kept no counters, as under the first release, so their shares are estimated from samples."
-NO_FILES = "The job ran where we see only its output, whose last line has its bill."
+ESTIMATE = "Some attempts kept no totals, as in release 0.1.0, so their shares are estimated from samples."
+NO_FILES = "Only the output of this job is available. Its last line has the bill."
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ def of_attempt(snapshot: AttemptSnapshot, began: float) -> list[Table]:
     """What only the page has."""
     if not snapshot.phase:
         return []
-    events = sorted([(began, "rank 0 started"), *snapshot.timeline, *snapshot.notes])
+    events = sorted([(began, "the first node started"), *snapshot.timeline, *snapshot.notes])
     dropped = sum((snapshot.note_counts or {}).values()) - len(snapshot.notes)
     remark = f"{text.count(dropped, 'earlier event')} not kept." if dropped > 0 else ""
     timeline = [(text.duration(max(0, at - began)), what) for at, what in events]

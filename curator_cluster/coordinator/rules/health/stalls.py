@@ -147,7 +147,7 @@ def _needs(stuck: Unrunnable) -> str:
     lacking = {name: need for name, need in stuck.resources.items() if stuck.most_offered.get(name, 0) < need}
     if stuck.workers and not lacking:
         having = f" with {text.resources(stuck.resources)}" if stuck.resources else ""
-        return f"the worker {text.some(stuck.workers)}{having}, and the job has none such: correct its `workers`."
+        return f"the worker {text.some(stuck.workers)}{having}, and the job has no such worker: correct its `workers`."
     offered = {name: stuck.most_offered[name] for name in lacking if stuck.most_offered.get(name)}
     most = f" (the most is {text.resources(offered)})" if offered else ""
     needs = text.resources(stuck.resources)

@@ -76,7 +76,7 @@ class Barriers:
         self._deadline += self.settings.start_timeout  # for the rest, if the job may go on without these
         limit = self.settings.time_in_words("start_timeout")
         if absent:
-            reason = f"{labels(absent)} never arrived within {limit}: check that the entrypoint starts there."
+            reason = f"{labels(absent)} never arrived within {limit}: check that `curator-cluster run` starts there."
         else:
             reason = f"{labels(lagging)} did not get ready within {limit}: see the logs in {self.log_dir}."
         return [Loss(absent or lagging, cluster_failed(reason))]

@@ -113,5 +113,5 @@ class Lifetimes:
     def _warn_of_loss(self, node: RosterEntry, sample: ClusterSample | None) -> None:
         if sample and (load := sample.nodes.get(str(node.id))) and load.has_results:
             lost = f"{node.label} reaches its time limit, and no other job has started to take its results"
-            hint = "To spare that, ask for more time or more jobs, or write results to files"
+            hint = "To avoid that, ask for more time or more jobs, or write results to files"
             self.out.note(Note(NoteKind.WARNING, f"warning: {lost}, so they are computed again. {hint}."))

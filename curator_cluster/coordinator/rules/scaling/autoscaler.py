@@ -29,7 +29,7 @@ from curator_cluster.protocol.reports import ClusterSample, NodeSample, NoteKind
 from curator_cluster.render import cluster_text
 from curator_cluster.settings import RELEASE_IDLE
 
-KEEPS_FIRST_NODE = "this job always keeps its first node, which holds the scheduler: ask for 1 or more, or stop it."
+KEEPS_FIRST_NODE = "this job always keeps its first node, which runs the scheduler: ask for 1 or more, or stop the job."
 MAX_QUEUED = 4  # requests at a time, while the job sizes itself
 MAX_QUEUED_WORKER_JOBS = 32  # the same where no node works until the first of them starts
 MAX_FAILURES = 3  # in a row, after which `scale` gives up

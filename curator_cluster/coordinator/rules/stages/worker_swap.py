@@ -106,7 +106,7 @@ class WorkerSwap:
             return
         if report.results:
             lost = f"{text.count(report.results, 'result')} ({text.size(report.size)})"
-            hint = "To spare that, write them to files and drop them first."
+            hint = "To avoid that, write them to files and drop them first."
             swap.warnings.append(f"Dask recomputes {lost} that only the old workers had. {hint}")
         self._enter(swap, Step.SWITCHING)
         self.stages.begin_call(swap.order.name, swap.order.generation)

@@ -64,7 +64,7 @@ def up(spec: WorkerSpec, agent: AgentSocket) -> None:
                     imported.poll(None)  # the coordinator's deadline ends this
             is_warm = True
     if spec.warm_imports and not is_warm:
-        message = f"--warm-imports has no effect on {spec.server.node}: its workers are not forked from ours."
+        message = f"--warm-imports has no effect on {spec.server.node}: its workers are not forked."
         agent.send(warning("warm imports", message))
 
 

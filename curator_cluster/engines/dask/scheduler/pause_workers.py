@@ -117,8 +117,9 @@ class WorkerPause:
             return ""
         keys = text.some(sorted(describe.key_in_short(ts.key) for ts in found), 3)
         return (
-            f"{text.count(len(found), 'result')} in the workers cannot be recomputed ({keys}), being scattered data, "
-            "an actor, or made from such: save what you need, delete those futures, and call stage() again."
+            f"{text.count(len(found), 'result')} in the workers cannot be recomputed ({keys}), because each is "
+            "scattered data or an actor, or depends on one: save what you need, delete those futures, and call "
+            "stage() again."
         )
 
 

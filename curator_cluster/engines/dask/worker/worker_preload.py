@@ -74,4 +74,4 @@ class PreloadsSucceeded(WorkerPlugin):
             raise _errors[0]
         with patches.HTTP_PORT.required():
             if not _has_run:
-                raise RuntimeError("Dask did not run our preload")
+                raise RuntimeError("Dask did not run curator-cluster's preload")
