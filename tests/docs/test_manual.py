@@ -20,6 +20,7 @@ from curator_cluster.jobfile.sections import PLATFORM_KEYS
 from curator_cluster.jobs.status.facts import JobState
 from curator_cluster.jobs.submit import submitter
 from curator_cluster.settings.stages import OF_A_STAGE
+from support import environments
 from support.harness import ROOT
 
 COMMANDS = cli.main.commands
@@ -35,7 +36,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 
 def blocks(language):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    found = [(page, block) for page in PAGES for block in pattern.findall(page.read_text())]
+    pages = [page for page in PAGES if page.name != "guide.md"]  # test_guide.py runs that page in order
+    found = [(page, block) for page in pages for block in pattern.findall(page.read_text())]
     return [pytest.param(block, id=f"{page.stem}-{index}") for index, (page, block) in enumerate(found)]
 
 
@@ -64,8 +66,24 @@ def test_shell_commands_parse(block):
             assert not settings.resolve(commands.read_flags(flags), {}).errors
 
 
+def test_the_datatrove_snippet_filters_and_notices_an_edited_step(box):
+    (block,) = re.findall(r"```python\n(.*?)```", manual("datatrove.md"), re.DOTALL)
+    box.use(environments.build("datatrove"))
+    box.write("raw/a.jsonl", '{"id": "1", "text": "Lorem ipsum"}\n{"id": "2", "text": "dolor"}\n')
+    for pattern, plan, kept in [
+        ("lorem ipsum", "1 shard to do", "2"),
+        ("lorem ipsum", "nothing to do", "2"),
+        ("dolor", "1 to do", "1"),
+    ]:
+        box.write("clean.py", block.replace("lorem ipsum", pattern))
+        box.cli("run", "--workers", 1, "--", "python", "clean.py").exits(0).says(plan)
+        assert json.loads((box.dir / "cleaned/a.jsonl").read_text())["id"] == kept
+
+
 # test_gpu_hardware.py runs the one that needs a GPU.
-@pytest.mark.parametrize("block", [one for one in blocks("python") if "cudf_polars" not in one.values[0]])
+@pytest.mark.parametrize(
+    "block", [one for one in blocks("python") if not re.search("cudf_polars|datatrove", one.values[0])]
+)
 def test_python_snippets_run_in_a_job(box, block):
     environ = {"SLURM_JOB_ID": 4711, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 1, "INTERFACE": "lo"}
     box.run(block, "--workers", 1, env=environ).exits(0)
@@ -123,7 +141,7 @@ def test_flags_in_the_text_exist(page):
 
 def test_every_key_of_a_platforms_section_is_described():
     for platform, keys in PLATFORM_KEYS.items():
-        page = manual("job-files.md")
+        page = manual({"slurm": "job-files.md", "ssh": "ssh.md"}.get(platform, "clouds.md"))
         described = page.partition(f"Key under `{platform}`")[2].partition("\n\n")[0] or page
         assert [key for key in keys if f"`{key}`" not in described and f"`{platform}.{key}`" not in described] == []
 

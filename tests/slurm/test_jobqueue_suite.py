@@ -38,6 +38,6 @@ def test_those_pass_that_the_manual_says(testbed):
         results = dict(re.findall(r"::(test_\w+) (PASSED|FAILED|ERROR|SKIPPED)", run.stdout))
     finally:
         box.close()
-    rows = re.findall(r"(?m)^\| (`test_.*?) \| (passes)?", (ROOT / "docs/dask-clusters.md").read_text())
+    rows = re.findall(r"(?m)^\| (`test_.*?) \| (passes)?", (ROOT / "docs/cluster.md").read_text())
     said = {name: "PASSED" if passes else "FAILED" for names, passes in rows for name in re.findall(r"`(\w+)`", names)}
     assert results == said

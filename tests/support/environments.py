@@ -36,6 +36,7 @@ RECIPES = {
     "oldest": ("", f"dask=={OLDEST_DASK}", ""),
     "site": ("examples,notebook", "dask-jobqueue", ""),
     "nemo": ("", NEMO_NEEDS, "nemo-curator==0.9.0"),
+    "datatrove": ("", "datatrove==0.10.1 regex", ""),
     "ray": ("ray", "", ""),
     "oldest-ray": ("ray", f"ray=={OLDEST_RAY}.*", ""),
     "curator": ("ray,notebook", CURATOR_NEEDS, "nemo-curator==1.4.0"),
@@ -44,7 +45,7 @@ RECIPES = {
     "skypilot": ("", "skypilot==0.14.3", ""),  # test_meaning.py has a value for each key of its schema
     "buckets": ("examples,s3", "", ""),
     "stores": (None, "moto[s3] flask flask-cors gcp-storage-emulator", ""),
-    "torch": ("", "", ""),
+    "torch": ("", "dask-cuda rmm-cu13 transformers", ""),
     "dependencies": (None, "click cryptography dask[distributed] psutil", ""),
     "dependencies-s3": (None, "click cryptography dask[distributed] psutil s3fs", ""),
     "dependencies-ray": (None, "click cryptography psutil ray[default]", ""),
@@ -52,7 +53,11 @@ RECIPES = {
 }
 
 # The testbed's user cannot write bytecode, and compiling whole environments is slow. So we import these, if there.
-MUCH_USED = "click cryptography.x509 dask.dataframe dask_cuda distributed nemo_curator torch.distributed.run"
+MUCH_USED = (
+    "click cryptography.x509 dask.dataframe dask_cuda distributed nemo_curator torch.distributed.run "
+    "transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto "
+    "transformers.models.gpt2.modeling_gpt2"
+)
 IMPORT_EACH = """
 import contextlib, importlib, sys
 for name in sys.argv[1:]:
