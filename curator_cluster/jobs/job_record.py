@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from curator_cluster import files, records
 from curator_cluster.jobdir import job_output
 from curator_cluster.jobdir.job import JobDirectory
+from curator_cluster.jobfile import changes, resolved
 from curator_cluster.jobs.lookup.job_ref import JobRef
 from curator_cluster.jobs.status.facts import Scope
 from curator_cluster.provenance.record import Record, StageEntry, SubmitEntry
@@ -51,7 +51,7 @@ def settings_of(ref: JobRef) -> dict[str, str] | None:
         found = {**submitted.settings, **{f"${name}": value for name, value in submitted.variables.items()}}
         found |= {"--from": submitted.from_stage or "", "--to": submitted.to_stage or ""}
     elif entries:
-        found = _flat(entries[-1].job_file or {})
+        found = dict(resolved.by_key(changes.from_python(entries[-1].job_file or {}, "the record")))
     else:
         return None
     codes = [entry.code for entry in entries if entry.code] or (
@@ -60,16 +60,6 @@ def settings_of(ref: JobRef) -> dict[str, str] | None:
     found["commit"] = " ".join(dict.fromkeys((code.commit or "")[:12] for code in codes))
     found["code"] = " ".join(dict.fromkeys(map(record.digest_of_code, {code.archive: code for code in codes}.values())))
     return {key: value for key, value in found.items() if value and key != "name"}
-
-
-def _flat(content: Mapping[str, object], prefix: str = "") -> dict[str, str]:
-    found: dict[str, str] = {}
-    for key, value in content.items():
-        if isinstance(value, dict):
-            found |= _flat(value, f"{prefix}{key}.")
-        else:
-            found[prefix + key] = value if isinstance(value, str) else json.dumps(value)
-    return found
 
 
 def differing(settings: Sequence[Mapping[str, str] | None]) -> list[str]:
