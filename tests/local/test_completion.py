@@ -21,7 +21,7 @@ JOBS = ["4711", "4712.1", "filter-de-1", "old"]
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("s", ["scale", "scripts", "shards", "status", "stop", "submit"]),
+        ("s", ["submit", "status", "stop", "scale", "shards", "scripts"]),
         ("run --rmm-m", ["--rmm-maximum-pool-size", "--rmm-managed-memory"]),
         *((f"{name} ", JOBS) for name in ("status", "tasks", "logs", "stop", "scale", "report", "env", "exec")),
         ("wait old 47", ["4711", "4712.1"]),

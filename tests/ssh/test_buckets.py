@@ -77,7 +77,8 @@ def test_the_example_is_killed_on_ssh_hosts_and_finished_on_slurm_with_the_bytes
     first = submit(f"ssh: {json.dumps(hosts)}")
     until(lambda: (login.dir / "reached").exists() or first.popen.poll(), lambda: first.output, LONG_PATIENCE)
     assert first.popen.poll() is None, first.output
-    assert all(list(testbed.state.glob(f"{host}/scratch/curator-*/**/shards-*")) for host in ("n1", "n2"))
+    copies = "scratch/curator-*/dask-scratch-space/worker-*/shards-*"  # not **, as the folders below come and go
+    assert all(list(testbed.state.glob(f"{host}/{copies}")) for host in ("n1", "n2"))
     testbed("kill", "n1"), testbed("kill", "n2"), login.write("killed", "")
     assert digests("s3://work/first").items() < right.items()
 
