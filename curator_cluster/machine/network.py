@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import ipaddress
+import itertools
 import random
 import socket
 import sys
@@ -132,6 +133,14 @@ def claim(port: int) -> bool:
         lock.detach()
         return True
     return False
+
+
+def claim_share(ports: Ports, needed: int, most: int) -> list[int]:
+    """Claims `needed` ports if there are that many, and then about half of the rest, to leave some for other jobs."""
+    candidates = iter(candidate_ports(ports))
+    first = list(itertools.islice(filter(claim, candidates), min(needed, most)))
+    every_second = itertools.islice(candidates, 0, None, 2)
+    return [*first, *itertools.islice(filter(claim, every_second), most - len(first))]
 
 
 def free_port(address: str, ports: Ports | None = None) -> int:

@@ -57,7 +57,7 @@ def test_a_second_user_is_refused_at_every_port_and_ray_calls_nobody(ray, testbe
     ray.use(environments.build(release))
     ray.write("watch/sitecustomize.py", NO_WAY_OUT)
     watched = {"PYTHONPATH": ray.dir / "watch", "OUTSIDE": ray.dir / "outside", "RAY_USAGE_STATS_ENABLED": 1}
-    job = start(ray, HOLDING, "--interface", "ib0", "--ports", "41000-41099", env=watched).says("holding n1 n2")
+    job = start(ray, HOLDING, "--interface", "ib0", "--ports", "21000-21099", env=watched).says("holding n1 n2")
     until(lambda: "CPU" in ray.cli("exec", "--", "ray", "status").exits(0).stdout, "Ray's last server")
     assert re.findall(r"^\S+: n\d +(\S+)", job.stderr, re.MULTILINE) == ["10.78.0.1", "10.78.0.2"]
     connections = testbed("on", "n2", "ss", "-Htnp")
@@ -71,7 +71,7 @@ def test_a_second_user_is_refused_at_every_port_and_ray_calls_nobody(ray, testbe
     probe = ["env", f"PATH={ray.environ['PATH']}", "python", ray.script(PROBE)]
     for host, node in zip(("n1", "n2"), ray.state()["nodes"], strict=True):
         ports = listening_on(testbed, host)
-        assert all(41000 <= port <= 41099 for address, port in ports if address != "127.0.0.1"), ports
+        assert all(21000 <= port <= 21099 for address, port in ports if address != "127.0.0.1"), ports
         targets = json.dumps(
             [(node["address"] if address in ("*", "0.0.0.0") else address, port) for address, port in ports]
         )
@@ -109,7 +109,7 @@ def test_jobs_of_one_user_and_of_another_share_a_node(ray, testbed):
     """Slurm has CPUs for two. The third is started on the node itself."""
     boxes = [ray, *(LoginSandbox(testbed, ray.environ["PATH"].split(":")[0], who) for who in ("user", "run"))]
     try:
-        ports = ["--ports", "41000-41149"]  # so few that they would collide, if each job chose blindly
+        ports = ["--ports", "21000-21149"]  # so few that they would collide, if each job chose blindly
         jobs = [start(box, HOLDING, *ports, nodes=1, srun=["-w", "n1"]) for box in boxes[:2]]
         boxes[2].prefix = [testbed.program, "on", "n1"]
         jobs.append(boxes[2].run(HOLDING, *ports, "--engine", "ray", "--workers", 1, "--interface", "eth0"))

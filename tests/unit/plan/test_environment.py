@@ -10,6 +10,7 @@ from curator_cluster.node.scratch import GIB, Disk
 from curator_cluster.plan import environment
 from curator_cluster.platforms import detect
 from curator_cluster.settings import resolve
+from curator_cluster.settings.values import Ports
 
 
 @pytest.mark.parametrize(
@@ -76,3 +77,10 @@ def test_the_memory_of_gpus_that_are_numa_nodes_is_not_the_hosts(tmp_path):
         (node / "meminfo").write_text(f"Node {number} MemTotal:  {kilobytes} kB\nNode {number} MemFree:  9 kB\n")
     granted = resources.granted(Placement("local", "j", "a"), tmp_path)
     assert granted.memory == psutil.virtual_memory().total - 2**20
+
+
+def test_jobs_that_share_a_range_get_different_ports():
+    assert len(network.claim_share(Ports(23100, 23199), 10, 12)) == 12
+    shares = [network.claim_share(Ports(23000, 23059), needed, 100) for needed in (20, 10, 30, 1)]
+    assert len(shares[0]) == 40 and len(shares[1]) >= 10 and shares[3] == []
+    assert sorted(port for share in shares for port in share) == list(range(23000, 23060))

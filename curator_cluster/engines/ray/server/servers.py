@@ -45,7 +45,7 @@ ERROR_LINE = re.compile(r"^\[[^]]* [CE] \d+ \d+\].*", re.MULTILINE)  # critical,
 QUOTED_LINES = 4
 ASK_TIMEOUT = 5  # seconds, for the head to answer
 DRAINED = (NodeDeathInfo.AUTOSCALER_DRAIN_IDLE, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED)
-MOST_WORKER_PORTS = 10_000  # they travel in one argument, which holds 128 KiB
+MOST_WORKER_PORTS = 2000  # each one's claim is an open file
 GUARDS_METRICS = hasattr(http_token_authentication, "start_metrics_http_server")  # before 2.61, anyone may read them
 # Without this file in its home, the dashboard asks three clouds' metadata addresses, even with usage statistics off.
 NO_CLOUD = "ray_bootstrap_config.yaml", "provider: {type: local}\n"
@@ -60,7 +60,6 @@ class Servers(Node):
             os.environ["RAY_enable_metrics_collection"] = "0"  # noqa: SIM112
         own_ports, workers_ports = ray_node.split_ports(Ports(*spec.ports), spec.cpus) if spec.ports else (None, None)
         self._ports = _free_ports(own_ports, spec.node)
-        shuffled = network.candidate_ports(workers_ports) if workers_ports else []  # or all jobs begin with the first
         parameters = RayParams(
             gcs_address=head,
             gcs_server_port=None if head else next(self._ports),
@@ -82,7 +81,7 @@ class Servers(Node):
             metrics_export_port=next(self._ports),
             dashboard_agent_listen_port=next(self._ports),
             runtime_env_agent_port=next(self._ports),
-            worker_port_list=",".join(map(str, shuffled[:MOST_WORKER_PORTS])) or None,
+            worker_port_list=_worker_port_list(workers_ports, spec) if workers_ports else None,
             dashboard_host=network.LOOPBACK,
             dashboard_port=0,
             no_monitor=True,  # until `start_monitor`, so that it delays no raylet
@@ -168,6 +167,15 @@ def _free_ports(ports: Ports | None, node: str) -> Iterator[int]:
         if _can_listen(port) and network.claim(port):
             yield port
     raise Problem(f"too few of the ports {ports} are free on {node} for Ray's servers: widen --ports.")
+
+
+def _worker_port_list(ports: Ports, spec: RaySpec) -> str:
+    """Jobs must not share these: a raylet checks that a port is free long before its worker binds that port."""
+    needed = ray_node.ports_needed(spec.cpus) - ray_node.SERVER_PORTS
+    claimed = network.claim_share(ports, needed, max(needed, MOST_WORKER_PORTS))
+    if len(claimed) <= spec.cpus:
+        raise Problem(f"other jobs on {spec.node} have the ports {ports} for Ray's workers: widen --ports.")
+    return ",".join(map(str, claimed))
 
 
 def _can_listen(port: int) -> bool:
