@@ -92,6 +92,11 @@ def test_the_simulator_finds_a_rule_of_sizing_that_is_broken_on_purpose(monkeypa
             simulator_sizing.run(seed)
 
 
+@pytest.mark.parametrize("seed", [5267, 8912])
+def test_a_node_that_joins_before_sbatch_has_answered_costs_no_other_request(seed):
+    assert simulator_sizing.run(seed)[0] == "succeeded"
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 def test_stages_requeues_and_scaling_together_keep_every_rule(part):
     counts = sum(map(simulator_pipeline.run, range(part, OF_PIPELINES, PARTS)), Counter())
