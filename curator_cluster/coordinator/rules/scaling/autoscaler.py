@@ -173,10 +173,12 @@ class Autoscaler:
         elif self.target:
             self._release_replaced(self.target)
             self._reach(self.target, loads, may_grow)
-        elif self.range:
-            # A node may join before sbatch has told its job's id. Until then, `planned` counts that node twice.
-            if self.requests.is_asking or not self._shrink(self.range.most, loads, f"it may have {self.range.most}"):
-                self._follow_work(self.range, sample, loads, demand, may_grow)
+        elif self.range and not self._keep_to_maximum(self.range.most, loads):
+            self._follow_work(self.range, sample, loads, demand, may_grow)
+
+    def _keep_to_maximum(self, most: int, loads: dict[int, NodeSample]) -> bool:
+        """Not while sbatch has yet to tell a job's id: that job's node may have joined already, and count twice."""
+        return not self.requests.is_asking and self._shrink(most, loads, f"it may have {most}")
 
     def _is_sound(self, load: NodeSample) -> bool:
         return load.has_worked or bool(self.target and (load.idle or 0) > SOUND_AFTER)
