@@ -7,7 +7,7 @@ import json
 import os
 import textwrap
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import click
@@ -69,15 +69,21 @@ def _differences(jobs: Sequence[tuple[JobRef, JobStatus]]) -> list[str]:
     for known in filter(None, entries):
         alike[known.file].append(known.settings)
     keys = {file: [key for key in job_record.differing(settings) if key != "name"] for file, settings in alike.items()}
-    return [_in_brief(entry.settings, keys[entry.file], alike[entry.file]) if entry else "" for entry in entries]
+    usual = {file: _shared_by_most(settings) for file, settings in alike.items()}
+    return [_in_brief(entry.settings, keys[entry.file], usual[entry.file]) if entry else "" for entry in entries]
 
 
-def _in_brief(own: Mapping[str, str], keys: Sequence[str], alike: Sequence[Mapping[str, str]]) -> str:
-    """If the settings do not all fit, those that most of the jobs share are left out."""
+def _shared_by_most(alike: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    counts = Counter(pair for settings in alike for pair in settings.items())
+    return dict(pair for pair, count in counts.items() if count > len(alike) / 2)
+
+
+def _in_brief(own: Mapping[str, str], keys: Sequence[str], usual: Mapping[str, str]) -> str:
+    """If the settings do not all fit, those with their usual value are left out."""
     words = {key: f"{key.removeprefix('envs.')}={own[key]}" for key in keys if key in own}
     shown = sorted(words, key=lambda key: len(own[key]) > 30)  # a command would hide the rest
     if len(" ".join(words.values())) > WIDEST:
-        shown = [key for key in shown if sum(other.get(key) == own[key] for other in alike) <= len(alike) / 2]
+        shown = [key for key in shown if own[key] != usual.get(key)]
     line = " ".join(text.short(words[key], WIDEST - len(MORE)) for key in shown)
     return textwrap.shorten(line, WIDEST, placeholder=MORE, break_on_hyphens=False)
 
@@ -85,7 +91,7 @@ def _in_brief(own: Mapping[str, str], keys: Sequence[str], alike: Sequence[Mappi
 def _reason(status: JobStatus) -> str:
     """Shards that were set aside matter more than how a success came about."""
     set_aside = task_text.set_aside(cost.shards_of(status.all_attempts))
-    if not set_aside:
-        return textwrap.shorten(status.reason, LONGEST_REASON, placeholder=MORE)
-    reason = textwrap.shorten(status.reason.removesuffix("."), LONGEST_REASON, placeholder=MORE)
-    return set_aside if status.exit_code == 0 or not reason else f"{reason}; {set_aside}"
+    if set_aside and status.exit_code == 0:
+        return set_aside
+    reason = status.reason.removesuffix(".") if set_aside else status.reason
+    return "; ".join(filter(None, [textwrap.shorten(reason, LONGEST_REASON, placeholder=MORE), set_aside]))
