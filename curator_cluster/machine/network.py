@@ -136,11 +136,11 @@ def claim(port: int) -> bool:
 
 
 def claim_share(ports: Ports, needed: int, most: int) -> list[int]:
-    """Claims `needed` ports if there are that many, and then about half of the rest, to leave some for other jobs."""
+    """Claims `needed` ports if there are that many, then about half of the rest, up to `most` in total."""
     candidates = iter(candidate_ports(ports))
-    first = list(itertools.islice(filter(claim, candidates), min(needed, most)))
+    first = list(itertools.islice(filter(claim, candidates), needed))
     every_second = itertools.islice(candidates, 0, None, 2)
-    return [*first, *itertools.islice(filter(claim, every_second), most - len(first))]
+    return [*first, *itertools.islice(filter(claim, every_second), max(0, most - len(first)))]
 
 
 def free_port(address: str, ports: Ports | None = None) -> int:

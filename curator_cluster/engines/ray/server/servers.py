@@ -172,7 +172,7 @@ def _free_ports(ports: Ports | None, node: str) -> Iterator[int]:
 def _worker_port_list(ports: Ports, spec: RaySpec) -> str:
     """Jobs must not share these: a raylet checks that a port is free long before its worker binds that port."""
     needed = ray_node.ports_needed(spec.cpus) - ray_node.SERVER_PORTS
-    claimed = network.claim_share(ports, needed, max(needed, MOST_WORKER_PORTS))
+    claimed = network.claim_share(ports, needed, MOST_WORKER_PORTS)
     if len(claimed) <= spec.cpus:
         raise Problem(f"other jobs on {spec.node} have the ports {ports} for Ray's workers: widen --ports.")
     return ",".join(map(str, claimed))
